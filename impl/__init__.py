@@ -1,0 +1,1 @@
+"""Sparse operators that are right on every layout."""
