@@ -1,0 +1,10 @@
+"""Compiles CUDA sources with NVRTC at first use, and launches them on torch's current stream.
+
+Importing this package needs neither a GPU nor NVRTC.
+"""
+
+from impl.cuda.compiler import CompileError
+from impl.cuda.driver import DeviceInfo, DriverError, device_info
+from impl.cuda.kernel import Kernel
+
+__all__ = ["CompileError", "DeviceInfo", "DriverError", "Kernel", "device_info"]

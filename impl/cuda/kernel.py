@@ -1,0 +1,106 @@
+"""One variant of a CUDA kernel: compiled and loaded at its first launch."""
+
+import ctypes
+import re
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from impl.cuda import driver
+from impl.cuda.compiler import compile_cubin
+
+Dimensions = tuple[int, int, int]
+
+# CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count; padded for what follows it.
+_LAUNCH_CONFIG = "@7IPPI12x"
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+_LAUNCH_ATTRIBUTE = struct.Struct("@i4xi60x")
+
+
+class Kernel:
+    """An `extern "C" __global__` function of a `.cu` file, under one set of preprocessor definitions.
+
+    `parameters` gives the function's parameters in the codes of `struct`, one code each and no repeat counts:
+    "P" a pointer (pass `tensor.data_ptr()`, or 0), "q" long long, "i" int, "f" float, "d" double, "128s" a struct
+    of 128 bytes. `architectures` are those that the tests compile it for; a launch compiles it for its device.
+
+    An `overlapping` kernel may start while the one before it in the stream is still running (Hopper and later).
+    It must execute `griddepcontrol.wait` before it touches global memory.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        name: str,
+        parameters: str,
+        defines: Mapping[str, object] | None = None,
+        *,
+        architectures: Sequence[str] = ("sm_80", "sm_90a"),
+        overlapping: bool = False,
+    ) -> None:
+        self.source = source
+        self.name = name
+        self.parameters = re.findall(r"\d+s|[A-Za-z?]", parameters)
+        if "".join(self.parameters) != parameters.replace(" ", ""):
+            raise ValueError(f"parameters takes one struct code for each parameter of {name}, got {parameters!r}")
+        self.defines = dict(defines or {})
+        self.architectures = tuple(architectures)
+        self.overlapping = overlapping
+        self._functions: dict[int, ctypes.c_void_p] = {}
+        self._thread = threading.local()
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.defines.items())})"
+
+    def cubin(self, architecture: str) -> bytes:
+        return compile_cubin(self.source, architecture, self.defines)
+
+    def launch(self, device: int, grid: Dimensions, block: Dimensions, *arguments: object, shared: int = 0) -> None:
+        """Queues the kernel on torch's current stream of the device with this index. It never synchronizes."""
+        try:
+            launcher = self._thread.__dict__[device]
+        except KeyError:
+            launcher = self._thread.__dict__[device] = self._make_launcher(device)
+        launcher(grid, block, shared, arguments)
+
+    def _make_launcher(self, device: int) -> Callable[[Dimensions, Dimensions, int, tuple], None]:
+        """Does all that can be done ahead. The argument block is reused, so each thread has its own launcher."""
+        info = driver.device_info(device)
+        if device not in self._functions:
+            self._functions[device] = driver.load_function(self.cubin(info.architecture), self.name, device)
+        function = self._functions[device]
+
+        layout = struct.Struct(_LAUNCH_CONFIG + "".join(self.parameters))
+        memory = ctypes.create_string_buffer(layout.size)
+        addresses = [ctypes.addressof(memory) + offset for offset in self._parameter_offsets()]
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+        attribute = ctypes.create_string_buffer(_LAUNCH_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1))
+        attribute_count = int(self.overlapping and info.capability >= (9, 0))
+
+        context, current = driver.primary_context(device).value, ctypes.c_void_p()
+        current_address = ctypes.byref(current)
+        get_context, launch_kernel = driver.library().cuCtxGetCurrent, driver.library().cuLaunchKernelEx
+        current_stream, pack, address_of = torch._C._cuda_getCurrentRawStream, layout.pack_into, ctypes.addressof
+
+        def launcher(grid: Dimensions, block: Dimensions, shared: int, arguments: tuple) -> None:
+            stream = current_stream(device)
+            pack(memory, 0, *grid, *block, shared, stream, address_of(attribute), attribute_count, *arguments)
+            get_context(current_address)
+            if current.value == context:
+                status = launch_kernel(memory, function, pointers, None)
+            else:
+                with driver.using(device):
+                    status = launch_kernel(memory, function, pointers, None)
+            if status:
+                raise driver.error(status, f"launching {self!r} on grid {grid}, block {block}")
+
+        return launcher
+
+    def _parameter_offsets(self) -> list[int]:
+        return [
+            struct.calcsize(_LAUNCH_CONFIG + "".join(self.parameters[: index + 1])) - struct.calcsize(code)
+            for index, code in enumerate(self.parameters)
+        ]
