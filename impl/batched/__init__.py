@@ -1,0 +1,10 @@
+"""Batched sparse x dense products.
+
+`product.bmm` takes an operand apart (`operands`) and calls the plain-tensor operators of `ops`, which check their
+arguments (`validation`) and run on `cpu` or `cuda`.
+"""
+
+from impl.batched.operands import BatchedCOO, BatchedCSR, traceable
+from impl.batched.product import bmm
+
+__all__ = ["BatchedCOO", "BatchedCSR", "bmm", "traceable"]
