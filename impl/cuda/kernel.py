@@ -1,6 +1,7 @@
 """One variant of a CUDA kernel: compiled and loaded at its first launch."""
 
 import ctypes
+import functools
 import re
 import struct
 import threading
@@ -16,8 +17,9 @@ Dimensions = tuple[int, int, int]
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count; padded for what follows it.
 _LAUNCH_CONFIG = "@7IPPI12x"
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
-_LAUNCH_ATTRIBUTE = struct.Struct("@i4xi60x")
+_LAUNCH_ATTRIBUTE = struct.Struct("@i4x3I52x")
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+_NO_CLUSTER = (1, 1, 1)
 
 
 class Kernel:
@@ -58,15 +60,23 @@ class Kernel:
     def cubin(self, architecture: str) -> bytes:
         return compile_cubin(self.source, architecture, self.defines)
 
-    def launch(self, device: int, grid: Dimensions, block: Dimensions, *arguments: object, shared: int = 0) -> None:
+    def launch(
+        self,
+        device: int,
+        grid: Dimensions,
+        block: Dimensions,
+        *arguments: object,
+        shared: int = 0,
+        cluster: Dimensions = _NO_CLUSTER,
+    ) -> None:
         """Queues the kernel on torch's current stream of the device with this index. It never synchronizes."""
         try:
             launcher = self._thread.__dict__[device]
         except KeyError:
             launcher = self._thread.__dict__[device] = self._make_launcher(device)
-        launcher(grid, block, shared, arguments)
+        launcher(grid, block, cluster, shared, arguments)
 
-    def _make_launcher(self, device: int) -> Callable[[Dimensions, Dimensions, int, tuple], None]:
+    def _make_launcher(self, device: int) -> Callable[[Dimensions, Dimensions, Dimensions, int, tuple], None]:
         """Does all that can be done ahead. The argument block is reused, so each thread has its own launcher."""
         info = driver.device_info(device)
         if device not in self._functions:
@@ -77,17 +87,16 @@ class Kernel:
         memory = ctypes.create_string_buffer(layout.size)
         addresses = [ctypes.addressof(memory) + offset for offset in self._parameter_offsets()]
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        attribute = ctypes.create_string_buffer(_LAUNCH_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1))
-        attribute_count = int(self.overlapping and info.capability >= (9, 0))
+        overlapping = self.overlapping and info.capability >= (9, 0)
 
         context, current = driver.primary_context(device).value, ctypes.c_void_p()
         current_address = ctypes.byref(current)
         get_context, launch_kernel = driver.library().cuCtxGetCurrent, driver.library().cuLaunchKernelEx
-        current_stream, pack, address_of = torch._C._cuda_getCurrentRawStream, layout.pack_into, ctypes.addressof
+        current_stream, pack = torch._C._cuda_getCurrentRawStream, layout.pack_into
 
-        def launcher(grid: Dimensions, block: Dimensions, shared: int, arguments: tuple) -> None:
-            stream = current_stream(device)
-            pack(memory, 0, *grid, *block, shared, stream, address_of(attribute), attribute_count, *arguments)
+        def launcher(grid: Dimensions, block: Dimensions, cluster: Dimensions, shared: int, arguments: tuple) -> None:
+            attributes, count, _alive = _launch_attributes(overlapping, cluster)
+            pack(memory, 0, *grid, *block, shared, current_stream(device), attributes, count, *arguments)
             get_context(current_address)
             if current.value == context:
                 status = launch_kernel(memory, function, pointers, None)
@@ -104,3 +113,13 @@ class Kernel:
             struct.calcsize(_LAUNCH_CONFIG + "".join(self.parameters[: index + 1])) - struct.calcsize(code)
             for index, code in enumerate(self.parameters)
         ]
+
+
+@functools.cache
+def _launch_attributes(overlapping: bool, cluster: Dimensions) -> tuple[int, int, object]:
+    """The address and length of an array of CUlaunchAttribute, and the array itself to keep it alive."""
+    attributes = [_LAUNCH_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] if overlapping else []
+    if cluster != _NO_CLUSTER:
+        attributes.append(_LAUNCH_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster))
+    array = ctypes.create_string_buffer(b"".join(attributes))
+    return ctypes.addressof(array), len(attributes), array

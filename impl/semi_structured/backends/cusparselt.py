@@ -1,0 +1,118 @@
+"""NVIDIA's cuSPARSELt, through torch's binding.
+
+Its packed form is private to the library and to a GPU. Where the library cannot multiply (on the CPU, or in
+float32), the one inner tensor holds the bytes of our own tiles instead, so a weight keeps its back end as it moves.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from impl.semi_structured import tiles
+from impl.semi_structured.epilogue import finish, result_dtype
+from impl.semi_structured.hardware import has_sparse_cores
+
+INNER_TENSORS: tuple[str, ...] = ("compressed",)
+
+_WEIGHT_MULTIPLE = 128  # satisfies the library for every dtype
+_ROW_MULTIPLE = 32
+_IDENTITY_ROWS = 2048
+
+
+def pack(dense: Tensor) -> list[Tensor]:
+    if not _uses_library(dense.device, dense.dtype, dense.numel()):
+        values, metadata = tiles.pack(dense)
+        return [torch.cat((values.view(torch.uint8), metadata))]
+    if not torch.backends.cusparselt.is_available():
+        raise RuntimeError("this build of torch has no cuSPARSELt; use the default back end, 'native'")
+    rows, columns = dense.shape
+    padded = pad(dense, (0, -columns % _WEIGHT_MULTIPLE, 0, -rows % _WEIGHT_MULTIPLE)).contiguous()
+    with torch.cuda.device(dense.device):
+        return [torch._cslt_compress(padded).view(torch.uint8).flatten()]
+
+
+def unpack(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype, rows: range, columns: range) -> Tensor:
+    (compressed,) = packed
+    if not _uses_library(compressed.device, dtype, shape[0] * shape[1]):
+        value_bytes = _tile_entries(shape, dtype) // 2 * dtype.itemsize
+        return tiles.unpack(compressed[:value_bytes].view(dtype), compressed[value_bytes:], shape, rows, columns)
+    blocks = [
+        _read_columns(compressed, shape, dtype, columns[start : start + _IDENTITY_ROWS])
+        for start in range(0, len(columns), _IDENTITY_ROWS)
+    ]
+    return torch.cat(blocks).t()[rows.start : rows.stop]
+
+
+def convert(packed: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor] | None:
+    return None
+
+
+def check(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) -> None:
+    (compressed,) = packed
+    entries = _tile_entries(shape, dtype)
+    least = entries // 2 * dtype.itemsize + entries // 8
+    if compressed.dtype != torch.uint8 or compressed.numel() < least or not compressed.is_contiguous():
+        raise RuntimeError(
+            f"a 2:4 weight of shape {shape} needs at least {least} contiguous bytes, "
+            f"got {compressed.numel()} of {compressed.dtype}"
+        )
+
+
+def linear(
+    x: Tensor,
+    packed: Sequence[Tensor],
+    shape: tuple[int, int],
+    bias: Tensor | None,
+    activation: str | None,
+    alpha: float,
+) -> Tensor:
+    product = _multiply(x.reshape(-1, shape[1]), packed[0], shape)
+    y = x.new_empty((*x.shape[:-1], shape[0]), dtype=product.dtype)
+    if product.is_floating_point() and (activation or alpha != 1):
+        product = product.float()
+    y.view(product.shape).copy_(finish(product, bias, activation, alpha))
+    return y
+
+
+def _multiply(x: Tensor, compressed: Tensor, shape: tuple[int, int]) -> Tensor:
+    """(M, K) -> (M, N), in any layout."""
+    features, columns = shape
+    padded = x.new_zeros(_round_up(len(x), _ROW_MULTIPLE), _round_up(columns, _WEIGHT_MULTIPLE))
+    padded[: len(x), :columns] = x
+    weight = compressed.view(x.dtype).view(_round_up(features, _WEIGHT_MULTIPLE), -1)
+    out_dtype = None if x.is_floating_point() else result_dtype(x.dtype)
+    with torch.cuda.device(x.device):
+        return torch._cslt_sparse_mm(weight, padded.t(), out_dtype=out_dtype).t()[: len(x), :features]
+
+
+def _read_columns(compressed: Tensor, shape: tuple[int, int], dtype: torch.dtype, columns: range) -> Tensor:
+    """Some columns of the weight, as rows. The library has no inverse of packing, so we multiply by the identity.
+
+    That would turn the neighbour of an infinity into NaN. So each byte of the values, which lead the packed form,
+    goes through as a small whole number of its own.
+    """
+    identity = compressed.new_zeros((len(columns), shape[1]), dtype=dtype)
+    identity.diagonal(columns.start).fill_(1)
+    if dtype == torch.int8:
+        return _multiply(identity, compressed, shape).to(dtype)
+    value_bytes = _round_up(shape[0], _WEIGHT_MULTIPLE) * _round_up(shape[1], _WEIGHT_MULTIPLE)
+    planes = []
+    for byte in range(2):
+        plane = compressed.clone()
+        plane[:value_bytes].view(dtype).copy_(compressed[byte:value_bytes:2])
+        planes.append(_multiply(identity, plane, shape).to(torch.uint8))
+    return torch.stack(planes, dim=-1).flatten().view(dtype).view(len(columns), shape[0])
+
+
+def _uses_library(device: torch.device, dtype: torch.dtype, entries: int) -> bool:
+    return entries > 0 and has_sparse_cores(device, dtype)
+
+
+def _tile_entries(shape: tuple[int, int], dtype: torch.dtype) -> int:
+    return _round_up(shape[0], tiles.TILE_ROWS) * _round_up(shape[1], tiles.tile_columns(dtype))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,1 @@
+"""The CUDA kernels, the rule that chooses among them, and their launch."""
