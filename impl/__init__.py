@@ -1,11 +1,21 @@
 """Sparse operators that are right on every layout."""
 
+from impl.batched import BatchedCOO, BatchedCSR, bmm, traceable
+from impl.compressed import to_sparse_bsc, to_sparse_bsr, to_sparse_csc, to_sparse_csr
 from impl.semi_structured import SemiStructuredTensor, linear, prune_2_4, sparsify, to_sparse_semi_structured
 
 __all__ = [
+    "BatchedCOO",
+    "BatchedCSR",
     "SemiStructuredTensor",
+    "bmm",
     "linear",
     "prune_2_4",
     "sparsify",
+    "to_sparse_bsc",
+    "to_sparse_bsr",
+    "to_sparse_csc",
+    "to_sparse_csr",
     "to_sparse_semi_structured",
+    "traceable",
 ]

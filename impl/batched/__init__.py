@@ -1,7 +1,7 @@
 """Batched sparse x dense products.
 
 `product.bmm` takes an operand apart (`operands`) and calls the plain-tensor operators of `ops`, which check their
-arguments (`validation`) and run on `cpu` or `cuda`.
+arguments (`validation`) and run on `cpu`, or on `cuda` by a `plan`.
 """
 
 from impl.batched.operands import BatchedCOO, BatchedCSR, traceable

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from impl.batched import ops
+from impl.batched import cuda, ops
 from impl.batched.operands import BatchedCOO, BatchedCSR, traceable
+from impl.dispatch import is_inside_compile, is_plain_cuda_call, refuse_tangents
 
 
 def bmm(sparse: Tensor | BatchedCOO | BatchedCSR, dense: Tensor, *, deterministic: bool = False) -> Tensor:
@@ -13,31 +14,32 @@ def bmm(sparse: Tensor | BatchedCOO | BatchedCSR, dense: Tensor, *, deterministi
     On CUDA the entries of an uncoalesced row are added in an order that varies, as they are for the gradient of
     `dense`. `deterministic=True` or `torch.use_deterministic_algorithms(True)` fixes the order, at the cost of a sort.
     """
-    if not isinstance(sparse, tuple):
-        sparse = traceable(sparse)
+    if isinstance(sparse, (BatchedCOO, BatchedCSR)):
+        return _multiply(sparse, dense, deterministic)
+    run = torch.compiler.disable(_multiply_native) if is_inside_compile() else _multiply_native
+    return run(sparse, dense, deterministic)
+
+
+def _multiply_native(sparse: Tensor, dense: Tensor, deterministic: bool) -> Tensor:
+    """No graph can hold this operand."""
+    return _multiply(traceable(sparse), dense, deterministic)
+
+
+def _multiply(sparse: BatchedCOO | BatchedCSR, dense: Tensor, deterministic: bool) -> Tensor:
     if not isinstance(dense, Tensor) or dense.layout is not torch.strided:
         raise TypeError(f"bmm: the second operand must be a dense tensor, got {getattr(dense, 'layout', type(dense))}")
-    if not isinstance(sparse, (BatchedCOO, BatchedCSR)):
-        raise TypeError(
-            "bmm: got a plain tuple as the sparse operand; wrap its tensors in a BatchedCOO or a BatchedCSR"
-        )
-
     values, shape, dense_shape = sparse.values, sparse.shape, dense.shape
     if len(shape) != 3 or len(dense_shape) != 3 or shape[0] != dense_shape[0] or shape[2] != dense_shape[1]:
         raise ValueError(f"bmm: expected shapes (B, M, K) and (B, K, N), got {tuple(shape)} and {tuple(dense_shape)}")
+    refuse_tangents("bmm", values, dense)
     if torch._C._is_any_autocast_enabled():
         values, dense = _autocast(values), _autocast(dense)
 
-    arguments: tuple
     if isinstance(sparse, BatchedCOO):
-        op, arguments = ops.bmm_coo, (sparse.indices, values, dense, shape[1], sparse.coalesced, deterministic)
-    else:
-        op, arguments = ops.bmm_csr, (sparse.crow_indices, sparse.col_indices, values, dense, shape[1], deterministic)
-
-    if values.requires_grad or dense.requires_grad or torch.compiler.is_compiling():
-        return op(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():  # that layer is Python, and small products are bound by the host
-        return op(*arguments)
+        run = cuda.bmm_coo if is_plain_cuda_call(sparse.indices, values, dense) else ops.bmm_coo
+        return run(sparse.indices, values, dense, shape[1], sparse.coalesced, deterministic)
+    tensors = sparse.crow_indices, sparse.col_indices, values, dense
+    return (cuda.bmm_csr if is_plain_cuda_call(*tensors) else ops.bmm_csr)(*tensors, shape[1], deterministic)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

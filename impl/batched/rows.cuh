@@ -13,18 +13,19 @@
 
 constexpr int THREADS = 256;
 
-// Every field has 8 bytes, in the order in which cuda.py packs them.
+// Every field has 8 bytes, in the order in which cuda.py and plan.py pack them.
 struct Problem {
   Strided2<Index> row_indices;  // COO: (matrix or row, entry). CSR: (matrix, row)
   Strided2<Index> columns;      // (matrix, entry); for COO the first stride is 0
   Strided2<Scalar> values;      // likewise
   Dense dense;
   Vector* out;
-  int* workspace;  // zeroed; only for UnsortedCoo
+  int* workspace;  // zeroed
   i64 batch, rows, depth, vectors;  // B, M, K and N / WIDTH
   i64 nnz, nnz_each;                // of the whole batch; of one CSR matrix, or 0 for COO
   i64 entry_blocks, row_blocks;     // how many blocks make a preparing pass over the entries, and over the rows
   i64 long_row, long_row_groups, strips;
+  i64 partials_at, arrivals_at;  // in the workspace, for rows that go in pieces; both 0 if none may
   i64 tile_rows, tile_lanes, tiles_across;
 };
 
@@ -81,7 +82,7 @@ struct SortedCoo : Coo {
 // A counting sort by row, in three passes that precede the product within its launch. Blocks take their jobs in the
 // order in which they start, so a block only ever waits for blocks that are already running.
 struct UnsortedCoo : Coo {
-  // The workspace. The counters lie 128 bytes apart, so that polling one does not hold up the others.
+  // The start of the workspace. The counters lie 128 bytes apart, so that polling one does not hold up the others.
   static __device__ int* jobs_taken(const Problem& p) { return p.workspace; }
   static __device__ int* jobs_done(const Problem& p) { return p.workspace + 32; }
   static __device__ int* positions_taken(const Problem& p) { return p.workspace + 64; }
@@ -118,7 +119,13 @@ struct UnsortedCoo : Coo {
 
   static __device__ void count(const Problem& p, i64 block) {
     FOR_SHARE(entry, p.nnz, block, p.entry_blocks) {
-      if (is_valid(p, entry)) ranks(p)[entry] = atomicAdd(lengths(p) + row_of(p, entry), 1);
+      if (!is_valid(p, entry)) continue;
+      // Threads that meet in one row share an atomic, or a long row would take its entries one at a time.
+      const i64 row = row_of(p, entry);
+      const unsigned active = __activemask(), peers = __match_any_sync(active, row);
+      const int before = __popc(peers & ((1u << threadIdx.x % 32) - 1));
+      const int first = before == 0 ? atomicAdd(lengths(p) + row, __popc(peers)) : 0;
+      ranks(p)[entry] = __shfl_sync(active, first, __ffs(peers) - 1) + before;
     }
   }
 

@@ -5,7 +5,7 @@ using i64 = long long;
 
 extern "C" __global__ void compare(const i64* offsets, i64 matrices, i64 segments_each, i64* verdict) {
   __shared__ i64 differing;
-  const auto count = [&](i64 matrix) { return offsets[(matrix + 1) * segments_each] - offsets[matrix * segments_each]; };
+  const auto count = [&](i64 m) { return offsets[(m + 1) * segments_each] - offsets[m * segments_each]; };
   if (threadIdx.x == 0) differing = matrices;
   __syncthreads();
 

@@ -5,13 +5,14 @@ pattern, but torch's layouts need them to keep the same number of elements or bl
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from impl.compressed.ops import compress
+from impl.compressed import cuda, ops
+from impl.dispatch import is_inside_compile, is_plain_cuda_call, refuse_tangents
 
 
 def to_sparse_csr(dense: Tensor) -> Tensor:
@@ -42,16 +43,21 @@ def _pair(blocksize: int | Sequence[int]) -> tuple[int, int]:
         raise ValueError(f"blocksize must be one or two positive integers, got {blocksize!r}") from None
 
 
-@torch.compiler.disable(recursive=True)  # a graph cannot hold the result
 def _convert(dense: Tensor, layout: torch.layout, by_columns: bool, blocksize: tuple[int, ...]) -> Tensor:
     if not isinstance(dense, Tensor) or dense.layout is not torch.strided:
         raise TypeError(f"converting to {layout} takes a dense tensor, got {getattr(dense, 'layout', type(dense))}")
-    if dense.requires_grad and torch.is_grad_enabled():
-        return _Conversion.apply(dense, layout, by_columns, blocksize)
-    with torch._C._AutoDispatchBelowAutograd():  # that layer is Python, and the device idles while the host works
-        parts = compress(dense, by_columns, blocksize)
+    refuse_tangents("conversion to a sparse layout", dense)
+    run: Callable[..., Tensor] = _Conversion.apply if dense.requires_grad else _assemble
+    if is_inside_compile():
+        run = torch.compiler.disable(run)  # no graph can hold the result
+    return run(dense, layout, by_columns, blocksize)
+
+
+def _assemble(dense: Tensor, layout: torch.layout, by_columns: bool, blocksize: tuple[int, ...]) -> Tensor:
+    compress = cuda.compress if is_plain_cuda_call(dense) else ops.compress
+    compressed, plain, values = compress(dense, by_columns, blocksize)
     return torch.sparse_compressed_tensor(
-        *parts, dense.shape, layout=layout, device=dense.device, check_invariants=False
+        compressed, plain, values, dense.shape, layout=layout, device=dense.device, check_invariants=False
     )
 
 
@@ -60,7 +66,7 @@ class _Conversion(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, dense: Tensor, *options: Any) -> Tensor:
-        return _convert(dense, *options)
+        return _assemble(dense, *options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

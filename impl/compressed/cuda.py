@@ -1,5 +1,7 @@
 """The CUDA conversion: mark the blocks, count, sum the counts, learn nnz on the host, fill."""
 
+import functools
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +12,17 @@ from impl.compressed.plan import COMPARE, TENSORS, THREADS, plan
 from impl.cuda import device_info
 
 _COPIES_FOR_A_THREAD = 4
+
+
+class _Mailbox(threading.local):
+    """Where compare.cu writes for the host. One for each thread is enough, since a call waits for its answer."""
+
+    @functools.cached_property
+    def verdict(self) -> Tensor:
+        return torch.empty(3, dtype=torch.int64, device="cpu", pin_memory=True)
+
+
+_mailbox = _Mailbox()
 
 
 def compress(dense: Tensor, by_columns: bool, blocksize: Sequence[int]) -> Parts:
@@ -30,18 +43,19 @@ def compress(dense: Tensor, by_columns: bool, blocksize: Sequence[int]) -> Parts
     offsets = dense.new_empty(matrices * segments_each + 1, dtype=torch.int64)
     count.kernel.launch(device, count.grid, count.block, pattern.data_ptr(), offsets.data_ptr(), count.problem)
     offsets.cumsum_(0)
-    verdict = torch.empty(3, dtype=torch.int64, device="cpu", pin_memory=True)
+    verdict = _mailbox.verdict
     COMPARE.launch(device, (1, 1, 1), (1024, 1, 1), offsets.data_ptr(), matrices, segments_each, verdict.data_ptr())
+    compressed = format.empty_compressed(dense)  # before the wait: after it, the device idles while the host works
 
-    torch.cuda.current_stream(device).synchronize()
+    torch.accelerator.current_stream(device).synchronize()
     nnz, differing, its_count = verdict.tolist()
     if differing:
         raise format.unequal_counts(shape[:-2], nnz, differing, its_count)
 
-    parts = compressed, plain, values = format.empty_parts(dense, nnz)
+    plain, values = format.empty_entries(dense, nnz)
     inputs = pattern.data_ptr(), address, offsets.data_ptr()
     tensors = TENSORS.pack(*inputs, compressed.data_ptr(), plain.data_ptr(), values.data_ptr(), nnz, matrices * nnz)
     blocks_wanted = min(matrices * nnz * units // (THREADS * _COPIES_FOR_A_THREAD), 8 * processors) if mark else 0
     shares = max(1, blocks_wanted // fill.grid[0])
     fill.kernel.launch(device, (fill.grid[0], shares, 1), fill.block, tensors, fill.problem)
-    return parts
+    return compressed, plain, values

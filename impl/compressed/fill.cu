@@ -76,7 +76,7 @@ __device__ void write_compressed(const Tensors& t, u64 lines, u64 line, i64 offs
   if (line % lines == lines - 1) t.compressed[line + matrix + 1] = t.nnz;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fill(const Tensors t, const Problem p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) fill(const Tensors t, const Problem p) {
   __shared__ List lists[THREADS / 32];
   List& list = lists[threadIdx.x / 32];
   const unsigned lane = threadIdx.x % 32;

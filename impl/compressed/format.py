@@ -57,18 +57,18 @@ class Format(NamedTuple):
         grid = dense.view(*batch, rows // height, height, columns // width, width).transpose(-3, -2)
         return grid.transpose(-4, -3) if self.by_columns else grid
 
-    def empty_parts(self, dense: Tensor, nnz: int) -> Parts:
-        batch, (lines, _) = dense.shape[:-2], self.lines_and_slots(dense.shape)
-        return (
-            dense.new_empty((*batch, lines + 1), dtype=torch.int64),
-            dense.new_empty((*batch, nnz), dtype=torch.int64),
-            dense.new_empty((*batch, nnz, *self.blocksize)),
-        )
+    def empty_compressed(self, dense: Tensor) -> Tensor:
+        *batch, _, _ = shape = dense.shape
+        return dense.new_empty(*batch, self.lines_and_slots(shape)[0] + 1, dtype=torch.int64)
+
+    def empty_entries(self, dense: Tensor, nnz: int | torch.SymInt) -> tuple[Tensor, Tensor]:
+        """Plain indices and values."""
+        *batch, _, _ = dense.shape
+        return dense.new_empty(*batch, nnz, dtype=torch.int64), dense.new_empty(*batch, nnz, *self.blocksize)
 
     def parts_of_nothing(self, dense: Tensor) -> Parts:
         """The result for an input with no elements."""
-        compressed, plain, values = self.empty_parts(dense, 0)
-        return compressed.zero_(), plain, values
+        return self.empty_compressed(dense).zero_(), *self.empty_entries(dense, 0)
 
     def unequal_counts(self, batch: Sequence[int], first_count: int, matrix: int, count: int) -> ValueError:
         first, other = ([int(index) for index in numpy.unravel_index(flat, batch)] for flat in (0, matrix))

@@ -5,6 +5,8 @@
 
 #include "grid.cuh"
 
+constexpr int ROWS_AT_ONCE = 8;
+
 struct Problem {
   Grid grid;
   Block block;
@@ -26,12 +28,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) mark(const char* dense, bo
     const char* corner = dense + p.grid.line_offset(line) + slot * p.grid.slot_stride;
     bool found = false;
     for (u64 unit = lane; unit < p.block.units && !found; unit += lanes) {
+      const char* column = corner + unit * p.block.unit_stride;
       for (u64 first = threadIdx.y; first < p.block.rows && !found; first += ROWS_AT_ONCE * blockDim.y) {
         Bytes<UNIT> loaded[ROWS_AT_ONCE] = {};
 #pragma unroll
         for (int r = 0; r < ROWS_AT_ONCE; ++r) {
           const u64 row = first + r * blockDim.y;
-          if (row < p.block.rows) loaded[r] = load<UNIT>(corner + row * p.block.row_stride + unit * p.block.unit_stride);
+          if (row < p.block.rows) loaded[r] = load<UNIT>(column + row * p.block.row_stride);
         }
 #pragma unroll
         for (int r = 0; r < ROWS_AT_ONCE; ++r) found |= any_nonzero(loaded[r]);

@@ -30,7 +30,8 @@ compress = torch.ops.impl.compress.default  # gives compressed indices, plain in
 def _fake(dense: Tensor, by_columns: bool, blocksize: Sequence[int]) -> Parts:
     format = Format(by_columns, tuple(blocksize))
     format.check(dense.shape, dense.dtype)
-    return format.empty_parts(dense, torch.library.get_ctx().new_dynamic_size())
+    nnz = torch.library.get_ctx().new_dynamic_size()
+    return format.empty_compressed(dense), *format.empty_entries(dense, nnz)
 
 
 def _save(ctx: Any, inputs: tuple, output: Parts) -> None:

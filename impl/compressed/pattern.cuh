@@ -77,13 +77,14 @@ struct Tiles {
       }
     }
 
+    const auto bit = [&](int i) { return unsigned(any_nonzero(load<ELEMENT>(address + i * stride))) << i; };
     unsigned word = 0;
     if (slot + 32 <= slots) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) word |= unsigned(any_nonzero(load<ELEMENT>(address + i * stride))) << i;
+      for (int i = 0; i < 32; ++i) word |= bit(i);
     } else {
 #pragma unroll 8
-      for (int i = 0; i < int(slots - slot); ++i) word |= unsigned(any_nonzero(load<ELEMENT>(address + i * stride))) << i;
+      for (int i = 0; i < int(slots - slot); ++i) word |= bit(i);
     }
     return word;
   }

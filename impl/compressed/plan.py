@@ -13,12 +13,12 @@ from impl.compressed.format import Format
 from impl.cuda import Kernel
 
 THREADS = 256
+_ROWS_AT_ONCE = 8  # of mark.cu
 _ALL_BITS = 2**64 - 1
 _NO_NEGATIVE_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
 
 COMPARE = Kernel(Path(__file__).with_name("compare.cu"), "compare", "PqqP")
 TENSORS = struct.Struct("8q")  # of fill.cu
-TUNE = {"rows": 8, "blocks": 4, "target": 16, "across": 3}
 
 
 class Launch(NamedTuple):
@@ -29,9 +29,9 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    mark: Launch | None  # only for blocks of several elements
-    count: Launch
-    fill: Launch
+    marking: Launch | None  # only for blocks of several elements
+    counting: Launch
+    filling: Launch
     matrices: int
     slots: int  # in the whole batch
     segments_each: int  # of one matrix
@@ -52,6 +52,12 @@ class _Grid(NamedTuple):
         sizes, strides = zip(*self.batch)
         return self.lines.size, self.slots.size, self.lines.stride, self.slots.stride, *sizes, *strides
 
+    def of_marks(self) -> "_Grid":
+        """The same sizes, as contiguous bytes."""
+        sizes = [axis.size for axis in (self.slots, self.lines, *self.batch)]
+        slots, lines, *batch = (_Axis(size, math.prod(sizes[:depth])) for depth, size in enumerate(sizes))
+        return _Grid(lines, slots, batch)
+
 
 @functools.lru_cache(maxsize=1024)
 def plan(
@@ -66,21 +72,15 @@ def plan(
 
     if height.size * width.size > 1:
         mark = _mark(dense, height, width, address, dtype)
-        marks_each = lines.size * slots.size
-        batch = [
-            _Axis(axis.size, marks_each * math.prod(a.size for a in dense.batch[:d]))
-            for d, axis in enumerate(dense.batch)
-        ]
-        pattern, element, magnitude = _Grid(_Axis(lines.size, slots.size), _Axis(slots.size, 1), batch), 1, _ALL_BITS
+        pattern, element, magnitude = dense.of_marks(), 1, _ALL_BITS
 
     across = _is_across(pattern.lines, pattern.slots)
-    word_bits = min(TUNE["across"] if across else 5, _bits_for(_divide_up(slots.size, 32)))
+    # Tiles are as wide as a warp, but read across they need 16 lines to make use of each memory sector.
+    word_bits = min(4 if across else 5, _bits_for(_divide_up(slots.size, 32)))
     all_lines, tile_slots = matrices * lines.size, 32 << word_bits
     line_groups = _divide_up(all_lines, THREADS >> word_bits)
     # Lines are cut only as far as it takes to fill the device, so there are about as many counts as lines.
-    segment_slots = (
-        _divide_up(slots.size, tile_slots * _divide_up(TUNE["target"] * processors, line_groups)) * tile_slots
-    )
+    segment_slots = _divide_up(slots.size, tile_slots * _divide_up(16 * processors, line_groups)) * tile_slots
     segments = _divide_up(slots.size, segment_slots)
     fields = (*pattern.fields(), all_lines, word_bits, line_groups, segments, segment_slots)
 
@@ -101,7 +101,7 @@ def _mark(dense: _Grid, height: _Axis, width: _Axis, address: int, dtype: torch.
     if _is_across(height, width):
         height, width = width, height
     unit, block = _block(grid, height, width, address, dtype.itemsize)
-    sharing_rows = min(8, 1 << _bits_for(_divide_up(block[0], TUNE["rows"])))
+    sharing_rows = min(8, 1 << _bits_for(_divide_up(block[0], _ROWS_AT_ONCE)))
     threads_in_x = THREADS // sharing_rows
     lane_bits = _bits_for(min(block[1], threads_in_x))
     blocks = math.prod(axis.size for axis in (grid.lines, grid.slots, *grid.batch))
@@ -169,9 +169,7 @@ def _grid_fields(batch_dimensions: int) -> int:
 
 @functools.cache
 def _mark_kernel(dimensions: int, magnitude: int, unit: int) -> Kernel:
-    return _kernel(
-        "mark", f"PP{8 * (_grid_fields(dimensions) + 7)}s", dimensions, magnitude, UNIT=unit, ROWS_AT_ONCE=TUNE["rows"]
-    )
+    return _kernel("mark", f"PP{8 * (_grid_fields(dimensions) + 7)}s", dimensions, magnitude, UNIT=unit)
 
 
 @functools.cache
@@ -184,15 +182,7 @@ def _count_kernel(dimensions: int, magnitude: int, element: int, across: bool) -
 def _fill_kernel(dimensions: int, magnitude: int, element: int, across: bool, unit: int, blocked: bool) -> Kernel:
     parameters = f"{TENSORS.size}s{8 * (2 * _grid_fields(dimensions) + 9)}s"
     return _kernel(
-        "fill",
-        parameters,
-        dimensions,
-        magnitude,
-        ELEMENT=element,
-        ACROSS=across,
-        UNIT=unit,
-        BLOCKED=blocked,
-        BLOCKS=TUNE["blocks"],
+        "fill", parameters, dimensions, magnitude, ELEMENT=element, ACROSS=across, UNIT=unit, BLOCKED=blocked
     )
 
 

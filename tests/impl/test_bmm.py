@@ -11,8 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from impl.batched import BatchedCOO, BatchedCSR, bmm, traceable
+from impl import BatchedCOO, BatchedCSR, bmm, traceable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
@@ -76,8 +77,10 @@ def to_dense(sparse):
 def assert_product(sparse, dense, **options):
     leaves = sparse.values.requires_grad_(), dense.requires_grad_()
     got, expected = bmm(sparse, dense, **options), (to_dense(sparse) @ dense.double()).to(dense.dtype)
+    with torch.no_grad():  # this one may skip the dispatcher
+        plain = bmm(sparse, dense, **options)
     assert got.is_contiguous()
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    torch.testing.assert_close((got, plain), (expected, expected), rtol=0, atol=0)
     upstream = laid_out(integers(*got.shape, dtype=got.dtype, device=got.device), "padded")
     gradients = [torch.autograd.grad(result, leaves, upstream) for result in (got, expected)]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
@@ -102,11 +105,12 @@ def test_product_and_gradients(device, kind, shape, columns, nnz, dtype, index, 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("columns", "dtype"), [(1, torch.float64), (20, torch.float32), (72, torch.float16)])
-def test_long_rows_among_short_ones(device, kind, columns, dtype):
-    lengths = torch.tensor([511, 0, 512, 513, 3, 1024, 1025, 1, 9000, 700])
+@pytest.mark.parametrize("depth", [50, 33000])
+def test_long_rows_among_short_ones(device, kind, columns, dtype, depth):
+    lengths = torch.tensor([511, 0, 512, 513, 3, 1024, 1025, 1, 9000, 8193])
     rows = torch.stack([torch.repeat_interleave(order) for order in (lengths, lengths.flip(0), lengths.roll(3))])
-    sparse = operand(kind, (3, 10, 50), rows, dtype, device)
-    assert_product(sparse, integers(3, 50, columns, dtype=dtype, device=device))
+    sparse = operand(kind, (3, 10, depth), rows, dtype, device)
+    assert_product(sparse, integers(3, depth, columns, dtype=dtype, device=device))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -199,8 +203,8 @@ def test_second_derivatives(device, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("globally", [False, True])
 def test_deterministic_runs_give_the_same_bits(device, kind, globally):
-    sparse = operand(kind, (2, 40, 30), torch.randint(40, (2, 4000)).clamp(min=10), device=device)
-    leaves = sparse.values.normal_().requires_grad_(), torch.randn(2, 30, 8, device=device, requires_grad=True)
+    sparse = operand(kind, (2, 40, 33000), torch.randint(40, (2, 30000)).clamp(10, 38), device=device)
+    leaves = sparse.values.normal_().requires_grad_(), torch.randn(2, 33000, 8, device=device, requires_grad=True)
 
     def run():
         product = bmm(sparse, leaves[1], deterministic=not globally)
@@ -233,6 +237,37 @@ def test_one_graph_serves_every_size(device, kind, backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_native_operand_runs_outside_the_graph(device, layout):
+    matrices, dense = torch.eye(3, device=device).repeat(2, 1, 1), integers(2, 3, 4, device=device)
+    counter = CompileCounterWithBackend("eager")
+    assert torch.equal(torch.compile(bmm, backend=counter)(matrices.to_sparse(layout=layout), dense), dense)
+    assert counter.frame_count == 0
+
+
+def test_dispatch_modes_see_the_operator(device):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    seen, sparse, dense = [], scattered("sorted", (2, 3, 4), 5, device=device), integers(2, 4, 8, device=device)
+    with Recorder():
+        bmm(sparse, dense)
+    assert seen == [torch.ops.impl.bmm_coo.default]
+
+
+def test_lazily_negated_operand(device):
+    sparse, dense = scattered("csr", (2, 3, 4), 5, device=device), integers(2, 4, 8, device=device)
+    assert torch.equal(bmm(sparse, (1j * dense).conj().imag), -bmm(sparse, dense))
+
+
+def test_forward_mode_is_refused_rather_than_zero():
+    sparse, dense = scattered("sorted", (2, 3, 4), 5), integers(2, 4, 8)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda dense: bmm(sparse, dense), (dense,), (dense,))
+
+
 def test_export_with_a_dynamic_nnz():
     class Layer(torch.nn.Module):
         def forward(self, indices, values, dense):
@@ -259,7 +294,7 @@ ONES = torch.ones(2, 3, 3)
     [
         (ONES, ONES, TypeError, "COO or CSR.*got torch.strided"),
         (ONES.to_sparse_csc(), ONES, TypeError, "got torch.sparse_csc"),
-        ((ONES, ONES), ONES, TypeError, "plain tuple"),
+        ((ONES, ONES), ONES, TypeError, "got tuple"),
         (ONES.to_sparse(), ONES.to_sparse(), TypeError, "must be a dense tensor"),
         (ONES.to_sparse(), ONES[:1], ValueError, r"got \(2, 3, 3\) and \(1, 3, 3\)"),
         (ONES.to_sparse_csr(), ONES[:, :2], ValueError, r"got \(2, 3, 3\) and \(2, 2, 3\)"),
@@ -289,7 +324,7 @@ BAD_INDICES = {
 }
 BAD_PROGRAM = """
 import torch
-from impl.batched import BatchedCOO, BatchedCSR, bmm
+from impl import BatchedCOO, BatchedCSR, bmm
 with torch.device("{device}"):
     coo = lambda indices, coalesced: BatchedCOO(torch.tensor(indices), torch.ones(2), (2, 2, 2), coalesced)
     csr = lambda crow, col: BatchedCSR(torch.tensor([crow] * 2), torch.tensor([col] * 2), torch.ones(2, 2), (2, 2, 2))

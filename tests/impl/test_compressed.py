@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-from impl import compressed
+import impl
 from impl.compressed import cpu
 from impl.compressed.format import DTYPES
 from impl.compressed.ops import compress
@@ -25,7 +25,7 @@ def arguments(format, blocksize):
 
 
 def ours(dense, format, blocksize=None):
-    return getattr(compressed, f"to_sparse_{format}")(dense, *arguments(format, blocksize))
+    return getattr(impl, f"to_sparse_{format}")(dense, *arguments(format, blocksize))
 
 
 def stock(dense, format, blocksize=None):
@@ -200,7 +200,7 @@ def test_one_graph_serves_every_size_and_nnz(device):
 
 def test_public_function_inside_a_compiled_one(device):
     dense = torch.eye(4, device=device)
-    compiled = torch.compile(lambda dense: compressed.to_sparse_bsr(dense + dense, 2), backend="aot_eager")
+    compiled = torch.compile(lambda dense: impl.to_sparse_bsr(dense + dense, 2), backend="aot_eager")
     assert torch.equal(compiled(dense).to_dense(), 2 * dense)
 
 

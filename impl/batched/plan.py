@@ -1,0 +1,127 @@
+"""Chooses the kernels and shares out their work. It sees only sizes: row lengths stay on the device."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from impl.batched.validation import INDEX_DTYPES
+from impl.cuda import Kernel, device_info
+
+Kind = Literal["SortedCoo", "UnsortedCoo", "Csr"]  # the structs of rows.cuh
+
+THREADS = 256
+# The `Problem` of rows.cuh: what changes with each call, then what follows from the sizes.
+OPERANDS, _SIZES = struct.Struct("15q"), struct.Struct("16q")
+SAMPLED_PROBLEM = struct.Struct("18q")
+
+_SCALARS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
+_INDICES = {torch.int32: "int", torch.int64: "i64"}
+_BLOCKS_PER_PROCESSOR = 4  # the kernel's launch bounds
+_GROUPING_COUNTERS = 96
+_WIDEST_UNSPLIT = 1 << 15  # up to this K, one thread block is quick enough for a full row of distinct entries
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    sizes: bytes
+    workspace: int  # zeroed 32-bit words
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(
+    kind: Kind,
+    index: torch.dtype,
+    nnz: int,
+    rows: int,
+    shape: tuple[int, int, int],
+    strides: tuple[int, ...],
+    address: int,
+    dtype: torch.dtype,
+    device: int,
+) -> Plan:
+    """`shape`, `strides`, `address` (modulo 16) and `dtype` are the dense operand's."""
+    batch, depth, columns = shape
+    resident = _BLOCKS_PER_PROCESSOR * device_info(device).multiprocessors
+    width = vector_width(address, strides, columns, dtype.itemsize)
+    all_rows, vectors = batch * rows, columns // width
+    short_rows = nnz < 16 * all_rows
+
+    entry_blocks = min(divide_up(nnz + 1, THREADS), resident)
+    row_blocks = min(divide_up(all_rows + 1, 4 * THREADS), resident)
+    blocks = {"SortedCoo": entry_blocks, "Csr": entry_blocks + row_blocks, "UnsortedCoo": 2 * entry_blocks + row_blocks}
+    workspace = _GROUPING_COUNTERS + 2 * (all_rows + nnz) if kind == "UnsortedCoo" else 0
+
+    # A row is long when one thread would still be on it after a full device has done all the others.
+    long_row = max(512, nnz * vectors >> 16)
+    probes = divide_up(nnz, long_row) if nnz > long_row else 0
+    strip_vectors = min(4, 32 // (width * dtype.itemsize))
+    strips = divide_up(vectors, strip_vectors) or 1
+    groups = min(probes, max(divide_up(probes, THREADS), resident // strips))
+
+    # Splitting rows among blocks needs a workspace, and zeroing one is a launch that narrow matrices can spare.
+    partials_at = arrivals_at = 0
+    if workspace or depth > _WIDEST_UNSPLIT:
+        partials_at = workspace
+        arrivals_at = partials_at + probes * strips * strip_vectors * width * max(1, dtype.itemsize // 4)
+        workspace = arrivals_at + probes * strips + 1
+
+    lanes = divide_up(vectors, 2 if short_rows else 1) or 1
+    tiles_across = divide_up(lanes, THREADS)
+    tile_lanes = divide_up(lanes, tiles_across)
+    # A tall tile pays for its search only once, but spreads the running blocks over more matrices than the cache holds.
+    passes = min(all_rows * lanes // (THREADS * resident), max(2, 12 * all_rows // (all_rows + nnz + 1))) or 1
+    tile_rows = min(passes * THREADS // tile_lanes, THREADS)
+    tiles = divide_up(all_rows, tile_rows) * tiles_across
+
+    sizes = _SIZES.pack(
+        *(batch, rows, depth, vectors, nnz, nnz // batch if kind == "Csr" and batch else 0),
+        *(entry_blocks, row_blocks),
+        *(long_row, groups, strips, partials_at, arrivals_at),
+        *(tile_rows, tile_lanes, tiles_across),
+    )
+    multiplying = groups * strips + tiles if all_rows and vectors and depth else 0  # else it only checks the indices
+    kernel = _product_kernel(kind, dtype, index, width, short_rows)
+    return Plan(kernel, (blocks[kind] + multiplying, 1, 1), sizes, workspace)
+
+
+def vector_width(address: int, strides: tuple[int, ...], columns: int, itemsize: int) -> int:
+    """The most elements, up to 16 bytes, that every row can be read in at a time."""
+    if strides[2] != 1:
+        return 1
+    multiples = address // itemsize | strides[0] | strides[1] | columns | 16 // itemsize
+    return multiples & -multiples
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@functools.cache
+def _product_kernel(kind: Kind, dtype: torch.dtype, index: torch.dtype, width: int, short_rows: bool) -> Kernel:
+    vectors, entries = (2, 2) if short_rows else (1, 4)
+    defines = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, **_number_types(dtype, index, width)}
+    return Kernel(Path(__file__).with_name("product.cu"), "product", f"{OPERANDS.size + _SIZES.size}s", defines)
+
+
+@functools.cache
+def sampled_kernel(dtype: torch.dtype, index: torch.dtype, width: int) -> Kernel:
+    defines = _number_types(dtype, index, width)
+    return Kernel(Path(__file__).with_name("sampled.cu"), "sampled", f"{SAMPLED_PROBLEM.size}s", defines)
+
+
+def _number_types(dtype: torch.dtype, index: torch.dtype, width: int) -> dict[str, object]:
+    return {"SCALAR": _SCALARS[dtype], "INDEX": _INDICES[index], "WIDTH": width}
+
+
+def kernel_variants() -> Iterator[Kernel]:
+    """Every kind of operand with every dtype, and each value of the other options."""
+    for number, dtype in enumerate(_SCALARS):
+        for turn, kind in enumerate(get_args(Kind), number):
+            width = max(1, 16 // dtype.itemsize >> turn % 3 * 2)
+            yield _product_kernel(kind, dtype, INDEX_DTYPES[turn % 2], width, number % 2 == 0)
+        yield sampled_kernel(dtype, INDEX_DTYPES[number % 2], 16 // dtype.itemsize >> number % 2)

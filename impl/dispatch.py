@@ -1,0 +1,39 @@
+"""What torch's machinery wants of the call in progress, so that a public function can choose its route."""
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.autograd import forward_ad
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_plain_cuda_call(*tensors: Tensor) -> bool:
+    """Whether the dispatcher would do nothing with these strided tensors but call the CUDA implementation.
+
+    Going through it then only costs time: as much as a kernel launch, in calls that are bound by the host.
+    """
+    if is_inside_compile():
+        return False
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_neg() or tensor.is_conj():
+            return False
+    return tensors[-1].is_cuda and not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def is_inside_compile() -> bool:
+    """Also true after a graph break, where Dynamo would go on to trace an operator's Python implementation."""
+    return torch.compiler.is_compiling() or get_eval_frame_callback() is not None
+
+
+def refuse_tangents(name: str, *tensors: Tensor) -> None:
+    """Torch drops the tangents of a library operator's arguments without a word."""
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
