@@ -1,0 +1,52 @@
+"""Finds the input that breaks a PyTorch operator."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opcheck.errors import ConformanceError, UsageError
+
+if TYPE_CHECKING:
+    from opcheck import strategies
+    from opcheck.api import check
+    from opcheck.domain import OneOf, Size, SparseTensor, Tensor, batch
+    from opcheck.report import Finding, Report
+    from opcheck.spec import Spec, Tolerance
+
+__all__ = [
+    "ConformanceError",
+    "Finding",
+    "OneOf",
+    "Report",
+    "Size",
+    "SparseTensor",
+    "Spec",
+    "Tensor",
+    "Tolerance",
+    "UsageError",
+    "batch",
+    "check",
+    "strategies",
+]
+
+# Imported on first use, so that `--help` and pytest's start-up do not wait for torch.
+_HOMES = {
+    "api": ("check",),
+    "domain": ("OneOf", "Size", "SparseTensor", "Tensor", "batch"),
+    "report": ("Finding", "Report"),
+    "spec": ("Spec", "Tolerance"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return importlib.import_module("opcheck.strategies")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"opcheck.{module}"), name)
+    raise AttributeError(f"module 'opcheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,165 @@
+"""compile: the op through Inductor as one full graph, with static and dynamic sizes, against eager."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.base import Check, Effort, Fault, Skip, is_tame, most_varied
+from opcheck.checks.trial import Trial
+from opcheck.compat import compile_fully, is_graph_break, lacks_compiler, lacks_fake, op_name, overloads, tree_map_only
+from opcheck.domain import Formula
+from opcheck.outcome import Failed
+from opcheck.spec import Spec
+from opcheck.strategies.edits import resized
+from opcheck.strategies.sizes import odd_sizes
+from opcheck.tensors import tensors_in
+
+if TYPE_CHECKING:
+    from opcheck.source.script import Script
+
+SIZES_TO_COUNT = 5  # a guard or two on a size is ordinary; a graph for each of this many is not
+
+
+def between_ops(op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op` with exact arithmetic on each side, so that the compiler lays out its inputs and reads its results."""
+
+    def touch(t: torch.Tensor) -> torch.Tensor:
+        plain = type(t) is torch.Tensor and t.is_floating_point() and t.dtype.itemsize > 1
+        return t * 2 * 0.5 if plain else t
+
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, touch, (args, kwargs))
+        return tree_map_only(torch.Tensor, lambda t: touch(t.contiguous()), op(*args, **kwargs))
+
+    return surrounded
+
+
+def compiled_op(op: Callable[..., Any], graphs: list[Any], backend: str, dynamic: bool, surround: bool) -> Any:
+    function = between_ops(op) if surround else lambda *args, **kwargs: op(*args, **kwargs)
+    return compile_fully(function, graphs, backend, dynamic)
+
+
+@contextlib.contextmanager
+def explain_compiler_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Fault, Skip):
+        raise
+    except Exception as error:
+        detail = "\n".join(line for line in str(error).strip().splitlines()[:4] if line.strip())[:600]
+        if lacks_compiler(error):
+            raise Skip("Inductor found no working C++ compiler or Triton") from error
+        if lacks_fake(error):
+            raise Fault(
+                "no fake", f"a custom op has no fake (meta) function, so it cannot be compiled: {detail}"
+            ) from error
+        if is_graph_break(error):
+            raise Fault("graph break", f"does not compile as one graph: {detail}") from error
+        error.add_note("when compiled")
+        raise
+
+
+def run(trial: Trial, case: Case) -> None:
+    spec = trial.spec
+    args, kwargs = spec.arguments(trial.inputs())
+    if any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs, trial.output)).values()):
+        raise Skip("native sparse tensors cannot enter a graph")
+    trials = [*_valid(trial, case.calls[:-1]), trial]
+    surround, counting = "surround" in case.options, "count" in case.options
+    graphs: list[Any] = []
+    compiled = compiled_op(
+        spec.op, graphs, "eager" if counting else "inductor", counting or "dynamic" in case.options, surround
+    )
+    for each in trials:
+        with explain_compiler_errors():
+            got = each.run(each.inputs(), compiled)
+        _require_op_in(graphs, spec)
+        expected = each.run(each.inputs(), between_ops(spec.op)) if surround else each.eager
+        with contextlib.suppress(Skip):  # a random op has still been compiled, and its shapes compared
+            each.require_same(got, expected, " as in eager mode")
+    if counting and len(graphs) >= SIZES_TO_COUNT:
+        message = f"needs a new graph for each of {len(graphs)} sizes: something turns a size into a plain int"
+        raise Fault("recompiles", f"{message}, as len() and int() do")
+
+
+def _valid(trial: Trial, calls: Sequence[Call]) -> Iterator[Trial]:
+    """Those of the other sizes at which the op is right in eager mode."""
+    for call in calls:
+        other = Trial(trial.spec, call, trial.device)
+        try:
+            other.require_domain()
+            other.eager  # noqa: B018
+        except Exception:
+            continue
+        yield other
+
+
+def _require_op_in(graphs: list[Any], spec: Spec) -> None:
+    targets = [node.target for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
+    names = {op_name(target).partition(".")[0] for target in targets}
+    if not targets or (overloads(spec.op) and op_name(spec.op).partition(".")[0] not in names):
+        raise Skip("the op did not reach the graph")
+
+
+def compilable(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
+    """Varied calls on which a difference is the op's doing, and not the compiler's way with NaN or overflow."""
+    return most_varied(
+        spec,
+        [call for call in calls if is_tame(call, 16) and all(t.numel <= 8192 for t in call.tensors.values())]
+        or calls[:1],
+    )
+
+
+def _at_other_sizes(spec: Spec, call: Call, count: int) -> list[Call]:
+    """Sizes that differ by multiples of 8, so that they share most guards. Scalars are constants in a graph."""
+    scalars = {size.name for param in spec.params.values() if isinstance(param, Formula) for size in param.factors}
+    free = [name for name, value in call.sizes.items() if value and value > 1 and name not in scalars]
+
+    def grown(names: list[str], step: int) -> dict[str, int | None]:
+        return {
+            n: spec.sizes[n].nearest((call.sizes[n] or 0) + step * math.lcm(8, spec.sizes[n].multiple_of))
+            for n in names
+        }
+
+    while free and any(
+        math.prod(t.shape({**call.sizes, **grown(free, count)})) > 8 * spec.max_elements for t in spec.tensors.values()
+    ):
+        free.pop()
+    return [resized(spec, call, grown(free, step)) for step in range(count, 0, -1)] if free else []
+
+
+def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+    if not effort.graphs or not calls:
+        return
+    if not spec.stock:
+        for start in (resized(spec, calls[0], odd_sizes(spec)), calls[0]):
+            if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
+                yield Case("compile", (*others, start), {"count": True})
+    styles = itertools.cycle([(), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ()])
+    for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), styles):
+        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else []
+        yield Case("compile", (*others, call), {name: True for name in style if name != "surround" or not spec.mutated})
+
+
+def repro(script: Script, case: Case, failed: Failed) -> str:
+    counting, surround = "count" in case.options, "surround" in case.options
+    backend, dynamic = "eager" if counting else "inductor", counting or "dynamic" in case.options
+    eager = f"{script.use(between_ops)}(op)" if surround else "op"
+    counted = f"\nassert len(graphs) < {SIZES_TO_COUNT}, f'{{len(graphs)}} graphs, one for each size'" * counting
+    return f"""\
+graphs = []
+compiled = {script.use(compiled_op)}(op, graphs, {backend!r}, dynamic={dynamic}, surround={surround})
+for make in [{", ".join(script.every_input(case))}]:
+    expected = run({eager}, make())
+    got = run(compiled, make())
+    {script.assertion(failed, "expected", any_shape=len(case.calls) > 1)}{counted}"""
+
+
+CHECK = Check("compile", run, repro, afterwards=afterwards)

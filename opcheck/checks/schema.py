@@ -1,0 +1,83 @@
+"""schema: the op may change an input, or return a view of one, only where it says so."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opcheck.case import Case
+from opcheck.checks.base import Check, Fault, Skip, always
+from opcheck.checks.trial import Trial
+from opcheck.compat import CustomOpWatcher, schema
+from opcheck.outcome import Failed
+from opcheck.tensors import bits, parts, tensors_in
+
+if TYPE_CHECKING:
+    from opcheck.source.script import Script
+
+
+def buffers(tensor: torch.Tensor) -> set[int]:
+    return {part.untyped_storage().data_ptr() for part in parts(tensor) if part.numel()}
+
+
+def call_by_schema(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: set[int]) -> Any:
+    """Call a dispatcher op and hold it to its schema. Adds the buffers that it may write to `written`."""
+    declared = {argument.name: argument.alias_info for argument in schema(op).arguments}
+    given = dict(zip(declared, args)) | kwargs
+    inputs = [(path, t, declared[name]) for name in given for path, t in tensors_in(given[name], name).items()]
+    writable = {buffer for _, t, info in inputs if info and info.is_write for buffer in buffers(t)}
+    written |= writable
+    before = {path: bits(t) for path, t, _ in inputs if not buffers(t) & writable and t.numel()}
+    output = op(*args, **kwargs)
+    for path, tensor, _ in inputs:
+        if path in before and bits(tensor) != before[path]:
+            raise Fault("mutation", f"{op.name()} changes {path}, which its schema says is only read")
+    returns = schema(op).returns
+    outputs = [
+        (path, tensor)
+        for index, (value, promise) in enumerate(zip([output] if len(returns) == 1 else output or (), returns))
+        for path, tensor in tensors_in(value, f"output[{index}]" if len(returns) > 1 else "output").items()
+        if not promise.alias_info and tensor.layout == torch.strided
+    ]
+    pairs = itertools.product(outputs, ((path, tensor) for path, tensor, _ in inputs))
+    for (name, result), (other_name, other) in itertools.chain(pairs, itertools.combinations(outputs, 2)):
+        if buffers(result) & buffers(other):
+            raise Fault("alias", f"{op.name()}: {name} shares memory with {other_name}, against its schema")
+    return output
+
+
+def undeclared_changes(invoke: Callable[[], Any], inputs: dict[str, Any], allowed: Collection[str]) -> list[str]:
+    """The inputs that a call changes without leave. Each custom op that it reaches is held to its own schema."""
+    before = {name: bits(t) for name, t in inputs.items() if isinstance(t, torch.Tensor) and name not in allowed}
+    written: set[int] = set()
+    with CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written)):
+        invoke()
+    return [name for name in before if bits(inputs[name]) != before[name] and not buffers(inputs[name]) & written]
+
+
+def run(trial: Trial, case: Case) -> None:
+    inputs = trial.inputs()
+    args, kwargs = trial.spec.arguments(inputs)
+    try:
+        changed = undeclared_changes(lambda: trial.spec.op(*args, **kwargs), inputs, trial.spec.mutated)
+    except Fault:
+        raise
+    except Exception as error:
+        raise Skip("the op does not run under a dispatch mode") from error
+    for name in changed:
+        if not (trial.spec.reference and name in trial.reference_mutated):
+            leave = "the reference does not" if trial.spec.reference else "is not declared as mutated"
+            raise Fault("mutation", f"changes {name}, which {leave}")
+
+
+def repro(script: Script, case: Case, failed: Failed) -> str:
+    return f"""\
+given = inputs()
+changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
+assert not changed, f"the op changes {{changed}}\""""
+
+
+CHECK = Check("schema", run, repro, needs=("dense", "layout"), on_each=always)

@@ -1,0 +1,240 @@
+"""The tolerance rule: how far a correct op may be from the float64 result. docs/tolerance.md gives the reasons."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opcheck.case import CONTIGUOUS, Dense
+from opcheck.case.dense import Transform, dtype_name
+from opcheck.checks.base import Fault
+from opcheck.outcome import Mismatch
+from opcheck.spec import Tolerance
+from opcheck.tensors import differs, inexact, widen
+
+Results = dict[str, torch.Tensor]
+
+
+@dataclass
+class Oracle:
+    """Judges results by running a trusted function on changed copies of the inputs, and only when it has to."""
+
+    evaluate: Callable[[Transform], Results]  # the trusted function, with each floating-point input transformed
+    native: Results  # what it gives on the inputs as they are
+    inputs: Sequence[torch.Tensor]
+    tolerance: Tolerance
+    multilinear: bool = False
+    may_widen: bool = True  # a reference takes float64; the op, standing in for one, might misread it
+    gradients: bool = False
+
+    def compare(
+        self, name: str, got: torch.Tensor, other: torch.Tensor | None = None, label: str = "", source: str = ""
+    ) -> None:
+        """Raise a Fault unless a result is right, or agrees with `other`, a second run that may be as far off."""
+        expected = self.native[name] if other is None else other
+        if got.dtype.itemsize > 1 and got.dtype == expected.dtype and torch.equal(got, expected):
+            return
+        expected = self.exact[name] if other is None else other
+        for bound in self._bounds(name, got):
+            bound = bound if other is None else 2 * bound
+            if not (wrong := differs(got, expected, bound)).any():
+                return
+        evidence = (Dense.of(tensor, CONTIGUOUS) for tensor in (got, expected, bound.expand(got.shape)))
+        message = _describe(label or name, got, expected, bound, wrong, source)
+        raise Fault("values", message, Mismatch(label or name, *evidence))
+
+    @functools.cached_property
+    def exact(self) -> Results:
+        return self._wide or self.native
+
+    @functools.cached_property
+    def _wide(self) -> Results | None:
+        return self._try(widen) if self.may_widen else None
+
+    def _try(self, transform: Transform) -> Results | None:
+        try:
+            results = self.evaluate(transform)
+        except Exception:  # the changed inputs left the function's domain
+            return None
+        alike = results.keys() == self.native.keys() and all(
+            results[n].shape == t.shape for n, t in self.native.items()
+        )
+        return results if alike else None
+
+    def _changed(self, change: Transform) -> Results | None:
+        """The function on inputs changed in float64, and narrowed again if it takes nothing wider."""
+        return self._try(lambda t: change(widen(t)) if self._wide else change(widen(t)).to(t.dtype))
+
+    def _bounds(self, name: str, got: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Ever wider bounds, each costing more runs of the function than the last."""
+        if name not in self.native or self.native[name].shape != got.shape:
+            yield torch.zeros((), dtype=torch.float64)
+            return
+        exact, native = widen(self.exact[name]), widen(self.native[name])
+        size = _finite(exact.abs() if inexact(exact) else torch.zeros(exact.shape)).double()
+        if inexact(got):
+            rule = self._multilinear if self.multilinear and self._wide else self._rounding
+            for bound in rule(name, got, size):
+                yield bound
+        else:
+            yield (bound := size)
+        # Where the function's two precisions disagree about an integer or an overflow, neither can be demanded.
+        undecided = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
+        if inexact(got):
+            undecided |= 4 * (size + bound.nan_to_num(0)) > torch.finfo(got.dtype).max
+            undecided |= ~exact.isfinite() & ~self._must_stay_non_finite(name)
+        yield (bound := bound.masked_fill(undecided, math.inf))
+        if not self.multilinear:
+            yield bound + self._jumps(name, got)
+
+    def _multilinear(self, name: str, got: torch.Tensor, size: torch.Tensor) -> Iterator[torch.Tensor]:
+        magnitude = _finite(widen((self._absolute or self.exact)[name]).abs())
+        work = self._coarsest(got)
+        bound = _eps(got.dtype) * size + (self._length(got) / 2 + 4) * _eps(self.tolerance.accumulator) * magnitude
+        bound = bound + _tiny(got.dtype) + self.tolerance.atol + self.tolerance.rtol * size
+        if work > _eps(torch.float32):
+            bound = bound + work * magnitude + self._length(got) * _tiny(got.dtype)
+        if all(bool((widen(t) == widen(t).round()).all()) for t in self.inputs if t.is_floating_point()):
+            # Small whole numbers add up exactly in any order, which shows even one dropped term.
+            whole = (size == size.round()) & (magnitude == magnitude.round())
+            bound = bound.masked_fill(whole & (magnitude <= 1 / max(work, _eps(torch.float32))), self.tolerance.atol)
+        yield bound.masked_fill(magnitude > torch.finfo(got.dtype).max, math.inf)
+
+    def _rounding(self, name: str, got: torch.Tensor, size: torch.Tensor) -> Iterator[torch.Tensor]:
+        accumulator, work = _eps(self.tolerance.accumulator), self._coarsest(got)
+        half = work if work > _eps(torch.float32) else 0.0
+        rate = (self._length(got) + 32) * accumulator + 3 * half
+        bound = (_eps(got.dtype) + rate + self.tolerance.rtol) * size + _tiny(got.dtype) + self.tolerance.atol
+        # Formulas such as 1 + erf(x) cancel inside, where no change of the inputs shows it.
+        bound = bound + 32 * min(accumulator, _eps(torch.float32))
+        bound = bound + 4 * _finite((widen(self.native[name]) - widen(self.exact[name])).abs())
+        yield bound
+        for samples in (2, 12):
+            sensitivity = self._sensitivity(name, samples)
+            yield (wider := bound + rate * sensitivity)
+        if half:
+            mirrors = (widen(r[name]).abs().nan_to_num(1, 1) for r in (self._absolute, self._negated) if r)
+            wider = wider + 2 * half * functools.reduce(torch.maximum, mirrors, size).clamp(max=1)
+        if self.gradients and size.numel():
+            # A backward reuses rounded outputs, whose error no single element's sensitivity accounts for.
+            wider = wider + 2 * rate * ((size + sensitivity.clamp(max=100 * (size.max() + 1))).max() + 1)
+        yield wider
+
+    def _sensitivity(self, name: str, samples: int) -> torch.Tensor:
+        """The largest change of each element for a relative change of the inputs, divided by that change."""
+        exact = widen(self.exact[name])
+        step = 2.0**-20 if self._wide else max(8 * self._coarsest(), 2.0**-18)
+        largest = torch.zeros(exact.shape, dtype=torch.float64)
+        for seed in range(samples):
+            if (nudged := self._nudged(seed, step)) is None:
+                largest = largest.clamp(min=float(_finite(exact.abs()).max()))
+                continue
+            change = _finite((widen(nudged[name]) - exact).abs())
+            # A change that does not shrink with the step is a jump, as at a tie, and says nothing about rounding.
+            # In a gradient it marks a kink, where any subgradient is right.
+            suspect = self._wide and not self.gradients and change.max() > step * 2**10
+            if suspect and (finer := self._nudged(seed, step / 2**10)):
+                change = change.masked_fill((widen(finer[name]) - exact).abs() > change / 4, 0)
+            largest = torch.maximum(largest, change / step)
+        return largest
+
+    @functools.cached_property
+    def _nudged(self) -> Callable[[int, float], Results | None]:
+        @functools.cache
+        def nudged(seed: int, step: float) -> Results | None:
+            generator = torch.Generator().manual_seed(seed)
+
+            def nudge(values: torch.Tensor) -> torch.Tensor:
+                noise = torch.randn(values.shape, dtype=torch.float64, generator=generator).clamp(-2, 2) * step
+                return values + noise * (values.abs() + (values == 0) * self.gradients).nan_to_num(0, 0)
+
+            return self._changed(nudge)
+
+        return nudged
+
+    def _jumps(self, name: str, got: torch.Tensor) -> torch.Tensor:
+        """How far an element moves when inputs move by a rounding error, as at the edge of `floor` or `argmax`."""
+        exact, step = widen(self.exact[name]), 4 * max(self._coarsest(), _eps(torch.float32))
+        largest = torch.zeros(exact.shape, dtype=torch.float64)
+        for phase in range(8):
+
+            def nudge(values: torch.Tensor, phase: int = phase) -> torch.Tensor:
+                # Equal values stay equal and round numbers stay put: a tie or a threshold is no rounding error.
+                noise = torch.sin(values * (4099.0 + 1021 * (phase // 2)) + phase * math.pi).nan_to_num(0).sign()
+                return (
+                    values
+                    if values.is_complex()
+                    else torch.where(values * 8 % 1 == 0, values, values * (1 + step * noise))
+                )
+
+            if nudged := self._changed(nudge):
+                moved = widen(nudged[name])
+                change = _finite((moved - exact).abs()) if inexact(got) else (moved != exact).double()
+                largest = torch.maximum(largest, change)
+        if not inexact(got):
+            return largest.masked_fill(largest > 0, math.inf)
+        return torch.where(largest > 16 * step * (self._sensitivity(name, 12) + _finite(exact.abs())), 1.5 * largest, 0)
+
+    def _must_stay_non_finite(self, name: str) -> torch.Tensor:
+        """A NaN or infinity is demanded only where one among the inputs is its true cause.
+
+        Otherwise it is the reference's own overflow, or its product of a zero and an infinity.
+        """
+        exact = widen(self.exact[name])
+        demanded = torch.zeros(exact.shape, dtype=torch.bool)
+        for is_special in (torch.isnan, torch.isinf):
+            if any(bool(is_special(widen(values)).any()) for values in self.inputs):
+                low, high = (self._changed(functools.partial(_replaced, is_special, value)) for value in (-7.0, 9.0))
+                if low and high:
+                    ends = widen(low[name]), widen(high[name])
+                    demanded |= is_special(exact) & ends[0].isfinite() & ends[1].isfinite() & (ends[0] != ends[1])
+        return demanded
+
+    @functools.cached_property
+    def _absolute(self) -> Results | None:
+        return self._changed(lambda values: values.abs().to(values.dtype).nan_to_num(0, 0))
+
+    @functools.cached_property
+    def _negated(self) -> Results | None:
+        return self._changed(torch.neg)
+
+    def _coarsest(self, *outputs: torch.Tensor) -> float:
+        """Work between the inputs and the output may be rounded to any of their dtypes but an 8-bit one."""
+        dtypes = [t.dtype for t in (*self.inputs, *outputs) if inexact(t) and t.dtype.itemsize > 1]
+        return max(map(_eps, dtypes), default=0.0)
+
+    def _length(self, got: torch.Tensor) -> int:
+        """An upper estimate of how many terms one element adds up."""
+        return max((max((*t.shape, t.numel() // max(got.numel(), 1))) for t in self.inputs), default=0)
+
+
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _tiny(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal * _eps(dtype)
+
+
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0, 0, 0)
+
+
+def _replaced(is_special: Transform, value: float, values: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(is_special(values), value)
+
+
+def _describe(
+    name: str, got: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor, wrong: torch.Tensor, source: str
+) -> str:
+    index = tuple(wrong.nonzero()[0].tolist())
+    place = f"{name}{list(index)}" if index else name
+    shown = [f"{value:.8g}" if inexact(got) else str(value) for value in (got[index].item(), expected[index].item())]
+    allowed = float(bound.expand(got.shape)[index])
+    margin = f" ± {allowed:.2g}" if allowed and expected[index].isfinite() else ""
+    count = f"{int(wrong.sum())} of {got.numel()} {dtype_name(got.dtype)} elements differ"
+    return f"{place}: got {shown[0]}, expected {shown[1]}{margin}{source} ({count})"

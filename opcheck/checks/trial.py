@@ -1,0 +1,180 @@
+"""One call under test: its inputs, and the runs of the op and the reference that several checks share."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy
+import torch
+
+from opcheck.case import Call, Dense
+from opcheck.case.dense import Transform, dtype_name
+from opcheck.checks.base import Fault, Outside, Skip
+from opcheck.checks.tolerance import Oracle, Results
+from opcheck.outcome import Outline
+from opcheck.spec import Spec
+from opcheck.strategies.edits import with_plain_layouts
+from opcheck.tensors import bits, inexact, results
+
+
+class Trial:
+    def __init__(self, spec: Spec, call: Call, device: str, fresh: Results | None = None) -> None:
+        self.spec, self.call, self.device = spec, call, device
+        self.fresh = fresh  # what the op gave for this call in a process that had run nothing else
+
+    def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
+        """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""
+        return self.spec.inputs(call or self.call, self.device, **options)
+
+    def invoke(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
+        """Call the op, or a function that takes the op's arguments."""
+        args, kwargs = self.spec.arguments(inputs)
+        return (function or self.spec.op)(*args, **kwargs)
+
+    def invoke_reference(self, inputs: dict[str, Any]) -> Any:
+        assert self.spec.reference is not None
+        args, kwargs = self.spec.arguments(inputs, convert=False)
+        return self.spec.reference(*args, **kwargs)
+
+    def results(self, output: Any, inputs: dict[str, Any]) -> Results:
+        return results(output, {name: inputs[name] for name in self.spec.mutated})
+
+    def run(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Results:
+        return self.results(self.invoke(inputs, function), inputs)
+
+    @cached_property
+    def plain(self) -> Call:
+        return with_plain_layouts(self.spec, self.call)
+
+    @cached_property
+    def _first_run(self) -> tuple[Any, dict[str, Any], bool]:
+        inputs, before = self.inputs(), self._generators()
+        return self.invoke(inputs), inputs, self._generators() != before
+
+    @property
+    def output(self) -> Any:
+        return self._first_run[0]
+
+    @property
+    def random(self) -> bool:
+        return self.spec.random or self._first_run[2]
+
+    @cached_property
+    def eager(self) -> Results:
+        return self.results(*self._first_run[:2])
+
+    @cached_property
+    def eager_plain(self) -> Results:
+        return self.eager if self.plain == self.call else self.run(self.inputs(self.plain))
+
+    def _generators(self) -> list[Any]:
+        states = [torch.default_generator.get_state()]
+        states += [torch.cuda.get_rng_state(self.device)] if self.device.startswith("cuda") else []
+        states += [
+            g.get_state()
+            for g in (*self.spec.args.values(), *self.spec.kwargs.values())
+            if isinstance(g, torch.Generator)
+        ]
+        numpy_state = numpy.random.get_state(legacy=False)["state"]
+        return [random.getstate(), numpy_state["pos"], numpy_state["key"][0], *(s.numpy().tobytes() for s in states)]
+
+    def require_domain(self) -> None:
+        """The reference decides what is valid. Without one, the op on its plainest layout does."""
+        try:
+            self.expected if self.spec.reference else self.eager_plain
+        except Exception as error:
+            raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
+
+    @cached_property
+    def expected(self) -> Results:
+        inputs = self.inputs()
+        before = {name: bits(tensor) for name, tensor in self.tensors(inputs).items()}
+        output = self.invoke_reference(inputs)
+        self.reference_mutated = [name for name in before if bits(inputs[name]) != before[name]]
+        return self._reference_results(output, inputs)
+
+    def _reference_results(self, output: Any, inputs: dict[str, Any]) -> Results:
+        # A reference that returns what the op writes in place says nothing through its own, unchanged inputs.
+        updated = [name for name in self.spec.mutated if name in self.reference_mutated or output is None]
+        return results(output, {name: inputs[name] for name in updated})
+
+    def tensors(self, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: inputs[name] for name in self.call.tensors}
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        def reference(transform: Transform) -> Results:
+            inputs = self.inputs(self.plain, transform=transform)
+            return self._reference_results(self.invoke_reference(inputs), inputs)
+
+        if self.spec.reference:
+            return self.oracle_of(reference, self.expected, multilinear=self.spec.multilinear)
+        return self.oracle_of(
+            lambda transform: self.run(self.inputs(self.plain, transform=transform)), self.eager_plain, may_widen=False
+        )
+
+    def oracle_of(self, evaluate: Callable[[Transform], Results], native: Results, **options: Any) -> Oracle:
+        inputs = [tensor.tensor() for tensor in self.call.tensors.values()]
+        return Oracle(evaluate, native, inputs, self.spec.tolerance, **options)
+
+    def require_right(self, got: Results) -> None:
+        """Hold the op's results against the reference's: which there are, then their shapes, dtypes and values."""
+        if not self.expected:
+            raise Skip("the reference returns nothing to compare")
+        names = self._own_names(got)
+        outline = {}
+        for name, expected in self.expected.items():
+            dtype = got[names[name]].dtype if names[name] in got else expected.dtype
+            wider = inexact(dtype) and inexact(expected) and expected.dtype.itemsize > max(dtype.itemsize, 2)
+            excused = wider and self.spec.tolerance.wider_reference
+            outline[names[name]] = tuple(expected.shape), dtype if excused else expected.dtype
+        require_outline({name: t for name, t in got.items() if name in outline or name.startswith("output[")}, outline)
+        self._require_values(got, names)
+
+    def require_same(self, got: Results, other: Results, source: str) -> None:
+        """Hold two runs of the op against each other. `source` says, for the message, where `other` came from."""
+        if not other:
+            raise Skip("the op returns nothing to compare")
+        require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in other.items()}, source)
+        names = {name: own for name, own in self._own_names(got).items() if own in got} if self.spec.reference else {}
+        self._require_values(got, names | {own: own for own in got if own not in names.values()}, other, source)
+
+    def _own_names(self, got: Results) -> dict[str, str]:
+        """The op's name for each of the reference's results. They pair by position where the names differ."""
+        own = [name for name in got if name.startswith("output")] or [*got]
+        wanted = [name for name in self.expected if name.startswith("output")]
+        paired = dict(zip(wanted, own)) if len(own) == len(wanted) and {*own} != {*wanted} else {}
+        return {name: paired.get(name, name) for name in self.expected}
+
+    def _require_values(
+        self, got: Results, names: dict[str, str], other: Results | None = None, source: str = ""
+    ) -> None:
+        if self.random:
+            raise Skip("the op is random, so only shapes and dtypes were compared")
+        for name, own in names.items():
+            self.oracle.compare(name, got[own], None if other is None else other[own], own, source)
+
+    @cached_property
+    def differentiable(self) -> list[str]:
+        """The inputs that a gradient may be asked for."""
+        params = self.spec.tensors
+        return [
+            name
+            for name, tensor in self.call.tensors.items()
+            if isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
+            if params[name].grad and not params[name].convert and name not in self.spec.mutated
+        ]
+
+
+def require_outline(got: Results, outline: Outline, source: str = "") -> None:
+    if got.keys() != outline.keys():
+        raise Fault("shape", f"the results are {list(got)}, expected {list(outline)}{source}", outline)
+    for name, (shape, dtype) in outline.items():
+        if got[name].shape != shape:
+            raise Fault("shape", f"{name} has shape {list(got[name].shape)}, expected {list(shape)}{source}", outline)
+        if got[name].dtype != dtype:
+            found, wanted = dtype_name(got[name].dtype), dtype_name(dtype)
+            raise Fault("dtype", f"{name} has dtype {found}, expected {wanted}{source}", outline)

@@ -1,0 +1,174 @@
+"""Every private name of torch and Hypothesis that opcheck relies on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
+
+TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
+
+
+def op_name(op: Any) -> str:
+    if isinstance(op, CustomOpDef):
+        return op._qualname
+    if isinstance(op, OpOverload):
+        return op.name()
+    if isinstance(op, OpOverloadPacket):
+        return op._qualified_op_name
+    if isinstance(op, functools.partial):
+        return op_name(op.func)
+    return getattr(op, "__name__", type(op).__name__)
+
+
+def overloads(op: Any) -> list[OpOverload]:
+    """The dispatcher ops that `op` is another name for."""
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    if isinstance(op, CustomOpDef):
+        return [op._opoverload]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def python_kernel(op: Any) -> Callable[..., Any] | None:
+    """The function that `torch.library.custom_op` made this op from."""
+    definition = OPDEFS.get(op_name(op))
+    return definition._init_fn if definition else None
+
+
+def is_custom(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op.namespace not in TORCH_NAMESPACES
+
+
+class CustomOpWatcher(TorchDispatchMode):
+    """Hands each call of a custom op to `visit(op, args, kwargs)`, which makes the call and returns its result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, visit: Callable[..., Any]) -> None:
+        super().__init__()
+        self.visit = visit
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (torch.Tensor, FakeTensor) for kind in types):  # a subclass goes first, to show its ops
+            return NotImplemented
+        return self.visit(func, args, kwargs or {}) if is_custom(func) else func(*args, **(kwargs or {}))
+
+
+def fake_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # With fallback kernels, some namespaces would run the real op, which always agrees with itself.
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
+
+
+def hint(size: int | torch.SymInt) -> int | None:
+    """What a symbolic size stands for, or None where only the data decides."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def lacks_fake(error: BaseException) -> bool:
+    signs = ("no fake impl", "There was no fake", "UnsupportedOperatorException", "does not support running with fake")
+    return any(sign in f"{type(error).__name__}: {error}" for sign in signs)
+
+
+def lacks_backward(error: BaseException) -> bool:
+    signs = (
+        "no autograd formula",
+        "autograd kernel was not registered",
+        "must implement either the backward",
+        "support automatic differentiation",
+        "Can't call numpy() on Tensor that requires grad",
+        "Can't export tensors that require gradient",
+    )
+    text = str(error)
+    return (
+        isinstance(error, NotImplementedError)
+        or any(sign in text for sign in signs)
+        or ("derivative for" in text and "not implemented" in text)
+    )
+
+
+def lacks_compiler(error: BaseException) -> bool:
+    return any(sign in f"{type(error).__name__}: {error}" for sign in ("InvalidCxxCompiler", "TritonMissing"))
+
+
+def is_graph_break(error: BaseException) -> bool:
+    from torch._dynamo.exc import Unsupported, UserError
+
+    return isinstance(error, Unsupported | UserError) and "fake tensors" not in str(error)
+
+
+def compile_fully(function: Callable[..., Any], graphs: list[Any], backend: str, dynamic: bool) -> Callable[..., Any]:
+    """`function` compiled afresh as one graph; each graph that Dynamo captures is added to `graphs`."""
+    for config, settings in compiler_settings():
+        for name, value in settings.items():
+            setattr(config, name, value)
+    torch.compiler.set_stance("default")
+    torch.compiler.reset()
+
+    def note_and_compile(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    return torch.compile(function, backend=note_and_compile, fullgraph=True, dynamic=dynamic)
+
+
+def compiler_settings() -> list[tuple[Any, dict[str, Any]]]:
+    import torch._dynamo
+    import torch._functorch.config
+    import torch._inductor.config
+
+    dynamo = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "suppress_errors": False}
+    return [
+        # These two caches ignore edits to a fake or a backward. The C++ cache goes by source text, and stays on.
+        (torch._functorch.config, {"enable_autograd_cache": False}),
+        (torch._inductor.config, {"fx_graph_cache": False, "compile_threads": 1}),
+        (torch._dynamo.config, dynamo | {"specialize_int": True, "specialize_float": True}),
+    ]
+
+
+@contextlib.contextmanager
+def compiler_settings_kept() -> Iterator[None]:
+    """Undo what `compile_fully` sets, for ops that must run in the caller's process."""
+    with contextlib.ExitStack() as stack:
+        for config, settings in compiler_settings():
+            stack.enter_context(config.patch({name: getattr(config, name) for name in settings}))
+        stack.enter_context(torch.compiler.set_stance("default"))
+        yield
+
+
+@functools.cache
+def preload(compiler: bool) -> None:
+    """Do torch's lazy imports once, before forking, so that no child repeats them."""
+    import torch._dynamo
+
+    with torch.inference_mode(False), fake_mode() as mode, CustomOpWatcher(lambda op, a, k: op(*a, **k)):
+        x = mode.from_tensor(torch.zeros(0, 2, device="meta"), static_shapes=False)
+        (x + 1).new_empty(x.shape[0] // 2, 3).t().contiguous()
+    if compiler:
+        import torch._inductor.compile_fx
+
+
+@contextlib.contextmanager
+def without_source_constants() -> Iterator[None]:
+    """Hypothesis mixes in constants from whichever modules are loaded, so one seed could give different runs."""
+    from hypothesis.internal.conjecture.providers import HypothesisProvider
+
+    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True):
+        yield

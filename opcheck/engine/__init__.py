@@ -1,0 +1,7 @@
+"""Search, shrink, confirm and save. The command line, `opcheck.check` and pytest all run this."""
+
+from opcheck.engine.replay import replay
+from opcheck.engine.search import run_spec
+from opcheck.engine.settings import Settings
+
+__all__ = ["Settings", "replay", "run_spec"]

@@ -1,0 +1,181 @@
+"""From a failure to a finding: reproduce it, name the right check, shrink it, and tell it from those already known."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from opcheck.case import Call, Case
+from opcheck.checks import CHECKS, layout
+from opcheck.engine.advice import advice
+from opcheck.engine.execute import Executor, compiles
+from opcheck.engine.shrink import OutOfAttempts, shrink
+from opcheck.engine.triggers import Trigger, triggers
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.report import Finding
+from opcheck.strategies.edits import with_plain_layouts
+
+MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
+UNCONFIRMED = Skipped("it failed once, but never again in a fresh process")
+_TRACING = ("no fake", "graph break", "recompiles")
+
+
+@dataclass
+class Cause:
+    finding: Finding
+    triggers: list[Trigger]
+
+    @property
+    def families(self) -> set[str]:
+        return {trigger.family for trigger in self.triggers}
+
+    @property
+    def signature(self) -> tuple[str, str]:
+        return self.finding.check, self.finding.kind
+
+    def avoided(self, call: Call) -> Call:
+        for trigger in self.triggers:
+            # One trigger less is enough, and the others may be what another fault needs.
+            if trigger.avoid and (changed := trigger.avoid(call)) != call:
+                return changed
+        return call
+
+    def covers(self, other: Cause) -> bool:
+        if _group(self.finding.check) != _group(other.finding.check):
+            return False
+        shared = self.families & other.families
+        if shared - {"size"} or (
+            not self.families and _group(other.finding.check) == "result" and not other.finding.failure.fatal
+        ):
+            return True
+        return self.signature == other.signature and bool(shared or not self.families or not other.families)
+
+
+class Investigator:
+    def __init__(
+        self, executor: Executor, device: str, checks: Sequence[str], found: Callable[[Finding], None]
+    ) -> None:
+        self.executor, self.spec, self.device, self.checks, self.found = executor, executor.spec, device, checks, found
+        self.causes: list[Cause] = []
+        self.pending: Finding | None = None  # what is being shrunk, to be kept if the user interrupts
+        self._inquiries: Counter[tuple[str, str]] = Counter()
+        self._unconfirmed: set[tuple[str, str]] = set()
+
+    def investigate(
+        self, case: Case, failed: Failed, history: Sequence[Call] = (), minimal: bool = False
+    ) -> tuple[str, Outcome]:
+        """Report a failure if its cause is new. Returns the check and the outcome that it counts as."""
+        signature = case.check, failed.kind
+        kin = [cause for cause in self.causes if _group(cause.finding.check) == _group(case.check)]
+        if any(cause.signature == signature and not cause.triggers for cause in kin):
+            return case.check, failed
+        if self._inquiries[signature] >= (1 if compiles(case) or failed.kind == "hang" else MAX_INQUIRIES):
+            return case.check, UNCONFIRMED if signature in self._unconfirmed and not self.causes else failed
+        for cause in kin:
+            if (without := case.with_calls(*map(cause.avoided, case.calls))) != case:
+                if not isinstance(outcome := self.executor.run(without), Failed):
+                    return case.check, failed
+                case, failed, minimal = without, outcome, False
+        self._inquiries[signature] += 1
+        if not (reproduced := self._reproduce(case, failed, history)):
+            self._unconfirmed.add(signature)
+            return case.check, failed if kin else UNCONFIRMED
+        if any("history" in cause.families for cause in kin) and len(reproduced[0].calls) > 1:
+            return "state", failed
+        cause = self._cause(*reproduced, minimal)
+        self.pending = None
+        if not any(known.covers(cause) for known in self.causes):
+            self.causes.append(cause)
+            self.found(cause.finding)
+        return cause.finding.check, failed
+
+    def _reproduce(self, case: Case, failed: Failed, history: Sequence[Call]) -> tuple[Case, Failed] | None:
+        """The failure in a fresh process, under the check that says most about it."""
+        for candidate in self._more_specific(case, failed):
+            outcome = self.executor.run_fresh(candidate)
+            if isinstance(outcome, Failed) and (candidate.check == "dense" or not (outcome.fatal or outcome.raised)):
+                return candidate, outcome
+        candidates = [case] * (1 if failed.kind == "hang" or compiles(case) else 3)  # a race needs more than one try
+        if "state" in self.checks and history:
+            candidates.insert(1, Case("state", (*history, case.call)))
+        for candidate in candidates:
+            if isinstance(outcome := self.executor.run_fresh(candidate), Failed):
+                return candidate, outcome
+        return None
+
+    def _more_specific(self, case: Case, failed: Failed) -> Iterator[Case]:
+        if case.check in ("dense", "layout"):
+            names = ["sparse"] if failed.fatal or failed.raised else ["sparse", "memory", "state"]
+        else:
+            names = ["memory", "dense"] if case.check == "state" and not failed.fatal else []
+        return (Case(name, (case.call,)) for name in names if name in self.checks and failed.kind != "hang")
+
+    def _cause(self, case: Case, failed: Failed, minimal: bool) -> Cause:
+        self.pending = Finding(self.spec, self.device, case, failed)
+        isolate = case.check == "state"
+        with self._runner(failed, isolate) as run:
+            if not minimal:
+                case, failed = self._smallest(case, failed, run, isolate)
+            if case.check == "dense" and "layout" in self.checks:
+                outcome = run(as_layout := Case("layout", case.calls))
+                if isinstance(outcome, Failed) and isinstance(
+                    run(case.with_calls(with_plain_layouts(self.spec, case.call))), Passed
+                ):
+                    case, failed = as_layout, outcome
+            self.pending = Finding(self.spec, self.device, case, failed)
+
+            # `layout` sits out once the layout is undone, which is as good as a pass there.
+            def passes(candidate: Case) -> bool:
+                outcome = run(candidate)
+                return isinstance(outcome, Passed) or outcome == Skipped(layout.NOTHING_TO_VARY)
+
+            needed = triggers(self.spec, case, passes)
+        conditions = tuple(dict.fromkeys(trigger.phrase for trigger in needed))
+        return Cause(
+            Finding(self.spec, self.device, case, failed, conditions, advice(self.spec, case, failed, needed)), needed
+        )
+
+    @contextlib.contextmanager
+    def _runner(self, failed: Failed, isolate: bool) -> Iterator[Callable[[Case], Outcome]]:
+        with self.executor.fresh() as executor:
+            if failed.kind == "hang":  # the result is confirmed with the full timeout
+                executor.timeout = min(executor.timeout, max(1.0, executor.timeout / 10))
+            yield executor.run_fresh if isolate else executor.run
+
+    def _smallest(
+        self, case: Case, failed: Failed, run: Callable[[Case], Outcome], isolate: bool
+    ) -> tuple[Case, Failed]:
+        smallest = self._shrunk(case, failed, run, isolate)
+        if smallest == case:
+            return case, failed
+        if isinstance(outcome := self.executor.run_fresh(smallest), Failed) and outcome.kind == failed.kind:
+            return smallest, outcome
+        # Earlier attempts left something behind in their process, or the failure is not reliable at that size.
+        if isolate or compiles(case) or failed.kind == "hang":
+            return case, failed
+        return self._smallest(case, failed, self.executor.run_fresh, isolate=True)
+
+    def _shrunk(self, case: Case, failed: Failed, run: Callable[[Case], Outcome], isolate: bool) -> Case:
+        # Attempts are counted and not timed, so that a seed gives the same result on any machine.
+        budget = 1200.0
+        restart = 8 if self.device == "cpu" else 30
+        each = 20 if failed.kind in _TRACING else 70 if compiles(case) else restart if isolate else 1
+        on_failure = {"hang": 150, "growth": 150}.get(failed.kind, restart if failed.fatal else 0)
+
+        def fails(candidate: Case) -> bool:
+            nonlocal budget
+            if budget <= 0:
+                raise OutOfAttempts
+            outcome = run(candidate)
+            budget -= each + on_failure * isinstance(outcome, Failed)
+            if same := isinstance(outcome, Failed) and outcome.kind == failed.kind:
+                self.pending = Finding(self.spec, self.device, candidate, outcome)  # type: ignore[arg-type]
+            return same
+
+        return shrink(self.spec, case, fails)
+
+
+def _group(check: str) -> str:
+    return CHECKS[check].group or check

@@ -1,0 +1,146 @@
+"""One spec's run: saved failures, fixed corners, random calls, and then the costly checks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from opcheck.case import Call, Case
+from opcheck.compat import preload
+from opcheck.engine.archive import Archive
+from opcheck.engine.execute import Executor, compiles
+from opcheck.engine.investigate import UNCONFIRMED, Investigator
+from opcheck.engine.settings import Settings
+from opcheck.isolation.choice import start_worker
+from opcheck.isolation.worker import Subject
+from opcheck.outcome import Failed, Outcome, Skipped
+from opcheck.report import Finding, Run, Tally
+from opcheck.spec import Spec
+from opcheck.strategies.calls import sample
+from opcheck.strategies.corners import corners
+
+Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
+POOL = 240  # calls kept for the costly checks
+HISTORY = 200  # calls kept to explain a failure that needs earlier ones
+
+
+def run_spec(spec: Spec, settings: Settings, progress: Progress | None = None) -> Run:
+    """Search a spec's domain for faults. Ctrl-C returns what was found so far, marked as interrupted."""
+    run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in settings.checks_of(spec)})
+    search = None
+    try:
+        if settings.compile:
+            preload(compiler=True)
+        worker, note = start_worker(Subject(spec, settings.device), settings.isolation)
+        run.notes += filter(None, [note])
+        with contextlib.closing(worker):
+            search = _Search(run, settings, Executor(spec, worker, settings.timeout), progress or (lambda *_: None))
+            search.search()
+    except KeyboardInterrupt:
+        run.interrupted = True
+        if search and search.investigator.pending:
+            search.keep(search.investigator.pending)
+    return run
+
+
+class _Search:
+    def __init__(self, run: Run, settings: Settings, executor: Executor, progress: Progress) -> None:
+        self.run, self.spec, self.settings, self.executor, self.progress = run, run.spec, settings, executor, progress
+        self.checks = settings.checks_of(self.spec)
+        self.archive = Archive(settings.folder, self.spec, settings.device)
+        self.investigator = Investigator(executor, settings.device, [*run.tallies], self.keep)
+        self.pool: list[Call] = []
+        self.first_calls: list[Call] = []
+        self.last_calls: deque[Call] = deque(maxlen=HISTORY)
+        self.refusal: Skipped | None = None
+        self.in_domain = 0
+
+    def keep(self, finding: Finding) -> None:
+        self.run.findings.append(finding)
+        self.run.notes += self.archive.save(finding)
+
+    def search(self) -> None:
+        self.replay_saved()
+        total = self.settings.max_examples
+        # Calls outside the domain do not use up the examples, within reason.
+        for index, call in enumerate(itertools.islice(self.calls(), 2 * total)):
+            self.try_call(index, call)
+            self.progress(self.run, "search", self.in_domain, total)
+            if self.in_domain >= total or any(
+                c.finding.failure.fatal and not c.triggers for c in self.investigator.causes
+            ):
+                break
+        for check in self.checks:
+            cases = list(check.afterwards(self.spec, self.pool, self.settings.effort)) if check.afterwards else []
+            if not cases and not check.on_each:
+                self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks"))
+            for done, case in enumerate(cases):
+                self.progress(self.run, check.name, done, len(cases))
+                if not any(f.check == check.name and compiles(f.minimal) for f in self.run.findings):
+                    self.record(case, self.executor.run(case))
+        self.conclude()
+
+    def replay_saved(self) -> None:
+        """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
+        for case in self.archive.cases():
+            if case.check in self.run.tallies and (self.settings.compile or not compiles(case)):
+                if isinstance(outcome := self.executor.run_fresh(case), Failed):
+                    self.investigator.investigate(case, outcome, minimal=True)
+
+    def calls(self) -> Iterator[Call]:
+        seed, total = self.settings.seed, self.settings.max_examples
+        fixed = itertools.chain(filter(None, [self.spec.example]), corners(self.spec, seed % 2**32))
+        for call in itertools.chain(itertools.islice(fixed, total - total // 4), sample(self.spec, seed)):
+            for cause in self.investigator.causes:
+                if cause.finding.failure.fatal:  # each repeat would cost a process, or a timeout
+                    call = cause.avoided(call)
+            yield call
+
+    def try_call(self, index: int, call: Call) -> None:
+        wanted = ((check, check.on_each(index, call)) for check in self.checks if check.on_each)
+        cases = [Case(check.name, (call,), options) for check, options in wanted if options is not None]
+        # A costly check that is run alone still needs calls on which the op is right.
+        silent = [] if "dense" in self.run.tallies else [Case("dense", (call,))]
+        outcomes = self.executor.run_all(silent + cases, first=not index)
+        for case, outcome in zip(cases, outcomes[len(silent) :]):
+            self.record(case, outcome)
+        if isinstance(last := outcomes[-1], Skipped) and last.outside:
+            self.refusal = self.refusal or last
+            return
+        self.in_domain += 1
+        self.run.coverage.add(call)
+        (self.first_calls if len(self.first_calls) < 8 else self.last_calls).append(call)
+        sound = not any(
+            isinstance(o, Failed) and c.check not in ("grad", "modes") for c, o in zip(silent + cases, outcomes)
+        )
+        if sound and len(self.pool) < POOL:
+            self.pool.append(call)
+
+    def record(self, case: Case, outcome: Outcome) -> None:
+        check = case.check
+        if isinstance(outcome, Failed):
+            check, outcome = self.investigator.investigate(case, outcome, [*self.first_calls, *self.last_calls])
+        if isinstance(outcome, Failed) or "count" not in case.options:  # counting graphs does not reach Inductor
+            self.run.tallies[check].add(outcome)
+
+    def conclude(self) -> None:
+        run = self.run
+        for finding in run.findings:  # a saved case may be all that failed
+            run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
+        if flaky := [name for name, tally in run.tallies.items() if tally.skips[UNCONFIRMED.reason]]:
+            run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
+        if run.findings:
+            return
+        if not self.in_domain and self.refusal:
+            example = f": {self.refusal.raised.text}" if self.refusal.raised else ""
+            run.unchecked = f"on every input {self.refusal.reason}{example}"
+        elif not any(tally.passed for tally in run.tallies.values()):
+            reasons = dict.fromkeys(reason for tally in run.tallies.values() for reason in tally.skips)
+            run.unchecked = "; ".join(reasons) or "no check was selected"
+        elif any(tally.failed for tally in run.tallies.values()):
+            run.unchecked = "some cases failed, but none could be confirmed"
+        elif "compile" in run.tallies and not run.tallies["compile"].passed:
+            if reasons := {r: None for r in run.tallies["compile"].skips if "sparse" not in r}:
+                run.unchecked = f"nothing was compiled: {'; '.join(reasons)}"

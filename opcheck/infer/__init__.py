@@ -1,0 +1,36 @@
+"""From one example call to a spec, by asking the reference which other calls it accepts."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from opcheck.engine import Settings
+from opcheck.infer.choices import infer_broadcasts, infer_dtypes, infer_options, infer_scalars
+from opcheck.infer.draft import Draft
+from opcheck.infer.example import Example
+from opcheck.infer.overrides import Overrides
+from opcheck.infer.prober import Prober
+from opcheck.infer.sizes import infer_batch, infer_sizes
+from opcheck.infer.values import infer_values
+from opcheck.spec import Spec
+
+
+@dataclass(frozen=True)
+class Inference:
+    spec: Spec
+    notes: list[str]  # what could not be varied
+
+
+def infer(example: Example, overrides: Overrides, settings: Settings) -> Inference:
+    overrides.validate(example)
+    with contextlib.closing(Prober(example, overrides.mutated, settings)) as prober:
+        draft = Draft(example, prober)
+        infer_values(draft)
+        infer_sizes(draft)
+        infer_batch(draft)
+        infer_dtypes(draft, overrides.dtypes)
+        infer_scalars(draft, overrides.fixed)
+        infer_broadcasts(draft)
+        infer_options(draft)
+    return Inference(overrides.applied(draft.spec()), draft.all_notes())

@@ -1,0 +1,216 @@
+"""Questions about one call, answered in a worker: is it valid, and does the op handle it?"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opcheck.case import Call, Case
+from opcheck.checks.schema import undeclared_changes
+from opcheck.checks.trial import Trial
+from opcheck.compat import CustomOpWatcher, TorchDispatchMode
+from opcheck.engine import Settings
+from opcheck.engine.execute import Executor, is_device_error
+from opcheck.errors import UsageError
+from opcheck.infer.example import Example
+from opcheck.isolation.choice import start_worker
+from opcheck.isolation.worker import Died, Subject
+from opcheck.outcome import Failed, Outcome, Raised, Skipped
+from opcheck.tensors import bits, inexact, tensors_in, widen
+
+
+@dataclass(frozen=True)
+class Answer:
+    raised: Raised | None = None
+    finite: bool = True
+    fatal: bool = False
+    peak: int = 0  # elements of the largest tensor made
+    steps: int = 0  # ops run
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the op does on the example."""
+
+    raised: Raised | None = None
+    mutated: list[str] = field(default_factory=list)
+    stock: bool = False
+
+
+class Prober:
+    def __init__(self, example: Example, mutated: Sequence[str], settings: Settings) -> None:
+        self.example, self.settings, self.has_reference = example, settings, example.reference is not None
+        self.strict = False  # the reference refuses some input on purpose, so what it accepts is meant too
+        self.stock = False
+        self.mutated = list(mutated)
+        self.broken = False  # the op crashes or hangs on the example, so there is nothing more to learn
+        self._hangs = 0
+        self.executor = self._executor()
+
+    def _executor(self) -> Executor:
+        spec = self.example.open_spec(self.mutated)
+        worker, _ = start_worker(Subject(spec, self.settings.device), self.settings.isolation)
+        return Executor(spec, worker, self.settings.timeout)
+
+    def close(self) -> None:
+        self.executor.worker.close()
+
+    def study(self, call: Call) -> None:
+        """Run the example. It is the user's word that it works, so an exception here is a wrong call."""
+        if self.has_reference and ((answer := self.ask(call, patience=5)).raised or answer.fatal):
+            raise UsageError(
+                f"the reference fails on the example: {answer.raised.text if answer.raised else 'it crashes or hangs'}"
+            )
+        try:
+            (facts,) = self.executor.worker.stream(_facts, call, timeout=5 * self.settings.timeout)
+        except Died:
+            self.broken = True
+            return
+        if facts.raised and is_device_error(facts.raised):
+            self.broken = True
+        elif facts.raised:
+            where = f" (at {facts.raised.where})" if facts.raised.where else ""
+            raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
+        self.stock = facts.stock
+        if {*facts.mutated} - {*self.mutated}:
+            self.mutated += facts.mutated
+            self.close()
+            self.executor = self._executor()
+
+    def ask(self, call: Call, measure: bool = False, patience: float = 0.25) -> Answer:
+        """Run the reference, or without one the op."""
+        try:
+            (answer,) = self.executor.worker.stream(_answer, call, measure, timeout=patience * self.settings.timeout)
+        except Died as death:
+            self._hangs += death.kind == "hang"
+            return Answer(fatal=True)
+        if answer.raised and is_device_error(answer.raised):
+            self.close()
+            return Answer(fatal=True)
+        if answer.raised and self.has_reference and answer.raised.deliberate and not answer.raised.by_torch:
+            self.strict = True
+        return answer
+
+    def accepts(self, call: Call, finite: bool = False, guessing: bool = True) -> bool:
+        """Whether a call is in the domain.
+
+        Without a reference, the op's silence is weak evidence: a kernel that checks nothing reads past a tensor that
+        is too short. While `guessing` at structure, the run must therefore be clean; otherwise a crash is the op's fault.
+        """
+        if self.broken or (self._hangs > 2 and not self.has_reference):
+            return False
+        answer = self.ask(call)
+        if answer.fatal:
+            return not (self.has_reference or guessing)
+        if answer.raised or (finite and not answer.finite):
+            return False
+        if not self.has_reference and guessing:
+            return not isinstance(self.outcome(call), Failed)
+        if self.stock and self.has_reference:
+            outcome = self.outcome(call)
+            return not (isinstance(outcome, Failed) and outcome.raised and outcome.raised.by_torch)
+        return True
+
+    def outcome(self, call: Call) -> Outcome:
+        """How the op does on a call that the reference accepts."""
+        if self._hangs > 2:
+            return Skipped("the op hangs")
+        self.executor.timeout = self.settings.timeout / 4
+        outcome = self.executor.run(Case("dense" if self.has_reference else "memory", (call,)))
+        self._hangs += isinstance(outcome, Failed) and outcome.kind == "hang"
+        return outcome
+
+    def handles(self, call: Call) -> bool:
+        return not isinstance(self.outcome(call), Failed)
+
+    def refuses(self, call: Call) -> bool:
+        outcome = self.outcome(call)
+        return isinstance(outcome, Failed) and bool(outcome.raised or outcome.fatal)
+
+    def extends(self, calls: Sequence[Call]) -> list[bool]:
+        """Which calls belong in the domain, of a family that references often accept by accident, such as broadcasts.
+
+        The op shows that it is meant to take them by handling one. Failing that, only a strict reference counts, and
+        only against wrong results.
+        """
+        accepted = [self.accepts(call) for call in calls]
+        if not self.has_reference:
+            return accepted
+        outcomes = [self.outcome(call) if ok else None for call, ok in zip(calls, accepted)]
+        meant = self.strict or any(outcome and not isinstance(outcome, Failed) for outcome in outcomes)
+        refused = [isinstance(outcome, Failed) and bool(outcome.raised) for outcome in outcomes]
+        return [ok and meant and not refusal for ok, refusal in zip(accepted, refused)]
+
+
+def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
+    trial, meter = Trial(subject.spec, call, subject.device), _Meter()
+    try:
+        with meter if measure else contextlib.nullcontext():
+            results = trial.expected if subject.spec.reference else trial.eager
+        finite = all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result))
+        yield Answer(finite=finite, peak=meter.peak, steps=meter.steps)
+    except (Exception, SystemExit) as error:
+        yield Answer(Raised.of(error))
+
+
+class _Meter(TorchDispatchMode):
+    peak = steps = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        self.peak = max(self.peak, *(tensor.numel() for tensor in tensors_in(output).values()), 0)
+        self.steps += 1
+        return output
+
+
+def _facts(subject: Subject, call: Call) -> Iterator[Facts]:
+    trial = Trial(subject.spec, call, subject.device)
+    inputs = trial.inputs()
+    before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
+    try:
+        returns = bool(tensors_in(trial.invoke(inputs)))
+        changed = [name for name in before if bits(inputs[name]) != before[name]]
+        if subject.device.startswith("cuda"):
+            torch.cuda.synchronize()
+    except (Exception, SystemExit) as error:
+        yield Facts(Raised.of(error))
+        return
+    facts = Facts(mutated=changed)
+    with contextlib.suppress(Exception):  # a fault here is for the search to report
+        facts = replace(facts, stock=_is_one_torch_call(trial))
+    if subject.spec.reference and returns and changed:
+        undeclared = changed
+        with contextlib.suppress(Exception):
+            inputs = trial.inputs()
+            undeclared = undeclared_changes(lambda: trial.invoke(inputs), inputs, ())
+        trial.require_domain()
+        facts = replace(
+            facts, mutated=[name for name in changed if name not in undeclared or name in trial.reference_mutated]
+        )
+    yield facts
+
+
+def _is_one_torch_call(trial: Trial) -> bool:
+    made: list[tuple[str, Any]] = []
+    custom: list[Any] = []
+
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            output = func(*args, **(kwargs or {}))
+            made.extend([(getattr(func, "__name__", ""), output)] if tensors_in(output) else [])
+            return output
+
+    def visit(op: Any, args: Any, kwargs: Any) -> Any:
+        custom.append(op)
+        return op(*args, **kwargs)
+
+    args, kwargs = trial.spec.arguments(trial.inputs())
+    with CustomOpWatcher(visit), Calls():
+        trial.spec.op(*args, **kwargs)
+    allocates = ("empty", "new_", "zeros", "ones", "full", "clone", "contiguous", "from_")  # for a kernel to fill
+    return not custom and len(made) == 1 and not made[0][0].startswith(allocates)

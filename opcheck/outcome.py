@@ -1,0 +1,82 @@
+"""What came of running one case."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from opcheck.case import Dense
+
+_OWN, _TORCH = str(Path(__file__).parent), str(Path(torch.__file__).parent)
+
+Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype that each result should have
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A result that is further from `expected` than `bound`. An infinite bound marks an undecided element."""
+
+    name: str
+    got: Dense
+    expected: Dense
+    bound: Dense
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception, described well enough to tell a refusal from an accident."""
+
+    text: str
+    where: str = ""
+    deliberate: bool = False  # it came from a `raise` or an `assert` outside torch, or reads like a check
+    by_torch: bool = False  # torch's own code raised it
+
+    @classmethod
+    def of(cls, error: BaseException) -> Raised:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN)]
+        theirs = [frame for frame in frames if not frame.filename.startswith(_TORCH)]
+        last = theirs[-1] if theirs else None
+        line = (last.line or "") if last else ""
+        stated = line.startswith(("raise ", "assert ", "torch._check")) or ": raise " in line
+        stated = stated or (last is not None and not line and isinstance(error, AssertionError | ValueError))
+        message = str(error).strip()
+        reads_so = any(words in message.lower() for words in ("must be", "only support", "not implemented for"))
+        lines = message.splitlines()[:8]
+        text = "\n".join([f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__, *lines[1:]])
+        return cls(
+            text[:1200] + "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:] if len(note) < 80),
+            f"{Path(last.filename).name}:{last.lineno} in {last.name}" if last else "",
+            stated or reads_so or isinstance(error, NotImplementedError),
+            not stated and isinstance(error, RuntimeError | IndexError | ValueError),
+        )
+
+
+@dataclass(frozen=True)
+class Passed:
+    pass
+
+
+@dataclass(frozen=True)
+class Skipped:
+    reason: str
+    outside: bool = False  # the input is outside the op's domain, so no other check applies either
+    raised: Raised | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str  # a case shrinks only while this stays the same
+    message: str
+    evidence: Mismatch | Outline | None = None
+    raised: Raised | None = None
+
+    @property
+    def fatal(self) -> bool:
+        """Whether the process that ran the op is gone, or can no longer be trusted."""
+        return self.kind in ("crash", "hang", "device error")
+
+
+Outcome = Passed | Skipped | Failed

@@ -1,0 +1,1 @@
+"""Writing Python: repro scripts, spec files, and the lines that find a user's op again in another process."""

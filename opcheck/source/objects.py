@@ -1,0 +1,310 @@
+"""Python source that gives an object back in another process."""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import base64
+import dis
+import functools
+import inspect
+import io
+import keyword
+import math
+import pickle
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, is_custom, op_name, overloads
+from opcheck.source import lookup
+from opcheck.source.runtime import definitions, missing, unpickled
+
+MAX_PICKLE_BYTES = 32 * 2**20
+_RESERVED: tuple[str, ...] = (
+    "torch",
+    "sys",
+    "main",
+    "op",
+    "inputs",
+    "arguments",
+    "invoke",
+    "outcome",
+    "run",
+    "spec",
+    "size",
+    "opcheck",
+)
+_RESERVED += ("got", "expected", "given", "output", "call", "compiled", "graphs", "Size", "Spec", "Tensor", "OneOf")
+
+
+class Unreachable(Exception):
+    """No source can give this object back. The message names it."""
+
+
+class Module:
+    """The top of a generated file, which grows as expressions need imports and definitions."""
+
+    def __init__(self) -> None:
+        self.imports = {"import torch": None}
+        self.paths: dict[str, None] = {}
+        self.helpers: list[str] = []
+        self.bindings: list[str] = []
+        self._bound: dict[str, Any] = dict.fromkeys(_RESERVED) | {"torch": torch, "sys": sys}
+
+    def text(self) -> str:
+        imports = {"import sys": None} | self.imports if self.paths else self.imports
+        paths = [f"sys.path.insert(0, {path!r})" for path in self.paths]
+        head = "\n".join(
+            ["from __future__ import annotations\n", *sorted(imports, key=lambda line: (line.startswith("from"), line))]
+        )
+        return "\n\n\n".join(filter(None, [head, *self.helpers, "\n".join([*paths, *self.bindings])]))
+
+    def embed(self, definition: Any) -> str:
+        """Copy in a function or class of opcheck's, with all that it uses, so that the file needs no opcheck."""
+        name = definition.__name__
+        if self._claim(name, definition):
+            source = inspect.getsource(definition)
+            scope = vars(sys.modules[definition.__module__])
+            code = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
+            for used in _global_names(code):
+                if used in scope and not used.startswith("__") and used != name:
+                    self._provide(used, scope[used])
+            self.helpers.append(source.rstrip())
+        return name
+
+    def _provide(self, name: str, value: Any) -> None:
+        owner = getattr(value, "__module__", "") if callable(value) else ""
+        if owner.startswith("opcheck"):
+            self.embed(value)
+        elif self._claim(name, value):
+            if isinstance(value, ModuleType):
+                self.imports[f"import {name}"] = None
+            elif owner:
+                self.imports[f"from {owner} import {name}"] = None
+            else:
+                self.helpers.append(f"{name} = {value!r}")
+
+    def _claim(self, name: str, value: Any) -> bool:
+        """Whether `name` is still to be bound to `value`."""
+        if name not in self._bound:
+            self._bound[name] = value
+            return True
+        if self._bound[name] is not value:
+            raise Unreachable(f"{name!r}, a name that has two meanings here")
+        return False
+
+    def _free_name(self, wanted: str, value: Any) -> str:
+        name = re.sub(r"\W", "_", wanted)
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+        # Names that opcheck's own helpers have may be needed later.
+        while self._bound.get(name, value) is not value or name in _helper_names():
+            name += "_"
+        return name
+
+    def or_placeholder(self, value: Any) -> str:
+        try:
+            return self.expression(value)
+        except Unreachable as error:
+            return f"{self.embed(missing)}({str(error)!r})"
+
+    def expression(self, value: Any) -> str:
+        if (text := literal(value, self.expression)) is not None:
+            return text
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            return self._dispatcher_op(value)
+        if isinstance(value, ModuleType):
+            return self._import(value, None)
+        if isinstance(value, functools.partial):
+            arguments = [*map(self.expression, (value.func, *value.args)), f"**{self.expression(value.keywords)}"]
+            return f"{self.expression(functools)}.partial({', '.join(arguments)})"
+        if isinstance(value, MethodType):
+            return f"{self.expression(value.__self__)}.{value.__name__}"
+        # Data is copied as it is now, since the program may have changed it after its definition.
+        is_data = isinstance(value, torch.Tensor | torch.nn.Module) or not callable(value)
+        anonymous = isinstance(value, FunctionType) and value.__name__ == "<lambda>" and lookup.syntax_of(value)
+        if not is_data and (place := lookup.global_name(value)):
+            if lookup.file_of(place[0]) or place[0].__name__ != "__main__" or not anonymous:
+                return self._import(*place)
+        if isinstance(value, FunctionType):
+            return self._from_source(value)
+        if getattr(torch.Tensor, getattr(value, "__name__", ""), None) is value:
+            return f"torch.Tensor.{value.__name__}"
+        if isinstance(value, CustomOpDef | type):
+            raise Unreachable(f"{op_name(value)}, which is not a global of any module")
+        try:
+            return self._pickled(value)
+        except Unreachable:
+            if place := lookup.global_name(value):
+                return self._import(*place)
+            raise
+
+    def _dispatcher_op(self, op: Any) -> str:
+        if any(map(is_custom, overloads(op))):
+            if module := lookup.registering_module(op):
+                self._import(module, "")
+            elif libraries := sorted(torch.ops.loaded_libraries):
+                self.bindings += [f"torch.ops.load_library({path!r})" for path in libraries]
+            else:
+                raise Unreachable(f"{op_name(op)}, whose defining module is unknown")
+        return f"torch.ops.{op}"
+
+    def _import(self, module: ModuleType, attribute: str | None) -> str:
+        """`attribute` of a module; with None the module itself, and with "" only its side effects."""
+        file = lookup.file_of(module)
+        running = module.__name__ == "__main__" or getattr(module.__spec__, "_initializing", False)
+        if running or (file is None and module.__spec__ is None and not lookup.is_installed(module)):
+            # Importing a script would run all of it, opcheck included.
+            source = None if file else lookup.interactive_source(module)
+            if attribute is None or not (file or source):
+                raise Unreachable(
+                    f"{attribute or 'the op'}, which was defined in text that is gone, such as standard input"
+                )
+            self.paths[str(Path(file).resolve().parent) if file else str(Path.cwd())] = None
+            arguments = (str(Path(file).resolve()), attribute) if file else ("<input>", attribute, source)
+            call = f"{self.embed(definitions)}({', '.join(map(repr, arguments))})"
+            self.bindings += [] if attribute else [call]
+            return call
+        name = self._importable(module, file)
+        if attribute and lookup.is_installed(module) and name.partition(".")[0] == "torch":
+            self.imports[f"import {name}"] = None
+            return f"{name}.{attribute}"
+        value = getattr(module, attribute) if attribute else module
+        alias = "torch" if value is torch else self._free_name(attribute or name.rpartition(".")[2], value)
+        if self._claim(alias, value):
+            if not all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split(".")):
+                line = f"{alias} = __import__('importlib').import_module({name!r})" + (
+                    f".{attribute}" if attribute else ""
+                )
+            else:
+                line = f"from {name} import {attribute}" if attribute else f"import {name}"
+                line += f" as {alias}" if alias != (attribute or name) else ""
+            self.bindings.append(line)
+        return alias
+
+    def _importable(self, module: ModuleType, file: str | None) -> str:
+        """A name that imports the module, with its folder put on the path unless it is installed."""
+        if file is None or lookup.is_installed(module):
+            if module.__spec__ is None and file is None and not module.__name__.startswith("torch"):
+                raise Unreachable(f"the module {module.__name__}, which has no file")
+            return module.__name__
+        path = Path(file).resolve()
+        path = path.parent if path.name == "__init__.py" else path.with_name(inspect.getmodulename(path) or path.stem)
+        parts = module.__name__.split(".")
+        if list(path.parts[-len(parts) :]) != parts:
+            parts = [path.name]
+        self.paths[str(path.parents[len(parts) - 1])] = None
+        return ".".join(parts)
+
+    def _from_source(self, function: FunctionType) -> str:
+        """A lambda or a nested function, rebuilt from its text and the values that it refers to."""
+        node = lookup.syntax_of(function)
+        if node is None:
+            raise Unreachable(f"{function.__qualname__}, whose source is gone")
+        name = self._free_name(f"make_{function.__name__.strip('<>')}", function)
+        if not self._claim(name, function):
+            return f"{name}()"
+        try:
+            captured = {
+                used: function.__globals__[used]
+                for used in _global_names(function.__code__)
+                if used in function.__globals__
+            }
+            captured |= {
+                used: cell.cell_contents
+                for used, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
+            }
+            sources = {used: self.expression(value) for used, value in captured.items() if value is not function}
+            node.args.defaults = [self._node(value) for value in function.__defaults__ or ()]
+            defaults = function.__kwdefaults__ or {}
+            node.args.kw_defaults = [
+                self._node(defaults[a.arg]) if a.arg in defaults else None for a in node.args.kwonlyargs
+            ]
+        except (Unreachable, ValueError) as error:
+            del self._bound[name]
+            raise Unreachable(str(error)) from None
+        sources = {used: source for used, source in sources.items() if used != source}
+        if isinstance(node, ast.Lambda):
+            text = f"({ast.unparse(node)})"
+            if not sources:
+                del self._bound[name]
+                return text
+            body = f"    return {text}"
+        else:
+            node.decorator_list = []
+            lines = ast.unparse(ast.If(ast.Constant(True), [node], [])).splitlines()[1:]
+            body = "\n".join([*filter(None, lines), f"    return {node.name}"])
+        parameters = ", ".join(f"{used}={source}" for used, source in sources.items())
+        self.bindings.append(f"\n\ndef {name}({parameters}):\n{body}\n\n")
+        return f"{name}()"
+
+    def _node(self, value: Any) -> ast.expr:
+        return ast.parse(self.expression(value), mode="eval").body
+
+    def _pickled(self, value: Any) -> str:
+        references: list[str] = []
+        expression = self.expression
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, item: Any) -> int | None:
+                owner = (
+                    sys.modules.get(getattr(item, "__module__", None) or "builtins")
+                    if isinstance(item, type | FunctionType)
+                    else None
+                )
+                own_code = owner and (not lookup.is_installed(owner) or "<" in item.__qualname__)
+                if not (own_code or isinstance(item, CustomOpDef | OpOverload | OpOverloadPacket | ModuleType)):
+                    return None
+                references.append(expression(item))
+                return len(references) - 1
+
+        data = io.BytesIO()
+        try:
+            Pickler(data).dump(value)
+        except Unreachable:
+            raise
+        except Exception as error:
+            raise Unreachable(f"an object of type {type(value).__name__} ({error})") from None
+        if data.tell() > MAX_PICKLE_BYTES:
+            raise Unreachable(f"an object of type {type(value).__name__}, which is too large to embed")
+        return f"{self.embed(unpickled)}({base64.b64encode(data.getvalue()).decode()!r}, [{', '.join(references)}])"
+
+
+def literal(value: Any, inner: Any = None) -> str | None:
+    """Source for plain data, or None. `inner` gives the source of a container's items."""
+    inner = inner or literal
+    if type(value) is float and not math.isfinite(value):
+        return f'float("{value}")'
+    if type(value) is complex:
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
+    plain = (bool, int, float, str, bytes, slice, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
+    if type(value) in plain:
+        return repr(value)
+    if type(value) is torch.device:
+        return f"torch.device({str(value)!r})"
+    if type(value) is list:
+        return f"[{', '.join(map(inner, value))}]"
+    if type(value) in (tuple, torch.Size):
+        return f"({', '.join(map(inner, value))}{',' * (len(value) == 1)})"
+    if type(value) is dict:
+        return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
+    return None
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _helper_names() -> set[str]:
+    ours = ("opcheck.checks.", "opcheck.tensors", "opcheck.compat", "opcheck.source.runtime", "opcheck.case.sparse")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
+    return {name for module in modules for name, item in vars(module).items() if not isinstance(item, ModuleType)}

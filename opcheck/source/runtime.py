@@ -1,0 +1,76 @@
+"""Functions that generated files embed, to reach objects that a plain import cannot."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import io
+import pickle
+import re
+import sys
+import types
+from typing import Any
+
+
+def definitions(filename: str, name: str, source: str | None = None) -> Any:
+    """The global `name` of a script, running only its imports, its op registrations and what `name` is made of."""
+    if source is None:
+        with open(filename, "rb") as file:
+            tree = ast.parse(file.read(), filename)
+    else:
+        tree = ast.parse(source, filename)
+    module = sys.modules.setdefault(f"script_{abs(hash(filename))}", types.ModuleType(f"script_{abs(hash(filename))}"))
+    scope = vars(module)
+    scope["__file__"] = filename
+    done = scope.setdefault("__done__", set())
+
+    def names(node: ast.AST, context: type) -> set[str]:
+        return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+    def binds(node: ast.stmt) -> set[str]:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            return {node.name}
+        inner = {n.name for n in ast.walk(node) if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
+        inner |= {(n.asname or n.name).partition(".")[0] for n in ast.walk(node) if isinstance(n, ast.alias)}
+        filled = [names(target, ast.Load) for target in getattr(node, "targets", ())]
+        return names(node, ast.Store).union(inner, *filled)
+
+    def sets_up(node: ast.stmt) -> bool:
+        header = node.decorator_list if isinstance(node, (ast.FunctionDef, ast.ClassDef)) else [node]
+        signs = r"^import |^from |library\.|register_\w+|\.define\(|\.impl\(|custom_op|load_library|sys\.path"
+        return any(re.search(signs, ast.unparse(part)) for part in header)
+
+    imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
+    tester = {"opcheck"}.union(*(binds(node) for node in imports if ast.unparse(node).split()[1].startswith("opcheck")))
+    for node in imports:  # `import torch, opcheck` keeps its first half
+        if isinstance(node, ast.Import):
+            tester |= {alias.asname for alias in node.names if alias.asname and alias.name.startswith("opcheck")}
+            node.names = [alias for alias in node.names if not alias.name.startswith("opcheck")] or node.names
+    usable = [node for node in tree.body if not tester & (names(node, ast.Load) | binds(node))]
+    needed, kept = {name}, [node for node in usable if sets_up(node)]
+    while True:
+        needed = needed.union(*(names(node, ast.Load) for node in kept))
+        if not (more := [node for node in usable if node not in kept and binds(node) & needed]):
+            break
+        kept += more
+    fresh = [node for index, node in enumerate(tree.body) if node in kept and index not in done]
+    done.update(tree.body.index(node) for node in fresh)
+    exec(compile(ast.Module(fresh, []), filename, "exec", dont_inherit=True), scope)
+    return scope[name] if name else None
+
+
+def unpickled(data: str, references: list[Any]) -> Any:
+    """An object that has no source, such as a module with its weights. `references` are the code that it uses."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return references[index]
+
+    return Unpickler(io.BytesIO(base64.b64decode(data))).load()
+
+
+def missing(what: str) -> Any:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        raise SystemExit(f"This file cannot import {what}. Put it in place of missing(...), or define it in a module.")
+
+    return stand_in

@@ -1,0 +1,123 @@
+"""The standalone repro of a finding: it needs torch and the op's own module, and fails until the op is mended."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+from opcheck.case import FORMATS, Call, Case, Dense, Sparse
+from opcheck.case.sparse import sparse
+from opcheck.checks import CHECKS
+from opcheck.domain import Tensor
+from opcheck.outcome import Failed, Mismatch
+from opcheck.report import Finding
+from opcheck.reporting.text import printable
+from opcheck.source.objects import Module, literal
+from opcheck.spec import Spec, map_arguments
+from opcheck.tensors import assert_close, assert_outline, results, strided, widen
+
+HANG_SECONDS = 20
+
+
+class Script:
+    """A check's `repro` writes the body. It may use `op`, `inputs`, `arguments`, `invoke`, `outcome` and `run`."""
+
+    def __init__(self, spec: Spec, device: str) -> None:
+        self.spec, self.device = spec, device
+        self.module = Module()
+        self.functions: list[str] = []
+
+    def use(self, definition: Any) -> str:
+        """Embed a function of opcheck's that needs only torch, and return its name."""
+        return self.module.embed(definition)
+
+    def tensor(self, dense: Dense, device: str = "cpu") -> str:
+        values = literal(widen(dense.tensor()).tolist()) if dense.numel else "[]"
+        where = "" if device == "cpu" else f", device={device!r}"
+        shaped = "" if dense.numel else f".view({dense.shape})"
+        return f"torch.tensor({values}, dtype={dense.dtype}{where}){shaped}"
+
+    def inputs(self, name: str, call: Call) -> str:
+        """Define a function that builds a call's inputs anew, and return its name."""
+        lines = [f"        {key!r}: {self._input(key, value)}," for key, value in call.inputs.items()]
+        self.functions.append("\n".join([f"def {name}(**around):", "    return {", *lines, "    }"]))
+        return name
+
+    def every_input(self, case: Case) -> list[str]:
+        return [*(self.inputs(f"earlier_inputs_{i}", call) for i, call in enumerate(case.calls[:-1], 1)), "inputs"]
+
+    def assertion(self, failed: Failed, other: str | None = None, any_shape: bool = False) -> str:
+        """One line that holds `got` against the results named `other`, or against the values recorded now."""
+        evidence = failed.evidence
+        if evidence is None:
+            return "print('The op returned.')"
+        if not isinstance(evidence, Mismatch):
+            outline = (
+                f"{{name: (tuple(t.shape), t.dtype) for name, t in {other}.items()}}" if other else literal(evidence)
+            )
+            return f"{self.use(assert_outline)}(got, {outline})"
+        expected = f"{other}[{evidence.name!r}]" if other else self.tensor(evidence.expected)
+        bound = (
+            literal(float(evidence.bound.tensor().nan_to_num(0, 0).max())) if any_shape else self.tensor(evidence.bound)
+        )
+        return f"{self.use(assert_close)}(got, {evidence.name!r}, {expected}, bound={bound})"
+
+    def _input(self, name: str, value: Any) -> str:
+        if not isinstance(value, Dense | Sparse):
+            return str(literal(value))
+        device = self.spec.tensors[name].device or self.device
+
+        def built(dense: Dense) -> str:
+            return f"{self.use(strided)}({self.tensor(dense, device)}, stride={dense.strides}, offset={dense.layout.offset}, **around)"
+
+        if isinstance(value, Dense):
+            return built(value)
+        indices = ", ".join(map(built, value.indices()))
+        return f"{self.use(sparse)}({FORMATS[value.format]}, [{indices}], {built(value.values)}, {value.shape}, coalesced={value.coalesced})"
+
+    def calling_convention(self, call: Call) -> str:
+        class Source(str):
+            __repr__ = str.__str__
+
+        def argument(path: str, leaf: Any) -> Source:
+            if path not in self.spec.params:
+                return Source(self.module.or_placeholder(leaf))
+            if isinstance(leaf, Tensor) and leaf.convert and call.inputs[path] is not None:
+                return Source(f"{self.module.or_placeholder(leaf.convert)}(given[{path!r}])")
+            return Source(f"given[{path!r}]")
+
+        args, kwargs = map_arguments(argument, self.spec.args), map_arguments(argument, self.spec.kwargs)
+        updated = ", ".join(f"{name!r}: given[{name!r}]" for name in self.spec.mutated)
+        return f"""\
+def arguments(given):
+    return {tuple(args.values())!r}, {kwargs!r}
+
+
+def invoke(function, given):
+    args, kwargs = arguments(given)
+    return function(*args, **kwargs)
+
+
+def outcome(output, given):
+    return {self.use(results)}(output, {{{updated}}})
+
+
+def run(function, given):
+    return outcome(invoke(function, given), given)"""
+
+
+def repro_script(finding: Finding) -> str:
+    case, script = finding.minimal, Script(finding.spec, finding.device)
+    script.inputs("inputs", case.call)
+    body = CHECKS[case.check].repro(script, case, finding.failure)
+    if finding.kind == "hang":
+        body = f"import faulthandler\nfaulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)\n{body}"
+    if finding.device.startswith("cuda"):
+        body += "\ntorch.cuda.synchronize()"
+    convention, op = script.calling_convention(case.call), script.module.or_placeholder(finding.spec.op)
+    heading = f"The {finding.check} check failed. This script fails until that is mended.\n\n{finding.message}"
+    # A comment, with no control characters in it, so that no name or message can become code.
+    comment = "\n".join(f"# {line}".rstrip() for line in printable(heading).split("\n"))
+    main = f"def main():\n{textwrap.indent(body, '    ')}\n    print('Passed.')"
+    parts = [f"{comment}\n\n{script.module.text()}\n\nop = {op}", *script.functions, convention, main]
+    return "\n\n\n".join([*parts, 'if __name__ == "__main__":\n    main()\n'])

@@ -1,0 +1,167 @@
+"""A spec: an op, its reference, and the arguments on which the two must agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opcheck.case import Call, Case, Dense, Sparse
+from opcheck.case.store import Address
+from opcheck.compat import is_custom, op_name, overloads, schema
+from opcheck.domain import Formula, OneOf, Param, Size, SparseTensor, Tensor, as_dtypes
+from opcheck.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """Adjustments to the tolerance rule."""
+
+    accumulator: torch.dtype = torch.float32  # the precision in which the op adds up
+    rtol: float = 0.0  # allowed on top of rounding, for kernels that approximate
+    atol: float = 0.0
+    wider_reference: bool = True  # the reference may return a wider float dtype than the op
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    op: Callable[..., Any]
+    reference: Callable[..., Any] | None = None  # where it raises, the input is outside the domain
+    _: KW_ONLY
+    args: Mapping[str, Any] = field(default_factory=dict)  # passed by position; the names are for reports
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dtypes: Sequence[torch.dtype] = (torch.float32,)  # shared by the tensors that name none
+    name: str = ""  # by default the variable's name, or the op's
+    multilinear: bool = False  # sums of products, which allows a much tighter tolerance
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    random: bool = False  # values are not compared; use of torch's, NumPy's or Python's generator is detected
+    skip: Sequence[str] = ()  # checks to leave out
+    max_elements: int = 2**15  # of one drawn tensor
+    stock: bool = False  # the op is one call of torch, so what torch refuses is outside the domain
+    trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
+    example: Call | None = None  # run before any drawn call
+    address: Address | None = None  # set when the spec is loaded
+
+    def __post_init__(self) -> None:
+        if not callable(self.op):
+            raise UsageError(f"the op must be callable, not {self.op!r}")
+        if self.reference is not None and not callable(self.reference):
+            raise UsageError(f"the reference must be callable, not {self.reference!r}")
+        if not isinstance(self.args, Mapping) or not isinstance(self.kwargs, Mapping):
+            raise UsageError("a spec's args and kwargs map names to arguments, as in args={'x': Tensor(m, k)}")
+        if twice := self.args.keys() & self.kwargs.keys():
+            raise UsageError(f"{min(twice)!r} is in both args and kwargs")
+        object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))
+        if not self.dtypes:
+            raise UsageError("a spec needs at least one dtype")
+        self.sizes  # noqa: B018  (it refuses two sizes of one name)
+
+    @property
+    def title(self) -> str:
+        return self.name or op_name(self.op)
+
+    @property
+    def traced_whole(self) -> bool:
+        return self.trace_whole or any(not is_custom(op) for op in overloads(self.op))
+
+    @cached_property
+    def params(self) -> dict[str, Param]:
+        """The arguments that vary, by path, such as `x` or `weights[0]`."""
+        found: dict[str, Param] = {}
+        written = self._written_by_schema()
+
+        def note(path: str, leaf: Any) -> None:
+            if isinstance(leaf, Size | Formula):
+                found[path] = Formula.of(leaf)
+            elif isinstance(leaf, Tensor) and path.partition("[")[0] in written:
+                found[path] = leaf.but(mutated=True)
+            elif isinstance(leaf, Tensor | OneOf):
+                found[path] = leaf
+
+        map_arguments(note, {**self.args, **self.kwargs})
+        return found
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: param for name, param in self.params.items() if isinstance(param, Tensor)}
+
+    @cached_property
+    def mutated(self) -> list[str]:
+        return [name for name, param in self.tensors.items() if param.mutated]
+
+    def _written_by_schema(self) -> set[str]:
+        if len(ops := overloads(self.op)) != 1:
+            return set()
+        arguments = schema(ops[0]).arguments
+        names = [*self.args, *(argument.name for argument in arguments[len(self.args) :])]
+        return {name for name, arg in zip(names, arguments) if arg.alias_info and arg.alias_info.is_write}
+
+    @cached_property
+    def scalars(self) -> dict[str, OneOf]:
+        return {name: param for name, param in self.params.items() if isinstance(param, OneOf)}
+
+    @cached_property
+    def sizes(self) -> dict[str, Size]:
+        found: dict[str, Size] = {}
+        for formula in self._formulas():
+            for size in formula.factors:
+                if found.setdefault(size.name, size) != size:
+                    raise UsageError(f"two different sizes are named {size.name!r}")
+        return found
+
+    def _formulas(self) -> Iterator[Formula]:
+        for param in self.params.values():
+            if isinstance(param, Tensor):
+                yield from param.formulas
+            elif isinstance(param, Formula):
+                yield param
+
+    def inputs(self, call: Call, device: str = "cpu", **options: Any) -> dict[str, Any]:
+        """New tensors for a call, by path. Options are those of `Dense.build`."""
+        built = {name: t.build(self.tensors[name].device or device, **options) for name, t in call.tensors.items()}
+        return {**call.inputs, **built}
+
+    def arguments(self, inputs: Mapping[str, Any], convert: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The args and kwargs of a call. The op's are converted; the reference's are not."""
+
+        def fill(path: str, leaf: Any) -> Any:
+            value = inputs.get(path, leaf)
+            converts = convert and isinstance(leaf, Tensor) and leaf.convert and value is not None
+            return leaf.convert(value) if converts else value
+
+        return tuple(map_arguments(fill, self.args).values()), map_arguments(fill, self.kwargs)
+
+    def misfit(self, case: Case) -> str | None:
+        """Why a saved case is not one of this spec's, if it is not."""
+        for call in case.calls:
+            if call.inputs.keys() != self.params.keys():
+                return f"it has the arguments {sorted(call.inputs)}, and the spec has {sorted(self.params)}"
+            for name, param in self.params.items():
+                value = call.inputs[name]
+                kind = Sparse if isinstance(param, SparseTensor) else Dense
+                if isinstance(param, Tensor):
+                    fits = isinstance(value, kind) or (value is None and param.optional)
+                else:
+                    fits = name not in call.tensors
+                if not fits:
+                    return f"{name} is another kind of argument in the spec"
+        return None
+
+
+def map_arguments(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `function(path, leaf)` throughout named arguments that nest tuples, lists and dicts."""
+
+    def visit(path: str, node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: visit(f"{path}[{key!r}]", child) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            children = [visit(f"{path}[{index}]", child) for index, child in enumerate(node)]
+            if hasattr(node, "_fields"):
+                return type(node)(*children)
+            return children if isinstance(node, list) else tuple(children)
+        return function(path, node)
+
+    return {name: visit(name, node) for name, node in arguments.items()}

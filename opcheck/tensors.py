@@ -1,0 +1,131 @@
+"""Building, flattening and comparing tensors. Repro scripts embed these functions, so they use torch alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def strided(
+    values: torch.Tensor, stride: Sequence[int], offset: int = 0, padding: float = 0, guard: int = 0
+) -> torch.Tensor:
+    """`values` at these strides, in a new buffer that holds `padding` elsewhere and has `guard` spare elements."""
+    span = 1 + sum((size - 1) * step for size, step in zip(values.shape, stride)) if values.numel() else 0
+    if math.isnan(padding) and not (values.is_floating_point() or values.is_complex()):
+        padding = 101
+    buffer = torch.full((offset + span + guard,), padding, dtype=values.dtype, device=values.device)
+    if 0 in stride:
+        distinct = values[tuple(slice(None) if step else slice(1) for step in stride)]
+    else:
+        distinct = values
+    buffer.as_strided(distinct.shape, stride, offset).copy_(distinct)
+    return buffer.as_strided(values.shape, stride, offset).detach()
+
+
+def leaves(tree: Any, path: str = "") -> dict[str, Any]:
+    """Everything inside nested tuples, lists, dicts and dataclasses, by its path."""
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, (type, torch.Tensor)):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if not isinstance(tree, (tuple, list, dict)):
+        return {path: tree}
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {name: leaf for key, child in children for name, leaf in leaves(child, f"{path}[{key!r}]").items()}
+
+
+def tensors_in(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in leaves(tree, path).items() if isinstance(leaf, torch.Tensor)}
+
+
+def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The strided tensors that hold a tensor's data. Values come last."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] for part in parts(getattr(tensor, name))]
+    return [tensor] if is_plain(tensor) else []
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is strided memory, and not sparse, quantized or a subclass with its own dispatch."""
+    own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (own_dispatch or tensor.is_quantized or tensor.is_nested)
+
+
+def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A value that changes whenever the tensor does, and that is equal to itself even with NaN inside."""
+    with torch.no_grad():
+        copies = [part.detach().clone(memory_format=torch.contiguous_format).cpu() for part in parts(tensor)]
+    data = [copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().tobytes() for copy in copies]
+    return tensor.shape, tensor.stride() if is_plain(tensor) else None, data
+
+
+def densify(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain CPU copy of any tensor's values."""
+    with torch.no_grad():
+        if tensor.is_nested:
+            tensor = torch.cat([row.flatten() for row in tensor.unbind()])
+        elif tensor.layout != torch.strided:
+            tensor = tensor.detach().cpu().to_dense()
+        elif tensor.is_quantized or (not is_plain(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize):
+            tensor = tensor.dequantize()
+        elif not is_plain(tensor):
+            tensor = tensor.to_dense()
+        if not is_plain(tensor):
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).as_subclass(torch.Tensor)
+
+
+def results(output: Any, updated: dict[str, Any] | None = None) -> dict[str, torch.Tensor]:
+    """What a call produced, by name: its tensors and numbers, then the inputs that it is meant to update."""
+    found = {}
+    for name, leaf in leaves(output, "output").items():
+        if isinstance(leaf, torch.Tensor):
+            found[name] = densify(leaf)
+        elif isinstance(leaf, (bool, int, float, complex)):
+            found[name] = torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+    if len(found) == 1:
+        found = {"output": found.popitem()[1]}
+    return found | {f"updated {name}": densify(t) for name, t in (updated or {}).items() if t is not None}
+
+
+def inexact(tensor: torch.Tensor | torch.dtype) -> bool:
+    dtype = tensor if isinstance(tensor, torch.dtype) else tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    if not inexact(tensor):
+        return tensor
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def differs(got: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor | float = 0.0) -> torch.Tensor:
+    """Where `got` is further than `bound` from `expected`. An infinite bound accepts anything."""
+    got, expected = widen(got), widen(expected)
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    if inexact(got) or inexact(expected):
+        same = same | ((got - expected).abs() <= bound)
+    return ~(same | (torch.as_tensor(bound) == math.inf))
+
+
+def assert_close(
+    got: dict[str, torch.Tensor], name: str, expected: torch.Tensor, bound: torch.Tensor | float = 0.0
+) -> None:
+    assert name in got, f"there is no {name}, only {list(got)}"
+    assert got[name].shape == expected.shape, f"{name} has shape {got[name].shape}, expected {expected.shape}"
+    assert not differs(got[name], expected, bound).any(), f"{name} is\n{got[name]}\nexpected\n{expected}"
+
+
+def assert_outline(got: dict[str, torch.Tensor], outline: dict[str, tuple[tuple[int, ...], torch.dtype]]) -> None:
+    found = {
+        name: (tuple(t.shape), t.dtype) for name, t in got.items() if name in outline or name.startswith("output[")
+    }
+    assert found == outline, f"the results are {found}, expected {outline}"
