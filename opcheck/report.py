@@ -26,6 +26,8 @@ class Finding:
     advice: str = ""
     case: Path | None = None  # the saved case
     script: Path | None = None  # the standalone repro
+    families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
+    known: str = ""  # the reason of the known failure that it matches
 
     @property
     def op(self) -> str:
@@ -111,6 +113,8 @@ class Run:
     notes: list[str] = field(default_factory=list)
     unchecked: str = ""  # why a run without findings is still no pass
     interrupted: bool = False
+    known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
+    replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
 
     @property
     def op(self) -> str:
@@ -118,17 +122,22 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        ran = any(tally.passed for tally in self.tallies.values())
+        ran = bool(self.known) or any(tally.passed for tally in self.tallies.values())
         return ran and not (self.findings or self.unchecked or self.interrupted)
 
 
 @dataclass
 class Report:
     runs: list[Run] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)  # known failures that no longer happen
 
     @property
     def findings(self) -> list[Finding]:
         return [finding for run in self.runs for finding in run.findings]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.known]
 
     @property
     def ok(self) -> bool:

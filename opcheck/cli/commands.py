@@ -1,0 +1,83 @@
+"""run, list and replay."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from opcheck.cli import options
+from opcheck.cli.steps import finish, report_files, settings_from
+
+
+def run(
+    targets: Annotated[list[str], typer.Argument(help=options.TARGET, metavar="TARGET...")],
+    compile: options.Compile = None,
+    device: options.Device = "cpu",
+    seed: options.Seed = None,
+    effort: options.Effort = None,
+    max_examples: options.MaxExamples = None,
+    check: options.Checks = None,
+    timeout: options.Timeout = None,
+    isolation: options.Isolation = None,
+    folder: options.Folder = None,
+    json: options.Json = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
+    write_known: options.WriteKnown = False,
+) -> None:
+    """Search specs for faults."""
+    from opcheck.engine import run_spec
+    from opcheck.report import Report
+    from opcheck.reporting.progress import showing_progress
+    from opcheck.targets import load
+
+    settings = settings_from(
+        compile=compile,
+        device=device,
+        seed=seed,
+        effort=effort,
+        max_examples=max_examples,
+        checks=check or None,
+        timeout=timeout,
+        isolation=isolation,
+        folder=folder,
+    )
+    files = report_files(json=json, junit=junit, html=html, write_known=write_known)
+    specs = {spec.address: spec for target in targets for spec in load(target)}
+    report = Report()
+    with showing_progress(Console(stderr=True)) as progress:
+        for spec in specs.values():
+            report.runs.append(run_spec(spec, settings, progress))
+            if report.runs[-1].interrupted:
+                break
+    finish(report, files)
+
+
+def list_specs(target: Annotated[str | None, typer.Argument(help=options.TARGET)] = None) -> None:
+    """Show the built-in specs, or those of a target."""
+    from opcheck.reporting.text import printable
+    from opcheck.targets import built_in, load
+
+    for spec in [spec for name in ([target] if target else built_in()) for spec in load(name)]:
+        typer.echo(printable(f"{spec.title:<28} ({', '.join([*spec.args, *spec.kwargs])})"))
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="A saved case, or a folder of them.")],
+    device: Annotated[str | None, typer.Option(help="Default: the device that the case was saved on.")] = None,
+    timeout: options.Timeout = None,
+    isolation: options.Isolation = None,
+    json: options.Json = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
+) -> None:
+    """Run saved cases again."""
+    from opcheck.engine.replay import case_files, replay
+    from opcheck.report import Report
+
+    settings = settings_from(timeout=timeout, isolation=isolation)
+    files = report_files(json=json, junit=junit, html=html)
+    finish(Report([replay(path, settings, device) for path in case_files(file)]), files)
