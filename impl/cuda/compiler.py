@@ -19,7 +19,12 @@ def compile_cubin(source: Path, architecture: str, defines: Mapping[str, object]
     """The machine code of `source` for a real architecture such as "sm_90a", from the cache if it is there."""
     text = source.read_text(encoding="utf-8")
     headers = _read_headers(text, source.parent, {})
-    options = [f"--gpu-architecture={architecture}", "--std=c++17", "--generate-line-info"]
+    options = [
+        f"--gpu-architecture={architecture}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--generate-line-info",
+    ]
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
 
     digest = hashlib.sha256(repr((text, headers, options, nvrtc_version())).encode()).hexdigest()

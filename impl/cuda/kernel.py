@@ -14,12 +14,18 @@ from impl.cuda import driver
 from impl.cuda.compiler import compile_cubin
 
 Dimensions = tuple[int, int, int]
+Launcher = Callable[[Dimensions, Dimensions, Dimensions, int, tuple], None]
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count; padded for what follows it.
 _LAUNCH_CONFIG = "@7IPPI12x"
 _LAUNCH_ATTRIBUTE = struct.Struct("@i4x3I52x")
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _NO_CLUSTER = (1, 1, 1)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.launchers: dict[int, Launcher] = {}
 
 
 class Kernel:
@@ -52,7 +58,7 @@ class Kernel:
         self.architectures = tuple(architectures)
         self.overlapping = overlapping
         self._functions: dict[int, ctypes.c_void_p] = {}
-        self._thread = threading.local()
+        self._thread = _ThreadState()
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.defines.items())})"
@@ -70,13 +76,11 @@ class Kernel:
         cluster: Dimensions = _NO_CLUSTER,
     ) -> None:
         """Queues the kernel on torch's current stream of the device with this index. It never synchronizes."""
-        try:
-            launcher = self._thread.__dict__[device]
-        except KeyError:
-            launcher = self._thread.__dict__[device] = self._make_launcher(device)
+        launchers = self._thread.launchers
+        launcher = launchers.get(device) or launchers.setdefault(device, self._make_launcher(device))
         launcher(grid, block, cluster, shared, arguments)
 
-    def _make_launcher(self, device: int) -> Callable[[Dimensions, Dimensions, Dimensions, int, tuple], None]:
+    def _make_launcher(self, device: int) -> Launcher:
         """Does all that can be done ahead. The argument block is reused, so each thread has its own launcher."""
         info = driver.device_info(device)
         if device not in self._functions:

@@ -26,7 +26,7 @@ linear = torch.ops.impl.semi_structured_linear.default
 unpack = torch.ops.impl.semi_structured_unpack.default
 
 
-def run_linear(
+def _linear(
     x: Tensor,
     packed: Sequence[Tensor],
     shape: Sequence[int],
@@ -130,7 +130,7 @@ def _fake_unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, d
     return packed[0].new_empty(shape, dtype=dtype)
 
 
-_library.impl("semi_structured_linear", run_linear, "CompositeExplicitAutograd")
+_library.impl("semi_structured_linear", _linear, "CompositeExplicitAutograd")
 _library.impl("semi_structured_unpack", _unpack, "CompositeExplicitAutograd")
 torch.library.register_fake(linear, _fake_linear, lib=_library)
 torch.library.register_fake(unpack, _fake_unpack, lib=_library)

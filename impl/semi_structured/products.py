@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from impl.semi_structured import ops
+from impl.semi_structured import eager, ops
 from impl.semi_structured.epilogue import ACTIVATIONS, result_dtype
 from impl.semi_structured.tensor import SemiStructuredTensor, register, unsupported
 
 aten = torch.ops.aten
 FUNCTIONS, HANDLERS = SemiStructuredTensor.FUNCTIONS, SemiStructuredTensor.HANDLERS
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
@@ -31,18 +29,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
 @register(FUNCTIONS, functional.linear)
 def _fused_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Any:
     """Takes `F.linear` whole, before torch splits it into a transpose, a product and an addition."""
-    if not _can_skip_aten(input, weight) or not (bias is None or _is_fusable(bias, weight)):
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and (y := eager.try_linear(input, weight, bias, activation)) is not None:
+        return y
+    if not _can_skip_aten(input, weight) or weight.dim() != 2 or not (bias is None or _is_fusable(bias, weight)):
         return NotImplemented
-    if torch.compiler.is_compiling():
-        return torch.ops.impl.sparse_linear.default(input, weight, bias, activation)
-    return _apply(input, weight, False, bias, activation)
+    return (torch.ops.impl.sparse_linear.default if is_compiling else _open_weight)(input, weight, bias, activation)
 
 
 @register(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _whole_matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
-    if options or torch.compiler.is_compiling() or not (_can_skip_aten(input, other) or _can_skip_aten(other, input)):
+    if options or torch.compiler.is_compiling():
         return NotImplemented
-    return _matmul(input, other)
+    if (y := eager.try_linear(input, other, None, None, flip=True)) is not None:
+        return y
+    return _matmul(input, other) if _can_skip_aten(input, other) or _can_skip_aten(other, input) else NotImplemented
 
 
 def _open_weight(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -83,35 +84,7 @@ def _apply(
         x = x.expand(*torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2]), *x.shape[-2:])
     if dtype == torch.int8 and bias is not None and bias.dtype == dtype:
         bias = bias.int()
-    packed, shape, backend = weight.operands()
-    run = ops.run_linear if _is_unobserved(x, packed[0], bias) else ops.linear
-    return run(x, packed, shape, backend, weight.transposed != flip, bias, activation, alpha)
-
-
-def _is_unobserved(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
-    """Whether the dispatcher would do nothing but call the op's kernel. It costs as much as the launch itself."""
-    return (
-        not torch.compiler.is_compiling()
-        and x.is_cuda
-        and type(packed) is Tensor
-        and _is_plain(x)
-        and (bias is None or _is_plain(bias))
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_torch_function_mode_enabled()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._get_tracing_state()
-        and not torch.autograd._profiler_enabled()
-        and torch.autograd.forward_ad._current_level < 0
-    )
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        and not (tensor.is_neg() or tensor.is_nested)
-    )
+    return ops.linear(x, *weight.operands(), weight.transposed != flip, bias, activation, alpha)
 
 
 @register(HANDLERS, aten.matmul.default)

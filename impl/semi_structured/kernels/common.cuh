@@ -87,6 +87,12 @@ __device__ inline ResultPair narrow(Sum first, Sum second) {
 #endif
 }
 
+// Hides a value from the optimizer, which would otherwise copy a whole loop for each way that a test of it can go.
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A thread's share of 16 features by 8 rows of the output.
 struct alignas(16) Fragment {
   Sum sums[4];
@@ -115,30 +121,22 @@ struct Output {
     const bool has_second = feature + 1 < features;
     const Sum biases[2] = {bias ? widen(bias[feature * bias_stride]) : Sum(0),
                            bias && has_second ? widen(bias[(feature + 1) * bias_stride]) : Sum(0)};
-    finish(fragments, biases);
 
-    Result* const corner = y + (long long)row * features + feature;
-    const int rows_left = rows - row;
-    const auto for_each_row = [&](auto write) {
+    // Registers cannot be indexed, and unrolling the activations for every one takes seconds to compile. So the loop
+    // always works on the first few fragments, and moves the others up.
+    constexpr int RUN = COUNT % 4 == 0 ? 4 : COUNT % 2 == 0 ? 2 : 1;
+    Result* place = y + (long long)row * features + feature;
+#pragma unroll 1
+    for (int left = min(rows - row, 8 * COUNT); left > 0; left -= 8 * RUN, place += 8LL * RUN * features) {
+      finish<RUN>(fragments, biases);
+      write<RUN>(fragments, place, left, opaque(has_second));
 #pragma unroll
-      for (int i = 0; i < 2 * COUNT; ++i) {
-        const int offset = i / 2 * 8 + i % 2;
-        const Sum(&sums)[4] = fragments[i / 2].sums;
-        if (offset < rows_left) write(corner + (long long)offset * features, narrow(sums[i % 2], sums[i % 2 + 2]));
-      }
-    };
-    if (features % 2 == 0) {
-      for_each_row([](Result* place, ResultPair pair) { *reinterpret_cast<ResultPair*>(place) = pair; });
-    } else {
-      for_each_row([&](Result* place, ResultPair pair) {
-        place[0] = pair.first;
-        if (has_second) place[1] = pair.second;
-      });
+      for (int i = RUN; i < COUNT; ++i) fragments[i - RUN] = fragments[i];
     }
   }
 
   template <int COUNT>
-  __device__ void finish(Fragment (&fragments)[COUNT], const Sum (&biases)[2]) const {
+  __device__ void finish(Fragment* fragments, const Sum (&biases)[2]) const {
     const auto apply = [&](auto function) {
 #pragma unroll
       for (int i = 0; i < 4 * COUNT; ++i) {
@@ -147,10 +145,32 @@ struct Output {
       }
     };
     apply([&](Sum sum, Sum bias) { return (DTYPE == INT8 ? Sum(1) : Sum(alpha)) * sum + bias; });
-    if (activation == RELU) apply([](Sum sum, Sum) { return sum < 0 ? Sum(0) : sum; });  // keeps a NaN
+    const int kind = opaque(activation);
+    if (kind == IDENTITY) return;
+    if (kind == RELU) apply([](Sum sum, Sum) { return sum < 0 ? Sum(0) : sum; });  // keeps a NaN
 #if DTYPE != INT8
-    if (activation == GELU) apply([](Sum sum, Sum) { return 0.5f * sum * (1 + erff(sum * 0.70710678f)); });
-    if (activation == SILU) apply([](Sum sum, Sum) { return __fdividef(sum, 1 + __expf(-sum)); });
+    else if (kind == GELU) apply([](Sum sum, Sum) { return 0.5f * sum * (1 + erff(sum * 0.70710678f)); });
+    else apply([](Sum sum, Sum) { return __fdividef(sum, 1 + __expf(-sum)); });
 #endif
+  }
+
+  template <int COUNT>
+  __device__ void write(const Fragment* fragments, Result* corner, int rows_left, bool has_second) const {
+    const auto for_each_row = [&](auto put) {
+#pragma unroll
+      for (int i = 0; i < 2 * COUNT; ++i) {
+        const int row = i / 2 * 8 + i % 2;
+        const Sum(&sums)[4] = fragments[i / 2].sums;
+        put(row, corner + (long long)row * features, narrow(sums[i % 2], sums[i % 2 + 2]));
+      }
+    };
+    if (opaque(features) % 2 == 0 && rows_left >= 8 * COUNT - 6) {
+      for_each_row([](int, Result* place, ResultPair pair) { *reinterpret_cast<ResultPair*>(place) = pair; });
+    } else {
+      for_each_row([&](int row, Result* place, ResultPair pair) {
+        if (row < rows_left) place[0] = pair.first;
+        if (row < rows_left && has_second) place[1] = pair.second;
+      });
+    }
   }
 };

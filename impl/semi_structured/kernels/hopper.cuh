@@ -13,8 +13,20 @@ __device__ inline unsigned address_in(int block, const void* pointer) {
   return address;
 }
 
+// True in one thread of the warp. Unlike a test of the lane, it lets the compiler keep addresses in uniform registers.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same without publishing earlier writes, which is the slow part.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 __device__ inline void send(int block, Fragment* place, const Fragment& fragment) {
@@ -79,24 +91,24 @@ __device__ inline unsigned long long describe(const void* start, int depth_strid
 // The instruction names each of its ROWS / 2 accumulators.
 #define FOUR(i) \
   SUM_CONSTRAINT(d[i].sums[0]), SUM_CONSTRAINT(d[i].sums[1]), SUM_CONSTRAINT(d[i].sums[2]), SUM_CONSTRAINT(d[i].sums[3])
-#define NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
-#define NAMES_32 NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
 #define NAMES_64 NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
 #define NAMES_96 NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
 #define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define NAMES_160 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
 #define NAMES_192 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define NAMES_208 NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
-#define NAMES_256 NAMES_208 ", %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
-#define SUMS_16 FOUR(0), FOUR(1)
-#define SUMS_32 SUMS_16, FOUR(2), FOUR(3)
+#define NAMES_224 NAMES_192 \
+  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
+#define NAMES_256 NAMES_224 \
+  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define SUMS_32 FOUR(0), FOUR(1), FOUR(2), FOUR(3)
 #define SUMS_64 SUMS_32, FOUR(4), FOUR(5), FOUR(6), FOUR(7)
 #define SUMS_96 SUMS_64, FOUR(8), FOUR(9), FOUR(10), FOUR(11)
 #define SUMS_128 SUMS_96, FOUR(12), FOUR(13), FOUR(14), FOUR(15)
 #define SUMS_160 SUMS_128, FOUR(16), FOUR(17), FOUR(18), FOUR(19)
 #define SUMS_192 SUMS_160, FOUR(20), FOUR(21), FOUR(22), FOUR(23)
-#define SUMS_208 SUMS_192, FOUR(24), FOUR(25)
-#define SUMS_256 SUMS_208, FOUR(26), FOUR(27), FOUR(28), FOUR(29), FOUR(30), FOUR(31)
+#define SUMS_224 SUMS_192, FOUR(24), FOUR(25), FOUR(26), FOUR(27)
+#define SUMS_256 SUMS_224, FOUR(28), FOUR(29), FOUR(30), FOUR(31)
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define TEXT_(a) #a

@@ -6,15 +6,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from impl.cuda import device_info
+from impl.cuda import DeviceInfo, device_info
 from impl.cuda.driver import tensor_map
 from impl.semi_structured.epilogue import ACTIVATIONS, result_dtype
-from impl.semi_structured.kernels.plan import Plan, choose
-from impl.semi_structured.kernels.variants import Mma, kernel_for
+from impl.semi_structured.kernels.plan import Plan, choose, patch_count
+from impl.semi_structured.kernels.variants import Wgmma, kernel_for
 from impl.semi_structured.tiles import tile_columns
 
 _ALIGNMENT = 16  # bytes; both kernels copy in pieces of this size
+_BAND_FEATURES = 2048  # about as many as the rows that one wave of large patches covers
+_MAX_SIZE = 2**31 - 1024  # each size is an int in the kernels, though offsets are not
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+
+Product = Callable[[Tensor, Tensor, Tensor, Tensor | None, str | None, float], Tensor]
 
 
 def linear(
@@ -24,69 +28,68 @@ def linear(
     bias: Tensor | None,
     activation: str | None,
     alpha: float,
-    plan: Plan | None = None,
 ) -> Tensor:
-    """The back end's product. A `plan` overrides the choice by shape, so that tests reach every variant."""
     values, metadata = packed
-    features, columns = shape
-    dtype = x.dtype
-    rows = x.numel() // columns
-    if (values.data_ptr() | metadata.data_ptr()) % _ALIGNMENT:
-        values, metadata = values.clone(), metadata.clone()
-    y = x.new_empty((*x.shape[:-1], features), dtype=result_dtype(dtype))
-    x, x_stride = _aligned_rows(x, rows, columns)
-    _launcher(x.get_device(), dtype, rows, features, columns, plan)(
-        x.data_ptr(),
-        x_stride,
-        values.data_ptr(),
-        metadata.data_ptr(),
-        y.data_ptr(),
-        *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))),
-        rows,
-        features,
-        columns,
-        alpha,
-        _ACTIVATION_CODES[activation],
-    )
-    return y
-
-
-def _aligned_rows(x: Tensor, rows: int, columns: int) -> tuple[Tensor, int]:
-    """x, or a copy if the kernels cannot read it in place, and the elements from one of its rows to the next."""
-    piece = _ALIGNMENT // x.element_size()
-    if x.data_ptr() % _ALIGNMENT == 0:
-        if columns % piece == 0 and x.is_contiguous():
-            return x, columns
-        if x.dim() == 2 and x.stride(1) == 1 and x.stride(0) >= columns and x.stride(0) % piece == 0:
-            return x, x.stride(0)
-    stride = columns + -columns % piece
-    copy = x.new_empty((*x.shape[:-1], stride))
-    copy[..., :columns] = x
-    return copy, stride
+    return prepare(x.shape, shape[0], x.dtype, x.device)(x, values, metadata, bias, activation, alpha)
 
 
 @functools.lru_cache(maxsize=4096)
-def _launcher(
-    device: int, dtype: torch.dtype, rows: int, features: int, columns: int, plan: Plan | None
-) -> Callable[..., None]:
-    """Everything about a launch that the sizes decide."""
-    info = device_info(device)
-    variant, pair, split, tuning = plan or choose(rows, features, columns, dtype, info)
-    launch, shared, block = kernel_for(variant, dtype).launch, variant.shared_bytes(dtype), (variant.threads, 1, 1)
-    patches = -(-rows // variant.block_rows) * -(-features // (variant.block_features * pair))
-    size = dtype.itemsize
+def prepare(
+    x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, plan: Plan | None = None
+) -> Product:
+    """Works out all that the sizes decide, and returns a function of x, values, metadata, bias, activation and alpha.
 
-    if isinstance(variant, Mma):
-        return lambda x, stride, *rest: launch(
-            device, (patches, 1, 1), block, x, stride * size, *rest, *tuning, shared=shared
-        )
+    A `plan` overrides the choice by shape, so that tests can reach every variant.
+    """
+    rows, columns, index, size = x_shape[:-1].numel(), x_shape[-1], device.index, dtype.itemsize
+    if max(rows, features, columns) > _MAX_SIZE:
+        raise RuntimeError(f"each size of a 2:4 product is limited to {_MAX_SIZE}, got {rows} x {columns} x {features}")
+    plan = plan or choose(rows, features, columns, dtype, device_info(index))
+    variant, pair = plan.variant, 2 if plan.paired else 1
+    launch, shared = kernel_for(variant, dtype).launch, variant.shared_bytes(dtype)
+    grid, block = _grid(plan, rows, features, dtype, device_info(index)), (variant.threads, 1, 1)
+    cluster, band = (pair, plan.split, 1), _BAND_FEATURES // (pair * variant.block_features)
+    box = (min(rows, variant.block_rows // pair), tile_columns(dtype))
+    y_shape, y_dtype = (*x_shape[:-1], features), result_dtype(dtype)
+    has_whole_pieces, is_wgmma = columns * size % _ALIGNMENT == 0, isinstance(variant, Wgmma)
 
-    resident = info.multiprocessors * max(1, min(2, info.shared_bytes // (shared + 1024)))
-    grid = (pair * (patches if split > 1 else min(patches, resident // pair)), split, 1)
-    box, cluster = (variant.rows // pair, tile_columns(dtype)), (pair, split, 1)
+    def product(
+        x: Tensor, values: Tensor, metadata: Tensor, bias: Tensor | None, activation: str | None, alpha: float
+    ) -> Tensor:
+        stride = columns
+        if not (has_whole_pieces and x.is_contiguous()) or x.data_ptr() % _ALIGNMENT:
+            x, stride = _aligned_rows(x)
+        if (values.data_ptr() | metadata.data_ptr()) % _ALIGNMENT:
+            values, metadata = values.clone(), metadata.clone()
+        y = x.new_empty(*y_shape) if y_dtype is dtype else x.new_empty(*y_shape, dtype=y_dtype)
+        bias_address, bias_stride = (0, 0) if bias is None else (bias.data_ptr(), bias.stride()[0])
+        tensors = (values.data_ptr(), metadata.data_ptr(), y.data_ptr(), bias_address, bias_stride)
+        scalars = (rows, features, columns, alpha, _ACTIVATION_CODES[activation])
+        if is_wgmma:
+            x_map = tensor_map(index, x.data_ptr(), size, (rows, columns), stride, box)
+            launch(index, grid, block, x_map, *tensors, *scalars, band, shared=shared, cluster=cluster)
+        else:
+            launch(index, grid, block, x.data_ptr(), stride * size, *tensors, *scalars, shared=shared)
+        return y
 
-    def launch_wgmma(x: int, stride: int, *rest: object) -> None:
-        described = tensor_map(device, x, size, (rows, columns), stride, box)
-        launch(device, grid, block, described, *rest, *tuning, shared=shared, cluster=cluster)
+    return product
 
-    return launch_wgmma
+
+def _grid(plan: Plan, rows: int, features: int, dtype: torch.dtype, device: DeviceInfo) -> tuple[int, int, int]:
+    blocks = patch_count(plan.variant, rows, features)
+    if isinstance(plan.variant, Wgmma) and plan.split == 1:  # persistent: as many blocks as are resident at once
+        fits_twice = 2 * plan.variant.shared_bytes(dtype) < device.shared_bytes - 1024
+        blocks = min(blocks, device.multiprocessors * (2 if fits_twice else 1))
+    return (max(2, blocks - blocks % 2) if plan.paired else blocks), plan.split, 1
+
+
+def _aligned_rows(x: Tensor) -> tuple[Tensor, int]:
+    """x, or a copy if the kernels cannot read it in place, and the elements from one of its rows to the next."""
+    columns, piece = x.shape[-1], _ALIGNMENT // x.element_size()
+    x = x if x.dim() == 2 else x.reshape(-1, columns)
+    row_stride, column_stride = x.stride()
+    if column_stride == 1 and row_stride >= columns and row_stride % piece == 0 and x.data_ptr() % _ALIGNMENT == 0:
+        return x, row_stride
+    copy = x.new_empty((len(x), columns + -columns % piece))
+    copy[:, :columns] = x
+    return copy, copy.shape[1]

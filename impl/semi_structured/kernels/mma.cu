@@ -1,24 +1,32 @@
 // y = x W^T on `mma.sp` (sm_80 and later).
 //
-// The weight is the instruction's sparse operand, so x takes the narrow side, 8 rows at a time. With few rows the
-// time is that of reading the weight: blocks are narrow so that there are many, and their warps share out the depth.
+// The weight is the instruction's sparse operand, so x takes the narrow side, 8 rows at a time. A *team* of warps
+// streams tiles through its own ring of stages. With few rows the time is that of reading the weight: a team is then
+// one warp, blocks are narrow so that there are many, and a block's teams take turns along the depth.
 //
-// Defined by the launcher: a warp computes STRIPS strips by ROWS rows; a block has FEATURE_WARPS x ROW_WARPS x
-// DEPTH_WARPS warps, and STAGES stages of DEPTH_WARPS tiles each.
+// Defined by the launcher: a warp computes STRIPS strips by ROWS rows; a team is FEATURE_WARPS x ROW_WARPS warps; a
+// block has TEAMS teams, with STAGES stages each.
 #include "common.cuh"
 
-constexpr int WARPS = FEATURE_WARPS * ROW_WARPS * DEPTH_WARPS, THREADS = 32 * WARPS;
+constexpr int TEAM_THREADS = 32 * FEATURE_WARPS * ROW_WARPS, THREADS = TEAMS * TEAM_THREADS;
 constexpr int BLOCK_STRIPS = FEATURE_WARPS * STRIPS, BLOCK_ROWS = ROW_WARPS * ROWS;
 constexpr int OCTETS = ROWS / 8;
+constexpr int PREFETCHED_TILES = 16;  // by a block, while the kernel before this one ends
+constexpr int ROUNDS_OF_NOTICE = 4;   // how long before its end a block lets the next kernel start
 
 struct Stage {
-  char values[DEPTH_WARPS][BLOCK_STRIPS][STRIP_VALUE_BYTES];
-  Metadata metadata[DEPTH_WARPS][BLOCK_STRIPS][32];
-  char x[DEPTH_WARPS][BLOCK_ROWS][TILE_DEPTH_BYTES];  // piece p of row r lies at p ^ (r % 8), against bank conflicts
+  char values[BLOCK_STRIPS][STRIP_VALUE_BYTES];
+  Metadata metadata[BLOCK_STRIPS][32];
+  char x[BLOCK_ROWS][TILE_DEPTH_BYTES];  // piece p of row r lies at p ^ (r % 8), against bank conflicts
 };
 
-using Partials = Fragment[DEPTH_WARPS][STRIPS * OCTETS][32];
-static_assert(DEPTH_WARPS == 1 || (WARPS == DEPTH_WARPS && sizeof(Partials) <= STAGES * sizeof(Stage)));
+union Shared {
+  Stage rings[TEAMS][STAGES];
+  Fragment partials[TEAMS][STRIPS * OCTETS][32];
+};
+static_assert(4 % STRIPS == 0, "a warp's strips lie together in one panel");
+static_assert(TEAMS == 1 || TEAM_THREADS == 32, "only single warps can synchronize apart from the block");
+static_assert(sizeof(Shared) == TEAMS * STAGES * sizeof(Stage), "the launcher asks for the rings' size");
 
 // Copies `bytes` of a 16-byte piece, and fills the rest with zeros.
 __device__ inline void copy_piece(void* to, const char* from, int bytes = 16) {
@@ -26,17 +34,37 @@ __device__ inline void copy_piece(void* to, const char* from, int bytes = 16) {
                : "memory");
 }
 
-// Shares out the 16-byte pieces of a [DEPTH_WARPS][LINES][LINE_BYTES] array among the block's threads.
-template <int LINES, int LINE_BYTES, class Copy>
-__device__ void for_each_piece(int tiles_left, Copy copy) {
-  constexpr unsigned PIECES = LINE_BYTES / 16, COUNT = DEPTH_WARPS * LINES * PIECES;
+// A thread's share of loading its team's tiles, in order.
+struct Loader {
+  const char *values, *metadata, *x;  // of the next tile, for this warp's strips and this thread's first row
+  long long x_stride;
+  long long bytes_left;  // in a row of x, from this thread's piece on
+  int rows_left, tiles_left;
+
+  template <int BYTES>
+  __device__ static void copy_strips(void* to, const char* from) {
+    const int offset = 16 * (threadIdx.x % (32 * ROW_WARPS));
 #pragma unroll
-  for (unsigned first = 0; first < COUNT; first += THREADS) {
-    const unsigned index = first + threadIdx.x % THREADS;
-    const int tile = index / (LINES * PIECES);
-    if (index < COUNT && tile < tiles_left) copy(tile, int(index / PIECES % LINES), int(index % PIECES));
+    for (int start = 0; start < BYTES; start += 512 * ROW_WARPS)
+      if (start + offset < BYTES) copy_piece(static_cast<char*>(to) + start + offset, from + start + offset);
   }
-}
+
+  __device__ void load_next(Stage& stage, int warp_strip) {
+    if (tiles_left > 0) {
+      copy_strips<STRIPS * STRIP_VALUE_BYTES>(stage.values[warp_strip], values);
+      copy_strips<STRIPS * STRIP_METADATA_BYTES>(stage.metadata[warp_strip], metadata);
+      const int piece = threadIdx.x % 8, first_row = threadIdx.x % TEAM_THREADS / 8;
+      const int bytes = max(0LL, min(16LL, bytes_left));
+#pragma unroll
+      for (int row = 0; row < BLOCK_ROWS; row += TEAM_THREADS / 8)
+        if (row < rows_left)  // whatever lies in the other rows only reaches results that are not stored
+          copy_piece(stage.x[first_row + row] + 16 * (piece ^ (first_row + row) % 8), x + row * x_stride, bytes);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    values += TEAMS * TILE_VALUE_BYTES, metadata += TEAMS * TILE_METADATA_BYTES, tiles_left -= TEAMS;
+    x += TEAMS * TILE_DEPTH_BYTES, bytes_left -= TEAMS * TILE_DEPTH_BYTES;
+  }
+};
 
 __device__ inline void load_matrices(unsigned (&to)[4], const char* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -77,90 +105,84 @@ __device__ void multiply_step(Fragment (&fragments)[STRIPS][OCTETS], const char 
   }
 }
 
+__device__ inline void multiply_tile(Fragment (&fragments)[STRIPS][OCTETS], const Stage& stage, int warp_strip,
+                                     int warp_row) {
+  Metadata positions[STRIPS];
+#pragma unroll
+  for (int strip = 0; strip < STRIPS; ++strip) positions[strip] = stage.metadata[warp_strip + strip][threadIdx.x % 32];
+  multiply_step<0>(fragments, stage.values + warp_strip, positions, stage.x + warp_row);
+  multiply_step<1>(fragments, stage.values + warp_strip, positions, stage.x + warp_row);
+}
+
+__device__ inline void add_teams_and_store(Fragment (&fragments)[STRIPS][OCTETS], Shared& shared, const Output& output,
+                                           int first_feature, int first_row) {
+  const int team = threadIdx.x / 32, lane = threadIdx.x % 32;
+  __syncthreads();  // every ring is now free
+#pragma unroll
+  for (int i = 0; i < STRIPS * OCTETS; ++i) shared.partials[team][i][lane] = fragments[i / OCTETS][i % OCTETS];
+  __syncthreads();
+#pragma unroll 1
+  for (int i = team; i < STRIPS * OCTETS; i += TEAMS) {
+    Fragment total[1] = {};
+#pragma unroll
+    for (int part = 0; part < TEAMS; ++part) total[0] += shared.partials[part][i][lane];
+    output.store(total, first_feature + i / OCTETS * 16, first_row + i % OCTETS * 8);
+  }
+}
+
 // x is (rows, columns); its address and `x_stride`, in bytes, are multiples of 16.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sparse_mma(const char* x, long long x_stride, const char* values, const char* metadata, Result* y,
                const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
-               int activation, int prefetch_tiles, int trigger) {
-  extern __shared__ __align__(128) char shared[];
-  Stage* const stages = reinterpret_cast<Stage*>(shared);
+               int activation) {
+  extern __shared__ __align__(128) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
 
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int depth_warp = warp % DEPTH_WARPS;
-  const int warp_strip = warp / DEPTH_WARPS % FEATURE_WARPS * STRIPS;
-  const int warp_row = warp / (DEPTH_WARPS * FEATURE_WARPS) * ROWS;
+  const int team = threadIdx.x / TEAM_THREADS, member = threadIdx.x % TEAM_THREADS;
+  const int warp_strip = member / 32 / ROW_WARPS * STRIPS, warp_row = member / 32 % ROW_WARPS * ROWS;
+  const unsigned depth = ceil_div(columns, TILE_COLUMNS), row_blocks = ceil_div(rows, BLOCK_ROWS);
+  const unsigned strip = blockIdx.x / row_blocks * BLOCK_STRIPS + warp_strip;
+  const int first_row = blockIdx.x % row_blocks * BLOCK_ROWS;
 
-  const int depth = ceil_div(columns, TILE_COLUMNS), rounds = ceil_div(depth, DEPTH_WARPS);
-  const int strips = ceil_div(features, 16), row_blocks = ceil_div(rows, BLOCK_ROWS);
-  const int first_strip = blockIdx.x / row_blocks * BLOCK_STRIPS, first_row = blockIdx.x % row_blocks * BLOCK_ROWS;
-  const long long row_bytes = (long long)columns * (TILE_DEPTH_BYTES / TILE_COLUMNS);
-
-  // Strips past the end repeat the last one, so that their metadata is valid. They are never stored.
-  const auto strip_index = [&](int strip, int tile) {
-    const unsigned clamped = min(first_strip + strip, strips - 1);
-    return ((long long)(clamped / 4) * depth + tile) * 4 + clamped % 4;
-  };
-  const auto load_round = [&](int round) {
-    Stage& stage = stages[round % STAGES];
-    const int first_tile = round * DEPTH_WARPS, tiles_left = depth - first_tile;
-    for_each_piece<BLOCK_STRIPS, STRIP_VALUE_BYTES>(tiles_left, [&](int tile, int strip, int piece) {
-      const char* from = values + strip_index(strip, first_tile + tile) * STRIP_VALUE_BYTES;
-      copy_piece(stage.values[tile][strip] + 16 * piece, from + 16 * piece);
-    });
-    for_each_piece<BLOCK_STRIPS, STRIP_METADATA_BYTES>(tiles_left, [&](int tile, int strip, int piece) {
-      const char* from = metadata + strip_index(strip, first_tile + tile) * STRIP_METADATA_BYTES;
-      copy_piece(reinterpret_cast<char*>(stage.metadata[tile][strip]) + 16 * piece, from + 16 * piece);
-    });
-    for_each_piece<BLOCK_ROWS, TILE_DEPTH_BYTES>(tiles_left, [&](int tile, int row, int piece) {
-      if (row >= rows - first_row) return;  // whatever lies there only reaches results that are not stored
-      const long long offset = (long long)(first_tile + tile) * TILE_DEPTH_BYTES + 16 * piece;
-      const int bytes = max(0LL, min(16LL, row_bytes - offset));
-      copy_piece(stage.x[tile][row] + 16 * (piece ^ row % 8), x + (first_row + row) * x_stride + (bytes ? offset : 0),
-                 bytes);
-    });
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-
-  if (threadIdx.x < min(prefetch_tiles, depth) && BLOCK_STRIPS <= 4 && first_strip + BLOCK_STRIPS <= strips) {
-    prefetch(values + strip_index(0, threadIdx.x) * STRIP_VALUE_BYTES, BLOCK_STRIPS * STRIP_VALUE_BYTES);
-    prefetch(metadata + strip_index(0, threadIdx.x) * STRIP_METADATA_BYTES, BLOCK_STRIPS * STRIP_METADATA_BYTES);
+  // Panels past the end repeat the last one, so that their metadata is valid. They are never stored.
+  const long long strip_index = 4LL * min(strip / 4, ceil_div(features, 64) - 1) * depth + strip % 4;
+  values += strip_index * STRIP_VALUE_BYTES, metadata += strip_index * STRIP_METADATA_BYTES;
+  if (threadIdx.x < min(PREFETCHED_TILES, depth)) {
+    prefetch(values + threadIdx.x * TILE_VALUE_BYTES, STRIPS * STRIP_VALUE_BYTES);
+    prefetch(metadata + threadIdx.x * TILE_METADATA_BYTES, STRIPS * STRIP_METADATA_BYTES);
   }
+
+  const int row = first_row + member / 8, x_offset = team * TILE_DEPTH_BYTES + member % 8 * 16;
+  const int tiles = int(depth) - team;
+  Loader loader{values + team * TILE_VALUE_BYTES,
+                metadata + team * TILE_METADATA_BYTES,
+                x + row * x_stride + x_offset,
+                x_stride,
+                (long long)columns * (TILE_DEPTH_BYTES / TILE_COLUMNS) - x_offset,
+                rows - row,
+                tiles};
+  Stage* const ring = shared.rings[team];
   await_earlier_kernels();
-  for (int round = 0; round < STAGES - 1; ++round) load_round(round);
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES - 1; ++stage) loader.load_next(ring[stage], warp_strip);
 
   Fragment fragments[STRIPS][OCTETS] = {};
-  for (int round = 0; round < rounds; ++round) {
-    if (round == max(0, rounds - trigger)) let_next_kernel_start();
+  int current = 0, vacant = STAGES - 1;
+#pragma unroll 1
+  for (int tiles_left = tiles; tiles_left > 0; tiles_left -= TEAMS) {
+    if (tiles_left <= ROUNDS_OF_NOTICE * TEAMS) let_next_kernel_start();
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-    __syncthreads();
-    load_round(round + STAGES - 1);  // into the stage that every warp has just left
-    if (round * DEPTH_WARPS + depth_warp < depth) {
-      const Stage& stage = stages[round % STAGES];
-      Metadata positions[STRIPS];
-#pragma unroll
-      for (int strip = 0; strip < STRIPS; ++strip)
-        positions[strip] = stage.metadata[depth_warp][warp_strip + strip][lane];
-      multiply_step<0>(fragments, stage.values[depth_warp] + warp_strip, positions, stage.x[depth_warp] + warp_row);
-      multiply_step<1>(fragments, stage.values[depth_warp] + warp_strip, positions, stage.x[depth_warp] + warp_row);
-    }
+    TEAM_THREADS == 32 ? __syncwarp() : __syncthreads();
+    loader.load_next(ring[vacant], warp_strip);
+    multiply_tile(fragments, ring[current], warp_strip, warp_row);
+    vacant = current, current = current + 1 == STAGES ? 0 : current + 1;
   }
 
   const Output output{y, bias, bias_stride, rows, features, alpha, activation};
-  if constexpr (DEPTH_WARPS == 1) {
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip)
-      output.store(fragments[strip], 16 * (first_strip + warp_strip + strip), first_row + warp_row);
+  if constexpr (TEAMS > 1) {
+    add_teams_and_store(fragments, shared, output, 16 * strip, first_row);
   } else {
-    Partials& partials = *reinterpret_cast<Partials*>(shared);
-    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < STRIPS * OCTETS; ++i) partials[warp][i][lane] = fragments[i / OCTETS][i % OCTETS];
-    __syncthreads();
-    for (int i = warp; i < STRIPS * OCTETS; i += WARPS) {
-      Fragment total[1] = {};
-#pragma unroll
-      for (int part = 0; part < DEPTH_WARPS; ++part) total[0] += partials[part][i][lane];
-      output.store(total, 16 * (first_strip + i / OCTETS), first_row + i % OCTETS * 8);
-    }
+    for (int i = 0; i < STRIPS; ++i) output.store(fragments[i], 16 * (strip + i), first_row + warp_row);
   }
 }

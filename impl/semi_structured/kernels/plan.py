@@ -1,19 +1,74 @@
-"""Chooses a kernel variant and its grid from the shape of a product."""
+"""Chooses a kernel variant, and how its blocks share the work, from the shape of a product."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from impl.cuda import DeviceInfo
-from impl.semi_structured.kernels.variants import Mma, Wgmma
+from impl.semi_structured.kernels.variants import MMA_VARIANTS, WGMMA_VARIANTS, Mma, Wgmma, tile_bytes
+from impl.semi_structured.tiles import tile_counts
+
+FEW_ROWS = 16
+_SPLITS = (2, 3, 4, 8)
+_WAVES_FOR_PAIRS = 4
 
 
 class Plan(NamedTuple):
     variant: Mma | Wgmma
-    pair: int = 1
-    split: int = 1
-    tuning: tuple = ()
+    split: int = 1  # blocks that share out the depth of one patch
+    paired: bool = False  # two blocks load x for each other; needs a full patch of rows, and no split
 
 
 def choose(rows: int, features: int, columns: int, dtype: torch.dtype, device: DeviceInfo) -> Plan:
-    return Plan(Mma(2, 16, 1, 1, 4, 4), tuning=(0, 0))
+    if rows <= FEW_ROWS or device.capability != (9, 0):
+        return Plan(_choose_mma(rows, features, dtype, device))
+    _, depth = tile_counts(features, columns, dtype)
+    plans = _wgmma_plans(rows, features, depth, device)
+    return min(plans, key=lambda plan: _estimated_cycles(plan, rows, features, depth, dtype, device))
+
+
+def _choose_mma(rows: int, features: int, dtype: torch.dtype, device: DeviceInfo) -> Mma:
+    narrow, *by_rows = MMA_VARIANTS
+    leaves_multiprocessors_idle = features <= narrow.block_features * device.multiprocessors
+    for variant in (narrow, *by_rows) if leaves_multiprocessors_idle else by_rows:
+        # Twice a block's rows still pays where the next variant has far fewer blocks.
+        most_rows = variant.block_rows if variant.block_rows <= FEW_ROWS else 2 * variant.block_rows
+        if rows <= most_rows and variant.shared_bytes(dtype) <= device.shared_bytes:
+            return variant
+    return by_rows[-1]
+
+
+def patch_count(variant: Mma | Wgmma, rows: int, features: int) -> int:
+    return -(-rows // variant.block_rows) * -(-features // variant.block_features)
+
+
+def _wgmma_plans(rows: int, features: int, depth: int, device: DeviceInfo) -> Iterator[Plan]:
+    for variant in WGMMA_VARIANTS:
+        patches = patch_count(variant, rows, features)
+        # Pairs are slower to start but draw less power, which is what limits a long product.
+        is_long = patches >= _WAVES_FOR_PAIRS * device.multiprocessors
+        yield Plan(variant, paired=is_long and rows >= variant.rows and features >= 16 * variant.block_features)
+        for split in _SPLITS:
+            # A cluster lies within one group of multiprocessors, so large clusters leave some of each unused.
+            usable = device.multiprocessors if split == 2 else device.multiprocessors * 6 // 7
+            if patches * split <= usable and depth >= 2 * split and variant.can_split(split):
+                yield Plan(variant, split)
+
+
+def _estimated_cycles(plan: Plan, rows: int, features: int, depth: int, dtype: torch.dtype, gpu: DeviceInfo) -> float:
+    """Only the order of the estimates matters. The constants are fitted to timings on an H100."""
+    variant, split = plan.variant, plan.split
+    blocks = patch_count(variant, rows, features) * split
+    waves = -(-blocks // gpu.multiprocessors)
+    area = variant.block_features * variant.block_rows
+
+    # Shared memory is the bottleneck of `wgmma.sp`: it reads x again for every panel, at 128 bytes a cycle.
+    weight_bytes = tile_bytes(variant, dtype) - 128 * variant.block_rows
+    tile = area / 64 + weight_bytes / 56 + tile_bytes(variant, dtype) / 256 + 50
+    crowding = 1 + 0.5 * blocks / (waves * gpu.multiprocessors)
+    multiplying = waves * -(-depth // split) * tile * crowding
+    streaming = features * depth * weight_bytes / variant.block_features / 1150
+    storing = 0.05 * waves * area
+    adding = 0 if split == 1 else 1200 + 0.5 * area * (split - 1) / split
+    return (multiplying**4 + streaming**4) ** 0.25 + storing + adding

@@ -11,9 +11,8 @@ from impl.semi_structured.hardware import KERNEL_DTYPES
 from impl.semi_structured.tiles import tile_columns
 
 _HERE = Path(__file__).parent
-_SHARED_PARAMETERS = (
-    "PPPPqiiifi"  # values, metadata, y, bias and its stride, rows, features, columns, alpha, activation
-)
+# values, metadata, y, bias and its stride; rows, features, columns; alpha, activation
+_SHARED_PARAMETERS = "PPPPqiiifi"
 
 
 class Mma(NamedTuple):
@@ -23,7 +22,7 @@ class Mma(NamedTuple):
     rows: int
     feature_warps: int
     row_warps: int
-    depth_warps: int
+    teams: int
     stages: int
 
     @property
@@ -36,10 +35,10 @@ class Mma(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * self.feature_warps * self.row_warps * self.depth_warps
+        return 32 * self.feature_warps * self.row_warps * self.teams
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
-        return self.stages * self.depth_warps * tile_bytes(self, dtype)
+        return self.stages * self.teams * tile_bytes(self, dtype)
 
 
 class Wgmma(NamedTuple):
@@ -49,7 +48,6 @@ class Wgmma(NamedTuple):
     rows: int
     consumers: int
     stages: int
-    overlap: int = 1
 
     @property
     def block_features(self) -> int:
@@ -61,11 +59,37 @@ class Wgmma(NamedTuple):
 
     @property
     def threads(self) -> int:
-        borrows_registers = self.panels * self.rows // 2 * self.consumers > 256
-        return 128 * self.consumers + (128 if borrows_registers else 32)
+        return 128 * (self.consumers + 1)
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
         return self.stages * (tile_bytes(self, dtype) + 16)  # and two barriers
+
+    def can_split(self, split: int) -> bool:
+        """Whether the ring has room for every block's sums of one block's share, in runs of 32 rows."""
+        runs = self.panels * self.rows // 32
+        sum_bytes = -(-runs // split) * split * 32 * 64 * self.consumers * 4
+        return sum_bytes <= self.stages * tile_bytes(self, torch.float16)
+
+
+MMA_VARIANTS = (  # one for few features, then by rows
+    Mma(strips=1, rows=16, feature_warps=1, row_warps=1, teams=8, stages=4),
+    Mma(strips=2, rows=8, feature_warps=1, row_warps=1, teams=4, stages=6),
+    Mma(strips=2, rows=16, feature_warps=1, row_warps=1, teams=4, stages=6),
+    Mma(strips=2, rows=32, feature_warps=1, row_warps=1, teams=4, stages=3),
+    Mma(strips=4, rows=64, feature_warps=2, row_warps=2, teams=1, stages=3),
+)
+WGMMA_VARIANTS = (
+    Wgmma(panels=1, rows=32, consumers=1, stages=12),
+    Wgmma(panels=1, rows=64, consumers=1, stages=8),
+    Wgmma(panels=1, rows=128, consumers=1, stages=10),
+    Wgmma(panels=1, rows=32, consumers=2, stages=12),
+    Wgmma(panels=1, rows=64, consumers=2, stages=12),
+    Wgmma(panels=1, rows=96, consumers=2, stages=10),
+    Wgmma(panels=1, rows=128, consumers=2, stages=8),
+    Wgmma(panels=1, rows=192, consumers=2, stages=6),
+    Wgmma(panels=1, rows=256, consumers=2, stages=5),
+    Wgmma(panels=2, rows=160, consumers=2, stages=5),
+)
 
 
 def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
@@ -77,14 +101,10 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype) -> Kernel:
     defines = {"DTYPE": KERNEL_DTYPES.index(dtype)} | {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
-        return Kernel(_HERE / "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}ii", defines, overlapping=True)
-    parameters = f"128s{_SHARED_PARAMETERS}iii"
+        return Kernel(_HERE / "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}", defines, overlapping=True)
+    parameters = f"128s{_SHARED_PARAMETERS}i"
     return Kernel(_HERE / "wgmma.cu", "sparse_wgmma", parameters, defines, architectures=["sm_90a"], overlapping=True)
 
 
 def kernel_variants() -> list[Kernel]:
-    return [
-        kernel_for(variant, dtype)
-        for variant in (Mma(2, 16, 1, 1, 4, 4), Wgmma(2, 128, 2, 6))
-        for dtype in KERNEL_DTYPES
-    ]
+    return [kernel_for(variant, dtype) for variant in (*MMA_VARIANTS, *WGMMA_VARIANTS) for dtype in KERNEL_DTYPES]

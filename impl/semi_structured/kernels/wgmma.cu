@@ -1,9 +1,9 @@
 // y = x W^T on `wgmma.sp` (sm_90a), for many rows.
 //
-// One thread feeds a ring of stages through the copy engine, and CONSUMERS warpgroups multiply from it. Blocks are
-// persistent, so the next patch of the output is loading while the last is stored.
+// A warpgroup of producers feeds a ring of stages through the copy engine, and CONSUMERS warpgroups multiply from it.
+// Blocks are persistent, so the next patch of the output is loading while the last is stored.
 //
-// The launch's cluster shape gives two more options:
+// The launch's cluster shape may choose one of two options:
 //   x = 2   two blocks work on neighbouring features of the same rows, and each fetches half of x for both;
 //   y > 1   that many blocks share out the depth of one patch, and add up through each other's shared memory.
 //           The grid then has a cluster for every patch.
@@ -14,18 +14,20 @@
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS;
 constexpr int BLOCK_PANELS = CONSUMERS * PANELS;
 constexpr int OCTETS = ROWS / 8;
-constexpr int MAX_SPLIT = 8;
 
-// Past 128 accumulators a consumer needs the registers of a whole producer warpgroup.
-constexpr bool BORROWS_REGISTERS = PANELS * ROWS / 2 * CONSUMERS > 256;
-constexpr int THREADS = CONSUMER_THREADS + (BORROWS_REGISTERS ? 128 : 32);
+constexpr int THREADS = CONSUMER_THREADS + 128;
+constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before this one ends
+
+// Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
+// ones a consumer starts each tile before the last is done, at the price of holding one more stage.
+constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= 256;
+static_assert(BLOCK_PANELS <= 4, "each panel has a producer warp");
 
 struct Ring {
   char x[STAGES][ROWS * TILE_DEPTH_BYTES];
   char values[STAGES][BLOCK_PANELS][TILE_VALUE_BYTES];
   Metadata metadata[STAGES][BLOCK_PANELS][128];
 };
-constexpr int STAGE_BYTES = sizeof(Ring) / STAGES;
 
 struct Shared {
   union {
@@ -49,9 +51,9 @@ struct Patch {
 
 // Which patches of the output, and which part of the depth, fall to this block.
 struct Schedule {
-  int pair, split, part, first_tile, end_tile, depth, panels, feature_steps, row_steps, band;
+  int rows, band, pair, split, part, depth, panels, first_tile, end_tile, feature_steps, row_steps;
 
-  __device__ Schedule(int rows, int features, int columns, int band) : band(band) {
+  __device__ Schedule(int rows, int features, int columns, int band) : rows(rows), band(band) {
     pair = __clusterDim().x, split = gridDim.y, part = blockIdx.y;
     depth = ceil_div(columns, TILE_COLUMNS), panels = ceil_div(features, 64);
     first_tile = depth * part / split, end_tile = depth * (part + 1) / split;
@@ -59,45 +61,57 @@ struct Schedule {
   }
 
   __device__ int side() const { return blockIdx.x & (pair - 1); }
-  __device__ int block_at(int side, int part) const { return side + pair * part; }
   __device__ int first() const { return blockIdx.x >> (pair - 1); }
   __device__ int stride() const { return gridDim.x >> (pair - 1); }
   __device__ int count() const { return feature_steps * row_steps; }
 
   // Patches go down the rows within a band of features, so that those in flight share their operands in L2.
   __device__ Patch patch(int index) const {
-    const int band_start = index / (band * row_steps) * band, within = index % (band * row_steps);
-    const int width = min(band, feature_steps - band_start);
-    return {((band_start + within % width) * pair + side()) * BLOCK_PANELS, within / width * ROWS};
+    const unsigned band_patches = band * row_steps;
+    const unsigned band_start = index / band_patches * band, within = index % band_patches;
+    const unsigned width = min(band, feature_steps - band_start);
+    const int feature_step = band_start + within % width, row_step = within / width;
+    // The copy engine is slow on rows past the end, so the last patch moves back and stores some results again.
+    return {(feature_step * pair + side()) * BLOCK_PANELS, max(0, min(row_step * ROWS, rows - ROWS))};
   }
 
   // Panels past the end repeat the last one, so that their metadata is valid. They are never stored.
   __device__ long long tile_index(int panel, int tile) const { return (long long)min(panel, panels - 1) * depth + tile; }
 };
 
+__device__ void prefetch_weight(const Schedule& schedule, const char* values, const char* metadata, int panel) {
+  const Patch patch = schedule.patch(schedule.first());
+  const long long at = schedule.tile_index(patch.first_panel + panel, schedule.first_tile);
+  const int tiles = min(PREFETCHED_TILES, schedule.end_tile - schedule.first_tile);
+  if (patch.first_row > 0 || tiles == 0) return;
+  prefetch(values + at * TILE_VALUE_BYTES, tiles * TILE_VALUE_BYTES);
+  prefetch(metadata + at * TILE_METADATA_BYTES, tiles * TILE_METADATA_BYTES);
+}
+
+// Loads one panel of each patch. The first panel's producer also loads x.
 __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMap& x, const char* values,
-                        const char* metadata, int trigger) {
+                        const char* metadata, int panel) {
   Cursor cursor;
   const int half = schedule.side() * (ROWS / 2);
+  const int x_bytes = panel == 0 ? min(ROWS, schedule.rows) * TILE_DEPTH_BYTES : 0;
+#pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
-    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, cursor.advance()) {
+    long long at = schedule.tile_index(patch.first_panel + panel, schedule.first_tile);
+#pragma unroll 1
+    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, ++at, cursor.advance()) {
       Barrier& filled = shared.filled[cursor.stage];
       shared.emptied[cursor.stage].wait(cursor.parity ^ 1);
-      filled.arrive_expecting(STAGE_BYTES);
-#pragma unroll
-      for (int panel = 0; panel < BLOCK_PANELS; ++panel) {
-        const long long at = schedule.tile_index(patch.first_panel + panel, tile);
-        copy_bytes(shared.ring.values[cursor.stage][panel], values + at * TILE_VALUE_BYTES, TILE_VALUE_BYTES, filled);
-        copy_bytes(shared.ring.metadata[cursor.stage][panel], metadata + at * TILE_METADATA_BYTES, TILE_METADATA_BYTES,
-                   filled);
-      }
+      filled.arrive_expecting(TILE_VALUE_BYTES + TILE_METADATA_BYTES + x_bytes);
+      copy_bytes(shared.ring.values[cursor.stage][panel], values + at * TILE_VALUE_BYTES, TILE_VALUE_BYTES, filled);
+      copy_bytes(shared.ring.metadata[cursor.stage][panel], metadata + at * TILE_METADATA_BYTES, TILE_METADATA_BYTES,
+                 filled);
+      if (panel > 0) continue;
       char* const rows = shared.ring.x[cursor.stage];
       if (schedule.pair == 1) {
         copy_box(rows, x, patch.first_row, tile * TILE_COLUMNS, filled);
       } else {
-        broadcast_box(rows + half * TILE_DEPTH_BYTES, x, patch.first_row + half, tile * TILE_COLUMNS, filled,
-                      0b11 << schedule.block_at(0, schedule.part));
+        broadcast_box(rows + half * TILE_DEPTH_BYTES, x, patch.first_row + half, tile * TILE_COLUMNS, filled, 0b11);
       }
     }
   }
@@ -110,89 +124,87 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
   const int lane = threadIdx.x % 32;
   const auto release = [&](int stage) {
     __syncwarp();
-    if (lane < schedule.pair) shared.emptied[stage].arrive_in(schedule.block_at(lane, schedule.part));
+    if (lane < schedule.pair) shared.emptied[stage].arrive_in(schedule.part + lane);
   };
-  const auto fetch = [&](Metadata (&positions)[PANELS]) {
-    shared.filled[cursor.stage].wait(cursor.parity);
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      positions[panel] = shared.ring.metadata[cursor.stage][warp_panel + panel][threadIdx.x % 128];
-  };
-  const auto start = [&](Metadata (&positions)[PANELS]) {
+  int running = -1;  // the stage that the tensor cores may still be reading
+  const auto multiply_tile = [&] {
     const auto& values = shared.ring.values[cursor.stage];
+    const char* const x = shared.ring.x[cursor.stage];
+    shared.filled[cursor.stage].wait(cursor.parity);
+    Metadata positions[PANELS];
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) positions[i] = shared.ring.metadata[cursor.stage][warp_panel + i][threadIdx.x % 128];
     begin_steps();
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      start_step<0>(fragments[panel], values[warp_panel + panel], positions[panel], shared.ring.x[cursor.stage]);
+    for (int i = 0; i < PANELS; ++i) start_step<0>(fragments[i], values[warp_panel + i], positions[i], x);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      start_step<1>(fragments[panel], values[warp_panel + panel], positions[panel], shared.ring.x[cursor.stage]);
+    for (int i = 0; i < PANELS; ++i) start_step<1>(fragments[i], values[warp_panel + i], positions[i], x);
     commit_steps();
-  };
-#pragma unroll
-  for (int panel = 0; panel < PANELS; ++panel) pin(fragments[panel]);
-#if OVERLAP == 0
-  for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, cursor.advance()) {
-    Metadata positions[PANELS];
-    fetch(positions);
-    start(positions);
-    await_steps<0>();
-    release(cursor.stage);
-  }
-#else
-  Metadata even[PANELS], odd[PANELS];
-  int previous = -1;
-  const auto run = [&](Metadata (&positions)[PANELS]) {
-    fetch(positions);
-    start(positions);
-    await_steps<1>();
-    if (previous >= 0) release(previous);
-    previous = cursor.stage;
+    if constexpr (IS_LARGE) {
+      await_steps<0>();
+      release(cursor.stage);
+    } else {
+      await_steps<1>();
+      if (running >= 0) release(running);
+      running = cursor.stage;
+    }
     cursor.advance();
   };
+
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
+  // Two tiles a turn, so that one still running keeps its metadata in a register of its own.
 #pragma unroll 1
   for (int tile = schedule.first_tile; tile < schedule.end_tile; tile += 2) {
-    run(even);
+    multiply_tile();
     if (tile + 1 == schedule.end_tile) break;
-    run(odd);
+    multiply_tile();
   }
   await_steps<0>();
-  if (previous >= 0) release(previous);
-#endif
+  if (running >= 0) release(running);
 #pragma unroll
-  for (int panel = 0; panel < PANELS; ++panel) pin(fragments[panel]);
+  for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
 }
 
 // Each block of a split owns a run of the fragments: it receives everyone's sums of those, and stores their totals.
 __device__ void add_parts_and_store(Accumulators& fragments, Shared& shared, const Schedule& schedule,
                                     const Output& output, int first_feature, int first_row) {
   const int split = schedule.split;
-  sync_cluster();  // every ring is now free
+  meet_cluster();  // every ring is now free
+  constexpr int RUN = 4, RUNS = PANELS * OCTETS / RUN;
   int owner = 0, slot = schedule.part;
 #pragma unroll
-  for (int i = 0; i < PANELS * OCTETS; ++i) {
-    send(schedule.block_at(schedule.side(), owner), &shared.partials[slot][threadIdx.x], fragments[i / OCTETS][i % OCTETS]);
+  for (int run = 0; run < RUNS; ++run) {
+#pragma unroll
+    for (int i = run * RUN; i < (run + 1) * RUN; ++i) {
+      Fragment& place = shared.partials[slot * RUN + i % RUN][threadIdx.x];
+      if (owner == schedule.part) place = fragments[i / OCTETS][i % OCTETS];
+      else send(owner, &place, fragments[i / OCTETS][i % OCTETS]);
+    }
     if (++owner == split) owner = 0, slot += split;
   }
   sync_cluster();
 #pragma unroll 1
-  for (int i = schedule.part; i < PANELS * OCTETS; i += split) {
-    Fragment total[1] = {};
-    for (int part = 0; part < split; ++part) total[0] += shared.partials[i - schedule.part + part][threadIdx.x];
-    output.store(total, first_feature + i / OCTETS * 64, first_row + i % OCTETS * 8);
+  for (int run = schedule.part; run < RUNS; run += split) {
+    Fragment totals[RUN] = {};
+#pragma unroll 2
+    for (int part = 0; part < split; ++part) {
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) totals[i] += shared.partials[(run - schedule.part + part) * RUN + i][threadIdx.x];
+    }
+    output.store(totals, first_feature + run * RUN / OCTETS * 64, first_row + run * RUN % OCTETS * 8);
   }
 }
 
-__device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, int trigger) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // shows the compiler that it is uniform
+__device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, int warp) {
   const int warp_panel = warp / 4 * PANELS;
   Cursor cursor;
+#pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
     const int first_feature = (patch.first_panel + warp_panel) * 64 + warp % 4 * 16;
     Accumulators fragments = {};
     multiply(fragments, shared, schedule, cursor, warp_panel);
-    if (trigger == 1 && index + schedule.stride() >= schedule.count()) let_next_kernel_start();
     if (schedule.split > 1) {
       add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
     } else {
@@ -203,44 +215,39 @@ __device__ void consume(Shared& shared, const Schedule& schedule, const Output& 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+// `x` describes boxes of ROWS rows: half of that for a pair, and all the rows if there are fewer.
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 1024 ? 2 : 1)
     sparse_wgmma(const __grid_constant__ TensorMap x, const char* values, const char* metadata, Result* y,
                  const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
-                 int activation, int band, int prefetch_tiles, int trigger) {
+                 int activation, int band) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Schedule schedule(rows, features, columns, band);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // shows the compiler that it is uniform
+  const int producer = warp - 4 * CONSUMERS;
 
   if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(1);
+    shared.filled[threadIdx.x].init(BLOCK_PANELS);
     shared.emptied[threadIdx.x].init(4 * CONSUMERS * schedule.pair);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  if (threadIdx.x == CONSUMER_THREADS) asm volatile("prefetch.tensormap [%0];" ::"l"(&x) : "memory");
-  if (threadIdx.x >= 32 && threadIdx.x < 32 + BLOCK_PANELS && prefetch_tiles) {
-    const Patch patch = schedule.patch(schedule.first());
-    const long long at = schedule.tile_index(patch.first_panel + threadIdx.x - 32, schedule.first_tile);
-    const int tiles = min(prefetch_tiles, schedule.end_tile - schedule.first_tile);
-    if (patch.first_row == 0) {
-      prefetch(values + at * TILE_VALUE_BYTES, tiles * TILE_VALUE_BYTES);
-      prefetch(metadata + at * TILE_METADATA_BYTES, tiles * TILE_METADATA_BYTES);
-    }
+  if (producer >= 0 && producer < BLOCK_PANELS && is_elected()) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&x) : "memory");
+    prefetch_weight(schedule, values, metadata, producer);
   }
-  if (schedule.pair > 1) sync_cluster(); else __syncthreads();
+  __syncthreads();
+  if (schedule.pair > 1) meet_cluster();
   await_earlier_kernels();
-  if (trigger == 0) let_next_kernel_start();
 
-  if (threadIdx.x >= CONSUMER_THREADS) {
-    if constexpr (BORROWS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
-    if (threadIdx.x == CONSUMER_THREADS) produce(shared, schedule, x, values, metadata, trigger);
+  if (producer >= 0) {
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (producer < BLOCK_PANELS && is_elected()) produce(shared, schedule, x, values, metadata, producer);
     __syncwarp();
-    if (trigger == 2) let_next_kernel_start();
-    if (schedule.split > 1) sync_cluster(), sync_cluster();
-    else if (schedule.pair > 1) sync_cluster();
+    if (producer == 0) let_next_kernel_start();
+    if (schedule.split > 1) meet_cluster(), meet_cluster();  // as the consumers do while they add up
   } else {
-    if constexpr (BORROWS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
-    if (trigger == 2) let_next_kernel_start();
-    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation}, trigger);
-    if (schedule.split == 1 && schedule.pair > 1) sync_cluster();  // the other block may still signal this one
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation}, warp);
   }
+  if (schedule.pair > 1) meet_cluster();  // the other block may still be signalling this one
 }
