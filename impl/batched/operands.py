@@ -29,14 +29,16 @@ class BatchedCSR(NamedTuple):
 
 
 def traceable(sparse: Tensor) -> BatchedCOO | BatchedCSR:
-    """Wraps the indices and values of a COO or CSR tensor without a copy. Gradients flow back to `sparse`."""
+    """Wraps the buffers of a COO or CSR tensor, copying only CSR values that need a gradient. It flows to `sparse`."""
     layout = getattr(sparse, "layout", type(sparse).__name__)
     if layout is torch.sparse_coo:
         needs_gradient = sparse.requires_grad and torch.is_grad_enabled()
         values = _StoredValues.apply(sparse) if needs_gradient else sparse._values()
         return BatchedCOO(sparse._indices(), values, tuple(sparse.shape), sparse.is_coalesced())
     if layout is torch.sparse_csr:
-        return BatchedCSR(sparse.crow_indices(), sparse.col_indices(), sparse.values(), tuple(sparse.shape))
+        # `values()` is a view of the sparse tensor, and Dynamo would try to trace its base.
+        values = sparse.values().clone() if sparse.requires_grad else sparse.values().detach()
+        return BatchedCSR(sparse.crow_indices(), sparse.col_indices(), values, tuple(sparse.shape))
     raise TypeError(f"the sparse operand must be a COO or CSR tensor, a BatchedCOO or a BatchedCSR, got {layout}")
 
 

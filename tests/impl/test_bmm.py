@@ -245,6 +245,20 @@ def test_native_operand_runs_outside_the_graph(device, layout):
     assert counter.frame_count == 0
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_wrapped_native_operand_enters_the_graph(device, layout, differentiable):
+    sparse = torch.eye(3, device=device).repeat(2, 1, 1).to_sparse(layout=layout).requires_grad_(differentiable)
+    dense = integers(2, 3, 4, device=device)
+    torch.compiler.reset()
+    product = torch.compile(bmm, backend="aot_eager", fullgraph=True)(traceable(sparse), dense)
+    assert torch.equal(product, dense)
+    if differentiable:
+        product.sum().backward()
+        assert torch.equal(sparse.grad.to_dense(), dense.sum(2).diag_embed())
+
+
 def test_dispatch_modes_see_the_operator(device):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args, kwargs=None):
