@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from opcheck.engine import Settings, run_spec
@@ -11,12 +12,15 @@ from opcheck.errors import ConformanceError, UsageError, require_known
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.infer.overrides import Overrides
+from opcheck.project import host, known
+from opcheck.project.config import Config
 from opcheck.report import Report
+from opcheck.reporting.digesting import digest_of
 from opcheck.source.spec_file import domain_lines
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
 QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 5
-_SETTINGS = ("checks", "timeout", "isolation", "folder", "max_graphs")
+_SETTINGS = ("effort", "checks", "timeout", "isolation", "folder", "max_graphs")
 
 
 def check(
@@ -25,7 +29,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     *,
     reference: Callable[..., Any] | None = None,
-    compile: bool = False,
+    compile: bool | None = None,
     seed: int | None = None,
     max_examples: int | None = None,
     raise_exception: bool = True,
@@ -38,27 +42,42 @@ def check(
 
     Options that narrow the inferred domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
     Options that describe the op: `mutated`, `no_grad`, `random`, `tolerance`, `name`.
-    Options for the run: `checks`, `skip`, `timeout`, `isolation`, `folder`, `max_graphs`.
+    Options for the run: `effort`, `checks`, `skip`, `timeout`, `isolation`, `folder`, `max_graphs`.
+    What is not given comes from pytest's options, then from `[tool.opcheck]`, whose known failures do not raise.
     """
     __tracebackhide__ = True
-    require_known("option", options, [*(field.name for field in dataclasses.fields(Overrides)), *_SETTINGS])
-    example = Example.of(op, args, kwargs, reference)
-    settings = Settings(
-        compile=compile,
-        device=example.device,
-        seed=0 if seed is None else seed,
-        max_examples=(COMPILE_EXAMPLES if compile else QUICK_EXAMPLES) if max_examples is None else max_examples,
-        **{"max_graphs": GRAPHS if max_examples is None else None}
-        | {name: options.pop(name) for name in _SETTINGS if name in options},
-    )
-    inference = infer(example, Overrides(**options), settings)
-    run = run_spec(inference.spec, settings)
+    try:
+        require_known("option", options, [*(field.name for field in dataclasses.fields(Overrides)), *_SETTINGS])
+        example = Example.of(op, args, kwargs, reference)
+        for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
+        settings = settings_for(example.device, compile=compile, seed=seed, max_examples=max_examples, **for_run)
+        inference = infer(example, Overrides(**options), settings)
+        run = run_spec(inference.spec, settings)
+    except UsageError as error:
+        raise error.with_traceback(None) from error.__cause__  # the mistake is the caller's, and so is the place
     run.domain, run.notes = domain_lines(inference.spec), inference.notes + run.notes
     return conclude(Report([run]), raise_exception)
 
 
+def settings_for(device: str, **options: Any) -> Settings:
+    """The settings of a call from Python, whose options are laid over pytest's and the project's."""
+    config = _config().but(**options)
+    if config.sets_effort:
+        return config.settings(device=device)
+    examples = COMPILE_EXAMPLES if config.options.get("compile") else QUICK_EXAMPLES
+    return config.settings(device=device, max_examples=examples, max_graphs=GRAPHS)
+
+
 def conclude(report: Report, raise_exception: bool) -> Report:
+    """Set known failures apart, tell pytest, and raise what is due."""
     __tracebackhide__ = True
+    entries = _config().known_failures
+    for run in report.runs:
+        known.set_apart(run, entries)
+    if test := host.current():
+        test.reports.append(report)  # another test may yet meet an entry, so pytest says at its end which are stale
+    elif entries:
+        report.stale = known.stale(entries, [digest_of(run) for run in report.runs])
     if any(run.interrupted for run in report.runs):
         raise KeyboardInterrupt(str(report))
     if raise_exception and report.findings:
@@ -66,3 +85,7 @@ def conclude(report: Report, raise_exception: bool) -> Report:
     if raise_exception and not report.ok:
         raise UsageError(str(report))
     return report
+
+
+def _config() -> Config:
+    return test.config if (test := host.current()) else Config.load(Path.cwd())

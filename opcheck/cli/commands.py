@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -80,4 +81,4 @@ def replay(
 
     settings = settings_from(timeout=timeout, isolation=isolation)
     files = report_files(json=json, junit=junit, html=html)
-    finish(Report([replay(path, settings, device) for path in case_files(file)]), files)
+    finish(Report([replace(replay(path, settings, device), replayed=True) for path in case_files(file)]), files)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -9,36 +10,52 @@ import typer
 from rich.console import Console
 
 from opcheck.errors import UsageError
-from opcheck.files import require_writable, write_atomically
+from opcheck.files import require_writable
+from opcheck.project import known
+from opcheck.project.config import Config
+from opcheck.reporting.digest import Digest
+from opcheck.reporting.formats import checked_paths, write_reports
 
 if TYPE_CHECKING:
     from opcheck.engine import Settings
     from opcheck.report import Report
 
 
-def settings_from(**options: Any) -> Settings:
-    """The engine's settings. Options are the fields of `Settings`, and `effort`; None means not given."""
-    from opcheck.engine import Settings
+@dataclass(frozen=True)
+class Files:
+    """What a command is to write when it ends."""
 
+    reports: dict[str, Path]
+    config: Config
+    write_known: bool
+
+
+def settings_from(**options: Any) -> Settings:
+    """`[tool.opcheck]` with options on top. They are the fields of `Settings`, and `effort`; None means not given."""
     if (count := options.get("max_examples")) is not None and count < 1:
         raise UsageError(f"--max-examples must be at least 1, not {count}")
-    return Settings(**{name: value for name, value in options.items() if value is not None and name != "effort"})
+    return Config.load(Path.cwd()).but(**options).settings()
 
 
-def report_files(*, write_known: bool = False, **paths: Path | None) -> dict[str, Path]:
-    """The files to write afterwards, by kind: json, junit or html. One that cannot be written is refused now."""
-    files = {kind: path for kind, path in paths.items() if path}
-    for path in files.values():
-        require_writable(path)
-    return files
+def report_files(*, write_known: bool = False, **paths: Path | None) -> Files:
+    """Paths are by format: json, junit or html. A file that could not be written after the run is refused now."""
+    config = Config.load(Path.cwd())
+    if write_known:
+        require_writable(config.path)
+    return Files(checked_paths(paths), config, write_known)
 
 
-def finish(report: Report, files: dict[str, Path]) -> NoReturn:
+def finish(report: Report, files: Files) -> NoReturn:
     """Set known failures apart, show the report, write the files, and exit."""
-    from opcheck.reporting.json import json_text
+    from opcheck.reporting.digesting import digest_of
     from opcheck.reporting.terminal import show
 
+    entries = files.config.known_failures
+    runs = [digest_of(known.set_apart(run, entries)) for run in report.runs]
+    report.stale = known.stale(entries, runs)
+    digest = Digest(runs, report.stale)
     show(report, Console())
-    for kind, path in files.items():
-        write_atomically(path, {"json": json_text}[kind](report))
+    write_reports(digest, files.reports)
+    if files.write_known:
+        typer.echo(known.write(files.config.path, digest.findings))
     raise typer.Exit(report.exit_status)

@@ -5,48 +5,32 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from opcheck.report import Finding, Report
+from opcheck.reporting.digest import Digest, TallyDigest
 
 VERSION = 1
+_RUN = ("op", "device", "seed", "torch", "layouts", "dtypes", "sizes", "notes", "unchecked", "interrupted")
+_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script")
 
 
-def json_text(report: Report) -> str:
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for run in report.runs:
+def json_text(digest: Digest) -> str:
+    tallies: dict[tuple[str, str], TallyDigest] = {}
+    for run in digest.runs:
         for check, tally in run.tallies.items():
-            blank = {"op": run.op, "check": check, "passed": 0, "failed": 0, "skipped": 0, "skips": {}}
-            row = rows.setdefault((run.op, check), blank)
-            for count in ("passed", "failed", "skipped"):
-                row[count] += getattr(tally, count)
-            row["skips"] = dict(tally.skips + type(tally.skips)(row["skips"]))
-    runs = [
-        {
-            "op": run.op,
-            "device": run.device,
-            "seed": run.seed,
-            "layouts": run.coverage.layouts,
-            "dtypes": run.coverage.dtypes,
-            "sizes": {name: sorted(seen) for name, seen in run.coverage.sizes.items()},
-            "notes": run.notes,
-            "unchecked": run.unchecked,
-            "interrupted": run.interrupted,
-        }
-        for run in report.runs
-    ]
-    findings = [_finding(finding) for finding in report.findings]
-    document = {"version": VERSION, "ok": report.ok, "checks": list(rows.values()), "findings": findings, "runs": runs}
+            tallies[run.op, check] = tallies.get((run.op, check), TallyDigest()) + tally
+    document = {
+        "version": VERSION,
+        "ok": digest.ok,
+        "checks": [
+            {"op": op, "check": check} | _fields(tally, ("passed", "failed", "skipped", "skips"))
+            for (op, check), tally in tallies.items()
+        ],
+        "findings": [_fields(finding, _FINDING) for finding in digest.findings],
+        "known": [_fields(finding, _FINDING) | {"reason": finding.known} for finding in digest.known],
+        "stale": digest.stale,
+        "runs": [_fields(run, _RUN) for run in digest.runs],
+    }
     return json.dumps(document, indent=2) + "\n"
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    return {
-        "op": finding.op,
-        "check": finding.check,
-        "kind": finding.kind,
-        "device": finding.device,
-        "message": finding.message,
-        "conditions": finding.conditions,
-        "call": finding.minimal.call.describe(),
-        "case": finding.case and str(finding.case),
-        "script": finding.script and str(finding.script),
-    }
+def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}

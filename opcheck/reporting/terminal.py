@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from rich.console import Console
 from rich.text import Text
 
+from opcheck.case import Call, Dense, Sparse
 from opcheck.outcome import Mismatch
 from opcheck.report import Finding, Report, Run
-from opcheck.reporting.text import call_lines, commands, printable, reached, shown_values, verdict
+from opcheck.reporting.text import STALE, commands, headline, printable, verdict
+from opcheck.tensors import widen
 
 Line = tuple[str, str]  # text and style
+SHOWN_VALUES = 16
 
 
 def show(report: Report, console: Console) -> None:
@@ -34,6 +38,12 @@ def _lines(report: Report) -> Iterator[Line]:
     for finding in report.findings:
         yield from _finding(finding)
         yield "", ""
+    for finding in report.known:
+        yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
+        yield from _labelled("now", [headline(finding)] * (headline(finding) != finding.known))
+    for entry in report.stale:
+        yield f"Stale: {entry}", "yellow"
+        yield f"  {STALE}.", ""
     yield verdict(report), "bold green" if report.ok else "bold red"
 
 
@@ -51,7 +61,7 @@ def _summary(run: Run) -> Iterator[Line]:
         )
         row = f"  {check:<9} {tally.passed:>6} {tally.failed:>7} {tally.skipped:>8}  {reasons}".rstrip()
         yield row, "red" if tally.failed else "" if tally.passed else "dim"
-    for label, text in reached(run).items():
+    for label, text in _reached(run).items():
         yield from _labelled(label, [text])
     yield from _labelled("domain", run.domain)
     yield from _labelled("notes", run.notes)
@@ -63,10 +73,44 @@ def _finding(finding: Finding) -> Iterator[Line]:
     yield from ((f"  {line}", "") for line in rest)
     *earlier, last = finding.minimal.calls
     for call in earlier[-4:]:
-        yield from _labelled("earlier", call_lines(call))
-    yield from _labelled("call", call_lines(last))
+        yield from _labelled("earlier", _call_lines(call))
+    yield from _labelled("call", _call_lines(last))
     if isinstance(evidence := finding.failure.evidence, Mismatch):
         for label, values in (("got", evidence.got), ("expected", evidence.expected)):
-            yield from _labelled(label, list(filter(None, [shown_values(values.tensor())])))
+            yield from _labelled(label, list(filter(None, [_shown_values(values.tensor())])))
     for label, command in commands(finding).items():
         yield from _labelled(label, [command])
+
+
+def _shown_values(values: torch.Tensor) -> str:
+    def shown(item: object) -> str:
+        if isinstance(item, list):
+            return f"[{', '.join(map(shown, item))}]"
+        return f"{item:.6g}" if isinstance(item, float | complex) else str(item)
+
+    return shown(widen(values).tolist()) if 0 < values.numel() <= SHOWN_VALUES else ""
+
+
+def _call_lines(call: Call) -> list[str]:
+    lines = []
+    for name, description in call.describe().items():
+        value = call.inputs[name]
+        shown = _shown_values(value.tensor()) if isinstance(value, Dense | Sparse) else ""
+        if shown and isinstance(value, Sparse):
+            shown += f" at {list(value.entries)}"
+        lines.append(f"{name}: {description} = {shown}" if shown else f"{name}: {description}")
+    return lines
+
+
+def _reached(run: Run) -> dict[str, str]:
+    coverage = run.coverage
+    sizes = (
+        f"{name} {min(seen)}..{max(seen)}" if len(seen) > 1 else f"{name} {min(seen)}"
+        for name, seen in coverage.sizes.items()
+    )
+    found = {
+        "layouts": ", ".join(f"{name} {count}" for name, count in coverage.layouts.most_common()),
+        "dtypes": ", ".join(f"{name} {count}" for name, count in coverage.dtypes.most_common()),
+        "sizes": ", ".join(sizes),
+    }
+    return {label: text for label, text in found.items() if text}

@@ -1,17 +1,16 @@
-"""Wording that every kind of report shares."""
+"""Wording that every kind of report shares. Importing this does not import torch."""
 
 from __future__ import annotations
 
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    from opcheck.report import Finding, Report
+    from opcheck.reporting.digest import Digest, FindingDigest
 
-from opcheck.case import Call, Dense, Sparse
-from opcheck.report import Finding, Report, Run
-from opcheck.tensors import widen
-
-SHOWN_VALUES = 16
+STALE = "No finding matches this known failure; remove it if the fault is mended"
 
 
 def printable(text: str) -> str:
@@ -28,53 +27,25 @@ def shown_path(path: Path) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
-def shown_values(values: torch.Tensor) -> str:
-    def shown(item: object) -> str:
-        if isinstance(item, list):
-            return f"[{', '.join(map(shown, item))}]"
-        return f"{item:.6g}" if isinstance(item, float | complex) else str(item)
-
-    return shown(widen(values).tolist()) if 0 < values.numel() <= SHOWN_VALUES else ""
+def headline(finding: Finding | FindingDigest) -> str:
+    """A finding in one line, without its op and its check."""
+    first = finding.message.removeprefix(f"{finding.op}: ").partition("\n")[0]
+    return f"{first}, when {' and '.join(finding.conditions)}" if finding.conditions else first
 
 
-def call_lines(call: Call) -> list[str]:
-    lines = []
-    for name, description in call.describe().items():
-        value = call.inputs[name]
-        shown = shown_values(value.tensor()) if isinstance(value, Dense | Sparse) else ""
-        if shown and isinstance(value, Sparse):
-            shown += f" at {list(value.entries)}"
-        lines.append(f"{name}: {description} = {shown}" if shown else f"{name}: {description}")
-    return lines
-
-
-def commands(finding: Finding) -> dict[str, str]:
+def commands(finding: Finding | FindingDigest) -> dict[str, str]:
     """How to see the failure again."""
     found = {"replay": ("python -m opcheck replay", finding.case), "script": ("python", finding.script)}
-    return {label: f"{command} {shown_path(path)}" for label, (command, path) in found.items() if path}
+    return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
 
 
-def reached(run: Run) -> dict[str, str]:
-    coverage = run.coverage
-    sizes = (
-        f"{name} {min(seen)}..{max(seen)}" if len(seen) > 1 else f"{name} {min(seen)}"
-        for name, seen in coverage.sizes.items()
-    )
-    found = {
-        "layouts": ", ".join(f"{name} {count}" for name, count in coverage.layouts.most_common()),
-        "dtypes": ", ".join(f"{name} {count}" for name, count in coverage.dtypes.most_common()),
-        "sizes": ", ".join(sizes),
-    }
-    return {label: text for label, text in found.items() if text}
-
-
-def verdict(report: Report) -> str:
+def verdict(report: Report | Digest) -> str:
     interrupted = "Interrupted: " if any(run.interrupted for run in report.runs) else ""
     passed = counted(sum(tally.passed for run in report.runs for tally in run.tallies.values()), "case")
+    known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""
     if report.findings:
-        return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed"
+        return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}"
     if report.ok or interrupted:
-        return f"{interrupted or 'PASSED: '}no findings in {passed}"
-    return "NOT CHECKED: " + "; ".join(
-        f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok
-    )
+        return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}"
+    reasons = dict.fromkeys(f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok)
+    return f"NOT CHECKED: {'; '.join(reasons) or 'nothing ran'}"

@@ -1,0 +1,131 @@
+"""Known failures: findings that a project has accepted, named by what stays the same from seed to seed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcheck.errors import UsageError
+from opcheck.project import fields, pyproject
+from opcheck.reporting.text import counted, headline, printable, shown_path
+
+if TYPE_CHECKING:
+    from opcheck.report import Finding, Run
+    from opcheck.reporting.digest import FindingDigest, RunDigest
+
+KEY = "known-failures"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFailure:
+    """An optional field that is empty matches anything."""
+
+    op: str
+    check: str
+    reason: str
+    device: str = ""
+    torch: str = ""  # a version specifier
+    kind: str = ""
+    depends_on: tuple[str, ...] = ()  # families of conditions, of which the finding must have one
+
+    @classmethod
+    def of(cls, table: Any) -> KnownFailure:
+        given = fields.read(table, _READERS)
+        if missing := [key for key in ("op", "check", "reason") if key not in given]:
+            raise UsageError(f"it has no {' and no '.join(missing)}")
+        return cls(**given)
+
+    def applies(self, op: str, device: str, torch: str) -> bool:
+        from packaging.specifiers import SpecifierSet
+        from packaging.version import Version
+
+        # A nightly or a vendor's build counts as the release that it leads to.
+        in_version = not self.torch or Version(torch).base_version in SpecifierSet(self.torch)
+        return op == self.op and self.device in ("", device, device.partition(":")[0]) and in_version
+
+    def matches(self, finding: Finding | FindingDigest, torch: str) -> bool:
+        families = finding.families
+        return (
+            self.applies(finding.op, finding.device, torch)
+            and self.check == finding.check
+            and self.kind in ("", finding.kind)
+            and (not self.depends_on or families is None or not set(families).isdisjoint(self.depends_on))
+        )
+
+    def __str__(self) -> str:
+        return f"[{self.check}] {self.op}{f' on {self.device}' if self.device else ''}: {self.reason}"
+
+
+def _versions(key: str, value: Any) -> str:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    wanted = fields.text(key, value).strip()
+    try:
+        return str(SpecifierSet(f"=={wanted.removesuffix('.*')}.*" if wanted[0].isdigit() else wanted))
+    except InvalidSpecifier:
+        raise UsageError(f'{key} must be versions such as "2.11" or ">=2.11,<2.13", not {value!r}') from None
+
+
+_READERS: dict[str, fields.Reader] = {
+    "op": fields.text,
+    "check": fields.check,
+    "reason": fields.text,
+    "device": fields.device,
+    "torch": _versions,
+    "kind": fields.text,
+    "depends-on": fields.several(fields.text),
+}
+
+
+def read(key: str, tables: Any) -> tuple[KnownFailure, ...]:
+    if not isinstance(tables, list):
+        raise UsageError(f"{key} must be a list of tables; head each entry with [[tool.opcheck.{KEY}]]")
+    entries = []
+    for number, table in enumerate(tables, 1):
+        try:
+            entries.append(KnownFailure.of(table))
+        except UsageError as error:
+            raise UsageError(f"known failure {number}: {error}") from None
+    return tuple(entries)
+
+
+def set_apart(run: Run, entries: Sequence[KnownFailure]) -> Run:
+    """Move the findings that entries match from `run.findings` to `run.known`."""
+    import torch
+
+    for finding in run.findings:
+        finding.known = next((entry.reason for entry in entries if entry.matches(finding, torch.__version__)), "")
+    run.known += [finding for finding in run.findings if finding.known]
+    run.findings = [finding for finding in run.findings if not finding.known]
+    return run
+
+
+def stale(entries: Iterable[KnownFailure], runs: Sequence[RunDigest]) -> list[str]:
+    """The entries whose op and check were searched, and that no finding of any run matches."""
+
+    def searched(entry: KnownFailure, run: RunDigest) -> bool:
+        complete = not (run.replayed or run.interrupted or run.unchecked)
+        passed = entry.check in run.tallies and run.tallies[entry.check].passed > 0
+        return complete and passed and entry.applies(run.op, run.device, run.torch)
+
+    return [
+        str(entry)
+        for entry in entries
+        if any(searched(entry, run) for run in runs)
+        if not any(entry.matches(finding, run.torch) for run in runs for finding in run.findings)
+    ]
+
+
+def write(path: Path, findings: Iterable[FindingDigest]) -> str:
+    """Add an entry for each finding that has none, and say what was done."""
+    entries: dict[str, pyproject.Entry] = {}
+    for finding in findings:
+        entry: dict[str, str | list[str]] = {"op": finding.op, "check": finding.check}
+        entry |= {"device": finding.device.partition(":")[0], "kind": finding.kind}
+        entry |= {"depends-on": finding.families} if finding.families else {}
+        entries.setdefault(str(entry), entry | {"reason": printable(headline(finding))})
+    if entries:
+        pyproject.append(path, KEY, list(entries.values()))
+    return f"Added {counted(len(entries), 'known failure')} to {shown_path(path)}."

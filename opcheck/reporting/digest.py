@@ -1,0 +1,147 @@
+"""A report as plain data. It crosses from an xdist worker to a controller that has neither the op nor torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+Status = Literal["failed", "unchecked", "known", "passed", "skipped"]  # the gravest first
+Picture = dict[str, Any]  # as pictures.py draws it
+
+
+@dataclass
+class FindingDigest:
+    op: str
+    check: str
+    kind: str
+    device: str
+    message: str
+    conditions: list[str]
+    families: list[str] | None
+    known: str
+    seen_by: list[str]  # its own check, and those that fail only because of it
+    call: dict[str, str]
+    text: str  # as the terminal shows it
+    case: str | None
+    script: str | None
+    files: dict[str, str]  # the text of the saved files, by path
+    memory: list[Picture]
+    difference: Picture | None
+
+    @property
+    def cause(self) -> tuple[str, str, str]:
+        return self.check, self.kind, str(self.families)
+
+
+@dataclass
+class TallyDigest:
+    passed: int = 0
+    failed: int = 0
+    skips: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def skipped(self) -> int:
+        return sum(self.skips.values())
+
+    def __add__(self, other: TallyDigest) -> TallyDigest:
+        skips = {why: self.skips.get(why, 0) + other.skips.get(why, 0) for why in self.skips | other.skips}
+        return TallyDigest(self.passed + other.passed, self.failed + other.failed, skips)
+
+    def __str__(self) -> str:
+        return f"{self.passed} passed, {self.failed} failed, {self.skipped} skipped"
+
+
+@dataclass
+class RunDigest:
+    op: str
+    device: str
+    seed: int
+    torch: str
+    origin: str = ""  # the test or the spec that it came from, under pytest
+    tallies: dict[str, TallyDigest] = field(default_factory=dict)
+    findings: list[FindingDigest] = field(default_factory=list)  # known ones too
+    layouts: dict[str, int] = field(default_factory=dict)
+    dtypes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    domain: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unchecked: str = ""
+    interrupted: bool = False
+    replayed: bool = False
+
+    @property
+    def ok(self) -> bool:
+        ran = bool(self.findings) or any(tally.passed for tally in self.tallies.values())
+        return ran and all(finding.known for finding in self.findings) and not (self.unchecked or self.interrupted)
+
+    def outcome(self, check: str) -> tuple[Status, str]:
+        """How one check went, and why. pytest's items, JUnit's test cases and the page's cells all say this."""
+        tally, seen = self.tallies[check], [finding for finding in self.findings if check in finding.seen_by]
+        if new := [finding.text for finding in seen if not finding.known]:
+            return "failed", "\n\n".join(new)
+        if seen:
+            return "known", "; ".join(dict.fromkeys(finding.known for finding in seen))
+        if self.interrupted:
+            return "unchecked", "the run was interrupted"
+        if self.unchecked and (tally.failed or not tally.passed):
+            return "unchecked", self.unchecked
+        return ("passed", "") if tally.passed else ("skipped", "; ".join(tally.skips) or "no case ran")
+
+    def only(self, check: str) -> RunDigest:
+        return replace(
+            self,
+            tallies={check: self.tallies[check]},
+            findings=[finding for finding in self.findings if check in finding.seen_by],
+            unchecked=self.unchecked if self.outcome(check)[0] == "unchecked" else "",
+        )
+
+    def joined(self, other: RunDigest) -> RunDigest:
+        """Two parts that `only` made of one search."""
+        causes = {finding.cause for finding in self.findings}
+        return replace(
+            self,
+            tallies=self.tallies | other.tallies,
+            findings=self.findings + [finding for finding in other.findings if finding.cause not in causes],
+            notes=list(dict.fromkeys(self.notes + other.notes)),
+            unchecked=self.unchecked or other.unchecked,
+        )
+
+
+@dataclass
+class Digest:
+    runs: list[RunDigest]
+    stale: list[str] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[FindingDigest]:
+        return [finding for run in self.runs for finding in run.findings if not finding.known]
+
+    @property
+    def known(self) -> list[FindingDigest]:
+        return [finding for run in self.runs for finding in run.findings if finding.known]
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.runs) and all(run.ok for run in self.runs)
+
+    def by_op(self) -> dict[tuple[str, str], list[RunDigest]]:
+        """The runs of each op on each device."""
+        groups: dict[tuple[str, str], list[RunDigest]] = {}
+        for run in self.runs:
+            groups.setdefault((run.op, run.device), []).append(run)
+        return groups
+
+
+def dumps(runs: Sequence[RunDigest]) -> str:
+    """ASCII, because xdist cannot send every string."""
+    return json.dumps([asdict(run) for run in runs])
+
+
+def loads(text: str) -> list[RunDigest]:
+    runs = [RunDigest(**fields) for fields in json.loads(text)]
+    for run in runs:
+        run.tallies = {check: TallyDigest(**tally) for check, tally in run.tallies.items()}  # type: ignore[arg-type]
+        run.findings = [FindingDigest(**finding) for finding in run.findings]  # type: ignore[arg-type]
+    return runs

@@ -1,0 +1,76 @@
+"""From a run, which holds its op and its tensors, to its digest."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import torch
+
+from opcheck.checks import CHECKS
+from opcheck.outcome import Mismatch
+from opcheck.report import Finding, Run
+from opcheck.reporting import pictures
+from opcheck.reporting.digest import FindingDigest, RunDigest, TallyDigest
+from opcheck.reporting.terminal import finding_text
+
+
+def digest_of(run: Run, origin: str = "") -> RunDigest:
+    findings = [_finding(finding) for finding in (*run.findings, *run.known)]
+    for check, tally in run.tallies.items():
+        # One cause gives one finding, under the check that says most about it. The others that saw it fail too.
+        if tally.failed and all(finding.check != check for finding in findings):
+            for finding in [each for each in findings if _group(each.check) == _group(check)] or findings:
+                finding.seen_by.append(check)
+    return RunDigest(
+        op=run.op,
+        device=run.device,
+        seed=run.seed,
+        torch=str(torch.__version__),
+        origin=origin,
+        tallies={check: TallyDigest(t.passed, t.failed, dict(t.skips)) for check, t in run.tallies.items()},
+        findings=findings,
+        layouts=dict(run.coverage.layouts.most_common()),
+        dtypes=dict(run.coverage.dtypes.most_common()),
+        sizes={name: sorted(seen) for name, seen in run.coverage.sizes.items()},
+        domain=list(run.domain),
+        notes=list(run.notes),
+        unchecked=run.unchecked,
+        interrupted=run.interrupted,
+        replayed=run.replayed,
+    )
+
+
+def _group(check: str) -> str:
+    return (CHECKS[check].group if check in CHECKS else "") or check
+
+
+def _finding(finding: Finding) -> FindingDigest:
+    call, evidence = finding.minimal.call, finding.failure.evidence
+    return FindingDigest(
+        op=finding.op,
+        check=finding.check,
+        kind=finding.kind,
+        device=finding.device,
+        message=finding.message,
+        conditions=list(finding.conditions),
+        families=None if finding.families is None else sorted(finding.families),
+        known=finding.known,
+        seen_by=[finding.check],
+        call=call.describe(),
+        text=finding_text(finding),
+        case=str(finding.case) if finding.case else None,
+        script=str(finding.script) if finding.script else None,
+        files=_files(finding),
+        memory=[picture for name, tensor in call.tensors.items() for picture in pictures.memory(name, tensor)],
+        difference=pictures.difference(evidence) if isinstance(evidence, Mismatch) else None,
+    )
+
+
+def _files(finding: Finding) -> dict[str, str]:
+    spec = finding.case and finding.case.with_name(f"{finding.case.stem}-spec.py")  # an inferred spec has one
+    files = {}
+    for path in filter(None, (finding.case, finding.script, spec)):
+        with contextlib.suppress(OSError):
+            files[str(path)] = Path(path).read_text(encoding="utf-8", errors="replace")
+    return files
