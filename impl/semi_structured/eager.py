@@ -40,14 +40,17 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. They know only aten's ops."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
 def _is_watched() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_any_autocast_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or is_transformed()
         or torch.autograd.profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
     )
 
 

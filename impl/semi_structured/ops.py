@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
 from impl.semi_structured import fallback
 from impl.semi_structured.backends import find_backend
@@ -130,8 +130,23 @@ def _fake_unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, d
     return packed[0].new_empty(shape, dtype=dtype)
 
 
+def _bypass_autograd(device_key: DispatchKey, autograd_key: str) -> None:
+    """Spares a call that needs no gradient a second trip through the dispatcher. Compiled graphs make such calls."""
+    with_autograd = torch.library.get_kernel(linear, autograd_key)
+
+    def kernel(keys: Any, *arguments: Any) -> Tensor:
+        is_last_stop = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == device_key
+        if is_last_stop and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return _linear(*arguments)
+        return with_autograd.call_boxed(keys, *arguments)
+
+    _library.impl("semi_structured_linear", kernel, autograd_key, with_keyset=True)
+
+
 _library.impl("semi_structured_linear", _linear, "CompositeExplicitAutograd")
 _library.impl("semi_structured_unpack", _unpack, "CompositeExplicitAutograd")
 torch.library.register_fake(linear, _fake_linear, lib=_library)
 torch.library.register_fake(unpack, _fake_unpack, lib=_library)
 torch.library.register_autograd(linear, _backward, setup_context=_save_for_backward, lib=_library)
+_bypass_autograd(DispatchKey.CPU, "AutogradCPU")
+_bypass_autograd(DispatchKey.CUDA, "AutogradCUDA")

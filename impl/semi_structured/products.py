@@ -52,12 +52,13 @@ def _open_weight(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 
 
 def _can_skip_aten(dense: Any, weight: Any) -> bool:
-    """Whether nothing is wanted of aten's layers: they do autocast, and the gradient of the weight itself."""
+    """Whether nothing is wanted of aten's layers: the weight's own gradient, autocast, or a transform."""
     return (
         isinstance(weight, SemiStructuredTensor)
         and isinstance(dense, Tensor)
         and not (weight.requires_grad and torch.is_grad_enabled())
         and not torch._C._is_any_autocast_enabled()
+        and (torch.compiler.is_compiling() or not eager.is_transformed())
     )
 
 
@@ -77,6 +78,8 @@ def _apply(
     """`activation(alpha * x @ weight.mT + bias)`, or with `weight` as it is if `flip`."""
     if isinstance(x, SemiStructuredTensor):
         raise unsupported("a product with a second 2:4 tensor")
+    if x.layout != torch.strided or x.is_nested:
+        raise NotImplementedError(f"a 2:4 tensor multiplies only plain dense tensors, not nested or {x.layout} ones")
     dtype = weight.dtype
     if x.dtype != dtype:
         raise RuntimeError(f"expected one dtype, but the 2:4 weight is {dtype} and the dense operand {x.dtype}")

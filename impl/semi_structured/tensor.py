@@ -69,6 +69,10 @@ class SemiStructuredTensor(Tensor):
         packed = [inner[name] for name in BACKENDS[context[0]].INNER_TENSORS]
         return SemiStructuredTensor(packed, *context, outer_size, outer_stride)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What a compiled graph may depend on, for torch's cache of them."""
+        return f"{self!r} {self.stride()} {[(tensor.shape, tensor.dtype) for tensor in self.operands()[0]]}"
+
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

@@ -1,5 +1,6 @@
 """Views, copies and conversions of the subclass. A view shares the packed tensors and changes only the wrapper."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -99,6 +100,21 @@ def _unsqueeze(self: SemiStructuredTensor, dim: int) -> Tensor:
     return _repeated(self, shape, "unsqueeze")
 
 
+@register(HANDLERS, aten.select.int)
+def _select(self: SemiStructuredTensor, dim: int, index: int) -> Tensor:
+    dim, shape = _wrap_dim(dim, self.dim()), list(self.shape)
+    if dim >= self.dim() - 2:
+        raise unsupported("taking a row or a column (aten.select)")
+    if not -shape[dim] <= index < shape[dim]:
+        raise IndexError(f"index {index} is out of range for dimension {dim} of size {shape[dim]}")
+    return _repeated(self, shape[:dim] + shape[dim + 1 :], "select")
+
+
+@register(HANDLERS, aten.squeeze.dim)
+def _squeeze(self: SemiStructuredTensor, dim: int) -> Tensor:
+    return _select(self, dim, 0) if self.size(dim) == 1 else _alias(self)
+
+
 @register(HANDLERS, aten._to_dense.default)
 def _unpack(self: SemiStructuredTensor, dtype: torch.dtype | None = None, masked_grad: bool | None = None) -> Tensor:
     dense = ops.unpack(*self.operands(), self.dtype).to(dtype or self.dtype)
@@ -168,6 +184,15 @@ def _copy_into(self: Tensor, source: Tensor, non_blocking: bool = False) -> Tens
         packed = to_sparse_semi_structured(dense.t() if self.transposed else dense, backend=self.backend).operands()[0]
     for old, new in zip(self.operands()[0], packed):
         old.copy_(new)
+        torch.autograd.graph.increment_version(old)  # autograd saved these, and does not see writes made from here
+    return self
+
+
+@register(FUNCTIONS, Tensor.share_memory_)
+def _share_memory(self: SemiStructuredTensor) -> Tensor:
+    """torch alone would read the wrapper's storage, which does not exist."""
+    for tensor in self.operands()[0]:
+        tensor.share_memory_()
     return self
 
 
@@ -181,3 +206,12 @@ def _set_data(self: SemiStructuredTensor, other: Tensor) -> None:
     for name in BACKENDS[self.backend].INNER_TENSORS:
         delattr(self, name)
     SemiStructuredTensor.__init__(self, packed, backend, other.transposed, other.dtype, other.shape)
+
+
+def _new_dense(op: Any, self: SemiStructuredTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`weight.new_zeros(...)` and its kin take only the dtype and the device."""
+    return op(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
+
+
+for _op in (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full):
+    HANDLERS[_op.default] = functools.partial(_new_dense, _op.default)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import impl
@@ -73,6 +75,8 @@ USES = {
     "bmm on the left": lambda new, w: torch.bmm(w.unsqueeze(0), new(1, K, 5)),
     "bmm transposed": lambda new, w: torch.bmm(w.expand(3, N, K).mT, new(3, N, 5)),
     "baddbmm": lambda new, w: torch.baddbmm(new(5), w.expand(3, N, K), new(3, K, 5), alpha=2),
+    "one of a batch": lambda new, w: w.expand(2, 1, N, K)[1].squeeze(0) @ new(K, 5),
+    "new_ones": lambda new, w: w @ w.new_ones(K),
     "detach": lambda new, w: F.linear(new(5, K), w.detach()),
     "clone": lambda new, w: new(5, K) @ w.t().clone(),
     "contiguous": lambda new, w: new(5, K) @ w.t().contiguous(),
@@ -206,6 +210,34 @@ def test_assigning_data_replaces_the_matrix(device):
     assert torch.equal(weight.to_dense(), dense.t())
 
 
+def test_function_transforms(device):
+    new = maker(device)
+    dense, x, tangent = prune_2_4(new(N, K)), new(5, K), new(5, K)
+
+    def transformed(weight):
+        with forward_ad.dual_level():
+            pushed = forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, tangent), weight)).tangent
+        layer = functools.partial(F.linear, weight=weight)
+        return pushed, torch.vmap(layer)(x), torch.func.jacrev(layer)(x[0])
+
+    torch.testing.assert_close(transformed(to_sparse_semi_structured(dense)), transformed(dense), rtol=0, atol=0)
+
+
+def test_backward_notices_a_rewritten_weight(device):
+    new = maker(device)
+    sparse = to_sparse_semi_structured(prune_2_4(new(N, K)))
+    y = F.linear(new(5, K).requires_grad_(), sparse)
+    sparse.copy_(prune_2_4(new(N, K)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_sharing_a_model_shares_the_packed_tensors():
+    weight = impl.sparsify(nn.Linear(8, 8)).share_memory().weight
+    assert weight.packed_values.is_shared()
+    assert weight.packed_metadata.is_shared()
+
+
 def test_autocast(device):
     new = maker(device, torch.float32)
     dense, x, bias = prune_2_4(new(N, K)), new(5, K), new(N)
@@ -233,6 +265,7 @@ def test_autocast(device):
         (lambda new, w: impl.linear(new(5, K), w, activation="tanh"), ValueError, "unknown activation 'tanh'"),
         (lambda new, w: w.copy_(new(N, K).fill_(1)), ValueError, "not 2:4"),
         (lambda new, w: w.copy_(new(K, N)), RuntimeError, "cannot copy shape"),
+        (lambda new, w: F.linear(new(5, K).to_sparse(), w), NotImplementedError, "only plain dense"),
         (lambda new, w: w.long(), ValueError, "cannot have dtype torch.int64"),
         (lambda new, w: setattr(w, "data", new(N, K)), RuntimeError, "must be a 2:4 tensor"),
     ],
