@@ -1,4 +1,7 @@
-"""Finds the input that breaks a PyTorch operator."""
+"""Finds the input that breaks a PyTorch operator.
+
+PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from opcheck.domain import OneOf, Size, SparseTensor, Tensor, batch
     from opcheck.report import Finding, Report
     from opcheck.spec import Spec, Tolerance
+    from opcheck.subclass import check_subclass
 
 __all__ = [
     "ConformanceError",
@@ -27,6 +31,7 @@ __all__ = [
     "UsageError",
     "batch",
     "check",
+    "check_subclass",
     "strategies",
 ]
 
@@ -36,6 +41,7 @@ _HOMES = {
     "domain": ("OneOf", "Size", "SparseTensor", "Tensor", "batch"),
     "report": ("Finding", "Report"),
     "spec": ("Spec", "Tolerance"),
+    "subclass": ("check_subclass",),
 }
 
 

@@ -111,7 +111,7 @@ def as_dtypes(dtype: torch.dtype | Sequence[torch.dtype]) -> tuple[torch.dtype, 
     dtypes = tuple(dtype) if isinstance(dtype, Sequence) and not isinstance(dtype, str) else (dtype,)
     if not all(isinstance(item, torch.dtype) for item in dtypes):
         raise UsageError(f"expected torch dtypes, not {dtype!r}")
-    return dtypes  # type: ignore[return-value]
+    return dtypes
 
 
 @dataclass(frozen=True, init=False)

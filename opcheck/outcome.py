@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from opcheck.case import Dense
+from opcheck.tensors import differs
 
 _OWN, _TORCH = str(Path(__file__).parent), str(Path(torch.__file__).parent)
 
@@ -23,6 +24,9 @@ class Mismatch:
     got: Dense
     expected: Dense
     bound: Dense
+
+    def wrong(self) -> torch.Tensor:
+        return differs(self.got.tensor(), self.expected.tensor(), self.bound.tensor())
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Tolerance:
     rtol: float = 0.0  # allowed on top of rounding, for kernels that approximate
     atol: float = 0.0
     wider_reference: bool = True  # the reference may return a wider float dtype than the op
+    nan_may_spread: bool = False  # where the reference turns a NaN input into a number, the op need not
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Spec:
     random: bool = False  # values are not compared; use of torch's, NumPy's or Python's generator is detected
     skip: Sequence[str] = ()  # checks to leave out
     max_elements: int = 2**15  # of one drawn tensor
-    stock: bool = False  # the op is one call of torch, so what torch refuses is outside the domain
+    stock: bool = False  # the op is one call of torch, whose own limits and conventions are not faults
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
     address: Address | None = None  # set when the spec is loaded

@@ -18,10 +18,7 @@ def strided(
     if math.isnan(padding) and not (values.is_floating_point() or values.is_complex()):
         padding = 101
     buffer = torch.full((offset + span + guard,), padding, dtype=values.dtype, device=values.device)
-    if 0 in stride:
-        distinct = values[tuple(slice(None) if step else slice(1) for step in stride)]
-    else:
-        distinct = values
+    distinct = values[tuple(slice(None if step else 1) for step in stride)] if 0 in stride else values
     buffer.as_strided(distinct.shape, stride, offset).copy_(distinct)
     return buffer.as_strided(values.shape, stride, offset).detach()
 

@@ -40,7 +40,7 @@ class Layout:
     def of(cls, tensor: torch.Tensor) -> Layout:
         shape, strides = tensor.shape, tensor.stride()
         dims = range(-len(shape), 0)
-        layout = cls(offset=tensor.storage_offset() % 64)  # alignment is all that an op can tell from an offset
+        layout = cls(offset=int(tensor.storage_offset()) % 64)  # the same alignment, without a large buffer
         if not tensor.is_contiguous():
             stored = sorted((d for d in dims if strides[d]), key=lambda d: (-strides[d], shape[d] == 1))
             expanded = tuple(d for d in dims if not strides[d])

@@ -11,7 +11,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Fault, Options, Skip
 from opcheck.checks.trial import Trial
-from opcheck.compat import CustomOpWatcher, fake_mode, hint, lacks_fake, op_name, tree_map_only
+from opcheck.compat import CustomOpWatcher, fake_mode, hint, lacks_fake, op_name, to_fake, tree_map_only
 from opcheck.outcome import Failed
 from opcheck.tensors import is_plain, leaves, tensors_in
 
@@ -44,8 +44,7 @@ def call_beside_fake(op: Any, args: Any, kwargs: Any, mode: Any, symbolic: bool,
     """Call `op` for real and on fake tensors, and compare. Notes "compared", or why they could not be."""
     name, sizes = op_name(op), " with symbolic sizes" if symbolic else ""
     try:
-        to_fake = functools.partial(mode.from_tensor, static_shapes=not symbolic)
-        fake_args, fake_kwargs = tree_map_only(torch.Tensor, lambda t: to_fake(t.detach()), (args, kwargs))
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, functools.partial(to_fake, mode, symbolic), (args, kwargs))
     except Exception:
         notes.append("an input cannot be made fake")
         return op(*args, **kwargs)
@@ -109,7 +108,7 @@ def run(trial: Trial, case: Case) -> None:
 
 
 def on_each(index: int, call: Call) -> Options:
-    return {"symbolic": True} if index % 16 == 1 else {}
+    return {"symbolic": True} if index % 41 == 1 else {}  # twenty times the cost
 
 
 def repro(script: Script, case: Case, failed: Failed) -> str:

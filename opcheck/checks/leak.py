@@ -50,6 +50,7 @@ def require_no_growth(call: Callable[[], Any]) -> None:
     """Growth must go on in every round, since a cache that is built once, or has a limit, stops growing."""
     least = {"tensors": 0.25, "bytes on the GPU": 64, "bytes on the heap": 128}  # for each call
     call()
+    gc.freeze()  # scanning everything that torch has loaded would take most of the time
     start, total, before = time.monotonic(), 1, memory_in_use()
     for calls in (4, 8, 32, 256, 768, 128):
         for _ in range(calls):

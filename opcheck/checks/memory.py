@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,7 +84,8 @@ def run(trial: Trial, case: Case) -> None:
         if marks.any():
             place = marks.nonzero()[0].tolist()
             message = f"{evidence.name}{place} is left unwritten, or is computed from memory that was never written"
-            raise Fault("unwritten", message, evidence)
+            right = trial.expected.get(evidence.name, usual) if trial.spec.reference else usual
+            raise Fault("unwritten", message, replace(evidence, expected=evidence.expected.with_values(right)))
     raise Skip("the result changes with torch's deterministic mode")
 
 

@@ -86,7 +86,14 @@ class Oracle:
         undecided = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
         if inexact(got):
             undecided |= 4 * (size + bound.nan_to_num(0)) > torch.finfo(got.dtype).max
-            undecided |= ~exact.isfinite() & ~self._must_stay_non_finite(name)
+            # A NaN or an infinity is demanded only where one among the inputs is its cause. Otherwise it is the
+            # reference's own overflow, or its product of a zero and an infinity.
+            caused = exact.isnan() & self._depends_on(torch.isnan, name) | exact.isinf() & self._depends_on(
+                torch.isinf, name
+            )
+            undecided |= ~exact.isfinite() & ~caused
+        if self.tolerance.nan_may_spread:
+            undecided |= ~exact.isnan() & self._depends_on(torch.isnan, name)
         yield (bound := bound.masked_fill(undecided, math.inf))
         if not self.multilinear:
             yield bound + self._jumps(name, got)
@@ -120,9 +127,22 @@ class Oracle:
             mirrors = (widen(r[name]).abs().nan_to_num(1, 1) for r in (self._absolute, self._negated) if r)
             wider = wider + 2 * half * functools.reduce(torch.maximum, mirrors, size).clamp(max=1)
         if self.gradients and size.numel():
-            # A backward reuses rounded outputs, whose error no single element's sensitivity accounts for.
-            wider = wider + 2 * rate * ((size + sensitivity.clamp(max=100 * (size.max() + 1))).max() + 1)
+            # A backward reuses rounded outputs, whose error no single element's sensitivity accounts for. Wrong
+            # gradients are grossly wrong, so the margin can be wide.
+            scale = (size + sensitivity.clamp(max=100 * (size.max() + 1))).max() + self._peak
+            wider = (
+                wider
+                + (2 * rate + 3e-4 + half * self._length(got) ** 0.5 / 8) * scale
+                + 32 * accumulator * self._peak**2
+            )
         yield wider
+
+    @functools.cached_property
+    def _peak(self) -> float:
+        return (
+            max((float(_finite(widen(t).abs()).max()) for t in self.inputs if inexact(t) and t.numel()), default=1.0)
+            + 0.5
+        )
 
     def _sensitivity(self, name: str, samples: int) -> torch.Tensor:
         """The largest change of each element for a relative change of the inputs, divided by that change."""
@@ -179,20 +199,14 @@ class Oracle:
             return largest.masked_fill(largest > 0, math.inf)
         return torch.where(largest > 16 * step * (self._sensitivity(name, 12) + _finite(exact.abs())), 1.5 * largest, 0)
 
-    def _must_stay_non_finite(self, name: str) -> torch.Tensor:
-        """A NaN or infinity is demanded only where one among the inputs is its true cause.
-
-        Otherwise it is the reference's own overflow, or its product of a zero and an infinity.
-        """
-        exact = widen(self.exact[name])
-        demanded = torch.zeros(exact.shape, dtype=torch.bool)
-        for is_special in (torch.isnan, torch.isinf):
-            if any(bool(is_special(widen(values)).any()) for values in self.inputs):
-                low, high = (self._changed(functools.partial(_replaced, is_special, value)) for value in (-7.0, 9.0))
-                if low and high:
-                    ends = widen(low[name]), widen(high[name])
-                    demanded |= is_special(exact) & ends[0].isfinite() & ends[1].isfinite() & (ends[0] != ends[1])
-        return demanded
+    def _depends_on(self, is_special: Transform, name: str) -> torch.Tensor:
+        """The elements that change with the inputs' NaNs, or infinities, when finite numbers take their place."""
+        if any(bool(is_special(widen(values)).any()) for values in self.inputs):
+            low, high = (self._changed(functools.partial(_replaced, is_special, value)) for value in (-7.0, 9.0))
+            if low and high:
+                ends = widen(low[name]), widen(high[name])
+                return ends[0].isfinite() & ends[1].isfinite() & (ends[0] != ends[1])
+        return torch.zeros(self.native[name].shape, dtype=torch.bool)
 
     @functools.cached_property
     def _absolute(self) -> Results | None:

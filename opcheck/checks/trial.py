@@ -84,7 +84,7 @@ class Trial:
     def require_domain(self) -> None:
         """The reference decides what is valid. Without one, the op on its plainest layout does."""
         try:
-            self.expected if self.spec.reference else self.eager_plain
+            _ = self.expected if self.spec.reference else self.eager_plain
         except Exception as error:
             raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
 

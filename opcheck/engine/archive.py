@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,9 +25,11 @@ class Archive:
         self.folder, self.spec, self.device = folder, spec, device
         self.prefix = re.sub(r"[^A-Za-z0-9_]+", "_", spec.title).strip("_")[:80] or "op"
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self, names: Collection[str] | None = None) -> Iterator[Case]:
         """Earlier failures of this op that its spec still admits."""
         for path in sorted(self.folder.glob(f"{self.prefix}-*.json")):
+            if names is not None and path.name not in names:
+                continue
             try:
                 saved = store.load(path)
             except UsageError:

@@ -46,7 +46,7 @@ class Executor:
         answers: list[Outcome] = []
         try:
             fresh = self._first_results(cases[0].call) if wants_fresh_results(self.spec, cases[0]) else None
-            for answer in self.worker.stream(_outcomes, cases, fresh, timeout=timeout):
+            for answer in self.worker.stream(run_cases, cases, fresh, timeout=timeout):
                 answers.append(answer)  # one by one, to keep what came before a death
         except Died as death:
             if not answers and self.spec.reference:
@@ -88,7 +88,7 @@ def _results(subject: Subject, call: Call) -> Iterator[tuple[str, Dense]]:
         yield from ((name, Dense.of(t)) for name, t in Trial(subject.spec, call, subject.device).eager.items())
 
 
-def _outcomes(subject: Subject, cases: Sequence[Case], fresh: dict[str, Dense] | None) -> Iterator[Outcome]:
+def run_cases(subject: Subject, cases: Sequence[Case], fresh: dict[str, Dense] | None) -> Iterator[Outcome]:
     """Whether the call is in the domain, then an outcome for each case until there is no use in going on."""
     results = None if fresh is None else {name: dense.tensor() for name, dense in fresh.items()}
     trial = Trial(subject.spec, cases[0].call, subject.device, results)

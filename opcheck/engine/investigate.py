@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opcheck.case import Call, Case
 from opcheck.checks import CHECKS, layout
@@ -35,6 +36,12 @@ class Cause:
     def signature(self) -> tuple[str, str]:
         return self.finding.check, self.finding.kind
 
+    @property
+    def exception(self) -> tuple[str, str] | None:
+        """Where an exception came from and what it said, apart from the numbers in it."""
+        raised = self.finding.failure.raised
+        return (raised.where, re.sub(r"-?\d+", "", raised.text)) if raised else None
+
     def avoided(self, call: Call) -> Call:
         for trigger in self.triggers:
             # One trigger less is enough, and the others may be what another fault needs.
@@ -45,6 +52,8 @@ class Cause:
     def covers(self, other: Cause) -> bool:
         if _group(self.finding.check) != _group(other.finding.check):
             return False
+        if self.exception and self.exception == other.exception:
+            return True
         shared = self.families & other.families
         if shared - {"size"} or (
             not self.families and _group(other.finding.check) == "result" and not other.finding.failure.fatal
@@ -126,16 +135,20 @@ class Investigator:
                     case, failed = as_layout, outcome
             self.pending = Finding(self.spec, self.device, case, failed)
 
-            # `layout` sits out once the layout is undone, which is as good as a pass there.
-            def passes(candidate: Case) -> bool:
+            def passes(candidate: Case) -> bool | None:
                 outcome = run(candidate)
-                return isinstance(outcome, Passed) or outcome == Skipped(layout.NOTHING_TO_VARY)
+                if isinstance(outcome, Skipped):  # `layout` sits out once the layout is undone
+                    return outcome.reason == layout.NOTHING_TO_VARY or None
+                return isinstance(outcome, Passed)
 
             needed = triggers(self.spec, case, passes)
-        conditions = tuple(dict.fromkeys(trigger.phrase for trigger in needed))
-        return Cause(
-            Finding(self.spec, self.device, case, failed, conditions, advice(self.spec, case, failed, needed)), needed
+        finding = replace(
+            self.pending,
+            conditions=tuple(dict.fromkeys(trigger.phrase for trigger in needed)),
+            families=frozenset(trigger.family for trigger in needed),
+            advice=advice(self.spec, case, failed, needed),
         )
+        return Cause(finding, needed)
 
     @contextlib.contextmanager
     def _runner(self, failed: Failed, isolate: bool) -> Iterator[Callable[[Case], Outcome]]:
@@ -170,9 +183,10 @@ class Investigator:
                 raise OutOfAttempts
             outcome = run(candidate)
             budget -= each + on_failure * isinstance(outcome, Failed)
-            if same := isinstance(outcome, Failed) and outcome.kind == failed.kind:
-                self.pending = Finding(self.spec, self.device, candidate, outcome)  # type: ignore[arg-type]
-            return same
+            if not isinstance(outcome, Failed) or outcome.kind != failed.kind:
+                return False
+            self.pending = Finding(self.spec, self.device, candidate, outcome)
+            return True
 
         return shrink(self.spec, case, fails)
 

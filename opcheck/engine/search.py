@@ -84,7 +84,7 @@ class _Search:
 
     def replay_saved(self) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
-        for case in self.archive.cases():
+        for case in self.archive.cases(self.settings.earlier):
             if case.check in self.run.tallies and (self.settings.compile or not compiles(case)):
                 if isinstance(outcome := self.executor.run_fresh(case), Failed):
                     self.investigator.investigate(case, outcome, minimal=True)

@@ -31,6 +31,7 @@ class Settings:
     timeout: float = 20.0  # seconds for one check of one call, after which the op counts as hung
     isolation: str = "auto"
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
+    earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
 
     def __post_init__(self) -> None:
         for name, least in (("max_examples", 1), ("max_graphs", 1), ("seed", 0)):

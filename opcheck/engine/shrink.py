@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -76,17 +77,15 @@ class _Shrinker:
                 self.attempt(self.case.without(option))
         # Long jumps first: each attempt may cost a compilation or a new process.
         self.edit(lambda call: with_plain_layouts(spec, call))
-        for cap in (1, 2, 3):
-            if self.edit(lambda call, cap=cap: self.capped(call, dict.fromkeys(spec.sizes, cap))):  # type: ignore[misc]
-                break
-        self.edit(lambda call: with_dtype(spec, call, spec.dtypes[0]))
+        any(self.edit(partial(self.capped, spec.sizes, cap)) for cap in (1, 2, 3))
+        self.edit(partial(with_dtype, spec, dtype=spec.dtypes[0]))
         for name in sorted(spec.sizes, key=lambda name: -(self.case.call.sizes[name] or 0)):
             self.reduce(name)
         for name, param in spec.tensors.items():
             while any(map(self.edit, self.simpler_inputs(name, param))):
                 pass
         for name, scalar in spec.scalars.items():
-            self.edit(lambda call, plain={name: scalar.choices[0]}: call.with_inputs(plain))  # type: ignore[misc]
+            self.edit(partial(Call.with_inputs, changes={name: scalar.choices[0]}))
 
     def drop_calls(self) -> None:
         """Remove runs of calls, from half of them down to one."""
@@ -99,9 +98,9 @@ class _Shrinker:
                     start += run
             run //= 2
 
-    def capped(self, call: Call, caps: dict[str, int], from_end: bool = False) -> Call:
+    def capped(self, names: Iterable[str], cap: int, call: Call, from_end: bool = False) -> Call:
         changes: dict[str, int | None] = {}
-        for name, cap in caps.items():
+        for name in names:
             size, value = self.spec.sizes[name], call.sizes[name]
             if value is not None and cap <= 1 and size.optional:
                 changes[name] = None
@@ -116,11 +115,8 @@ class _Shrinker:
         def reduce_to(cap: int) -> bool:
             equal = [other for other, value in self.case.call.sizes.items() if value == current()]
             groups = [[name], equal] if len(equal) > 1 else [[name]]  # some faults need two sizes to stay equal
-            return any(
-                self.edit(lambda call, caps=dict.fromkeys(group, cap), end=end: self.capped(call, caps, end))  # type: ignore[misc]
-                for group in groups
-                for end in (False, True)
-            )
+            edits = (partial(self.capped, group, cap, from_end=end) for group in groups for end in (False, True))
+            return any(map(self.edit, edits))
 
         while any(map(reduce_to, _smaller(self.spec.sizes[name], current()))):
             pass

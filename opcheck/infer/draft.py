@@ -86,11 +86,12 @@ class Draft:
         params = self.tensors | self.scalars
         largest = max((math.prod(filter(None, tensor.shape)) for tensor in self.base.tensors.values()), default=0)
         sizes = {name: size.plain for name, size in self.sizes.items()}
+        loose = self.prober.has_reference and not self.prober.strict
         return self.example.spec(
             params,
             dtypes=self.dtypes,
-            stock=self.prober.stock and not self.prober.strict,
-            tolerance=Tolerance(wider_reference=not self.prober.strict),
+            stock=self.prober.stock and loose,
+            tolerance=Tolerance(wider_reference=loose, nan_may_spread=loose and not self.example.reference_minds_nan),
             max_elements=max(Spec.max_elements, 2 * largest),
             example=Call(sizes, {name: self.base.inputs[name] for name in self.base.inputs if name in params}),
         )

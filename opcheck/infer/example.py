@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from opcheck.case import FORMATS, Call, Dense, Input, Layout, Sparse
-from opcheck.compat import overloads, schema
+from opcheck.compat import op_name, overloads, schema
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
 from opcheck.spec import Spec, map_arguments
@@ -72,6 +72,12 @@ class Example:
     def device(self) -> str:
         devices = [leaf.device for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor)]
         return str(next((device for device in devices if device.type != "cpu"), "cpu"))
+
+    @property
+    def reference_minds_nan(self) -> bool:
+        """Whether the reference's way with NaN is chosen, and not the side effect of a comparison."""
+        names = (op_name(self.reference), *getattr(getattr(self.reference, "__code__", None), "co_names", ()))
+        return any(word in name for name in names for word in ("nan", "isfinite", "fmax", "fmin"))
 
     def param(self, name: str, shape: Sequence[int], **options: Any) -> Tensor:
         """The parameter that draws tensors just like one of the example's."""

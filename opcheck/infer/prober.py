@@ -100,7 +100,7 @@ class Prober:
         """Whether a call is in the domain.
 
         Without a reference, the op's silence is weak evidence: a kernel that checks nothing reads past a tensor that
-        is too short. While `guessing` at structure, the run must therefore be clean; otherwise a crash is the op's fault.
+        is too short. So while `guessing` at structure, the run must be clean. Otherwise a crash is the op's fault.
         """
         if self.broken or (self._hangs > 2 and not self.has_reference):
             return False

@@ -25,7 +25,7 @@ def infer_sizes(draft: Draft) -> None:
         moved, rest = mover.partition(tuple(slot for slot, own in mover.slots.items() if own == value))
         groups += moved
         stuck += [rest] if rest else []
-    ties = [{slot: (1, 0) for slot in group} for group in groups]
+    ties = [dict.fromkeys(group, (1, 0)) for group in groups]
     for tie in mover.relate(ties, stuck) + mover.ones():
         _name_size(draft, mover.slots, tie)
     _link_bounds(draft)
@@ -98,7 +98,7 @@ class _Mover:
         """Sizes that cannot move alone may move with others: in a fixed ratio, or a fixed distance apart."""
         stuck = [group for group in stuck if any(dim is not None for _, dim in group)]
         parts = [
-            {slot: (1, 0) for slot in part}
+            dict.fromkeys(part, (1, 0))
             for group in stuck
             for part in dict.fromkeys([group, *((slot,) for slot in group)])
         ]
@@ -176,10 +176,10 @@ def _link_bounds(draft: Draft) -> None:
             for size in (size for formula in candidates for size in formula.factors if not draft.prober.has_reference):
                 draft.replace_size(replace(size, min=size.plain or 0))
     used = {size for param in draft.tensors.values() for formula in param.formulas for size in formula.factors}
-    for name, formula in list(draft.scalars.items()):
-        if isinstance(formula, Formula) and formula.factors[0] not in used:
+    for name, scalar in list(draft.scalars.items()):
+        if isinstance(scalar, Formula) and scalar.factors[0] not in used:
             del draft.scalars[name]
-            draft.sizes.pop(formula.factors[0].name, None)
+            draft.sizes.pop(scalar.factors[0].name, None)
 
 
 def _limit(draft: Draft, size: Size) -> None:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import torch
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_PERTURB = 1, -6
 
 
 def serve(connection: Connection, log: int, load: Callable[[], Any]) -> NoReturn:
@@ -39,7 +39,11 @@ def serve(connection: Connection, log: int, load: Callable[[], Any]) -> NoReturn
 def _detach(log: int) -> None:
     os.setpgid(0, 0)  # Ctrl-C is for the parent, which then ends this group with any compilers in it
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if hasattr(libc, "mallopt"):
+            # New memory then holds 0x47 in every byte, so that a read of it fails the same way each time.
+            libc.mallopt(_M_PERTURB, 0xFF ^ 0x47)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.set_wakeup_fd(-1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -50,7 +54,7 @@ def _detach(log: int) -> None:
     sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     faulthandler.enable(sys.stderr, all_threads=False)
     warnings.simplefilter("ignore")
-    gc.freeze()  # what was inherited is not scanned again, which keeps `leak` quick
+    gc.freeze()  # scanning what was inherited would copy its pages
 
 
 _inherited: list[Any] = []

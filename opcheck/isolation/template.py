@@ -27,7 +27,8 @@ _CLEAN = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 class Template:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        start = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import {__name__} as t; t.main({theirs.fileno()})"
+        root, descriptor = str(Path(__file__).parents[2]), theirs.fileno()
+        start = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as t; t.main({descriptor})"
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", start],
             env=os.environ | _CLEAN,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import random
@@ -169,6 +170,7 @@ class TemplateWorker(ForkedWorker):
 @contextlib.contextmanager
 def _caller_undisturbed(device: str) -> Iterator[None]:
     states = random.getstate(), numpy.random.get_state()
+    frozen = gc.get_freeze_count()
     gpus = [torch.device(device)] if device.startswith("cuda") else []
     with (
         torch.random.fork_rng(gpus),
@@ -180,5 +182,7 @@ def _caller_undisturbed(device: str) -> Iterator[None]:
         try:
             yield
         finally:
+            if not frozen:
+                gc.unfreeze()
             random.setstate(states[0])
             numpy.random.set_state(states[1])

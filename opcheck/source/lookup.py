@@ -97,9 +97,7 @@ def syntax_of(function: FunctionType) -> ast.Lambda | ast.FunctionDef | None:
 
     def matches(node: ast.AST) -> bool:
         if isinstance(node, ast.FunctionDef):
-            return (
-                node.name == code.co_name and min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno
-            )
+            return node.name == code.co_name and (node.decorator_list or [node])[0].lineno == code.co_firstlineno
         if not (isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno):
             return False
         # One line may hold several lambdas.

@@ -1,7 +1,6 @@
 """Python source that gives an object back in another process."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -49,22 +48,30 @@ class Unreachable(Exception):
 
 
 class Module:
-    """The top of a generated file, which grows as expressions need imports and definitions."""
+    """The imports and definitions of a generated file, which grow as its expressions need them."""
 
-    def __init__(self) -> None:
+    def __init__(self, standalone: bool = False) -> None:
+        self.standalone = standalone  # the file may not import opcheck
         self.imports = {"import torch": None}
         self.paths: dict[str, None] = {}
         self.helpers: list[str] = []
         self.bindings: list[str] = []
         self._bound: dict[str, Any] = dict.fromkeys(_RESERVED) | {"torch": torch, "sys": sys}
 
-    def text(self) -> str:
+    def head(self) -> str:
         imports = {"import sys": None} | self.imports if self.paths else self.imports
+        ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
+        return "\n".join(["from __future__ import annotations\n", *ordered])
+
+    def support(self) -> str:
+        """Embedded helpers, then the lines that reach the user's objects."""
         paths = [f"sys.path.insert(0, {path!r})" for path in self.paths]
-        head = "\n".join(
-            ["from __future__ import annotations\n", *sorted(imports, key=lambda line: (line.startswith("from"), line))]
-        )
-        return "\n\n\n".join(filter(None, [head, *self.helpers, "\n".join([*paths, *self.bindings])]))
+        return "\n\n\n".join(filter(None, [*self.helpers, "\n".join([*paths, *self.bindings]).strip()]))
+
+    def variable(self, wanted: str, value: Any) -> str:
+        """A top-level name that nothing else in the file has, for the caller to bind."""
+        self._claim(name := self._free_name(wanted, value), value)
+        return name
 
     def embed(self, definition: Any) -> str:
         """Copy in a function or class of opcheck's, with all that it uses, so that the file needs no opcheck."""
@@ -126,6 +133,8 @@ class Module:
             return f"{self.expression(functools)}.partial({', '.join(arguments)})"
         if isinstance(value, MethodType):
             return f"{self.expression(value.__self__)}.{value.__name__}"
+        if self.standalone and isinstance(value, FunctionType) and value.__module__.startswith("opcheck."):
+            return self.embed(value)
         # Data is copied as it is now, since the program may have changed it after its definition.
         is_data = isinstance(value, torch.Tensor | torch.nn.Module) or not callable(value)
         anonymous = isinstance(value, FunctionType) and value.__name__ == "<lambda>" and lookup.syntax_of(value)
@@ -134,8 +143,8 @@ class Module:
                 return self._import(*place)
         if isinstance(value, FunctionType):
             return self._from_source(value)
-        if getattr(torch.Tensor, getattr(value, "__name__", ""), None) is value:
-            return f"torch.Tensor.{value.__name__}"
+        if getattr(torch.Tensor, op_name(value), None) is value:
+            return f"torch.Tensor.{op_name(value)}"
         if isinstance(value, CustomOpDef | type):
             raise Unreachable(f"{op_name(value)}, which is not a global of any module")
         try:
@@ -305,6 +314,13 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _helper_names() -> set[str]:
-    ours = ("opcheck.checks.", "opcheck.tensors", "opcheck.compat", "opcheck.source.runtime", "opcheck.case.sparse")
+    ours = (
+        "opcheck.checks.",
+        "opcheck.subclass.",
+        "opcheck.tensors",
+        "opcheck.compat",
+        "opcheck.source.runtime",
+        "opcheck.case.sparse",
+    )
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
     return {name for module in modules for name, item in vars(module).items() if not isinstance(item, ModuleType)}

@@ -38,7 +38,10 @@ def definitions(filename: str, name: str, source: str | None = None) -> Any:
     def sets_up(node: ast.stmt) -> bool:
         header = node.decorator_list if isinstance(node, (ast.FunctionDef, ast.ClassDef)) else [node]
         signs = r"^import |^from |library\.|register_\w+|\.define\(|\.impl\(|custom_op|load_library|sys\.path"
-        return any(re.search(signs, ast.unparse(part)) for part in header)
+        signs += r"|add_safe_globals|\.update\(|implements"
+        # A decorator may enter its function in a table, as a subclass's handlers do.
+        decorated = isinstance(node, ast.FunctionDef) and any("pytest" not in ast.unparse(part) for part in header)
+        return decorated or any(re.search(signs, ast.unparse(part)) for part in header)
 
     imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
     tester = {"opcheck"}.union(*(binds(node) for node in imports if ast.unparse(node).split()[1].startswith("opcheck")))

@@ -24,7 +24,7 @@ class Script:
 
     def __init__(self, spec: Spec, device: str) -> None:
         self.spec, self.device = spec, device
-        self.module = Module()
+        self.module = Module(standalone=True)
         self.functions: list[str] = []
 
     def use(self, definition: Any) -> str:
@@ -68,12 +68,14 @@ class Script:
         device = self.spec.tensors[name].device or self.device
 
         def built(dense: Dense) -> str:
-            return f"{self.use(strided)}({self.tensor(dense, device)}, stride={dense.strides}, offset={dense.layout.offset}, **around)"
+            placement = f"stride={dense.strides}, offset={dense.layout.offset}"
+            return f"{self.use(strided)}({self.tensor(dense, device)}, {placement}, **around)"
 
         if isinstance(value, Dense):
             return built(value)
-        indices = ", ".join(map(built, value.indices()))
-        return f"{self.use(sparse)}({FORMATS[value.format]}, [{indices}], {built(value.values)}, {value.shape}, coalesced={value.coalesced})"
+        indices = f"[{', '.join(map(built, value.indices()))}]"
+        arguments = FORMATS[value.format], indices, built(value.values), value.shape, f"coalesced={value.coalesced}"
+        return f"{self.use(sparse)}(" + "".join(f"\n            {each}," for each in arguments) + "\n        )"
 
     def calling_convention(self, call: Call) -> str:
         class Source(str):
@@ -119,5 +121,6 @@ def repro_script(finding: Finding) -> str:
     # A comment, with no control characters in it, so that no name or message can become code.
     comment = "\n".join(f"# {line}".rstrip() for line in printable(heading).split("\n"))
     main = f"def main():\n{textwrap.indent(body, '    ')}\n    print('Passed.')"
-    parts = [f"{comment}\n\n{script.module.text()}\n\nop = {op}", *script.functions, convention, main]
+    support = f"# The rest is support code.\n\n\n{convention}", script.module.support(), f"op = {op}"
+    parts = [f"{comment}\n\n{script.module.head()}", *script.functions, main, *filter(None, support)]
     return "\n\n\n".join([*parts, 'if __name__ == "__main__":\n    main()\n'])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import keyword
 from collections.abc import Callable
 from typing import Any
 
@@ -14,37 +13,29 @@ from opcheck.spec import Spec, Tolerance
 
 def spec_source(spec: Spec, placeholders: bool = False) -> str:
     """A file that defines `spec`. An object that has no source raises Unreachable, or gets a placeholder."""
-    module = Module()
+    module, words = Module(), {"Spec", *(["Size"] if spec.sizes else [])}
     foreign = module.or_placeholder if placeholders else module.expression
+    variables = {name: module.variable(name, size) for name, size in spec.sizes.items()}
 
     def source(value: Any) -> str:
-        if isinstance(value, Size | Formula | Tensor | OneOf | Tolerance):
-            return written(
-                value,
-                source,
-                size=lambda size: f"size.{size.name}" if _is_name(size.name) else f"getattr(size, {size.name!r})",
-            )
-        return literal(value, source) or foreign(value)
+        if isinstance(value, Tensor | OneOf | Tolerance):
+            words.add(type(value).__name__)
+        elif not isinstance(value, Size | Formula):
+            return literal(value, source) or foreign(value)
+        return written(value, source, size=lambda size: variables[size.name])
 
     lines = [f"    {source(spec.op)},", f"    {source(spec.reference)},"]
     for name in ("args", "kwargs"):
         if arguments := getattr(spec, name):
-            lines += [
-                f"    {name}={{",
-                *(f"        {key!r}: {source(value)}," for key, value in arguments.items()),
-                "    },",
-            ]
-    options = _changed(
-        dataclasses.replace(spec, name=spec.title), "op", "reference", "args", "kwargs", "example", "address"
-    )
+            items = (f"        {key!r}: {source(value)}," for key, value in arguments.items())
+            lines += [f"    {name}={{", *items, "    },"]
+    named = dataclasses.replace(spec, name=spec.title)
+    options = _changed(named, "op", "reference", "args", "kwargs", "example", "address")
     lines += [f"    {name}={source(value)}," for name, value in options.items()]
-    sizes = [f"    {name!r}: {definition(size)}," for name, size in spec.sizes.items()]
-    module.imports |= {
-        "from types import SimpleNamespace": None,
-        "from opcheck import OneOf, Size, SparseTensor, Spec, Tensor, Tolerance": None,
-    }
-    return "\n".join(
-        [module.text(), "", "size = SimpleNamespace(**{", *sizes, "})", "", "spec = Spec(", *lines, ")", ""]
+    module.imports[f"from opcheck import {', '.join(sorted(words))}"] = None
+    sizes = "\n".join(f"{variables[name]} = {definition(size)}" for name, size in spec.sizes.items())
+    return "\n\n".join(
+        filter(None, [module.head(), module.support(), sizes, "\n".join(["spec = Spec(", *lines, ")\n"])])
     )
 
 
@@ -97,7 +88,3 @@ def _changed(instance: Any, *left_out: str) -> dict[str, Any]:
         if field.name not in left_out and (value := getattr(instance, field.name)) is not default and value != default:
             changed[field.name] = value
     return changed
-
-
-def _is_name(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name)

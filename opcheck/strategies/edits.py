@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from opcheck.case.values import integer_range
 from opcheck.domain import Formula, OneOf, Tensor
 from opcheck.spec import Spec
 from opcheck.strategies.inputs import Structure, plain_layout, tensor_input
-from opcheck.tensors import inexact
+from opcheck.tensors import inexact, widen
 
 
 def broadcast_dims(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> list[int]:
@@ -53,6 +54,20 @@ def refilled(spec: Spec, call: Call, kind: str = "normal", seed: int = 0) -> Cal
             for index, (name, tensor) in enumerate(call.tensors.items())
         }
     )
+
+
+def jittered(spec: Spec, call: Call, names: Sequence[str], seed: int) -> Call:
+    """Some tensors moved a little: magnitudes stay, while ties and exact zeros go."""
+    generator, changes = torch.Generator().manual_seed(seed), {}
+    for name in names:
+        tensor, fill = call.tensors[name], spec.tensors[name].fill(call.sizes, "normal", 0)
+        if spec.tensors[name].pattern is None and isinstance(tensor, Dense):
+            values = widen(tensor.tensor())
+            moved = values + (values.abs() + 1) * 0.1 * torch.randn(values.shape, generator=generator)
+            if fill.low is not None or fill.high is not None:
+                moved = torch.where(moved == moved.clamp(fill.low, fill.high), moved, values)
+            changes[name] = Dense.of(moved.to(tensor.dtype), replace(tensor.layout, expanded=()))
+    return call.with_inputs(changes)
 
 
 def with_dtype(spec: Spec, call: Call, dtype: torch.dtype) -> Call:
