@@ -21,6 +21,7 @@ CASES = [  # layout, batch, side, block
     ("csr", 64, 1024, 1),
     ("csc", 64, 1024, 1),
     ("bsr", 8, 64, 4),
+    ("csr", None, 8192, 1),  # torch has a faster path for a matrix with no batch dimension
 ]
 
 
@@ -28,7 +29,7 @@ def make_input(batch: int, side: int, block: int, device: torch.device) -> torch
     blocks = side // block
     kept = torch.rand(batch, blocks**2, device=device).argsort() < blocks**2 // 10
     values = torch.rand(batch, blocks, block, blocks, block, dtype=torch.float16, device=device) + 1
-    return (values * kept.view(batch, blocks, 1, blocks, 1)).view(batch, side, side).squeeze(0)
+    return (values * kept.view(batch, blocks, 1, blocks, 1)).view(batch, side, side)
 
 
 def main() -> None:
@@ -38,13 +39,13 @@ def main() -> None:
     print_header("layout", "batch", "side", "block", "clone", "stock", "ours", "ratio")
     rows = []
     for layout, batch, side, block in CASES:
-        dense = make_input(batch, side, block, device)
+        dense = make_input(batch, side, block, device) if batch else make_input(1, side, block, device)[0]
         arguments = (dense, (block, block)) if layout.startswith("b") else (dense,)
         calls = [partial(getattr(owner, f"to_sparse_{layout}"), *arguments) for owner in (torch.Tensor, impl)]
         torch.testing.assert_close(calls[1](), calls[0](), rtol=0, atol=0)
         clone, stock, ours = (microseconds(call, device) for call in (dense.clone, *calls))
         rows.append((clone, stock, ours, stock / ours))
-        print_row(layout, batch, side, block, *rows[-1])
+        print_row(layout, batch or "none", side, block, *rows[-1])
     print_row("geometric mean", "", "", "", *map(statistics.geometric_mean, zip(*rows)))
 
 
