@@ -1,10 +1,15 @@
-"""Shared test set-up: seeded Hypothesis runs, and the devices that a test runs on."""
+"""Shared test set-up: opcheck's own plugin, seeded Hypothesis runs, and the devices that a test runs on."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import opcheck.plugin
+
+ROOT = Path(__file__).parent
 
 pytest_plugins = ["pytester"]
 
@@ -15,6 +20,26 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)  # xdist already takes every core
+
+# So that the processes that tests start find this checkout, installed or not.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_addoption(pluginmanager):
+    if not pluginmanager.has_plugin("opcheck"):  # a checkout that is not installed has no entry point
+        pluginmanager.register(opcheck.plugin, "opcheck")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector, obj):
+    """Only the built-in specs are meant to pass. Those of other test modules are full of planted faults."""
+    items = yield
+    return items if type(obj) is not opcheck.Spec or collector.path.name == "test_built_in_specs.py" else []
+
+
+def pytest_itemcollected(item):
+    if getattr(item, "device", None) == "cuda":
+        item.add_marker(pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):

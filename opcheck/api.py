@@ -47,7 +47,8 @@ def check(
     """
     __tracebackhide__ = True
     try:
-        require_known("option", options, [*(field.name for field in dataclasses.fields(Overrides)), *_SETTINGS])
+        overrides = [field.name for field in dataclasses.fields(Overrides)]
+        require_known("option", options, [*check.__kwdefaults__, *overrides, *_SETTINGS])  # type: ignore[misc]
         example = Example.of(op, args, kwargs, reference)
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
         settings = settings_for(example.device, compile=compile, seed=seed, max_examples=max_examples, **for_run)

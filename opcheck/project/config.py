@@ -75,6 +75,11 @@ class Config:
     def sets_effort(self) -> bool:
         return "effort" in self.options or "max_examples" in self.options
 
+    @property
+    def folder(self) -> Path:
+        """Where findings are saved."""
+        return Path(self.options.get("folder") or os.environ.get("OPCHECK_DIR") or ".opcheck").absolute()
+
     def settings(self, **defaults: Any) -> Settings:
         from opcheck.engine import Settings
 

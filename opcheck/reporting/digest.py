@@ -31,8 +31,8 @@ class FindingDigest:
     difference: Picture | None
 
     @property
-    def cause(self) -> tuple[str, str, str]:
-        return self.check, self.kind, str(self.families)
+    def cause(self) -> tuple[str, ...]:
+        return self.check, self.kind, self.known, *(self.families or ())
 
 
 @dataclass
@@ -46,8 +46,7 @@ class TallyDigest:
         return sum(self.skips.values())
 
     def __add__(self, other: TallyDigest) -> TallyDigest:
-        skips = {why: self.skips.get(why, 0) + other.skips.get(why, 0) for why in self.skips | other.skips}
-        return TallyDigest(self.passed + other.passed, self.failed + other.failed, skips)
+        return TallyDigest(self.passed + other.passed, self.failed + other.failed, _added(self.skips, other.skips))
 
     def __str__(self) -> str:
         return f"{self.passed} passed, {self.failed} failed, {self.skipped} skipped"
@@ -99,13 +98,28 @@ class RunDigest:
 
     def joined(self, other: RunDigest) -> RunDigest:
         """Two parts that `only` made of one search."""
-        causes = {finding.cause for finding in self.findings}
+        findings: dict[tuple[str, ...], FindingDigest] = {}
+        for finding in self.findings + other.findings:
+            first = findings.get(finding.cause, finding)
+            findings[finding.cause] = replace(first, seen_by=list(dict.fromkeys(first.seen_by + finding.seen_by)))
         return replace(
             self,
             tallies=self.tallies | other.tallies,
-            findings=self.findings + [finding for finding in other.findings if finding.cause not in causes],
+            findings=list(findings.values()),
             notes=list(dict.fromkeys(self.notes + other.notes)),
             unchecked=self.unchecked or other.unchecked,
+        )
+
+    def __add__(self, other: RunDigest) -> RunDigest:
+        """Two searches of one op as one."""
+        nothing, sizes = TallyDigest(), self.sizes | other.sizes
+        checks = self.tallies | other.tallies
+        return replace(
+            self.joined(other),
+            tallies={check: self.tallies.get(check, nothing) + other.tallies.get(check, nothing) for check in checks},
+            layouts=_added(self.layouts, other.layouts),
+            dtypes=_added(self.dtypes, other.dtypes),
+            sizes={name: sorted({*self.sizes.get(name, ()), *seen}) for name, seen in sizes.items()},
         )
 
 
@@ -132,6 +146,10 @@ class Digest:
         for run in self.runs:
             groups.setdefault((run.op, run.device), []).append(run)
         return groups
+
+
+def _added(some: dict[str, int], more: dict[str, int]) -> dict[str, int]:
+    return {name: some.get(name, 0) + more.get(name, 0) for name in some | more}
 
 
 def dumps(runs: Sequence[RunDigest]) -> str:

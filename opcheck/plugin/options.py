@@ -1,0 +1,101 @@
+"""The plugin's options and marker, laid over `[tool.opcheck]`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from opcheck.errors import UsageError
+from opcheck.project import fields, pyproject
+from opcheck.project.config import EFFORTS, OPTIONS, Config
+from opcheck.reporting.formats import FORMATS
+
+if TYPE_CHECKING:
+    from _pytest.nodes import Node
+
+MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
+_LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
+
+
+def add(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opcheck", "opcheck: finding the input that breaks a PyTorch operator")
+
+    def option(name: str, help: str, **how: Any) -> None:
+        group.addoption(f"--opcheck-{name}", help=help, **{"default": None} | how)
+
+    option("seed", "The same seed gives the same cases. Default: 0.", type=int, metavar="N")
+    option("effort", f"How hard to search: {', '.join(EFFORTS)}.", metavar="EFFORT")
+    option("max-examples", "Calls to draw for each op, in place of an effort.", type=int, metavar="N")
+    option("compile", "Also run ops through Inductor.", action="store_true")
+    option("no-compile", "Do not, whatever the project says.", action="store_false", dest="opcheck_compile")
+    option(
+        "device",
+        "Where specs and saved cases run. May be repeated. Default: cpu, and cuda if there is one.",
+        action="append",
+        dest="opcheck_devices",
+        metavar="DEVICE",
+    )
+    option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
+    option(
+        "record",
+        "Search around the calls that tests make to this torch.ops namespace. May be repeated.",
+        action="append",
+        metavar="NAMESPACE",
+    )
+    option("write-known", "Add the findings to pyproject.toml as known failures.", action="store_true")
+    for kind, description in FORMATS.items():
+        option(kind, f"Write opcheck's report as {description}.", type=Path, metavar="FILE")
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"opcheck: {error}") from None
+
+
+def uses_opcheck(config: pytest.Config) -> bool:
+    """Whether there is any sign of it before collection. If not, the project's workers are left as they are."""
+    given = vars(config.known_args_namespace)
+    return (
+        any(name.startswith("opcheck_") and value is not None for name, value in given.items())
+        or "opcheck.spec" in sys.modules
+        or any(pyproject.mentions_opcheck(config.rootpath / name) for name in ("pyproject.toml", "conftest.py"))
+    )
+
+
+def project(config: pytest.Config) -> Config:
+    from_file, given = _loaded(config)
+    return from_file.but(**given)
+
+
+def for_node(node: Node) -> Config:
+    """The file, then the markers from the outermost in, then the command line."""
+    layered, given = _loaded(node.config)
+    for marker in reversed(list(node.iter_markers("opcheck"))):
+        try:
+            if marker.args:
+                raise UsageError(f"it takes only keywords, not {marker.args[0]!r}")
+            marked = fields.read(marker.kwargs, OPTIONS)
+        except UsageError as error:
+            raise UsageError(f"the opcheck marker: {error}") from None
+        layered = layered.but(**marked)
+        if "devices" in marked and "devices" in given:  # the marker says where the op can run at all
+            kinds = {device.partition(":")[0] for device in marked["devices"]}
+            given = given | {"devices": tuple(d for d in given["devices"] if d.partition(":")[0] in kinds)}
+    return layered.but(**given)
+
+
+def _loaded(config: pytest.Config) -> tuple[Config, dict[str, Any]]:
+    if _LOADED not in config.stash:
+        given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}", None) for name in OPTIONS}
+        with as_usage_error():
+            typed = fields.read({name: value for name, value in given.items() if value is not None}, OPTIONS)
+            config.stash[_LOADED] = Config.load(config.rootpath), typed
+    return config.stash[_LOADED]

@@ -1,0 +1,42 @@
+"""Saved cases as regression tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from opcheck.case import store
+from opcheck.engine import replay
+from opcheck.errors import UsageError
+from opcheck.plugin import options
+from opcheck.plugin.items import CheckItem, absence
+from opcheck.project import known
+from opcheck.reporting.digest import RunDigest
+from opcheck.reporting.digesting import digest_of
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[CaseItem]:
+        try:
+            saved, project = store.load(self.path), options.for_node(self)
+        except UsageError as error:
+            raise self.CollectError(f"opcheck: {error}") from None
+        home = saved.device.partition(":")[0]  # which of a machine's GPUs it was does not matter
+        named = project.options.get("devices")
+        for device in named or ["cpu" if absence(home) else home]:
+            yield CaseItem.from_parent(
+                self,
+                name=f"replay[{saved.case.check}-{device}]",
+                check=saved.case.check,
+                device=device,
+                project=project,
+                guessed=device.partition(":")[0] != home,
+            )
+
+
+class CaseItem(CheckItem):
+    def run(self) -> RunDigest:
+        run = replace(replay(self.path, self.project.settings(), self.device), replayed=True)
+        return digest_of(known.set_apart(run, self.project.known_failures), self.nodeid)

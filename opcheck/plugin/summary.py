@@ -1,0 +1,97 @@
+"""The controller's side: gathering runs from test reports, and closing with one summary and the report files."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from opcheck.errors import UsageError
+from opcheck.files import require_writable, write_atomically
+from opcheck.plugin import delivery, options
+from opcheck.project import known
+from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
+from opcheck.reporting.formats import FORMATS, checked_paths, write_reports
+from opcheck.reporting.text import STALE, commands, headline, printable, shown_path, verdict
+
+Line = tuple[str, str]  # text, and one of the terminal reporter's styles
+SHOWN_OPS = 30  # with more, only -v lists those that passed
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.project = config, options.project(config)
+        self.parts: list[tuple[str, RunDigest]] = []  # with the id of the test that sent each
+        self.digest = Digest([])
+        self.closing: list[Line] = []
+        with options.as_usage_error():
+            self.files = checked_paths({kind: getattr(config.option, f"opcheck_{kind}") for kind in FORMATS})
+            if config.option.opcheck_write_known:
+                require_writable(self.project.path)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        spec = getattr(getattr(getattr(report, "node", None), "gateway", None), "spec", None)
+        remote = spec is not None and (not spec.popen or spec.chdir)
+        for run in delivery.attached(report):
+            for finding in run.findings:
+                if not run.replayed and (remote or not all(Path(path).exists() for path in finding.files)):
+                    _bring_here(finding, self.project.folder)
+            self.parts.append((report.nodeid, run))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.config.option.collectonly:
+            return
+        runs = _whole_runs(self.parts)
+        self.digest = Digest(runs, known.stale(self.project.known_failures, runs))
+        try:
+            write_reports(self.digest, self.files)
+            self.closing += [(f"Wrote {shown_path(path)}.", "") for path in self.files.values()]
+            if self.config.option.opcheck_write_known:
+                self.closing.append((known.write(self.project.path, self.digest.findings), ""))
+        except UsageError as error:
+            self.closing.append((f"opcheck: {error}", "red"))
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if lines := [*(self._lines() if self.digest.runs else ()), *self.closing]:
+            terminalreporter.section("opcheck")
+        for text, style in lines:
+            terminalreporter.line(printable(text), **{style: True} if style else {})
+
+    def _lines(self) -> Iterator[Line]:
+        digest, verbosity = self.digest, self.config.option.verbose
+        ops = digest.by_op()
+        for (op, device), runs in ops.items():
+            if verbosity > 0 or (verbosity == 0 and len(ops) <= SHOWN_OPS):
+                total = sum((tally for run in runs for tally in run.tallies.values()), TallyDigest())
+                seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
+                yield f"{op} on {device}, seed {seeds}: {total}", ""
+        for finding in digest.findings:
+            yield f"[{finding.check}] {finding.op} on {finding.device}: {headline(finding)}", "red"
+            yield from ((f"  {label:<7} {command}", "") for label, command in commands(finding).items())
+        for text in dict.fromkeys(f"[{f.check}] {f.op} on {f.device}: {f.known}" for f in digest.known):
+            yield f"Known failure: {text}", "yellow"
+        for entry in digest.stale:
+            yield f"Stale: {entry}\n  {STALE}.", "yellow"
+        yield verdict(digest), "green" if digest.ok else "red"
+
+
+def _whole_runs(parts: list[tuple[str, RunDigest]]) -> list[RunDigest]:
+    """The items' parts of each search put together, in an order that does not depend on the workers."""
+    runs: dict[tuple[str, str, str], RunDigest] = {}
+    for _, part in sorted(parts, key=lambda each: each[0]):
+        key = part.origin, part.op, part.device
+        runs[key] = runs[key].joined(part) if key in runs else part
+    return list(runs.values())
+
+
+def _bring_here(finding: FindingDigest, folder: Path) -> None:
+    """Save a remote worker's files on this machine, which is where CI will look for them."""
+    local = {path: str(folder / Path(path).name) for path in finding.files}
+    with contextlib.suppress(OSError):  # the reports still have the finding and its script
+        for path, text in finding.files.items():
+            write_atomically(Path(local[path]), text)
+        finding.case, finding.script = (local.get(path or "", path) for path in (finding.case, finding.script))
+        finding.files = {local[path]: text for path, text in finding.files.items()}

@@ -1,0 +1,17 @@
+"""Every built-in spec as the plugin's items, on the CPU and on the GPU where there is one."""
+
+from dataclasses import replace
+
+import pytest
+
+from opcheck.targets import built_in, load
+
+pytestmark = pytest.mark.opcheck(max_examples=40)
+
+# Checks that have nothing to look at are left out, so that any skip is news. No spec returns a native sparse tensor.
+WITHOUT_GRADIENTS = ("copies_", "int8_", "kernels_")
+
+for _name in built_in():
+    (_spec,) = load(_name)
+    _idle = ["sparse", "grad"] if _name.startswith(WITHOUT_GRADIENTS) else ["sparse"]
+    globals()[_name] = replace(_spec, skip=(*_spec.skip, *_idle))
