@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opcheck.cli import commands
+from opcheck.cli import commands, sweep
 from opcheck.errors import UsageError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(commands.run)
 app.command("list")(commands.list_specs)
 app.command()(commands.replay)
+app.command()(sweep.sweep)
 
 
 def main() -> None:

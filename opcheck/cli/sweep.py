@@ -1,0 +1,83 @@
+"""sweep."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from opcheck.cli import options
+from opcheck.cli.steps import report_files, settings_from
+from opcheck.errors import UsageError, require_known
+from opcheck.files import require_writable
+from opcheck.project import known
+from opcheck.reporting.digest import Digest
+from opcheck.reporting.formats import write_reports
+
+Ops = Annotated[
+    list[str] | None, typer.Option(help="OpInfo names, such as add or div.floor_rounding.", metavar="NAME...")
+]
+Jobs = Annotated[int | None, typer.Option(help="Entries to run at once. Default: one for each core.")]
+MaxCalls = Annotated[int | None, typer.Option(help="Calls for each entry, spread over its samples. Default: all.")]
+Effort = Annotated[str | None, typer.Option(help="As many calls for each entry as quick, ci or nightly gives.")]
+
+
+def sweep(
+    library: Annotated[str, typer.Argument(help="What to sweep: aten.")],
+    more_ops: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,  # those after the first
+    ops: Ops = None,
+    jobs: Jobs = None,
+    compile: options.Compile = None,
+    device: options.Device = "cpu",
+    seed: options.Seed = None,
+    effort: Effort = None,
+    max_examples: MaxCalls = None,
+    check: options.Checks = None,
+    timeout: options.Timeout = None,
+    isolation: options.Isolation = None,
+    folder: options.Folder = None,
+    json: options.Json = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
+    write_known: options.WriteKnown = False,
+) -> None:
+    """Check torch's own ops on other layouts of their OpInfo samples. An interrupted sweep resumes."""
+    require_known("library", library, ["aten"])
+    if more_ops and not ops:
+        raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
+    if jobs is not None and jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, not {jobs}")
+
+    from opcheck.sweep import Sweep
+    from opcheck.sweep.display import show, showing_progress
+    from opcheck.sweep.lanes import usable_cores
+
+    settings = settings_from(
+        compile=compile,
+        device=device,
+        seed=seed,
+        effort=effort,
+        max_examples=max_examples,
+        checks=check or None,
+        timeout=timeout,
+        isolation=isolation,
+        folder=folder,
+    )
+    files = report_files(json=json, junit=junit, html=html, write_known=write_known)
+    require_writable(settings.folder / "journal")
+    max_calls = settings.max_examples if effort or max_examples else None
+    job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures)
+    with showing_progress(Console(stderr=True)) as progress:
+        digest = Digest(job.run(jobs or usable_cores(), progress))
+    digest = replace(digest, stale=known.stale(files.config.known_failures, digest.runs))
+    show(digest, job.resumed, Console())
+    write_reports(digest, files.reports)
+    if write_known:
+        typer.echo(known.write(files.config.path, digest.findings))
+    if not (interrupted := any(run.interrupted for run in digest.runs)):
+        job.journal.remove()
+    # Some entries exist for another device only, which is no reason to fail a sweep of all.
+    passed = digest.ok if ops else any(run.ok for run in digest.runs)
+    raise typer.Exit(1 if digest.findings else 130 if interrupted else 0 if passed else 2)

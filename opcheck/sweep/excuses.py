@@ -1,0 +1,84 @@
+"""Failures that are by design. Nobody can declare these for torch's ops, so rules recognise them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+import torch
+
+from opcheck.checks.trial import Trial
+from opcheck.compat import TorchDispatchMode, overloads, schema
+from opcheck.outcome import Failed
+from opcheck.tensors import is_plain, tensors_in
+
+# Entries that no rule covers, each with the reason why its values may depend on the layout.
+EXCEPTIONS = {
+    "resize_": "it reinterprets the storage, and leaves new elements unwritten",
+    "resize_as_": "it reinterprets the storage, and leaves new elements unwritten",
+}
+_PRECONDITION = re.compile(r"contiguous|strides?\b|storage_offset|memory format", re.IGNORECASE)
+_NEEDS_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutput", "DynamicOutputShape", "data is not allocated")
+
+
+def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
+    """Why a failure is no fault, if it is none."""
+    if failed.fatal:
+        return None
+    if check == "fake":
+        return "the op depends on its data" if any(sign in failed.message for sign in _NEEDS_DATA) else None
+    if check == "compile" and failed.kind in ("graph break", "no fake"):
+        return "Dynamo does not trace this call, and torch does not promise that it will"
+    entry = trial.spec.name
+    if entry in EXCEPTIONS:
+        return EXCEPTIONS[entry]
+    if _addresses_storage(entry):
+        return "the op addresses the storage, and not the elements"
+    if failed.raised:
+        return "the op states that it needs another layout" if _states_precondition(trial, failed.raised.text) else None
+    return "the op is random" if failed.kind == "values" and _draws_random_numbers(trial) else None
+
+
+def _addresses_storage(entry: str) -> bool:
+    ops = overloads(getattr(torch.ops.aten, entry.partition(".")[0], None))
+    return any(argument.name == "storage_offset" for op in ops for argument in schema(op).arguments)
+
+
+def _states_precondition(trial: Trial, error: str) -> bool:
+    if "view size is not compatible" in error:
+        return _returns_a_view(trial)  # any other op has called view() where it meant reshape()
+    return bool(_PRECONDITION.search(error)) and "INTERNAL ASSERT" not in error
+
+
+def _returns_a_view(trial: Trial) -> bool:
+    def storages(tree: Any) -> set[int]:
+        return {t.untyped_storage().data_ptr() for t in tensors_in(tree).values() if is_plain(t)}
+
+    inputs = trial.inputs(trial.plain)
+    return bool(storages(trial.invoke(inputs)) & storages(inputs))
+
+
+class _GeneratorWatcher(TorchDispatchMode):
+    """The engine looks at the generator around the whole op, but an OpInfo may seed it and put it back."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device, self.drew = device, False
+
+    def state(self) -> list[int]:
+        module = torch.get_device_module(self.device) if self.device != "cpu" else None
+        return (module.get_rng_state(self.device) if module else torch.get_rng_state()).tolist()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self.state() if torch.Tag.nondeterministic_seeded in func.tags else None
+        output = func(*args, **kwargs or {})
+        self.drew |= before is not None and before != self.state()
+        return output
+
+
+def _draws_random_numbers(trial: Trial) -> bool:
+    inputs = trial.inputs()
+    with contextlib.suppress(Exception), (watcher := _GeneratorWatcher(trial.device)):
+        trial.invoke(inputs)
+    return watcher.drew

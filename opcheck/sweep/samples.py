@@ -1,0 +1,105 @@
+"""Torch's OpInfo samples as specs and calls. Only workers import the database, which changes torch's global state."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from opcheck.case import CONTIGUOUS, Call, Dense, Layout, Sparse
+from opcheck.domain import Size, Tensor, fixed_values
+from opcheck.errors import UsageError
+from opcheck.infer.example import Example
+from opcheck.spec import Spec
+
+DTYPES = (torch.float32, torch.complex64, torch.int64, torch.bfloat16, torch.float16, torch.float64, torch.bool)
+LAYOUTS = ("transposed", "reversed", "channels_last", "stepped", "offset")
+SINGLY = 4  # tensors of a sample that are also laid out anew one at a time
+
+
+@functools.cache
+def database() -> dict[str, Any]:
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise UsageError(f"torch's OpInfo database needs {package}: pip install {package}") from None
+    return {info.name + f".{info.variant_test_name}" * bool(info.variant_test_name): info for info in op_db}
+
+
+@dataclass
+class Sample:
+    entry: str
+    example: Example
+    device: str
+
+    @functools.cached_property
+    def call(self) -> Call:
+        tensors = self.example.tensors.items()
+        return Call({}, {name: (Dense if t.layout == torch.strided else Sparse).of(t) for name, t in tensors})
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """Sizes and values are the sample's, since only its author knows which others are valid."""
+        return self._spec({name: self._param(name, resizable=False) for name in self.example.tensors})
+
+    def resizable(self, call: Call) -> tuple[Spec, Call]:
+        """For shrinking a failure that no value has a part in. Equal sizes move together."""
+        spec = self._spec({name: self._param(name, resizable=True) for name in self.example.tensors})
+        return spec, Call({name: size.example for name, size in spec.sizes.items()}, call.inputs)
+
+    def _param(self, name: str, resizable: bool) -> Tensor:
+        tensor = self.example.tensors[name]
+        if tensor.layout != torch.strided:
+            return self.example.param(name, tensor.shape, dtype=tensor.dtype)
+        options = {"dtype": tensor.dtype, "device": "cpu" if tensor.is_cpu and self.device != "cpu" else None}
+        if resizable:
+            return Tensor(*(Size(f"n{n}", example=n, min=1) if n > 1 else n for n in tensor.shape), **options)
+        values = self.call.tensors[name].tensor().contiguous()
+        return Tensor(*tensor.shape, pattern=functools.partial(fixed_values, values), **options)
+
+    def _spec(self, params: dict[str, Tensor]) -> Spec:
+        unwritten = database()[self.entry].has_nondeterministic_output
+        return self.example.spec(params, name=self.entry, stock=True, trace_whole=True, random=unwritten)
+
+    def calls(self) -> Iterator[Call]:
+        """The sample, and its copies with every tensor in each layout, then with each tensor alone."""
+        dense = {name: tensor for name, tensor in self.call.tensors.items() if isinstance(tensor, Dense)}
+        groups = [[*dense], *([name] for name in [*dense][:SINGLY])]
+        seen = {tuple((t.strides, t.layout.offset) for t in dense.values())}
+        yield self.call
+        for group in groups:
+            for layout in LAYOUTS:
+                laid_out = dense | {name: _laid_out(dense[name], layout) for name in group}
+                if (key := tuple((t.strides, t.layout.offset) for t in laid_out.values())) not in seen:
+                    seen.add(key)
+                    yield self.call.with_inputs(laid_out)
+
+
+def _laid_out(tensor: Dense, name: str) -> Dense:
+    rank = len(tensor.shape)
+    if name == "reversed":
+        return tensor.with_layout(Layout(order=tuple(range(-1, -rank - 1, -1))).fitted(rank) if rank else CONTIGUOUS)
+    return tensor.with_layout(Layout.named(name, rank))
+
+
+def dtype_for(entry: str, device: str) -> torch.dtype | None:
+    supported = database()[entry].supported_dtypes(torch.device(device).type)
+    return next((dtype for dtype in (*DTYPES, *sorted(supported, key=str)) if dtype in supported), None)
+
+
+def samples(entry: str, device: str, seed: int) -> list[Sample]:
+    info, dtype = database()[entry], dtype_for(entry, device)
+    if dtype is None:
+        return []
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    # Not `sample_inputs`, which resets the seed before each sample.
+    given = info.sample_inputs_func(info, device, dtype, False)
+    return [Sample(entry, Example.of(info.op, (s.input, *s.args), s.kwargs, None), device) for s in given]
