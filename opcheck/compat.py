@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -115,6 +116,14 @@ def lacks_backward(error: BaseException) -> bool:
 
 def lacks_compiler(error: BaseException) -> bool:
     return any(sign in f"{type(error).__name__}: {error}" for sign in ("InvalidCxxCompiler", "TritonMissing"))
+
+
+def compiler_message(error: BaseException) -> str:
+    """The cause in one of the compiler's errors, without its general advice."""
+    text = re.sub(r"Dynamo failed to run FX node with fake tensors: call_\w+ (\S+?)\(.*\): got", r"\1:", str(error))
+    lines = (line.strip().removeprefix("Explanation: ") for line in text.partition("from user code:")[0].splitlines())
+    noise = ("Hint:", "Developer debug", "For more details", "Set TORCHDYNAMO", "RuntimeError when making fake")
+    return "\n".join([line[:300] for line in lines if line and not line.startswith(noise)][:3])
 
 
 def is_graph_break(error: BaseException) -> bool:

@@ -13,7 +13,16 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Effort, Fault, Skip, is_tame, most_varied
 from opcheck.checks.trial import Trial
-from opcheck.compat import compile_fully, is_graph_break, lacks_compiler, lacks_fake, op_name, overloads, tree_map_only
+from opcheck.compat import (
+    compile_fully,
+    compiler_message,
+    is_graph_break,
+    lacks_compiler,
+    lacks_fake,
+    op_name,
+    overloads,
+    tree_map_only,
+)
 from opcheck.domain import Formula
 from opcheck.outcome import Failed
 from opcheck.spec import Spec
@@ -53,17 +62,18 @@ def explain_compiler_errors() -> Iterator[None]:
     except (Fault, Skip):
         raise
     except Exception as error:
-        detail = "\n".join(line for line in str(error).strip().splitlines()[:4] if line.strip())[:600]
+        detail = compiler_message(error)
         if lacks_compiler(error):
             raise Skip("Inductor found no working C++ compiler or Triton") from error
         if lacks_fake(error):
             raise Fault(
-                "no fake", f"a custom op has no fake (meta) function, so it cannot be compiled: {detail}"
+                "no fake", f"cannot be compiled, since a custom op has no fake (meta) function:\n{detail}"
             ) from error
         if is_graph_break(error):
-            raise Fault("graph break", f"does not compile as one graph: {detail}") from error
-        error.add_note("when compiled")
-        raise
+            raise Fault("graph break", f"does not compile as one graph:\n{detail}") from error
+        raise Fault(
+            f"raises {type(error).__name__}", f"raises {type(error).__name__} when compiled:\n{detail}"
+        ) from error
 
 
 def run(trial: Trial, case: Case) -> None:

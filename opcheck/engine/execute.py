@@ -117,6 +117,8 @@ def _attempt(trial: Trial, function: Any, *args: Any) -> Outcome:
             if trial.device.startswith("cuda"):
                 torch.cuda.synchronize(trial.device)  # a kernel's error belongs to the case that launched it
     except Fault as fault:
+        if fault.__cause__ and is_device_error(raised := Raised.of(fault.__cause__)):
+            return Failed("device error", f"raises {raised.text}", raised=raised)
         return Failed(fault.kind, str(fault), fault.evidence)
     except Skip as skip:
         return Skipped(str(skip), isinstance(skip, Outside), Raised.of(skip.__cause__) if skip.__cause__ else None)

@@ -80,6 +80,9 @@ class Investigator:
         kin = [cause for cause in self.causes if _group(cause.finding.check) == _group(case.check)]
         if any(cause.signature == signature and not cause.triggers for cause in kin):
             return case.check, failed
+        wrong_fake = any(cause.finding.check == "fake" for cause in self.causes)
+        if compiles(case) and wrong_fake and failed.kind not in _TRACING:
+            return case.check, failed  # the compiler has trusted that fake
         if self._inquiries[signature] >= (1 if compiles(case) or failed.kind == "hang" else MAX_INQUIRIES):
             return case.check, UNCONFIRMED if signature in self._unconfirmed and not self.causes else failed
         for cause in kin:
@@ -123,6 +126,8 @@ class Investigator:
 
     def _cause(self, case: Case, failed: Failed, minimal: bool) -> Cause:
         self.pending = Finding(self.spec, self.device, case, failed)
+        if failed.kind == "recompiles":  # its sizes are small already, and it is their number that matters
+            return Cause(replace(self.pending, families=frozenset()), [])
         isolate = case.check == "state"
         with self._runner(failed, isolate) as run:
             if not minimal:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from opcheck.case import Call, Case
+from opcheck.checks.base import Check
 from opcheck.compat import preload
 from opcheck.engine.archive import Archive
 from opcheck.engine.execute import Executor, compiles
@@ -72,15 +73,20 @@ class _Search:
                 c.finding.failure.fatal and not c.triggers for c in self.investigator.causes
             ):
                 break
-        for check in self.checks:
-            cases = list(check.afterwards(self.spec, self.pool, self.settings.effort)) if check.afterwards else []
-            if not cases and not check.on_each:
-                self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks"))
-            for done, case in enumerate(cases):
-                self.progress(self.run, check.name, done, len(cases))
-                if not any(f.check == check.name and compiles(f.minimal) for f in self.run.findings):
-                    self.record(case, self.executor.run(case))
+        # `compile` comes before the compiled cases of `grad`, which would only repeat its finding.
+        for check in sorted(self.checks, key=lambda check: check.on_each is not None):
+            self.run_costly(check)
         self.conclude()
+
+    def run_costly(self, check: Check) -> None:
+        cases = list(check.afterwards(self.spec, self.pool, self.settings.effort)) if check.afterwards else []
+        if not cases and not check.on_each:
+            self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks"))
+        for done, case in enumerate(cases):
+            self.progress(self.run, check.name, done, len(cases))
+            broken = [f for f in self.run.findings if compiles(f.minimal) and f.kind != "recompiles"]
+            if not (compiles(case) and broken):
+                self.record(case, self.executor.run(case))
 
     def replay_saved(self) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
