@@ -33,7 +33,7 @@ def check_subclass(
     """Check views, copies, serialization, tracing and products of what `make` returns for tensors like `example`.
 
     `to_dense` gives an instance's values; by default its own `to_dense` or `dequantize` does. An op that raises
-    `NotImplementedError` goes in `report.support`. Findings raise `ConformanceError`, unless `raise_exception` is false.
+    `NotImplementedError` goes in `report.support`. Findings raise `ConformanceError`, unless `raise_exception` is off.
 
     `ops` and `skip` choose ops by name. Options: `max_examples`, `max_graphs`, `timeout`, `isolation`, `folder`.
     """

@@ -71,7 +71,7 @@ class Suite:
         spec = replace(spec, reference=functools.partial(probes.made_shape, self.recipe))
         yield "make", "make(w)", spec, ["dense"], self.inputs.for_make(spec)
         for table, build in ((VIEWS | COPIES, self.step), (WRITES, self.write), (PRODUCTS, self.product)):
-            for op, call in ((op, call) for op in table for call in table[op] if op in ops):
+            for op, call in [(name, call) for name in table for call in table[name] if name in ops]:
                 if need := next(filter(self.report.rules_out, NEEDS.get(call, ())), None):
                     self.report.block(op, call, need)
                     continue

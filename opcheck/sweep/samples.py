@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
@@ -102,4 +103,7 @@ def samples(entry: str, device: str, seed: int) -> list[Sample]:
     numpy.random.seed(seed % 2**32)
     # Not `sample_inputs`, which resets the seed before each sample.
     given = info.sample_inputs_func(info, device, dtype, False)
-    return [Sample(entry, Example.of(info.op, (s.input, *s.args), s.kwargs, None), device) for s in given]
+    # A function written in C++ has no signature, but its schema has the names of its arguments.
+    named = getattr(torch.ops.aten, info.op.__name__, info.op) if inspect.isbuiltin(info.op) else info.op
+    examples = (Example.of(named, (sample.input, *sample.args), sample.kwargs, None) for sample in given)
+    return [Sample(entry, replace(example, op=info.op), device) for example in examples]

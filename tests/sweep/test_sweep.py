@@ -1,0 +1,120 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from opcheck.cli import app
+from opcheck.errors import UsageError
+
+sys.path.insert(0, str(Path(__file__).parent))
+DATABASE = "torch.testing._internal.common_methods_invocations"
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    """Sweeps the planted database, which forked workers inherit."""
+    monkeypatch.setitem(sys.modules, DATABASE, importlib.import_module("planted_database"))
+    monkeypatch.setenv("INTERRUPT_MARKER", str(tmp_path / "marker"))
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        fixed = ["--isolation", "fork", "--folder", str(tmp_path / "saved"), "--json", "report.json"]
+        result = CliRunner().invoke(app, ["sweep", "aten", *arguments, *fixed], catch_exceptions=False)
+        return result, json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def found(report):
+    return {finding["op"]: (finding["check"], finding["kind"]) for finding in report["findings"]}
+
+
+def test_faults_are_found_and_grouped_by_cause(sweep):
+    result, report = sweep("--ops", "ignores_strides", "views_by_accident", "wrong_fake", "wrong_fake_too", "sound")
+    assert result.exit_code == 1
+    assert found(report) == {
+        "ignores_strides": ("layout", "values"),
+        "views_by_accident": ("layout", "raises RuntimeError"),
+        "wrong_fake": ("fake", "strides"),
+        "wrong_fake_too": ("fake", "strides"),
+    }
+    assert "the fake of planted_sweep::copied has the wrong strides: 2 entries" in result.stdout
+    assert "4 entries faulty, from 3 causes; 1 entry passed" in result.stdout
+    assert report["findings"][2]["call"]["x"] == "float32[2, 2] strides (1, 2)"
+    replayed = CliRunner().invoke(app, ["replay", "saved", "--isolation", "fork"], catch_exceptions=False)
+    assert "4 findings" in replayed.stdout
+
+
+@pytest.mark.parametrize(
+    ("op", "reason"),
+    [("is_a_view", "needs another layout"), ("states_its_needs", "needs another layout"), ("seeded_noise", "random")],
+)
+def test_what_is_by_design_is_skipped_with_its_reason(sweep, op, reason):
+    result, report = sweep("--ops", op)
+    assert result.exit_code == 0, result.stdout
+    [layout] = [row for row in report["checks"] if row["check"] == "layout"]
+    assert layout["passed"] and any(reason in text for text in layout["skips"])
+
+
+def test_a_crash_and_a_hang_are_findings_and_the_sweep_goes_on(sweep):
+    _, report = sweep("--ops", "crashes", "hangs", "sound", "--jobs", "1", "--timeout", "1.5")
+    assert found(report) == {"crashes": ("layout", "crash"), "hangs": ("layout", "hang")}
+    assert all(row["passed"] for row in report["checks"] if row["op"] == "sound")
+
+
+def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path):
+    arguments = "--ops", "wrong_fake", "interrupts_once", "sound", "--jobs", "1"
+    (tmp_path / "marker").write_text(str(os.getpid()))
+    result, before = sweep(*arguments)
+    assert "Run the same command for the other 2" in result.stdout and list(found(before)) == ["wrong_fake"]
+    saved = Path(before["findings"][0]["case"]).stat().st_mtime_ns
+    result, after = sweep(*arguments)
+    assert "3 entries, 1 of them resumed" in result.stdout and "2 entries passed" in result.stdout
+    assert Path(after["findings"][0]["case"]).stat().st_mtime_ns == saved
+    assert "resumed" not in sweep(*arguments)[0].stdout
+
+
+def test_an_entry_without_samples_is_no_pass(sweep):
+    result, report = sweep("--ops", "sound.elsewhere")
+    assert result.exit_code == 2 and not report["ok"]
+    assert "has no samples for cpu" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ops", "suond"], "Did you mean 'sound'"),
+        (["sound"], "go after --ops"),
+        (["--check", "grad"], "only these checks"),
+        (["--jobs", "0"], "at least 1"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(sweep, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        sweep(*arguments)
+
+
+def test_a_missing_dependency_says_what_to_install(sweep, monkeypatch):
+    monkeypatch.delitem(sys.modules, DATABASE)
+    monkeypatch.delitem(sys.modules, "torch.testing._internal.common_utils", raising=False)
+    monkeypatch.setitem(sys.modules, "expecttest", None)
+    with pytest.raises(UsageError, match="pip install expecttest"):
+        sweep("--ops", "add")
+
+
+def test_torchs_own_database_through_template_workers(tmp_path, device):
+    ops = "div.floor_rounding", "view", "as_strided", "nn.functional.dropout", "empty_like", "mm"
+    command = [sys.executable, "-m", "opcheck", "sweep", "aten", "--ops", *ops, "--device", device, "--jobs", "1"]
+    options = ["--isolation", "template", "--folder", tmp_path, "--json", tmp_path / "report"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    report = json.loads((tmp_path / "report").read_text())
+    assert {row["op"] for row in report["checks"] if row["passed"]} == {*ops}, done.stdout + done.stderr
+    assert {*found(report)} <= {"div.floor_rounding"}  # a true fault, until torch mends it
+    for finding in report["findings"]:
+        script = subprocess.run([sys.executable, finding["script"]], capture_output=True, text=True, cwd="/")
+        assert "strides" in script.stderr
