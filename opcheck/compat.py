@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -176,9 +177,10 @@ def preload(compiler: bool) -> None:
     """Do torch's lazy imports once, before forking, so that no child repeats them."""
     import torch._dynamo
 
-    x = (mode := fake_mode()).from_tensor(torch.empty(4, 6, device="meta").t(), static_shapes=False)
-    with mode, CustomOpWatcher(lambda op, args, kwargs: op(*args, **kwargs)):
-        (x + 1).new_empty(x.shape[0] // 2, 3).t().contiguous()
+    with mock.patch.object(logging.Logger, "handle"):  # torch's trace records would end up in a test's output
+        x = (mode := fake_mode()).from_tensor(torch.empty(4, 6, device="meta").t(), static_shapes=False)
+        with mode, CustomOpWatcher(lambda op, args, kwargs: op(*args, **kwargs)):
+            (x + 1).new_empty(x.shape[0] // 2, 3).t().contiguous()
     if compiler:
         import torch._inductor.compile_fx
 
@@ -190,3 +192,29 @@ def without_source_constants() -> Iterator[None]:
 
     with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True):
         yield
+
+
+def registered_ops() -> set[str]:
+    """Every op that the dispatcher knows, named as `op_name` names an overload."""
+    return set(torch._C._dispatch_get_all_op_names())
+
+
+def overload_called(op: OpOverload | OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload | None:
+    """The overload that takes these arguments, if any does."""
+    if isinstance(op, OpOverload):
+        return op
+    with contextlib.suppress(Exception):
+        names = op.overloads()
+        return getattr(op, names[0] if len(names) == 1 else torch._C._jit_resolve_packet(op_name(op), *args, **kwargs))
+    return None
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Leave this function's own frames alone, as torch's are. Unlike `torch.compiler.disable`, it adds no wrapper."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)

@@ -14,10 +14,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 
 from opcheck.case import FORMATS, Dense, Layout, Sparse
-from opcheck.compat import OpOverload, OpOverloadPacket, op_name
+from opcheck.compat import OpOverload, OpOverloadPacket, hide_from_dynamo, in_dispatch_mode, op_name, overload_called
 from opcheck.spec import map_arguments
 from opcheck.tensors import is_plain, leaves
 
@@ -58,7 +57,9 @@ class Calls:
 
     def examples(self) -> list[Example]:
         """The few that differ most."""
-        remaining, chosen, seen = [each for each in self.kept if not each.degenerate] or self.kept[:], [], set[Any]()
+        remaining = [each for each in self.kept if not each.degenerate] or self.kept[:]
+        chosen: list[Example] = []
+        seen: set[Any] = set()
         while remaining and len(chosen) < SEARCHED:
             best = max(range(len(remaining)), key=lambda index: len(remaining[index].traits - seen))
             chosen.append(remaining.pop(best))
@@ -85,8 +86,7 @@ class Recorder:
 
         def noting(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            name = op._name if isinstance(op, OpOverload) else op._qualified_op_name
-            noted = name.startswith(self.prefixes) and os.getpid() == self._process
+            noted = op_name(op).startswith(self.prefixes) and os.getpid() == self._process
             example = copy(op, args, kwargs) if noted else None
             result = call(op, *args, **kwargs)
             if example:  # only now, since a call that raises is no example
@@ -95,11 +95,12 @@ class Recorder:
                 calls.traits |= example.traits
             return result
 
-        skip_code(noting.__code__)
+        hide_from_dynamo(noting)
+        hide_from_dynamo(op_name)
         return noting
 
     def _copy(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example | None:
-        if (op := _overload(op, args, kwargs)) is None:
+        if (op := overload_called(op, args, kwargs)) is None:  # which the call itself is about to say
             return None
         calls = self.calls.setdefault(op_name(op), Calls())
         given = {"args": args, "kwargs": kwargs}
@@ -120,19 +121,6 @@ class Recorder:
             return None
 
 
-def registered_ops() -> set[str]:
-    return set(torch._C._dispatch_get_all_op_names())
-
-
-def _overload(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpOverload | None:
-    if isinstance(op, OpOverload):
-        return op
-    with contextlib.suppress(Exception):  # none fits, which the call itself is about to say
-        names = op.overloads()
-        return getattr(op, names[0] if len(names) == 1 else torch._C._jit_resolve_packet(op_name(op), *args, **kwargs))
-    return None
-
-
 def _is_real(tensor: torch.Tensor) -> bool:
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
     return ordinary and (is_plain(tensor) or tensor.layout in FORMATS.values())
@@ -141,7 +129,7 @@ def _is_real(tensor: torch.Tensor) -> bool:
 def _is_tracing(tensors: list[torch.Tensor]) -> bool:
     """Whether a copy would become part of a graph."""
     capturing = any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
-    return capturing or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return capturing or torch.jit.is_tracing() or in_dispatch_mode()
 
 
 def _traits(leaf: Any) -> list[Any]:

@@ -69,7 +69,7 @@ class Recording:
 
     def _search(self, recorder: Recorder) -> Harvest:
         from opcheck.api import check
-        from opcheck.plugin.recorder import registered_ops
+        from opcheck.compat import registered_ops
         from opcheck.reporting.digesting import digest_of
 
         registered = registered_ops()

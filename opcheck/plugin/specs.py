@@ -20,8 +20,9 @@ from opcheck.reporting.digesting import digest_of
 from opcheck.spec import Spec
 
 _COMPILING = ("grad", "compile")
-# These decide together which of them a wrong result is reported under, and which calls the other checks may use.
-_ALWAYS = {name for name, check in CHECKS.items() if check.group == "result"} | {"schema", "fake"}
+# These decide together which of them a wrong result is reported under.
+_RESULT = {name for name, check in CHECKS.items() if check.group == "result"}
+_ALWAYS = _RESULT | {"schema", "fake"}  # the costly checks use only calls that pass these
 
 
 @dataclass(eq=False)
@@ -63,7 +64,12 @@ class SpecItem(CheckItem):
         )
         if run.interrupted:
             raise KeyboardInterrupt(str(Report([run])))
-        return digest_of(known.set_apart(run, self.project.known_failures), self.search.origin)
+        digest = digest_of(known.set_apart(run, self.project.known_failures), self.search.origin)
+        # A wrong result may have been passed on to a check that says more about it, and whose item is not selected.
+        for finding in digest.findings:
+            if finding.check in _RESULT and selected.isdisjoint(finding.seen_by):
+                finding.seen_by += [check for check in ("dense", "layout") if check in selected][:1]
+        return digest
 
 
 def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[SpecItem]:

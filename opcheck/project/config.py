@@ -84,8 +84,9 @@ class Config:
         from opcheck.engine import Settings
 
         given = {name: value for name, value in self.options.items() if name not in ("effort", "devices", "skip")}
-        effort = {"max_examples": EFFORTS[self.options["effort"]]} if "effort" in self.options else {}
-        settings = Settings(**defaults | effort | given)
+        if "effort" in self.options:
+            given.setdefault("max_examples", EFFORTS[self.options["effort"]])
+        settings = Settings(**defaults | given)
         return replace(settings, checks=[name for name in settings.checks if name not in self.options.get("skip", ())])
 
 

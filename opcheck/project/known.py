@@ -124,7 +124,9 @@ def write(path: Path, findings: Iterable[FindingDigest]) -> str:
     for finding in findings:
         entry: dict[str, str | list[str]] = {"op": finding.op, "check": finding.check}
         entry |= {"device": finding.device.partition(":")[0], "kind": finding.kind}
-        entry |= {"depends-on": finding.families} if finding.families else {}
+        # Many faults need some size as well as their real cause, so beside another family it would match too much.
+        if families := [family for family in finding.families or () if family != "size"] or finding.families:
+            entry["depends-on"] = families
         entries.setdefault(str(entry), entry | {"reason": printable(headline(finding))})
     if entries:
         pyproject.append(path, KEY, list(entries.values()))

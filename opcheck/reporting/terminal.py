@@ -20,7 +20,8 @@ SHOWN_VALUES = 16
 
 def show(report: Report, console: Console) -> None:
     for text, style in _lines(report):
-        console.print(Text(printable(text), style=style), soft_wrap=True)
+        encodable = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        console.print(Text(encodable, style=style), soft_wrap=True)
 
 
 def plain_text(report: Report) -> str:

@@ -1,0 +1,75 @@
+"""Snapshots of the terminal report. EXPECTTEST_ACCEPT=1 rewrites them."""
+
+import io
+
+from expecttest import assert_expected_inline
+from rich.console import Console
+
+from opcheck import Report
+from opcheck.reporting.terminal import show
+
+
+def test_a_report_with_findings(report_of):
+    assert_expected_inline(
+        str(report_of()),
+        """\
+scale on cpu, seed 0
+  check     passed  failed  skipped
+  dense         90       9        0
+  layout        30      10       60  every input is contiguous
+  leak           0       4        0
+  layouts   transposed 1, contiguous 1
+  dtypes    float32 1, float16 1
+  sizes     m 0..2, n 2..129
+
+shift on cpu, seed 0
+  check     passed  failed  skipped
+  dense        100       0        0
+  sparse         0       0      100  no result is sparse
+  notes     The size n could not be varied.
+
+[layout] scale: output[0, 1]: got 6, expected 4
+  Fails only when x is transposed.
+  call      x: float32[2, 2] strides (1, 2) = [[1, 2], [3, 4]]
+  got       [[2, 6], [4, 8]]
+  expected  [[2, 4], [6, 8]]
+  replay    python -m opcheck replay .opcheck/scale-layout-0123abcd.json
+  script    python .opcheck/scale-layout-0123abcd.py
+
+Known failure: [leak] scale: the cache is never emptied
+  now       leaks 16 bytes on each call
+Stale: [dense] shift: wrong on NaN
+  No finding matches this known failure; remove it if the fault is mended.
+FAILED: 1 finding; 220 cases passed; 1 known failure""",
+    )
+
+
+def test_the_other_verdicts(report_of):
+    wrong, right = report_of().runs
+    wrong.findings = []
+    verdicts = [str(Report(runs)).splitlines()[-1] for runs in ([right], [wrong])]
+    right.unchecked = "nothing was compiled"
+    verdicts.append(str(Report([right])).splitlines()[-1])
+    right.interrupted = True
+    verdicts.append(str(Report([right])).splitlines()[-1])
+    assert_expected_inline(
+        "\n".join(verdicts),
+        """\
+PASSED: no findings in 100 cases
+PASSED: no new findings in 120 cases; 1 known failure
+NOT CHECKED: shift: nothing was compiled
+Interrupted: no findings in 100 cases""",
+    )
+
+
+def test_a_name_cannot_steer_the_terminal(report_of):
+    report, screen = report_of("[bold]a\x1b[2J\rb"), io.StringIO()
+    show(report, Console(file=screen, force_terminal=False, color_system=None))
+    assert screen.getvalue() == f"{report}\n"
+    assert screen.getvalue().startswith("[bold]a\\x1b[2J\\rb on cpu")
+
+
+def test_an_ascii_terminal_still_gets_the_report(report_of):
+    screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    show(report_of(message="got 6, expected 4 ± 0.1"), Console(file=screen))
+    assert b"expected 4 \\xb1 0.1" in screen.buffer.getvalue()
