@@ -127,7 +127,7 @@ class MlpBlock(nn.Module):
 
 @torch.no_grad()
 def time_mlp() -> list[dict]:
-    """Wall time of a block, host included. Its two weights together are larger than L2."""
+    """Wall time of a block, and its time in a CUDA graph. Its two weights together are larger than L2."""
     with torch.device("cuda"):
         reference = MlpBlock().half().float()
     for layer in (reference.up, reference.down):
@@ -147,6 +147,9 @@ def time_mlp() -> list[dict]:
             times = take_turns({name: wall_timer(call, 20) for name, call in calls.items()})
             results.append({"rows": rows, "mode": mode, **times})
             show(f"MLP {mode:8} {rows:6}", times)
+        times = take_turns({name: graph_timer([partial(block, x)] * 4) for name, block in blocks.items()})
+        results.append({"rows": rows, "mode": "graph", **times})
+        show(f"MLP {'graph':8} {rows:6}", times)
     return results
 
 

@@ -76,7 +76,9 @@ struct Schedule {
   }
 
   // Panels past the end repeat the last one, so that their metadata is valid. They are never stored.
-  __device__ long long tile_index(int panel, int tile) const { return (long long)min(panel, panels - 1) * depth + tile; }
+  __device__ long long tile_index(int panel, int tile) const {
+    return (long long)min(panel, panels - 1) * depth + tile;
+  }
 };
 
 __device__ void prefetch_weight(const Schedule& schedule, const char* values, const char* metadata, int panel) {
@@ -121,10 +123,11 @@ using Accumulators = Fragment[PANELS][OCTETS];
 
 __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
                          int warp_panel) {
-  const int lane = threadIdx.x % 32;
+  // Each thread has read metadata, and says so itself. The other block of a pair writes only x, which warps read whole.
+  const bool signals_other_block = schedule.pair > 1 && threadIdx.x % 32 == 0;
   const auto release = [&](int stage) {
-    __syncwarp();
-    if (lane < schedule.pair) shared.emptied[stage].arrive_in(schedule.part + lane);
+    shared.emptied[stage].arrive();
+    if (signals_other_block) shared.emptied[stage].arrive_in(1 - schedule.side());
   };
   int running = -1;  // the stage that the tensor cores may still be reading
   const auto multiply_tile = [&] {
@@ -133,7 +136,8 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
     shared.filled[cursor.stage].wait(cursor.parity);
     Metadata positions[PANELS];
 #pragma unroll
-    for (int i = 0; i < PANELS; ++i) positions[i] = shared.ring.metadata[cursor.stage][warp_panel + i][threadIdx.x % 128];
+    for (int i = 0; i < PANELS; ++i)
+      positions[i] = shared.ring.metadata[cursor.stage][warp_panel + i][threadIdx.x % 128];
     begin_steps();
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) start_step<0>(fragments[i], values[warp_panel + i], positions[i], x);
@@ -228,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 10
 
   if (threadIdx.x < STAGES) {
     shared.filled[threadIdx.x].init(BLOCK_PANELS);
-    shared.emptied[threadIdx.x].init(4 * CONSUMERS * schedule.pair);
+    shared.emptied[threadIdx.x].init(CONSUMER_THREADS + (schedule.pair - 1) * CONSUMER_THREADS / 32);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   if (producer >= 0 && producer < BLOCK_PANELS && is_elected()) {
