@@ -31,7 +31,7 @@ def main() -> None:
         panel.tick_params(labelsize=8)
         panel.grid(axis="y", alpha=0.3)
     panels[0].set(ylabel="speed-up over dense", ylim=(0, None))
-    panels[0].legend(loc="lower right")
+    panels[-1].legend(loc="upper right")
     figure.suptitle(f"float16 linear in a CUDA graph: {results['machine']}")
     figure.savefig(options.picture, dpi=100)
 
