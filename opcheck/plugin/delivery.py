@@ -52,7 +52,7 @@ def _require_gpu(session: pytest.Session) -> None:
     """Asked where the tests run: the controller of remote workers needs no GPU."""
     import torch
 
-    if not torch.cuda.device_count():
+    if not torch.cuda.is_available():  # unlike a count of devices, it notices a driver that is too old
         session.shouldfail = f"--opcheck-require-gpu: torch {torch.__version__} sees no GPU"
         pytest.fail(session.shouldfail, pytrace=False)
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
+import torch
 
 from opcheck.engine.settings import present_device
 from opcheck.errors import UsageError
 from opcheck.plugin import delivery
 from opcheck.project.config import Config
-from opcheck.reporting.digest import RunDigest
+from opcheck.reporting.digest import RunDigest, TallyDigest
 from opcheck.reporting.text import printable
 
 _DEVICE_REFUSAL = re.compile(r"\b(cuda|gpu|cpu|is_cuda|is_cpu|backend|active drivers?)\b", re.IGNORECASE)
@@ -30,16 +31,19 @@ class CheckItem(pytest.Item):
         raise NotImplementedError
 
     def runtest(self) -> None:
+        required = self.config.option.opcheck_require_gpu and self.device != "cpu"
         if problem := absence(self.device):
-            if self.config.option.opcheck_require_gpu:
+            if required:
                 pytest.fail(problem, pytrace=False)
             _skip(problem)
         try:
             run = self.run()
         except UsageError as error:
-            raise pytest.fail.Exception(printable(f"opcheck: {error}"), pytrace=False) from None
-        if self.guessed and (refusal := _refusal_of_device(run)):
-            _skip(printable(f"{run.op} does not run on {self.device}: {refusal}"))
+            tallies = {self.check: TallyDigest()}
+            run = RunDigest(self.nodeid, self.device, 0, str(torch.__version__), tallies=tallies, unchecked=str(error))
+        else:
+            if self.guessed and not required and (refusal := _refusal_of_device(run)):
+                _skip(printable(f"{run.op} does not run on {self.device}: {refusal}"))
         delivery.send(self, run.only(self.check))
         status, detail = run.outcome(self.check)
         detail = printable(detail)
@@ -77,4 +81,4 @@ def _refusal_of_device(run: RunDigest) -> str:
     raised = [finding.message for finding in run.findings if finding.kind.startswith("raises")]
     complaints = [message.partition("raises ")[2].partition("\n")[0] for message in raised] or [run.unchecked]
     only_that = len(raised) == len(run.findings) and all(map(_DEVICE_REFUSAL.search, complaints))
-    return complaints[0][:200] if only_that else ""
+    return complaints[0][:200] if only_that and "out of memory" not in complaints[0] else ""

@@ -44,6 +44,8 @@ class Summary:
         if self.config.option.collectonly:
             return
         runs = _whole_runs(self.parts)
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and runs and all(run.ok for run in runs):
+            runs[-1].interrupted = True  # or the reports would call half a run a pass
         self.digest = Digest(runs, known.stale(self.project.known_failures, runs))
         try:
             write_reports(self.digest, self.files)
@@ -75,7 +77,13 @@ class Summary:
             yield f"Known failure: {text}", "yellow"
         for entry in digest.stale:
             yield f"Stale: {entry}\n  {STALE}.", "yellow"
+        if self._is_whole_suite() and (untried := {e.op for e in self.project.known_failures} - {op for op, _ in ops}):
+            yield f"Known failures name ops that did not run: {', '.join(sorted(untried))}", "yellow"
         yield verdict(digest), "green" if digest.ok else "red"
+
+    def _is_whole_suite(self) -> bool:
+        narrowed = any(self.config.getoption(name, None) for name in ("keyword", "markexpr", "lf", "maxfail"))
+        return not narrowed and self.config.args_source != self.config.ArgsSource.ARGS
 
 
 def _whole_runs(parts: list[tuple[str, RunDigest]]) -> list[RunDigest]:

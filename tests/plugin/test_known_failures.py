@@ -42,7 +42,9 @@ def test_from_written_to_stale(project):
         more="def wide(x):\n    return x + x + (x.shape[1] > 16)\nstrided = Spec(wide, reference, args=ARGS)\n"
         + CHECKING.replace("double_by_rows,", "double,").replace("=reference", "=reference, name='double_by_rows'")
     )
+    pyproject.append(project.path / "pyproject.toml", known.KEY, [ENTRY])
     changed = project.pytest()
+    assert "Known failures name ops that did not run: my::op" in changed.output
     assert changed.having("failed") == {"strided[dense-cpu]"}
     assert len(changed.report["stale"]) == 2
     assert "Stale: [layout] double_by_rows on cpu" in changed.output

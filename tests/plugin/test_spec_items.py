@@ -114,8 +114,8 @@ def test_a_gpu_gets_its_own_items_and_its_cases_replay_on_the_cpu(project_with_g
     project = project_with_gpus
     only_cpu = "def only_cpu(x):\n    return torch.from_numpy(x.numpy() * 2)\n"
     project.write_specs(more=f"{only_cpu}\nhost = Spec(only_cpu, reference, args=ARGS)", strided="double_by_rows")
-    ran = project.pytest("-n", "2", "--opcheck-require-gpu", "-k", "cuda and dense")
+    ran = project.pytest("-n", "2", "-k", "cuda and dense")
     assert (ran.having("failed"), ran.having("skipped")) == ({"strided[dense-cuda]"}, {"host[dense-cuda]"})
     (finding,) = ran.report["findings"]
-    replayed = project.pytest(finding["case"], "--opcheck-device=cpu", "--opcheck-device=cuda")
+    replayed = project.pytest(finding["case"], "--opcheck-device=cpu", "--opcheck-device=cuda", "--opcheck-require-gpu")
     assert replayed.having("failed") == {"replay[layout-cpu]", "replay[layout-cuda]"}
