@@ -5,10 +5,11 @@ The tables are functions so that repro scripts can embed them.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def copy_calls() -> Table:
         "detach": {"w.detach()": lambda w: w.detach()},
         "clone": {"w.clone()": lambda w: w.clone()},
         "contiguous": {"w.contiguous()": lambda w: w.contiguous()},
-        "deepcopy": {"copy.deepcopy(w)": lambda w: copy.deepcopy(w)},
+        "deepcopy": {"copy.deepcopy(w)": deep_copy},
         "to": {
             "w.to(another dtype)": lambda w: w.to(another_dtype(w)),
             "w.to('cpu', copy=True)": lambda w: w.to("cpu", copy=True),
@@ -143,13 +144,30 @@ def with_state_of(w: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return module.weight
 
 
+@contextlib.contextmanager
+def offset_excused(w: torch.Tensor) -> Iterator[None]:
+    """Torch recognises a wrapper by a null data pointer, and so takes one with an offset for real memory."""
+    try:
+        yield
+    except RuntimeError as error:
+        if w.storage_offset() and "invalid python storage" in str(error):
+            raise Skip(f"{UNSUPPORTED}: torch cannot copy or save a wrapper that has a storage offset") from error
+        raise
+
+
+def deep_copy(w: torch.Tensor) -> torch.Tensor:
+    with offset_excused(w):
+        return copy.deepcopy(w)
+
+
 def reloaded(w: torch.Tensor, weights_only: bool) -> torch.Tensor:
     try:
         pickle.dumps(type(w))
     except Exception as error:
         raise Skip(f"{UNSUPPORTED}: the class is not a global of a module, so no pickle can name it") from error
     file = io.BytesIO()
-    torch.save(w, file)
+    with offset_excused(w):
+        torch.save(w, file)
     try:
         return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
     except pickle.UnpicklingError as error:

@@ -98,6 +98,8 @@ def blaming(what: str, optional: bool = True) -> Iterator[None]:
         if optional and (words := refusal(error)):
             raise Skip(f"{UNSUPPORTED}: {words}") from error
         text = "\n".join(line for line in str(error).strip().splitlines()[:6] if line.strip())[:700]
+        if optional and isinstance(error, (AssertionError, ValueError)):
+            text += "\nIf this call is not meant to work, raise NotImplementedError for it."
         raise Fault(f"raises {type(error).__name__}", f"{what} raises {type(error).__name__}: {text}") from error
 
 

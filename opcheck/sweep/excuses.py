@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opcheck.case import Dense, Layout
 from opcheck.checks.trial import Trial
 from opcheck.compat import TorchDispatchMode, overloads, schema
 from opcheck.outcome import Failed
@@ -18,7 +19,7 @@ EXCEPTIONS = {
     "resize_": "it reinterprets the storage, and leaves new elements unwritten",
     "resize_as_": "it reinterprets the storage, and leaves new elements unwritten",
 }
-_PRECONDITION = re.compile(r"contiguous|strides?\b|storage_offset|memory format", re.IGNORECASE)
+_PRECONDITION = re.compile(r"contiguous|strides?\b|storage_offset|memory format|align", re.IGNORECASE)
 _NEEDS_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutput", "DynamicOutputShape", "data is not allocated")
 
 
@@ -48,7 +49,18 @@ def _addresses_storage(entry: str) -> bool:
 def _states_precondition(trial: Trial, error: str) -> bool:
     if "view size is not compatible" in error:
         return _returns_a_view(trial)  # any other op has called view() where it meant reshape()
-    return bool(_PRECONDITION.search(error)) and "INTERNAL ASSERT" not in error
+    return bool(_PRECONDITION.search(error)) and "INTERNAL ASSERT" not in error and _refuses_steps(trial)
+
+
+def _refuses_steps(trial: Trial) -> bool:
+    """An op that takes even these strides has no precondition: it has mistaken one layout for another."""
+    dense = {name: tensor for name, tensor in trial.call.tensors.items() if isinstance(tensor, Dense)}
+    stepped = {name: t.with_layout(Layout.named("stepped", len(t.shape))) for name, t in dense.items()}
+    try:
+        trial.invoke(trial.inputs(trial.call.with_inputs(stepped)))
+    except Exception:
+        return True
+    return False
 
 
 def _returns_a_view(trial: Trial) -> bool:

@@ -44,6 +44,14 @@ def test_a_quantized_subclass_raises_no_false_alarm(check, levels, dtype):
     assert report.loss == pytest.approx(0.5 / levels, rel=1)
 
 
+def test_torchs_own_limits_on_wrappers_are_no_findings(check):
+    ops = ["t", "slice", "clone", "deepcopy", "save", "mm"]
+    report = check(wrappers.Passing, to_dense=lambda w: w.inner, ops=ops)
+    assert report.ok, report
+    assert "storage offset" in report.support["copy.deepcopy(w)"].reason
+    assert "inference_mode" in report.support["torch.mm(x, w.t())"].reason
+
+
 # The fault, the op that is blamed, and the other ops that it takes to show it.
 PLANTED = [
     ("make ignores strides", "make", []),

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
@@ -128,6 +129,21 @@ def quantized(dense, fault=None, levels=127):
     dense = exact(dense, fault).dequantize()
     scale = dense.abs().amax(1, keepdim=True).clamp(min=1e-3) / levels
     return Scaled((dense / scale).round().clamp(-127, 127).to(torch.int8).contiguous(), scale, False, fault)
+
+
+class Passing(torch.Tensor):
+    """It passes every op on to the tensor inside, in the way that torch recommends."""
+
+    def __new__(cls, inner):
+        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset()}
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device, **layout)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        output = func(*tree_map_only(cls, lambda w: w.inner, args), **kwargs or {})
+        return return_and_correct_aliasing(func, args, kwargs or {}, tree_map_only(torch.Tensor, cls, output))
 
 
 class Opaque(torch.Tensor):

@@ -31,6 +31,12 @@ def states_its_needs(x, y):
     return x + y
 
 
+def mistakes_a_layout(x, y):
+    if x.stride(0) < x.stride(1):
+        raise RuntimeError("unsupported memory format")
+    return x + y
+
+
 def seeded_noise(x, y):
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -93,4 +99,4 @@ def entry(op, dtypes=(torch.float32,)):
 
 
 OPS = sound, ignores_strides, views_by_accident, is_a_view, states_its_needs, seeded_noise, crashes, hangs
-op_db = [*map(entry, (*OPS, interrupts_once, wrong_fake, wrong_fake_too)), entry(sound, dtypes=())]
+op_db = [*map(entry, (*OPS, mistakes_a_layout, interrupts_once, wrong_fake, wrong_fake_too)), entry(sound, dtypes=())]

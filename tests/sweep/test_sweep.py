@@ -61,6 +61,10 @@ def test_what_is_by_design_is_skipped_with_its_reason(sweep, op, reason):
     assert layout["passed"] and any(reason in text for text in layout["skips"])
 
 
+def test_an_op_that_takes_odder_strides_has_no_precondition(sweep):
+    assert list(found(sweep("--ops", "mistakes_a_layout")[1])) == ["mistakes_a_layout"]
+
+
 def test_a_crash_and_a_hang_are_findings_and_the_sweep_goes_on(sweep):
     _, report = sweep("--ops", "crashes", "hangs", "sound", "--jobs", "1", "--timeout", "1.5")
     assert found(report) == {"crashes": ("layout", "crash"), "hangs": ("layout", "hang")}
