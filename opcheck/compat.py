@@ -101,6 +101,7 @@ def lacks_fake(error: BaseException) -> bool:
 def lacks_backward(error: BaseException) -> bool:
     signs = (
         "no autograd formula",
+        "not implemented",
         "autograd kernel was not registered",
         "must implement either the backward",
         "support automatic differentiation",
@@ -108,11 +109,7 @@ def lacks_backward(error: BaseException) -> bool:
         "Can't export tensors that require gradient",
     )
     text = str(error)
-    return (
-        isinstance(error, NotImplementedError)
-        or any(sign in text for sign in signs)
-        or ("derivative for" in text and "not implemented" in text)
-    )
+    return isinstance(error, NotImplementedError) or any(sign in text for sign in signs)
 
 
 def lacks_compiler(error: BaseException) -> bool:

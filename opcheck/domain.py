@@ -17,10 +17,10 @@ from opcheck.errors import UsageError, require_known
 class _Arithmetic:
     def __mul__(self, other: int | Size | Formula) -> Formula:
         left, right = Formula.of(self), Formula.of(other)
-        if (left.constant and right.factors) or (right.constant and left.factors):
-            raise UsageError("multiply sizes first and add the constant last, as in 2 * m * n + 1")
         if not right.factors:
             return Formula(left.factors, left.scale * right.constant, left.constant * right.constant)
+        if left.constant or right.constant:
+            raise UsageError("multiply sizes first and add the constant last, as in 2 * m * n + 1")
         return Formula(left.factors + right.factors, left.scale * right.scale)
 
     def __add__(self, constant: int) -> Formula:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 from opcheck.case import Dense
 from opcheck.tensors import differs
 
-_OWN, _TORCH = str(Path(__file__).parent), str(Path(torch.__file__).parent)
+_OWN, _TORCH = f"{Path(__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
+_NEVER_CALL_THE_OP = tuple(_OWN + name for name in (f"checks{os.sep}tolerance.py", "tensors.py", f"case{os.sep}"))
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype that each result should have
 
@@ -56,6 +58,12 @@ class Raised:
             stated or reads_so or isinstance(error, NotImplementedError),
             not stated and isinstance(error, RuntimeError | IndexError | ValueError),
         )
+
+
+def is_own_error(error: BaseException) -> bool:
+    """Whether opcheck failed to build or compare tensors, as with a dtype that torch has few kernels for."""
+    last = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_TORCH)][-1]
+    return last.filename.startswith(_NEVER_CALL_THE_OP) and last.name != "densify"  # that one runs a result's own code
 
 
 @dataclass(frozen=True)

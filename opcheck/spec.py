@@ -25,6 +25,7 @@ class Tolerance:
     atol: float = 0.0
     wider_reference: bool = True  # the reference may return a wider float dtype than the op
     nan_may_spread: bool = False  # where the reference turns a NaN input into a number, the op need not
+    either_rounding: bool = False  # a quantized result may round an exact half up or down
 
 
 @dataclass(frozen=True, eq=False)

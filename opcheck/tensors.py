@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -21,6 +22,11 @@ def strided(
     distinct = values[tuple(slice(None if step else 1) for step in stride)] if 0 in stride else values
     buffer.as_strided(distinct.shape, stride, offset).copy_(distinct)
     return buffer.as_strided(values.shape, stride, offset).detach()
+
+
+def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Cases are made on the CPU, whatever default device the caller has set."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:

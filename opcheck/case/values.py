@@ -122,7 +122,9 @@ def _floats(fill: Fill, source: _Source) -> torch.Tensor:
         values = torch.where(values > fill.high, 2 * fill.high - values, values)
     limit = torch.finfo(source.dtype).max
     values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
-    return torch.complex(values, _KINDS[fill.kind](source)) if source.dtype.is_complex else values
+    if source.dtype.is_complex:  # complex arithmetic has no agreed rules for infinities
+        return torch.complex(values.nan_to_num(0, 0, 0), _KINDS[fill.kind](source).nan_to_num(0, 0, 0))
+    return values
 
 
 def integer_range(fill: Fill, dtype: torch.dtype) -> tuple[int, int]:

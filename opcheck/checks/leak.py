@@ -51,7 +51,7 @@ def require_no_growth(call: Callable[[], Any]) -> None:
     least = {"tensors": 0.25, "bytes on the GPU": 64, "bytes on the heap": 128}  # for each call
     call()
     gc.freeze()  # scanning everything that torch has loaded would take most of the time
-    start, total, before = time.monotonic(), 1, memory_in_use()
+    start, total, before = time.process_time(), 1, memory_in_use()
     for calls in (4, 8, 32, 256, 768, 128):
         for _ in range(calls):
             call()
@@ -60,7 +60,11 @@ def require_no_growth(call: Callable[[], Any]) -> None:
         least = {name: limit for name, limit in least.items() if growth[name] >= limit}
         if not least:
             return
-        if calls >= 32 and (time.monotonic() - start) / total > 0.005:
+        # A slow op is not made to sit out every round, unless its growth is small enough to be a warming cache.
+        small = [*least] == ["bytes on the heap"] and growth["bytes on the heap"] < 2**14
+        if calls >= 32 and (time.process_time() - start) / total > 0.005:
+            if small:
+                raise Skip("the op is too slow to tell a small leak from a cache")
             break
         before = after
     name = next(iter(least))

@@ -124,6 +124,7 @@ class Oracle:
             sensitivity = self._sensitivity(name, samples)
             yield (wider := bound + rate * sensitivity)
         if half:
+            wider = wider.masked_fill(2 * sensitivity > torch.finfo(got.dtype).max, math.inf)  # a partial sum overflows
             mirrors = (widen(r[name]).abs().nan_to_num(1, 1) for r in (self._absolute, self._negated) if r)
             wider = wider + 2 * half * functools.reduce(torch.maximum, mirrors, size).clamp(max=1)
         if self.gradients and size.numel():
@@ -180,16 +181,14 @@ class Oracle:
         """How far an element moves when inputs move by a rounding error, as at the edge of `floor` or `argmax`."""
         exact, step = widen(self.exact[name]), 4 * max(self._coarsest(), _eps(torch.float32))
         largest = torch.zeros(exact.shape, dtype=torch.float64)
+        quantized = self.tolerance.either_rounding and got.dtype.itemsize == 1 and got.dtype != torch.bool
         for phase in range(8):
 
             def nudge(values: torch.Tensor, phase: int = phase) -> torch.Tensor:
                 # Equal values stay equal and round numbers stay put: a tie or a threshold is no rounding error.
-                noise = torch.sin(values * (4099.0 + 1021 * (phase // 2)) + phase * math.pi).nan_to_num(0).sign()
-                return (
-                    values
-                    if values.is_complex()
-                    else torch.where(values * 8 % 1 == 0, values, values * (1 + step * noise))
-                )
+                noise = torch.sin(values.real * (4099.0 + 1021 * (phase // 2)) + phase * math.pi).nan_to_num(0).sign()
+                stays = (values.real * 8 % 1 == 0) & (not quantized)
+                return torch.where(stays, values, values * (1 + step * noise))
 
             if nudged := self._changed(nudge):
                 moved = widen(nudged[name])

@@ -126,10 +126,11 @@ class Trial:
             raise Skip("the reference returns nothing to compare")
         names = self._own_names(got)
         outline = {}
+        smallest = min((t.dtype.itemsize for t in self.call.tensors.values() if inexact(t.dtype)), default=0)
         for name, expected in self.expected.items():
             dtype = got[names[name]].dtype if names[name] in got else expected.dtype
-            wider = inexact(dtype) and inexact(expected) and expected.dtype.itemsize > max(dtype.itemsize, 2)
-            excused = wider and self.spec.tolerance.wider_reference
+            narrower = inexact(dtype) and inexact(expected) and smallest <= dtype.itemsize < expected.dtype.itemsize
+            excused = narrower and self.spec.tolerance.wider_reference
             outline[names[name]] = tuple(expected.shape), dtype if excused else expected.dtype
         require_outline({name: t for name, t in got.items() if name in outline or name.startswith("output[")}, outline)
         self._require_values(got, names)
@@ -165,6 +166,8 @@ class Trial:
             name
             for name, tensor in self.call.tensors.items()
             if isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
+            # Off a matrix pattern, a gradient is a matter of convention.
+            if params[name].pattern not in ("lower", "upper", "positive_definite")
             if params[name].grad and not params[name].convert and name not in self.spec.mutated
         ]
 

@@ -13,7 +13,7 @@ from opcheck.checks import CHECKS
 from opcheck.checks.base import Fault, Outside, Skip
 from opcheck.checks.trial import Trial
 from opcheck.isolation.worker import Died, Subject, Worker
-from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped
+from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped, is_own_error
 from opcheck.spec import Spec
 
 COMPILE_SECONDS = 600.0  # a cold C++ or Triton build can take minutes on a busy machine
@@ -126,6 +126,8 @@ def _attempt(trial: Trial, function: Any, *args: Any) -> Outcome:
         raised = Raised.of(error)
         if function == trial.require_domain:
             return Skipped(f"the {'reference' if trial.spec.reference else 'op'} raises", True, raised)
+        if is_own_error(error) and not is_device_error(raised):
+            return Skipped(f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}")
         kind = "device error" if is_device_error(raised) else f"raises {type(error).__name__}"
         return Failed(kind, f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else ""), raised=raised)
     return Passed()

@@ -84,20 +84,21 @@ class Investigator:
         if compiles(case) and wrong_fake and failed.kind not in _TRACING:
             return case.check, failed  # the compiler has trusted that fake
         if self._inquiries[signature] >= (1 if compiles(case) or failed.kind == "hang" else MAX_INQUIRIES):
-            return case.check, UNCONFIRMED if signature in self._unconfirmed and not self.causes else failed
+            return case.check, _not_confirmed(failed) if signature in self._unconfirmed and not self.causes else failed
         for cause in kin:
             if (without := case.with_calls(*map(cause.avoided, case.calls))) != case:
                 if not isinstance(outcome := self.executor.run(without), Failed):
                     return case.check, failed
                 case, failed, minimal = without, outcome, False
         self._inquiries[signature] += 1
-        if not (reproduced := self._reproduce(case, failed, history)):
-            self._unconfirmed.add(signature)
-            return case.check, failed if kin else UNCONFIRMED
-        if any("history" in cause.families for cause in kin) and len(reproduced[0].calls) > 1:
+        reproduced = self._reproduce(case, failed, history)
+        if reproduced and len(reproduced[0].calls) > 1 and any("history" in cause.families for cause in kin):
             return "state", failed
-        cause = self._cause(*reproduced, minimal)
+        cause = self._cause(*reproduced, minimal) if reproduced else None
         self.pending = None
+        if cause is None:
+            self._unconfirmed.add(signature)
+            return case.check, failed if kin else _not_confirmed(failed)
         if not any(known.covers(cause) for known in self.causes):
             self.causes.append(cause)
             self.found(cause.finding)
@@ -105,11 +106,13 @@ class Investigator:
 
     def _reproduce(self, case: Case, failed: Failed, history: Sequence[Call]) -> tuple[Case, Failed] | None:
         """The failure in a fresh process, under the check that says most about it."""
+        if failed.kind == "hang":
+            return case, failed  # one full wait, after shrinking, is enough to confirm it
         for candidate in self._more_specific(case, failed):
             outcome = self.executor.run_fresh(candidate)
             if isinstance(outcome, Failed) and (candidate.check == "dense" or not (outcome.fatal or outcome.raised)):
                 return candidate, outcome
-        candidates = [case] * (1 if failed.kind == "hang" or compiles(case) else 3)  # a race needs more than one try
+        candidates = [case] * (1 if compiles(case) else 3)  # a race needs more than one try
         if "state" in self.checks and history:
             candidates.insert(1, Case("state", (*history, case.call)))
         for candidate in candidates:
@@ -122,16 +125,18 @@ class Investigator:
             names = ["sparse"] if failed.fatal or failed.raised else ["sparse", "memory", "state"]
         else:
             names = ["memory", "dense"] if case.check == "state" and not failed.fatal else []
-        return (Case(name, (case.call,)) for name in names if name in self.checks and failed.kind != "hang")
+        return (Case(name, (case.call,)) for name in names if name in self.checks)
 
-    def _cause(self, case: Case, failed: Failed, minimal: bool) -> Cause:
+    def _cause(self, case: Case, failed: Failed, minimal: bool) -> Cause | None:
         self.pending = Finding(self.spec, self.device, case, failed)
         if failed.kind == "recompiles":  # its sizes are small already, and it is their number that matters
             return Cause(replace(self.pending, families=frozenset()), [])
         isolate = case.check == "state"
         with self._runner(failed, isolate) as run:
             if not minimal:
-                case, failed = self._smallest(case, failed, run, isolate)
+                if not (smallest := self._smallest(case, failed, run, isolate)):
+                    return None
+                case, failed = smallest
             if case.check == "dense" and "layout" in self.checks:
                 outcome = run(as_layout := Case("layout", case.calls))
                 if isinstance(outcome, Failed) and isinstance(
@@ -164,14 +169,16 @@ class Investigator:
 
     def _smallest(
         self, case: Case, failed: Failed, run: Callable[[Case], Outcome], isolate: bool
-    ) -> tuple[Case, Failed]:
+    ) -> tuple[Case, Failed] | None:
         smallest = self._shrunk(case, failed, run, isolate)
-        if smallest == case:
+        if smallest == case and failed.kind != "hang":
             return case, failed
         if isinstance(outcome := self.executor.run_fresh(smallest), Failed) and outcome.kind == failed.kind:
             return smallest, outcome
+        if failed.kind == "hang":  # it ends on a smaller input, so it is only slow
+            return None
         # Earlier attempts left something behind in their process, or the failure is not reliable at that size.
-        if isolate or compiles(case) or failed.kind == "hang":
+        if isolate or compiles(case):
             return case, failed
         return self._smallest(case, failed, self.executor.run_fresh, isolate=True)
 
@@ -194,6 +201,10 @@ class Investigator:
             return True
 
         return shrink(self.spec, case, fails)
+
+
+def _not_confirmed(failed: Failed) -> Skipped:
+    return Skipped("the op or the reference is too slow at this size") if failed.kind == "hang" else UNCONFIRMED
 
 
 def _group(check: str) -> str:

@@ -49,5 +49,5 @@ def replay(path: Path, settings: Settings, device: str | None = None) -> Run:
             Finding(spec, device, case, outcome, case=path.absolute(), script=script if script.exists() else None)
         )
     elif isinstance(outcome, Skipped):
-        run.unchecked = outcome.reason
+        run.unchecked = outcome.reason + (f": {outcome.raised.text}" if outcome.raised else "")
     return run

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check
@@ -21,14 +21,20 @@ from opcheck.report import Finding, Run, Tally
 from opcheck.spec import Spec
 from opcheck.strategies.calls import sample
 from opcheck.strategies.corners import corners
+from opcheck.tensors import cpu_by_default
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
 POOL = 240  # calls kept for the costly checks
 HISTORY = 200  # calls kept to explain a failure that needs earlier ones
 
 
-def run_spec(spec: Spec, settings: Settings, progress: Progress | None = None) -> Run:
-    """Search a spec's domain for faults. Ctrl-C returns what was found so far, marked as interrupted."""
+def run_spec(
+    spec: Spec, settings: Settings, progress: Progress | None = None, calls: Iterable[Call] | None = None
+) -> Run:
+    """Search a spec's domain for faults. Ctrl-C returns what was found so far, marked as interrupted.
+
+    `calls` takes the place of the drawn ones, for a domain that is small enough to list.
+    """
     run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in settings.checks_of(spec)})
     search = None
     try:
@@ -36,14 +42,21 @@ def run_spec(spec: Spec, settings: Settings, progress: Progress | None = None) -
             preload(compiler=True)
         worker, note = start_worker(Subject(spec, settings.device), settings.isolation)
         run.notes += filter(None, [note])
-        with contextlib.closing(worker):
+        with contextlib.closing(worker), cpu_by_default():
             search = _Search(run, settings, Executor(spec, worker, settings.timeout), progress or (lambda *_: None))
-            search.search()
+            search.search(_drawn_calls(spec, settings) if calls is None else calls)
     except KeyboardInterrupt:
         run.interrupted = True
         if search and search.investigator.pending:
             search.keep(search.investigator.pending)
     return run
+
+
+def _drawn_calls(spec: Spec, settings: Settings) -> Iterator[Call]:
+    """At least a quarter of them are random, however short the run."""
+    fixed = itertools.chain(filter(None, [spec.example]), corners(spec, settings.seed % 2**32))
+    yield from itertools.islice(fixed, settings.max_examples - settings.max_examples // 4)
+    yield from sample(spec, settings.seed)
 
 
 class _Search:
@@ -62,12 +75,12 @@ class _Search:
         self.run.findings.append(finding)
         self.run.notes += self.archive.save(finding)
 
-    def search(self) -> None:
+    def search(self, calls: Iterable[Call]) -> None:
         self.replay_saved()
         total = self.settings.max_examples
         # Calls outside the domain do not use up the examples, within reason.
-        for index, call in enumerate(itertools.islice(self.calls(), 2 * total)):
-            self.try_call(index, call)
+        for index, call in enumerate(itertools.islice(calls, 2 * total)):
+            self.try_call(index, self.survivable(call))
             self.progress(self.run, "search", self.in_domain, total)
             if self.in_domain >= total or any(
                 c.finding.failure.fatal and not c.triggers for c in self.investigator.causes
@@ -95,21 +108,18 @@ class _Search:
                 if isinstance(outcome := self.executor.run_fresh(case), Failed):
                     self.investigator.investigate(case, outcome, minimal=True)
 
-    def calls(self) -> Iterator[Call]:
-        seed, total = self.settings.seed, self.settings.max_examples
-        fixed = itertools.chain(filter(None, [self.spec.example]), corners(self.spec, seed % 2**32))
-        for call in itertools.chain(itertools.islice(fixed, total - total // 4), sample(self.spec, seed)):
-            for cause in self.investigator.causes:
-                if cause.finding.failure.fatal:  # each repeat would cost a process, or a timeout
-                    call = cause.avoided(call)
-            yield call
+    def survivable(self, call: Call) -> Call:
+        """Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout."""
+        for cause in self.investigator.causes:
+            call = cause.avoided(call) if cause.finding.failure.fatal else call
+        return call
 
     def try_call(self, index: int, call: Call) -> None:
         wanted = ((check, check.on_each(index, call)) for check in self.checks if check.on_each)
         cases = [Case(check.name, (call,), options) for check, options in wanted if options is not None]
         # A costly check that is run alone still needs calls on which the op is right.
         silent = [] if "dense" in self.run.tallies else [Case("dense", (call,))]
-        outcomes = self.executor.run_all(silent + cases, first=not index)
+        outcomes = self.executor.run_all(silent + cases, first=not index and self.spec.example is None)
         for case, outcome in zip(cases, outcomes[len(silent) :]):
             self.record(case, outcome)
         if isinstance(last := outcomes[-1], Skipped) and last.outside:
@@ -131,6 +141,12 @@ class _Search:
         if isinstance(outcome, Failed) or "count" not in case.options:  # counting graphs does not reach Inductor
             self.run.tallies[check].add(outcome)
 
+    def compared_nothing(self) -> bool:
+        """Checks such as `leak` pass an op that returns nothing, which says little."""
+        name = "dense" if self.spec.reference else "modes"
+        tally = self.run.tallies.get(name, Tally())
+        return not tally.passed and any("nothing to compare" in reason for reason in tally.skips)
+
     def conclude(self) -> None:
         run = self.run
         for finding in run.findings:  # a saved case may be all that failed
@@ -138,6 +154,7 @@ class _Search:
         if flaky := [name for name, tally in run.tallies.items() if tally.skips[UNCONFIRMED.reason]]:
             run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
         if run.findings:
+            run.findings.sort(key=lambda finding: [*run.tallies].index(finding.check))
             return
         if not self.in_domain and self.refusal:
             example = f": {self.refusal.raised.text}" if self.refusal.raised else ""
@@ -145,8 +162,10 @@ class _Search:
         elif not any(tally.passed for tally in run.tallies.values()):
             reasons = dict.fromkeys(reason for tally in run.tallies.values() for reason in tally.skips)
             run.unchecked = "; ".join(reasons) or "no check was selected"
-        elif any(tally.failed for tally in run.tallies.values()):
-            run.unchecked = "some cases failed, but none could be confirmed"
+        elif any(tally.failed or tally.skips[UNCONFIRMED.reason] > 2 for tally in run.tallies.values()):
+            run.unchecked = "several cases failed, but none did so again in a fresh process"
+        elif self.compared_nothing():
+            run.unchecked = "there were no results to compare"
         elif "compile" in run.tallies and not run.tallies["compile"].passed:
             if reasons := {r: None for r in run.tallies["compile"].skips if "sparse" not in r}:
                 run.unchecked = f"nothing was compiled: {'; '.join(reasons)}"

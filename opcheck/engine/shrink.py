@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -81,6 +82,9 @@ class _Shrinker:
         self.edit(partial(with_dtype, spec, dtype=spec.dtypes[0]))
         for name in sorted(spec.sizes, key=lambda name: -(self.case.call.sizes[name] or 0)):
             self.reduce(name)
+        for gone, kept in itertools.permutations(spec.sizes, 2):
+            if spec.sizes[gone].optional and (self.case.call.sizes[gone] or 0) > 1:
+                self.edit(partial(self.folded, gone, kept))
         for name, param in spec.tensors.items():
             while any(map(self.edit, self.simpler_inputs(name, param))):
                 pass
@@ -107,6 +111,12 @@ class _Shrinker:
             elif value is not None and (value > size.nearest(cap) or value == 0):  # 1 is plainer than 0
                 changes[name] = size.nearest(cap)
         return resized(self.spec, call, changes, from_end)
+
+    def folded(self, gone: str, kept: str, call: Call) -> Call:
+        """A batch dimension merged into another size, for faults that go by the total number of rows."""
+        total = (call.sizes[gone] or 1) * (call.sizes[kept] or 1)
+        valid = call.sizes[kept] is not None and self.spec.sizes[kept].allows(total)
+        return resized(self.spec, call, {gone: None, kept: total}) if valid else call
 
     def reduce(self, name: str) -> None:
         def current() -> int:

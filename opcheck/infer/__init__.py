@@ -14,6 +14,7 @@ from opcheck.infer.prober import Prober
 from opcheck.infer.sizes import infer_batch, infer_sizes
 from opcheck.infer.values import infer_values
 from opcheck.spec import Spec
+from opcheck.tensors import cpu_by_default
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Inference:
 
 def infer(example: Example, overrides: Overrides, settings: Settings) -> Inference:
     overrides.validate(example)
-    with contextlib.closing(Prober(example, overrides.mutated, settings)) as prober:
+    with contextlib.closing(Prober(example, overrides.mutated, settings)) as prober, cpu_by_default():
         draft = Draft(example, prober)
         infer_values(draft)
         infer_sizes(draft)

@@ -117,41 +117,38 @@ def _words(draft: Draft, plain: Call, name: str) -> Iterator[str]:
 
 
 def infer_broadcasts(draft: Draft) -> None:
-    dense = {
-        name: p for name, p in draft.tensors.items() if type(p) is Tensor and name not in draft.frozen and not p.mutated
-    }
-    widest = max(draft.tensors.values(), key=lambda param: len(param.dims), default=None)
-    for name, param in dense.items():
-        assert widest is not None
-        # A 1 in the example may stand for the size that it is broadcast against.
-        dims = list(param.dims)
-        for index in range(-len(dims), 0):
-            if dims[index] == Formula.of(1) and widest.dims[index].factors and param.pattern is None:
-                full = param.but(*dims[:index], widest.dims[index], *dims[len(dims) + index + 1 :])
-                if draft.prober.extends([draft.call(tensors={name: full})])[0]:
-                    dims[index] = widest.dims[index]
-        param = draft.tensors[name] = param.but(*dims)
-        others = {dim for other, each in draft.tensors.items() if other != name for dim in each.dims}
-        shared = [
-            index
-            for index, dim in enumerate(dims)
-            if dim.factors and dim in others and not (param.pattern and index == len(dims) - 1)
-        ]
-        grown = {size.name: size.nearest(2) for size in draft.sizes.values() if (size.plain or 0) < 2}
-        allowed = draft.prober.extends([draft.call(grown, {name: param}, broadcast=[index]) for index in shared])
-        was_one = [
-            index
-            for index, size in zip(range(len(dims) - 1, -1, -1), draft.base.tensors[name].shape[::-1])
-            if size == 1 and dims[index].factors and index in shared
-        ]
-        draft.tensors[name] = param.but(
-            broadcast=sorted(
-                {
-                    *(index for index, ok in zip(shared, allowed) if ok),
-                    *(i for i in was_one if dims[i].factors[0].plain != 1),
-                }
-            )
-        )
+    # With an output buffer, one input keeps its full shape, or the buffer would be too large.
+    full = [name for name, param in draft.tensors.items() if not param.mutated][:1] if draft.prober.mutated else []
+    for name, param in draft.tensors.items():
+        if type(param) is Tensor and name not in (*draft.frozen, *full) and not param.mutated:
+            widened, ones = _without_ones(draft, name)
+            draft.tensors[name] = widened
+            draft.tensors[name] = widened.but(broadcast=sorted({*ones, *_broadcastable(draft, name)}))
+
+
+def _without_ones(draft: Draft, name: str) -> tuple[Tensor, list[int]]:
+    """A 1 in the example may stand for the size that it is broadcast against. Returns those dimensions too."""
+    param, ones = draft.tensors[name], []
+    widest = max(draft.tensors.values(), key=lambda each: len(each.dims))
+    for index, against in zip(reversed(range(len(param.dims))), reversed(widest.dims)):
+        if param.dims[index] == Formula.of(1) and against.factors and param.pattern is None:
+            full = param.but(*param.dims[:index], against, *param.dims[index + 1 :])
+            if draft.prober.extends([draft.call(tensors={name: full})])[0]:
+                param, ones = full, [*ones, index]
+    return param, ones
+
+
+def _broadcastable(draft: Draft, name: str) -> list[int]:
+    prober, param = draft.prober, draft.tensors[name]
+    others = {dim for other, each in draft.tensors.items() if other != name for dim in each.dims}
+    dims = param.dims[:-1] if param.pattern else param.dims
+    shared = [index for index, dim in enumerate(dims) if dim.factors and dim in others]
+    sizes = {size.name: size.nearest(2) for size in draft.sizes.values() if (size.plain or 0) < 2}
+    calls = [draft.call(sizes, {name: param}, broadcast=[index]) for index in shared]
+    # A true broadcast leaves the result's shape as it was. Otherwise the other tensors' surplus was merely ignored.
+    shapes = prober.ask(draft.call(sizes)).shapes if calls and not prober.broken else ()
+    verdicts = zip(shared, calls, prober.extends(calls))
+    return [index for index, call, allowed in verdicts if allowed and prober.ask(call).shapes == shapes]
 
 
 def infer_options(draft: Draft) -> None:

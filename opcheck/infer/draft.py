@@ -91,7 +91,11 @@ class Draft:
             params,
             dtypes=self.dtypes,
             stock=self.prober.stock and loose,
-            tolerance=Tolerance(wider_reference=loose, nan_may_spread=loose and not self.example.reference_minds_nan),
+            tolerance=Tolerance(
+                wider_reference=loose,
+                either_rounding=loose,
+                nan_may_spread=loose and not self.example.reference_minds_nan,
+            ),
             max_elements=max(Spec.max_elements, 2 * largest),
             example=Call(sizes, {name: self.base.inputs[name] for name in self.base.inputs if name in params}),
         )

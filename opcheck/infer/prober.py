@@ -29,6 +29,7 @@ class Answer:
     raised: Raised | None = None
     finite: bool = True
     fatal: bool = False
+    shapes: tuple[torch.Size, ...] = ()
     peak: int = 0  # elements of the largest tensor made
     steps: int = 0  # ops run
 
@@ -46,6 +47,7 @@ class Prober:
     def __init__(self, example: Example, mutated: Sequence[str], settings: Settings) -> None:
         self.example, self.settings, self.has_reference = example, settings, example.reference is not None
         self.strict = False  # the reference refuses some input on purpose, so what it accepts is meant too
+        self.partial = False  # the reference ignores an argument that the op needs, such as an output buffer
         self.stock = False
         self.mutated = list(mutated)
         self.broken = False  # the op crashes or hangs on the example, so there is nothing more to learn
@@ -109,7 +111,7 @@ class Prober:
             return not (self.has_reference or guessing)
         if answer.raised or (finite and not answer.finite):
             return False
-        if not self.has_reference and guessing:
+        if guessing and (self.partial or not self.has_reference):
             return not isinstance(self.outcome(call), Failed)
         if self.stock and self.has_reference:
             outcome = self.outcome(call)
@@ -153,7 +155,8 @@ def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
         with meter if measure else contextlib.nullcontext():
             results = trial.expected if subject.spec.reference else trial.eager
         finite = all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result))
-        yield Answer(finite=finite, peak=meter.peak, steps=meter.steps)
+        shapes = tuple(result.shape for result in results.values())
+        yield Answer(finite=finite, shapes=shapes, peak=meter.peak, steps=meter.steps)
     except (Exception, SystemExit) as error:
         yield Answer(Raised.of(error))
 

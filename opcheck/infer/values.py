@@ -22,6 +22,7 @@ def infer_values(draft: Draft) -> None:
     prober = draft.prober
     finite = not prober.broken and prober.ask(draft.base).finite
     _learn_strictness(draft)
+    prober.partial = prober.has_reference and not prober.strict and (bool(prober.mutated) or _ignores_a_count(draft))
     for name, tensor in draft.base.tensors.items():
         if not isinstance(tensor, Dense) or not tensor.numel or tensor.dtype == torch.bool:
             continue
@@ -55,6 +56,18 @@ def _learn_strictness(draft: Draft) -> None:
             draft.prober.ask(draft.base.with_inputs({name: Dense(shape, dtype)}))
         if isinstance(tensor, Dense) and inexact(tensor.dtype):
             draft.prober.ask(draft.drawn(name, draft.tensors[name], "nan"))
+
+
+def _ignores_a_count(draft: Draft) -> bool:
+    """Whether an integer that looks like a size can be anything for the reference, and not for the op."""
+    base, prober = draft.base, draft.prober
+    counts = {count for tensor in base.tensors.values() for count in (*tensor.shape, tensor.numel) if count > 3}
+    for name, value in base.inputs.items():
+        if type(value) is int and value in counts:
+            calls = [base.with_inputs({name: other}) for other in (value // 2, 2 * value)]
+            if all(map(prober.accepts, calls)) and not prober.handles(calls[0]):
+                return True
+    return False
 
 
 def _pattern_that_the_op_needs(draft: Draft, name: str, plain: Tensor, shaped: list[Tensor]) -> Tensor | None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import logging
 import os
 import resource
 import signal
@@ -54,6 +55,7 @@ def _detach(log: int) -> None:
     sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     faulthandler.enable(sys.stderr, all_threads=False)
     warnings.simplefilter("ignore")
+    logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
     gc.freeze()  # scanning what was inherited would copy its pages
 
 

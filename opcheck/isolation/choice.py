@@ -11,7 +11,7 @@ import torch
 from opcheck.case.store import Address
 from opcheck.errors import require_known
 from opcheck.isolation.worker import Died, ForkedWorker, Subject, TemplateWorker, Worker
-from opcheck.source.objects import Unreachable
+from opcheck.source.namespace import Unreachable
 from opcheck.source.spec_file import spec_from_source, spec_source
 from opcheck.targets import load_address
 

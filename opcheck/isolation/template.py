@@ -60,6 +60,8 @@ class Template:
     def _stop(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._connection.close()
+        self._socket.close()
 
 
 @functools.cache

@@ -1,119 +1,37 @@
 """Python source that gives an object back in another process."""
 
 from __future__ import annotations
-import __future__
 
 import ast
 import base64
-import dis
 import functools
 import inspect
 import io
 import keyword
 import math
 import pickle
-import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, is_custom, op_name, overloads
 from opcheck.source import lookup
-from opcheck.source.runtime import definitions, missing, unpickled
+from opcheck.source.namespace import Namespace, Unreachable, global_names
+from opcheck.source.runtime import definitions, in_project, missing, unpickled
 
 MAX_PICKLE_BYTES = 32 * 2**20
-_RESERVED: tuple[str, ...] = (
-    "torch",
-    "sys",
-    "main",
-    "op",
-    "inputs",
-    "arguments",
-    "invoke",
-    "outcome",
-    "run",
-    "spec",
-    "size",
-    "opcheck",
-)
-_RESERVED += ("got", "expected", "given", "output", "call", "compiled", "graphs", "Size", "Spec", "Tensor", "OneOf")
 
 
-class Unreachable(Exception):
-    """No source can give this object back. The message names it."""
+class Module(Namespace):
+    """A generated file that refers to the user's objects."""
 
-
-class Module:
-    """The imports and definitions of a generated file, which grow as its expressions need them."""
-
-    def __init__(self, standalone: bool = False) -> None:
+    def __init__(self, standalone: bool = False, movable: bool = False) -> None:
+        super().__init__()
         self.standalone = standalone  # the file may not import opcheck
-        self.imports = {"import torch": None}
-        self.paths: dict[str, None] = {}
-        self.helpers: list[str] = []
-        self.bindings: list[str] = []
-        self._bound: dict[str, Any] = dict.fromkeys(_RESERVED) | {"torch": torch, "sys": sys}
-
-    def head(self) -> str:
-        imports = {"import sys": None} | self.imports if self.paths else self.imports
-        ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
-        return "\n".join(["from __future__ import annotations\n", *ordered])
-
-    def support(self) -> str:
-        """Embedded helpers, then the lines that reach the user's objects."""
-        paths = [f"sys.path.insert(0, {path!r})" for path in self.paths]
-        return "\n\n\n".join(filter(None, [*self.helpers, "\n".join([*paths, *self.bindings]).strip()]))
-
-    def variable(self, wanted: str, value: Any) -> str:
-        """A top-level name that nothing else in the file has, for the caller to bind."""
-        self._claim(name := self._free_name(wanted, value), value)
-        return name
-
-    def embed(self, definition: Any) -> str:
-        """Copy in a function or class of opcheck's, with all that it uses, so that the file needs no opcheck."""
-        name = definition.__name__
-        if self._claim(name, definition):
-            source = inspect.getsource(definition)
-            scope = vars(sys.modules[definition.__module__])
-            code = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
-            for used in _global_names(code):
-                if used in scope and not used.startswith("__") and used != name:
-                    self._provide(used, scope[used])
-            self.helpers.append(source.rstrip())
-        return name
-
-    def _provide(self, name: str, value: Any) -> None:
-        owner = getattr(value, "__module__", "") if callable(value) else ""
-        if owner.startswith("opcheck"):
-            self.embed(value)
-        elif self._claim(name, value):
-            if isinstance(value, ModuleType):
-                self.imports[f"import {name}"] = None
-            elif owner:
-                self.imports[f"from {owner} import {name}"] = None
-            else:
-                self.helpers.append(f"{name} = {value!r}")
-
-    def _claim(self, name: str, value: Any) -> bool:
-        """Whether `name` is still to be bound to `value`."""
-        if name not in self._bound:
-            self._bound[name] = value
-            return True
-        if self._bound[name] is not value:
-            raise Unreachable(f"{name!r}, a name that has two meanings here")
-        return False
-
-    def _free_name(self, wanted: str, value: Any) -> str:
-        name = re.sub(r"\W", "_", wanted)
-        name = name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
-        # Names that opcheck's own helpers have may be needed later.
-        while self._bound.get(name, value) is not value or name in _helper_names():
-            name += "_"
-        return name
+        self.movable = movable  # the file may be committed, and run in another clone of the project
 
     def or_placeholder(self, value: Any) -> str:
         try:
@@ -133,7 +51,8 @@ class Module:
             return f"{self.expression(functools)}.partial({', '.join(arguments)})"
         if isinstance(value, MethodType):
             return f"{self.expression(value.__self__)}.{value.__name__}"
-        if self.standalone and isinstance(value, FunctionType) and value.__module__.startswith("opcheck."):
+        ours = isinstance(value, FunctionType) and str(value.__module__).startswith("opcheck.")
+        if self.standalone and ours and "<" not in value.__qualname__:
             return self.embed(value)
         # Data is copied as it is now, since the program may have changed it after its definition.
         is_data = isinstance(value, torch.Tensor | torch.nn.Module) or not callable(value)
@@ -175,9 +94,10 @@ class Module:
                 raise Unreachable(
                     f"{attribute or 'the op'}, which was defined in text that is gone, such as standard input"
                 )
-            self.paths[str(Path(file).resolve().parent) if file else str(Path.cwd())] = None
-            arguments = (str(Path(file).resolve()), attribute) if file else ("<input>", attribute, source)
-            call = f"{self.embed(definitions)}({', '.join(map(repr, arguments))})"
+            path = Path(file).resolve() if file else Path.cwd() / "<input>"
+            self.paths[self._path(path.parent, path)] = None
+            arguments = f"{self._path(path, path)}, {attribute!r}" + ("" if file else f", {source!r}")
+            call = f"{self.embed(definitions)}({arguments})"
             self.bindings += [] if attribute else [call]
             return call
         name = self._importable(module, file)
@@ -208,8 +128,16 @@ class Module:
         parts = module.__name__.split(".")
         if list(path.parts[-len(parts) :]) != parts:
             parts = [path.name]
-        self.paths[str(path.parents[len(parts) - 1])] = None
+        self.paths[self._path(path.parents[len(parts) - 1], Path(file).resolve())] = None
         return ".".join(parts)
+
+    def _path(self, path: Path, witness: Path) -> str:
+        """An expression for `path`. `witness` is a file by which another clone of the project is recognised."""
+        root = Path.cwd().resolve()
+        if not (self.movable and path.is_relative_to(root) and witness.is_file()):
+            return repr(str(path))
+        relative = (each.relative_to(root).as_posix() for each in (path, witness))
+        return f"{self.embed(in_project)}({', '.join(map(repr, [*relative, str(root)]))})"
 
     def _from_source(self, function: FunctionType) -> str:
         """A lambda or a nested function, rebuilt from its text and the values that it refers to."""
@@ -222,7 +150,7 @@ class Module:
         try:
             captured = {
                 used: function.__globals__[used]
-                for used in _global_names(function.__code__)
+                for used in global_names(function.__code__)
                 if used in function.__globals__
             }
             captured |= {
@@ -304,23 +232,3 @@ def literal(value: Any, inner: Any = None) -> str | None:
     if type(value) is dict:
         return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
     return None
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
-
-
-def _helper_names() -> set[str]:
-    ours = (
-        "opcheck.checks.",
-        "opcheck.subclass.",
-        "opcheck.tensors",
-        "opcheck.compat",
-        "opcheck.source.runtime",
-        "opcheck.case.sparse",
-    )
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
-    return {name for module in modules for name, item in vars(module).items() if not isinstance(item, ModuleType)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import base64
 import io
+import pathlib
 import pickle
 import re
 import sys
@@ -60,6 +61,12 @@ def definitions(filename: str, name: str, source: str | None = None) -> Any:
     done.update(tree.body.index(node) for node in fresh)
     exec(compile(ast.Module(fresh, []), filename, "exec", dont_inherit=True), scope)
     return scope[name] if name else None
+
+
+def in_project(path: str, witness: str, original_root: str) -> str:
+    """A path in the project that this file is in now, which may be another clone than the one it was written in."""
+    roots = [*pathlib.Path(__file__).resolve().parents, pathlib.Path.cwd()]
+    return str(next((root for root in roots if (root / witness).is_file()), pathlib.Path(original_root)) / path)
 
 
 def unpickled(data: str, references: list[Any]) -> Any:

@@ -24,7 +24,7 @@ class Script:
 
     def __init__(self, spec: Spec, device: str) -> None:
         self.spec, self.device = spec, device
-        self.module = Module(standalone=True)
+        self.module = Module(standalone=True, movable=True)
         self.functions: list[str] = []
 
     def use(self, definition: Any) -> str:

@@ -13,7 +13,7 @@ from opcheck.spec import Spec, Tolerance
 
 def spec_source(spec: Spec, placeholders: bool = False) -> str:
     """A file that defines `spec`. An object that has no source raises Unreachable, or gets a placeholder."""
-    module, words = Module(), {"Spec", *(["Size"] if spec.sizes else [])}
+    module, words = Module(movable=placeholders), {"Spec", *(["Size"] if spec.sizes else [])}
     foreign = module.or_placeholder if placeholders else module.expression
     variables = {name: module.variable(name, size) for name, size in spec.sizes.items()}
 

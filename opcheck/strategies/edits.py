@@ -110,7 +110,8 @@ def _resized_input(param: Tensor, tensor: Dense | Sparse, old: Sizes, new: Sizes
     fill = param.fill(new, "normal", 0)
     if not inexact(values) and values.dtype != torch.bool and (fill.low is not None or fill.high is not None):
         low, high = integer_range(fill, values.dtype)
-        values = values.clamp(None if fill.low is None else low, None if fill.high is None else high)
+        bounds = None if fill.low is None else low, None if fill.high is None else high
+        values = values.long().clamp(*bounds).to(values.dtype)
     return Dense.of(values.sort(-1).values if param.pattern == "sorted" else values, tensor.layout)
 
 

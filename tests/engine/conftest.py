@@ -1,0 +1,55 @@
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each test works in an empty folder, so that it meets no other test's saved failures."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OPCHECK_DIR", raising=False)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def faulty():
+    """The module of planted faults, importable by name as a user's module is."""
+    if "faulty_ops" not in sys.modules:
+        found = importlib.util.spec_from_file_location("faulty_ops", Path(__file__).with_name("faulty_ops.py"))
+        sys.modules["faulty_ops"] = module = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+    return sys.modules["faulty_ops"]
+
+
+@pytest.fixture
+def python():
+    def run(*args, **options):
+        return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, **options)
+
+    return run
+
+
+@pytest.fixture
+def standalone(python, tmp_path_factory):
+    """Runs a repro script from another folder, in a process that cannot import opcheck."""
+    driver = "import runpy, sys; sys.modules['opcheck'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    return lambda script: python("-c", driver, script, cwd=tmp_path_factory.mktemp("elsewhere"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command line, run in this process. Returns the exit status and all that was printed."""
+    from opcheck.cli import main
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["opcheck", *map(str, args)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr()
+        return ending.value.code, printed.out + printed.err
+
+    return run

@@ -1,0 +1,151 @@
+"""How small findings get, how they are told apart, and what they say."""
+
+import random
+
+import numpy
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import opcheck
+
+
+def findings(op, reference, **options):
+    torch.manual_seed(0)
+    return opcheck.check(op, (torch.randn(32, 64),), reference=reference, raise_exception=False, **options).findings
+
+
+@pytest.mark.parametrize(("name", "size"), [("wrong_when_transposed", (2, 2)), ("wrong_on_one_value", (1, 1))])
+def test_faults_shrink_to_their_smallest_input_on_19_of_20_seeds(name, size, faulty, project):
+    shapes = []
+    for seed in range(20):
+        options = {"seed": seed, "max_examples": 20, "checks": ["dense", "layout"], "folder": project / str(seed)}
+        (finding,) = findings(getattr(faulty, name), faulty.double, **options)
+        shapes.append(torch.atleast_2d(finding.args[0]).shape)
+    assert shapes.count(size) >= 19, shapes
+
+
+def test_a_threshold_is_found_exactly(faulty):
+    (finding,) = findings(faulty.drops_tail, faulty.double)
+    assert finding.args[0].shape == (33,)
+
+
+def test_a_finding_names_the_difference_from_a_passing_input(faulty):
+    (finding,) = findings(faulty.wrong_when_transposed, faulty.double)
+    assert "Fails only when x is transposed." in finding.message
+    assert finding.args[0].stride() == (1, 2)
+
+
+def test_two_causes_give_two_findings(faulty):
+    found = findings(faulty.two_faults, faulty.double)
+    assert sorted((finding.check, finding.kind) for finding in found) == [("dense", "crash"), ("layout", "values")]
+
+
+def test_a_refusal_comes_with_the_line_that_declares_it(faulty):
+    def contiguous_only(x):
+        if not x.is_contiguous():
+            raise ValueError("x is not contiguous")
+        return x * 2
+
+    (finding,) = findings(contiguous_only, faulty.double)
+    assert "looks like a deliberate refusal" in finding.message
+    assert "layouts=['contiguous', 'offset']" in finding.message
+    assert not findings(contiguous_only, faulty.double, layouts=["contiguous", "offset"])
+    (finding,) = findings(lambda x: (x.view(-1) * 2).view(x.shape), faulty.double)
+    assert "looks like an accident" in finding.message
+
+
+def test_the_same_seed_gives_the_same_run(faulty, project):
+    def run(seed, folder):
+        report = opcheck.check(
+            faulty.drops_tail,
+            (torch.ones(4, 8),),
+            reference=faulty.double,
+            seed=seed,
+            raise_exception=False,
+            folder=folder,
+        )
+        return (
+            report.runs[0].tallies,
+            report.runs[0].coverage,
+            [f.case.read_text().count("values") for f in report.findings],
+        )
+
+    assert run(3, project / "a") == run(3, project / "b") != run(4, project / "c")
+
+
+def test_a_saved_failure_runs_first(faulty):
+    assert not findings(faulty.segfaults, faulty.double, max_examples=1)
+    assert findings(faulty.segfaults, faulty.double)
+    assert [finding.kind for finding in findings(faulty.segfaults, faulty.double, max_examples=1)] == ["crash"]
+
+
+def test_findings_raise_with_the_readable_report(faulty):
+    with pytest.raises(AssertionError, match=r"(?s)\[layout\] ignores_strides.*opcheck replay") as caught:
+        opcheck.check(faulty.ignores_strides, (torch.randn(4, 8),), reference=faulty.double)
+    assert isinstance(caught.value, opcheck.ConformanceError)
+    assert not caught.value.report.ok
+
+
+@pytest.mark.parametrize("isolation", ["auto", "none"])
+def test_the_caller_is_left_as_it_was(isolation):
+    def state():
+        settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.is_grad_enabled()
+        return torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist(), settings
+
+    x = torch.randn(4, 8, requires_grad=True)
+    values, before = x.detach().clone(), state()
+    opcheck.check(lambda x: x.mul_(torch.rand(()) + random.random()), (x,), isolation=isolation, max_examples=20)
+    assert state() == before
+    assert torch.equal(x, values)
+    assert x.grad is None
+
+
+def test_a_message_stays_text_in_the_script(faulty, standalone, project):
+    text = '"""\'\'\'\r\x0c\x1b[2J\nopen("ran", "w")'
+    (finding,) = findings(faulty.ignores_strides, faulty.double, name=f"../{text}")
+    assert finding.script.parent == project / ".opcheck"
+    assert "AssertionError" in standalone(finding.script).stderr
+    assert all(line.startswith("#") for line in finding.script.read_text().splitlines() if '"ran"' in line)
+
+
+def test_the_repro_script(faulty):
+    (finding,) = findings(faulty.wrong_when_transposed, faulty.double)
+    text = finding.script.read_text(encoding="utf-8").replace("±", "+/-")
+    assert_expected_inline(
+        text.partition("# The rest is support code.")[0],
+        """\
+# The layout check failed. This script fails until that is mended.
+#
+# wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 0.0001 as on contiguous copies (2 of 4 float32 elements differ)
+# Fails only when x is transposed.
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+import torch
+
+
+def inputs(**around):
+    return {
+        'x': strided(torch.tensor([[1.0, 2.0], [3.0, 4.0]], dtype=torch.float32), stride=(1, 2), offset=0, **around),
+    }
+
+
+def contiguous_inputs(**around):
+    return {
+        'x': strided(torch.tensor([[1.0, 2.0], [3.0, 4.0]], dtype=torch.float32), stride=(2, 1), offset=0, **around),
+    }
+
+
+def main():
+    expected = run(op, contiguous_inputs())
+    got = run(op, inputs())
+    assert_close(got, 'output', expected['output'], bound=torch.tensor([[5.470731359369374e-05, 0.0001041046058487538], [0.00015497207641601562, 0.00015884039100244607]], dtype=torch.float64))
+    print('Passed.')
+
+
+""",
+    )

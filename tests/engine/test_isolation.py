@@ -1,0 +1,146 @@
+"""The run survives the op, however the caller was started, and leaves no process behind."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import opcheck
+from opcheck.engine import Settings, run_spec
+from opcheck.strategies.inputs import plain_call
+
+PROGRAM = """
+import os, torch, opcheck
+
+print("started")
+torch.set_num_threads(2)
+torch.randn(600, 600) @ torch.randn(600, 600)  # OpenMP's threads do not survive a fork
+
+@torch.library.custom_op("script::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    if not x.numel():
+        os.abort()
+    return x * 2
+
+OPTIONS = {"raise_exception": False, "isolation": ISOLATION, "max_examples": 40}
+report = opcheck.check(double, (torch.randn(4, 8),), reference=lambda x: x + x, **OPTIONS)
+print([finding.kind for finding in report.findings], report.findings[0].script)
+"""
+
+
+def children():
+    return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+
+
+def alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+@pytest.mark.parametrize(
+    ("start", "isolation"),
+    [("file", "fork"), ("file", "template"), ("-c", "fork"), ("-c", "template"), ("stdin", "fork")],
+)
+def test_a_crash_is_survived_from_a_program_without_a_main_guard(
+    start, isolation, python, standalone, project, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    source = PROGRAM.replace("ISOLATION", repr(isolation))
+    (project / "program.py").write_text(source)
+    done = python(*{"file": ["program.py"], "-c": ["-c", source], "stdin": ["-"]}[start], input=source)
+    assert done.stdout.startswith("started\n['crash'] "), done.stderr
+    repro = standalone(done.stdout.split()[-1])
+    assert "started" not in repro.stdout
+    if start == "stdin":  # its text is gone, so the script can only say what to fill in
+        assert "cannot import double" in repro.stderr
+    else:
+        assert repro.returncode == -signal.SIGABRT
+
+
+def test_an_op_typed_into_a_notebook_reaches_a_clean_process(python):
+    # IPython keeps each cell in `In` and in linecache, and runs it in a __main__ that has no file.
+    kernel = (
+        "import linecache, sys\nIn = ['', sys.stdin.read()]\n"
+        "linecache.cache['<cell>'] = 0, None, In[1].splitlines(True), '<cell>'\nexec(compile(In[1], '<cell>', 'exec'))"
+    )
+    done = python("-c", kernel, input=PROGRAM.replace("ISOLATION", "'template'"))
+    assert done.stdout.startswith("started\n['crash'] "), done.stderr
+
+
+def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so():
+    @torch.library.custom_op("local::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    report = opcheck.check(double, (torch.randn(4),), isolation="template", max_examples=5)
+    assert "The op ran in this process" in str(report)
+
+
+def test_a_hang_is_a_finding_and_no_worker_is_left(faulty):
+    opcheck.check(faulty.double, (torch.randn(4),), max_examples=1)  # this starts the template, where one is used
+    before = children()
+    report = opcheck.check(
+        faulty.hangs, (torch.randn(4, 8),), reference=faulty.double, timeout=2, raise_exception=False
+    )
+    assert [(finding.kind, finding.args[0].numel()) for finding in report.findings] == [("hang", 0)]
+    assert report.runs[0].tallies["dense"].passed > 80
+    assert children() == before
+
+
+SLOW_SPEC = """
+import os, pathlib, time, torch
+from opcheck import Size, Spec, Tensor
+
+def op(x):
+    if x.dim() == 1:
+        pathlib.Path("pid.tmp").write_text(str(os.getpid()))
+        os.rename("pid.tmp", "pid")
+        time.sleep(500)
+    return x + 1
+
+wrong = Spec(op, torch.neg, args={"x": Tensor(2, 2)})
+slow = Spec(op, torch.neg, args={"x": Tensor(2)})
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_the_worker_ends_with_its_parent_and_ctrl_c_keeps_the_findings(how, project):
+    (project / "slow.py").write_text(SLOW_SPEC)
+    command = [sys.executable, "-m", "opcheck", "run", "slow.py", "--max-examples", "5", "--json", "report.json"]
+
+    def restore_ctrl_c():  # a shell's background jobs ignore it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=restore_ctrl_c) as parent:
+        while not (project / "pid").exists():
+            assert parent.poll() is None
+            time.sleep(0.05)
+        parent.send_signal(how)
+        printed = parent.stdout.read()
+    for _ in range(200):
+        time.sleep(0.05 * alive((project / "pid").read_text()))
+    assert not alive((project / "pid").read_text())
+    if how == signal.SIGINT:
+        assert parent.returncode == 1
+        assert "[dense] wrong" in printed
+        assert '"op": "wrong"' in (project / "report.json").read_text()
+
+
+def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
+    def slow(x):
+        time.sleep(x.numel() / 2000)
+        return x * 2
+
+    spec = opcheck.Spec(
+        slow,
+        faulty.double,
+        args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 2400, 99_999]))},
+        max_elements=10**6,
+    )
+    run = run_spec(spec, Settings(checks=["dense"], timeout=3), calls=[plain_call(spec, {"n": n}) for n in (1, 99_999)])
+    assert run.ok
+    assert run.tallies["dense"].skips == {"the op or the reference is too slow at this size": 1}

@@ -1,0 +1,66 @@
+"""The tolerance rule passes honest rounding and fails small real errors."""
+
+import pytest
+import torch
+
+import opcheck
+from opcheck import Size, Spec, Tensor
+from opcheck.engine import Settings, run_spec
+
+m, k, n = Size("m"), Size("k"), Size("n")
+
+
+def product(op, multilinear):
+    args = {"a": Tensor(m, k), "b": Tensor(k, n)}
+    spec = Spec(
+        op,
+        lambda a, b: a.double() @ b.double(),
+        args=args,
+        dtypes=(torch.float16, torch.bfloat16),
+        multilinear=multilinear,
+    )
+    return run_spec(spec, Settings(checks=["dense", "layout"], max_examples=150))
+
+
+def split_k(a, b):
+    """Rounds twice, as correct half-precision kernels may."""
+    half = a.shape[1] // 2
+    return (a[:, :half].float() @ b[:half].float()).to(a.dtype) + (a[:, half:].float() @ b[half:].float()).to(a.dtype)
+
+
+def half_accumulator(a, b):
+    total = a.new_zeros(a.shape[0], b.shape[1])
+    for columns, rows in zip(a.split(4, 1), b.split(4)):
+        total += columns @ rows
+    return total
+
+
+def drops_one_term_of_many(a, b):
+    kept = a.shape[1] - (a.shape[1] > 250)
+    return (a[:, :kept].float() @ b[:kept].float()).to(a.dtype)
+
+
+@pytest.mark.parametrize("multilinear", [True, False])
+def test_rounding_twice_passes_and_a_half_accumulator_fails(multilinear):
+    assert product(split_k, multilinear).ok
+    assert [finding.kind for finding in product(half_accumulator, multilinear).findings][:1] == ["values"]
+
+
+def test_one_dropped_term_shows_in_a_multilinear_op():
+    assert product(drops_one_term_of_many, multilinear=True).findings[0].args[0].shape == (1, 251)
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "right"),
+    [
+        (lambda x: x * 1.0001 + 0, lambda x: x, False),
+        (lambda x: torch.where(x > 0, x, 0), torch.relu, False),  # it swallows NaN
+        (lambda x: (x + 0.5).floor(), torch.round, False),
+        (lambda x: (x.float() * 0.1).floor().to(x.dtype), lambda x: (x.float() * 0.1).floor().to(x.dtype), True),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), torch.nn.functional.gelu, True),
+        (lambda x: 2 * torch.sigmoid(2 * x.float()).double() - 1, lambda x: x.double().tanh(), True),
+    ],
+)
+def test_small_differences(op, reference, right):
+    torch.manual_seed(0)
+    assert opcheck.check(op, (torch.randn(8, 16),), reference=reference, raise_exception=False).ok == right
