@@ -76,8 +76,9 @@ def sweep(
     write_reports(digest, files.reports)
     if write_known:
         typer.echo(known.write(files.config.path, digest.findings))
-    if not (interrupted := any(run.interrupted for run in digest.runs)):
+    if job.complete:
         job.journal.remove()
     # Some entries exist for another device only, which is no reason to fail a sweep of all.
-    passed = digest.ok if ops else any(run.ok for run in digest.runs)
+    passed = digest.ok if ops else job.complete and any(run.ok for run in digest.runs)
+    interrupted = any(run.interrupted for run in digest.runs)
     raise typer.Exit(1 if digest.findings else 130 if interrupted else 0 if passed else 2)

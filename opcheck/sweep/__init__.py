@@ -38,11 +38,12 @@ class Sweep:
         key = torch.__version__, replace(settings, isolation="auto"), sorted(ops), max_calls, known_failures
         self.journal = Journal(settings.folder, key)
         self.resumed = 0
+        self.complete = False  # every entry has been run to its end
 
     def run(self, jobs: int, progress: Progress) -> list[RunDigest]:
         """A run for each entry. After Ctrl-C, those that were not reached are marked as interrupted."""
         done: dict[str, RunDigest] = {}
-        entries = list(dict.fromkeys(self.ops))
+        entries, lost = list(dict.fromkeys(self.ops)), False
         preload(compiler=self.settings.compile)
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Lanes(jobs, self._start_lane)) as lanes:
             entries = self._entries(lanes)
@@ -50,17 +51,21 @@ class Sweep:
             self.resumed = len(done)
             progress([*done.values()], len(entries))
             for entry, answer in lanes.map(entry for entry in entries if entry not in done):
-                done[entry] = self._blank(entry, unchecked=answer.reason) if isinstance(answer, Lost) else answer
-                if not isinstance(answer, Lost):
+                if isinstance(answer, Lost):
+                    done[entry], lost = self._blank(entry, unchecked=answer.reason), True
+                else:
+                    done[entry] = answer
                     self.journal.write(answer)
                 progress([*done.values()], len(entries))
+            self.complete = not lost
         return [done.get(entry) or self._blank(entry, interrupted=True) for entry in entries or ["aten"]]
 
     def _blank(self, entry: str, **fields: Any) -> RunDigest:
         return replace(digest_of(blank_run(entry, self.settings)), **fields)
 
     def _entries(self, lanes: Lanes) -> list[str]:
-        [(_, names)] = lanes.map([None])
+        # Every lane is asked, so that they all load the database at the same time.
+        *_, (_, names) = lanes.map([None] * min(lanes.count, len(self.ops) or lanes.count))
         if isinstance(names, Lost | UsageError):
             raise UsageError(names.reason) if isinstance(names, Lost) else names
         for name in self.ops:

@@ -65,8 +65,9 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
     yield from ((f"  not checked: {run.op}: {run.unchecked}", "yellow") for run in finished if run.unchecked)
     groups = by_cause(digest.findings)
     for cause, findings in groups.items():
-        yield f"\n{cause}: {_entries(len(findings))}", "bold red"
-        yield textwrap.fill(", ".join(f.op for f in findings), 118, initial_indent="  ", subsequent_indent="  "), ""
+        entries = dict.fromkeys(finding.op for finding in findings)
+        yield f"\n{cause}: {_entries(len(entries))}", "bold red"
+        yield textwrap.fill(", ".join(entries), 118, initial_indent="  ", subsequent_indent="  "), ""
         shown = [line for line in findings[0].text.split("\n") if LABEL not in line]
         yield textwrap.indent("\n".join(shown), "  "), ""
     yield "", ""
