@@ -23,7 +23,8 @@ class CheckItem(pytest.Item):
     """One check of one op on one device."""
 
     def __init__(self, *, check: str, device: str, project: Config, guessed: bool, **node: Any) -> None:
-        super().__init__(**node)
+        # Given as text, the id is parsed as the cache's ids are. Otherwise pytest 9.2 misses the item under --lf.
+        super().__init__(**node, nodeid=f"{node['parent'].nodeid}::{node['name']}")
         self.check, self.device, self.project = check, device, project
         self.guessed = guessed  # nobody has said that the op runs on this device
 

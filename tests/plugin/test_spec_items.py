@@ -68,7 +68,7 @@ def test_the_compile_item_finds_a_graph_break(project):
     project.configure("max-examples = 4\ncompile = true")
     breaking = "def breaks(x):\n    torch._dynamo.graph_break()\n    return x + x\n"
     project.write_specs(more=f"{breaking}\nbroken = Spec(breaks, reference, args=ARGS)")
-    ran = project.pytest("-k", "dense or compile")
+    ran = project.pytest("test_specs.py::broken[dense-cpu]", "test_specs.py::broken[compile-cpu]")
     assert (ran.having("passed"), ran.having("failed")) == ({"broken[dense-cpu]"}, {"broken[compile-cpu]"})
     assert [finding["kind"] for finding in ran.report["findings"]] == ["graph break"]
 
