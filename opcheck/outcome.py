@@ -13,6 +13,7 @@ from opcheck.case import Dense
 from opcheck.tensors import differs
 
 _OWN, _TORCH = f"{Path(__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
+_STDLIB = Path(os.__file__).parent
 _NEVER_CALL_THE_OP = tuple(_OWN + name for name in (f"checks{os.sep}tolerance.py", "tensors.py", f"case{os.sep}"))
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype that each result should have
@@ -43,7 +44,7 @@ class Raised:
     @classmethod
     def of(cls, error: BaseException) -> Raised:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN)]
-        theirs = [frame for frame in frames if not frame.filename.startswith(_TORCH)]
+        theirs = [f for f in frames if not f.filename.startswith(_TORCH) and Path(f.filename).parent != _STDLIB]
         last = theirs[-1] if theirs else None
         line = (last.line or "") if last else ""
         stated = line.startswith(("raise ", "assert ", "torch._check")) or ": raise " in line

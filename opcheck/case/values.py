@@ -102,7 +102,7 @@ _KINDS: dict[str, Callable[[_Source], torch.Tensor]] = {
     "counting": lambda s: s.index() % 97 + 1,
 }
 KINDS = tuple(_KINDS)
-NON_FINITE = ("nan", "infinite", "special_rows", "masked")
+FINITE = tuple(kind for kind in KINDS if kind not in ("nan", "infinite", "special_rows", "masked"))
 
 
 def _prefix(source: _Source) -> torch.Tensor:

@@ -66,7 +66,9 @@ def most_varied(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
             found |= {(name, trait) for trait in tensor.traits} | {tensor.dtype, (name, len(tensor.shape))}
             # Twice the weight: reordered dimensions are the one layout that a compiler keeps between ops.
             found |= {(name, trait, "again") for trait in tensor.traits if trait in ("transposed", "permuted")}
-        return found | {(name, min(size, 2), size % 8 == 0) for name, size in call.sizes.items() if size is not None}
+        return found | {
+            (name, min(size, 2), size % 8 == 0, size > 100) for name, size in call.sizes.items() if size is not None
+        }
 
     remaining = [(call, traits(call)) for call in calls]
     seen: set[Any] = set()

@@ -10,7 +10,6 @@ from opcheck.case import Case
 from opcheck.checks.base import Check, Fault, Outside, Skip, always
 from opcheck.checks.trial import Trial
 from opcheck.outcome import Failed, Raised
-from opcheck.tensors import widen
 
 if TYPE_CHECKING:
     from opcheck.source.script import Script
@@ -37,10 +36,7 @@ def _judge_stock_op(trial: Trial) -> None:
     try:
         trial.require_right(trial.eager)
     except Fault:
-        tensors = trial.call.tensors.values()
-        if not all(tensor.numel and widen(tensor.tensor()).isfinite().all() for tensor in tensors):
-            raise Skip("torch has its own conventions for empty and non-finite input") from None
-        if any(tensor.dtype in _HALVES for tensor in tensors) and _right_in_float32(trial):
+        if any(tensor.dtype in _HALVES for tensor in trial.call.tensors.values()) and _right_in_float32(trial):
             raise Skip("torch rounds to half precision along the way") from None
         raise
 

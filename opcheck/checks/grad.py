@@ -44,10 +44,16 @@ def run(trial: Trial, case: Case) -> None:
         raise Skip("gradients are not compared on extreme values")
     if trial.random:
         raise Skip("the op is random")
+    if trial.spec.stock and _has_half(trial.call):
+        raise Skip("torch rounds to half precision along the way")
     try:
         _compare(trial, case, leaves)
+    except RuntimeError as error:
+        if trial.spec.stock:
+            raise Skip("torch refuses the input") from error
+        raise
     except Fault as fault:
-        if isinstance(fault.evidence, Mismatch) and not _holds_nearby(trial, case, leaves, fault.evidence):
+        if fault.kind in ("values", "slope") and not _holds_nearby(trial, case, leaves, fault.evidence):
             raise Skip("the gradient has a kink at this input, or is ill-conditioned") from None
         raise
 
@@ -92,10 +98,10 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
         _require_slopes(trial, leaves, used)
 
 
-def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch) -> bool:
-    """At a tie or a kink any subgradient is right. A wrong formula is wrong at the same places on nearby inputs too."""
-    wrong = mismatch.wrong()
-    if "compiled" in case.options or not widen(mismatch.got.tensor())[wrong].isfinite().all():
+def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch | None) -> bool:
+    """At a tie or a kink any subgradient is right, while a wrong formula is wrong on nearby inputs too."""
+    wrong = mismatch.wrong() if mismatch else torch.tensor(True)
+    if "compiled" in case.options or (mismatch and not widen(mismatch.got.tensor())[wrong].isfinite().all()):
         return True
     for seed in (1, 2):
         nearby = Trial(trial.spec, jittered(trial.spec, trial.call, leaves, seed), trial.device)
@@ -106,8 +112,9 @@ def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatc
         except Skip:
             continue
         except Fault as fault:
-            if isinstance(fault.evidence, Mismatch) and fault.evidence.name == mismatch.name:
-                wrong &= fault.evidence.wrong() | (not _has_half(trial.call))
+            # In half precision, some element or other of a large gradient is always ill-conditioned.
+            if mismatch and _has_half(trial.call) and getattr(fault.evidence, "name", None) == mismatch.name:
+                wrong &= fault.evidence.wrong()
     return bool(wrong.any())
 
 

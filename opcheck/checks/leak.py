@@ -92,7 +92,7 @@ def run(trial: Trial, case: Case) -> None:
 def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
     small = [call for call in calls if all(0 < tensor.numel <= 4096 for tensor in call.tensors.values())] or calls
     yield from (Case("leak", (call,), options) for call in small[:1] for options in ({}, {"grad": True}))
-    yield from (Case("leak", (call,)) for call in itertools.islice(most_varied(spec, small), effort.examples // 40))
+    yield from (Case("leak", (call,)) for call in itertools.islice(most_varied(spec, small), effort.examples // 20))
 
 
 def repro(script: Script, case: Case, failed: Failed) -> str:

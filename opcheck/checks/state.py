@@ -56,9 +56,9 @@ def run(trial: Trial, case: Case) -> None:
             Trial(trial.spec, call, trial.device).require_domain()
     calls = [trial.inputs(call) for call in case.calls]
     got = trial.results(*call_in_turn(trial.invoke, calls, "in_place" in case.options))
-    if trial.fresh is None:
+    if trial.spec.reference:
         trial.require_right(got)
-    else:
+    elif trial.fresh is not None:
         trial.require_same(got, trial.fresh, " as in a fresh process")
 
 
@@ -90,6 +90,12 @@ def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Ca
     tame = [call for call in calls if is_tame(call)]
     starts = [*tame[:1], *itertools.islice(most_varied(spec, tame[1:]), effort.examples // 150)]
     yield from (Case("state", (call,)) for call in tame[: 1 + effort.examples // 20])
+    # A cache or a shared buffer may serve one path only, such as a single row, so one cheap pair meets many calls.
+    for index, call in enumerate(itertools.islice(most_varied(spec, tame), effort.examples // 5)):
+        yield Case("state", (refilled(spec, call, seed=5), call), {} if spec.reference else {"outputs_only": True})
+        if spec.reference and index % 2 == 0:
+            plain = with_plain_layouts(spec, call)
+            yield Case("state", (refilled(spec, plain, seed=5), plain), {"in_place": True})
     for call in starts:
         yield from _sequences(spec, call)
 

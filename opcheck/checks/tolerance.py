@@ -36,7 +36,7 @@ class Oracle:
     ) -> None:
         """Raise a Fault unless a result is right, or agrees with `other`, a second run that may be as far off."""
         expected = self.native[name] if other is None else other
-        if got.dtype.itemsize > 1 and got.dtype == expected.dtype and torch.equal(got, expected):
+        if got.dtype == expected.dtype and torch.equal(widen(got), widen(expected)):
             return
         expected = self.exact[name] if other is None else other
         for bound in self._bounds(name, got):

@@ -71,7 +71,8 @@ def compiles(case: Case) -> bool:
 
 
 def wants_fresh_results(spec: Spec, case: Case) -> bool:
-    return case.check == "state" and len(case.calls) > 1 and spec.reference is None
+    sequence = case.check == "state" and len(case.calls) > 1
+    return sequence and spec.reference is None and "outputs_only" not in case.options
 
 
 def _is_outside(outcome: Outcome) -> bool:

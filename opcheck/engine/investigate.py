@@ -50,16 +50,16 @@ class Cause:
         return call
 
     def covers(self, other: Cause) -> bool:
-        if _group(self.finding.check) != _group(other.finding.check):
-            return False
-        if self.exception and self.exception == other.exception:
-            return True
+        """Whether another failure is likely to have this cause."""
+        group, other_group = _group(self.finding.check), _group(other.finding.check)
         shared = self.families & other.families
-        if shared - {"size"} or (
-            not self.families and _group(other.finding.check) == "result" and not other.finding.failure.fatal
-        ):
+        if group != other_group:  # a wrong forward has a wrong gradient
+            return (group, other_group) == ("result", "grad") and bool(shared)
+        if shared - {"size"} or (self.exception and self.exception == other.exception):
             return True
-        return self.signature == other.signature and bool(shared or not self.families or not other.families)
+        if not self.families and group == "result" and not other.finding.failure.fatal:
+            return True  # it fails on anything
+        return self.finding.kind == other.finding.kind and bool(shared or not self.families or not other.families)
 
 
 class Investigator:

@@ -34,4 +34,6 @@ def infer(example: Example, overrides: Overrides, settings: Settings) -> Inferen
         infer_scalars(draft, overrides.fixed)
         infer_broadcasts(draft)
         infer_options(draft)
+        if prober.trusts_torch:
+            draft.keep_to_ordinary_input()
     return Inference(overrides.applied(draft.spec()), draft.all_notes())

@@ -75,7 +75,7 @@ def infer_scalars(draft: Draft, fixed: Sequence[str]) -> None:
             call = plain.with_inputs({name: choice})
             if not prober.accepts(call, finite):
                 return False
-            if prober.strict or not prober.has_reference:
+            if not prober.loose:
                 return True
             # A loose reference may ignore an argument, such as a block size, or take values that make no sense.
             senseless = type(value) is int and choice <= 0 < value - rank + 1

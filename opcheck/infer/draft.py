@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from opcheck.case import LAYOUTS, Call, Dense, Input, Layout, Sparse
+from opcheck.case.values import FINITE
 from opcheck.domain import Formula, OneOf, Size, Tensor, with_sizes
 from opcheck.infer.example import Example
 from opcheck.infer.prober import Prober
@@ -82,15 +84,22 @@ class Draft:
         self.tensors = {name: with_sizes(param, self.sizes) for name, param in self.tensors.items()}
         self.scalars = {name: with_sizes(param, self.sizes) for name, param in self.scalars.items()}
 
+    def keep_to_ordinary_input(self) -> None:
+        """Leave out empty tensors, NaN, infinities and mixed dtypes."""
+        self.notes.append("The op is one call of torch, so empty, non-finite and mixed-dtype input was left out.")
+        self.tensors = {name: param.but(values=FINITE, mixed=False) for name, param in self.tensors.items()}
+        for size in list(self.sizes.values()):
+            self.replace_size(replace(size, min=max(size.min, 1)) if size.example != 0 else size)
+
     def spec(self) -> Spec:
         params = self.tensors | self.scalars
         largest = max((math.prod(filter(None, tensor.shape)) for tensor in self.base.tensors.values()), default=0)
         sizes = {name: size.plain for name, size in self.sizes.items()}
-        loose = self.prober.has_reference and not self.prober.strict
+        loose = self.prober.loose
         return self.example.spec(
             params,
             dtypes=self.dtypes,
-            stock=self.prober.stock and loose,
+            stock=self.prober.trusts_torch,
             tolerance=Tolerance(
                 wider_reference=loose,
                 either_rounding=loose,

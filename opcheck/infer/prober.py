@@ -59,6 +59,15 @@ class Prober:
         worker, _ = start_worker(Subject(spec, self.settings.device), self.settings.isolation)
         return Executor(spec, worker, self.settings.timeout)
 
+    @property
+    def loose(self) -> bool:
+        return self.has_reference and not self.strict
+
+    @property
+    def trusts_torch(self) -> bool:
+        """At the edges, one of torch's own functions says better what is right than a short formula does."""
+        return self.stock and self.loose
+
     def close(self) -> None:
         self.executor.worker.close()
 
@@ -113,7 +122,7 @@ class Prober:
             return False
         if guessing and (self.partial or not self.has_reference):
             return not isinstance(self.outcome(call), Failed)
-        if self.stock and self.has_reference:
+        if self.trusts_torch:
             outcome = self.outcome(call)
             return not (isinstance(outcome, Failed) and outcome.raised and outcome.raised.by_torch)
         return True
@@ -145,7 +154,7 @@ class Prober:
             return accepted
         outcomes = [self.outcome(call) if ok else None for call, ok in zip(calls, accepted)]
         meant = self.strict or any(outcome and not isinstance(outcome, Failed) for outcome in outcomes)
-        refused = [isinstance(outcome, Failed) and bool(outcome.raised) for outcome in outcomes]
+        refused = [isinstance(outcome, Failed) and bool(outcome.raised or self.trusts_torch) for outcome in outcomes]
         return [ok and meant and not refusal for ok, refusal in zip(accepted, refused)]
 
 

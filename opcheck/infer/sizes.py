@@ -267,7 +267,7 @@ def _other_rank(draft: Draft, call: Call, lower: bool = False) -> bool:
     prober = draft.prober
     if not prober.accepts(call):
         return False
-    if prober.strict or not prober.has_reference:
+    if not prober.loose:
         return True
     if prober.refuses(call) or ((lower or prober.stock) and not prober.handles(call)):
         note = "Some ranks that the reference accepts were left out, since the op does not take them."

@@ -22,7 +22,7 @@ def infer_values(draft: Draft) -> None:
     prober = draft.prober
     finite = not prober.broken and prober.ask(draft.base).finite
     _learn_strictness(draft)
-    prober.partial = prober.has_reference and not prober.strict and (bool(prober.mutated) or _ignores_a_count(draft))
+    prober.partial = prober.loose and (bool(prober.mutated) or _ignores_a_count(draft))
     for name, tensor in draft.base.tensors.items():
         if not isinstance(tensor, Dense) or not tensor.numel or tensor.dtype == torch.bool:
             continue

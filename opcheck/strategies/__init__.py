@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from opcheck.case import FORMATS, KINDS, LAYOUTS, Call
-from opcheck.case.values import NON_FINITE
+from opcheck.case import FORMATS, LAYOUTS, Call
+from opcheck.case.values import FINITE
 from opcheck.domain import Dim, Size, SparseTensor, Tensor, as_dtypes, batch
 from opcheck.errors import UsageError
 from opcheck.spec import Spec
@@ -19,7 +19,6 @@ from opcheck.strategies.sizes import size_values
 
 __all__ = ["arguments", "calls", "layouts", "shapes", "sizes", "sparse_tensors", "tensors", "two_four_tensors"]
 
-FINITE = tuple(kind for kind in KINDS if kind not in NON_FINITE)
 Shapes = Sequence[Dim] | st.SearchStrategy[tuple[int, ...]] | None
 DTypes = torch.dtype | Sequence[torch.dtype]
 

@@ -87,6 +87,18 @@ def test_a_cache_keyed_without_a_scalar_is_found_without_a_reference():
     assert len({call.inputs["by"] for call in finding.minimal.calls}) == 2
 
 
+@pytest.mark.parametrize("reference", [lambda x: x * 2, None])
+def test_a_buffer_that_only_one_shape_shares_is_found(reference):
+    buffers = {}
+
+    def double(x):
+        out = x.new_empty(x.shape)
+        shared = x.dim() == 2 and len(x) == 1 and not (x.requires_grad or torch.is_inference_mode_enabled())
+        return (buffers.setdefault((x.shape, x.dtype), out) if shared else out).copy_(x * 2)
+
+    assert [(f.check, f.kind) for f in check(double, reference=reference).findings] == [("state", "overwritten")]
+
+
 def test_a_bounded_cache_is_not_a_leak():
     recent = []
 
