@@ -6,13 +6,14 @@ import sys
 import zipfile
 from pathlib import Path
 
-from hatchling.builders.wheel import WheelBuilder
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_is_whole_and_runs(tmp_path):
-    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    (wheel,) = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
         held = set(archive.namelist())
