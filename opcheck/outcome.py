@@ -44,7 +44,7 @@ class Raised:
     @classmethod
     def of(cls, error: BaseException) -> Raised:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN)]
-        theirs = [f for f in frames if not f.filename.startswith(_TORCH) and Path(f.filename).parent != _STDLIB]
+        theirs = [frame for frame in frames if not is_torch_or_python(frame.filename)]
         last = theirs[-1] if theirs else None
         line = (last.line or "") if last else ""
         stated = line.startswith(("raise ", "assert ", "torch._check")) or ": raise " in line
@@ -59,6 +59,10 @@ class Raised:
             stated or reads_so or isinstance(error, NotImplementedError),
             not stated and isinstance(error, RuntimeError | IndexError | ValueError),
         )
+
+
+def is_torch_or_python(filename: str) -> bool:
+    return filename.startswith((_TORCH, "<frozen")) or Path(filename).parent == _STDLIB
 
 
 def is_own_error(error: BaseException) -> bool:

@@ -53,6 +53,8 @@ class Cause:
         """Whether another failure is likely to have this cause."""
         group, other_group = _group(self.finding.check), _group(other.finding.check)
         shared = self.families & other.families
+        if self.finding.kind == "mutation" and other.exception and "written-to tensor" in other.exception[1]:
+            return True  # torch refuses that same write on an expanded input
         if group != other_group:  # a wrong forward has a wrong gradient
             return (group, other_group) == ("result", "grad") and bool(shared)
         if shared - {"size"} or (self.exception and self.exception == other.exception):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,7 +23,7 @@ from opcheck.errors import UsageError
 from opcheck.infer.example import Example
 from opcheck.isolation.choice import start_worker
 from opcheck.isolation.worker import Died, Subject
-from opcheck.outcome import Failed, Outcome, Raised, Skipped
+from opcheck.outcome import Failed, Outcome, Raised, Skipped, is_torch_or_python
 from opcheck.tensors import bits, inexact, tensors_in, widen
 
 
@@ -208,6 +211,8 @@ def _facts(subject: Subject, call: Call) -> Iterator[Facts]:
 
 
 def _is_one_torch_call(trial: Trial) -> bool:
+    """Whether the op is one of torch's functions, or a wrapper around one that has no logic of its own."""
+    code_run: set[CodeType] = set()
     made: list[tuple[str, Any]] = []
     custom: list[Any] = []
 
@@ -224,5 +229,15 @@ def _is_one_torch_call(trial: Trial) -> bool:
     args, kwargs = trial.spec.arguments(trial.inputs())
     with CustomOpWatcher(visit), Calls():
         trial.spec.op(*args, **kwargs)
+    args, kwargs = trial.spec.arguments(trial.inputs())
+    profiler = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: code_run.add(frame.f_code) if event == "call" else None)
+    try:
+        trial.spec.op(*args, **kwargs)
+    finally:
+        sys.setprofile(profiler)
+    own = [code for code in code_run if not is_torch_or_python(code.co_filename)]
+    if len(own) > 1 or any(step.opcode in dis.hasjrel for code in own for step in dis.get_instructions(code)):
+        return False
     allocates = ("empty", "new_", "zeros", "ones", "full", "clone", "contiguous", "from_")  # for a kernel to fill
     return not custom and len(made) == 1 and not made[0][0].startswith(allocates)

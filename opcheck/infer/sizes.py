@@ -73,7 +73,11 @@ class _Mover:
         answers = (self.accepts(dict.fromkeys(group, target)) for target in targets)
         whole = len(group) == list(self.slots.values()).count(value)
         # An op that checks nothing ignores the surplus of a longer tensor, so alone it must pass both ways.
-        return any(answers) if self.draft.prober.has_reference or whole else all(answers)
+        return (
+            any(answers)
+            if whole or (self.draft.prober.has_reference and not self.draft.prober.partial)
+            else all(answers)
+        )
 
     def partition(self, slots: Group) -> tuple[list[Group], Group]:
         """The smallest sets that move on their own, and the slots left over."""

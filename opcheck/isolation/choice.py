@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
 
 import torch
 
@@ -30,7 +29,7 @@ def start_worker(subject: Subject, isolation: str) -> tuple[Worker, str | None]:
             spec = subject.spec
             load = functools.partial(_load, spec.address or spec_source(spec), subject.device)
             worker = TemplateWorker(subject, load)
-            list(worker.stream(_loaded, timeout=300))
+            worker.start()
             return worker, None
         except Unreachable as error:
             reason = f"no other process can import {error}"
@@ -49,7 +48,3 @@ def _load(where: Address | str, device: str) -> Subject:
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     return Subject(load_address(where) if isinstance(where, Address) else spec_from_source(where), device)
-
-
-def _loaded(subject: Subject) -> Iterator[bool]:
-    yield True

@@ -20,6 +20,8 @@ import torch
 from opcheck.compat import compiler_settings_kept, preload
 from opcheck.spec import Spec
 
+LOAD_SECONDS = 300.0
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -72,21 +74,21 @@ class ForkedWorker(Worker):
         return type(self)(self.subject, self.load)
 
     def stream(self, function: Callable[..., Iterator[Any]], *args: Any, timeout: float) -> Iterator[Any]:
-        # A new process has its imports, its GPU context and its kernels still to load.
-        patience = timeout if self._pid else timeout + self.start_up_seconds
         if not self._pid:
-            self._start()
+            self.start()
+        yield from self._answers((function, args), timeout)
+
+    def _answers(self, request: Any, timeout: float) -> Iterator[Any]:
         finished = False
         try:
-            self._connection.send((function, args))
-            while self._connection.poll(patience):
+            self._connection.send(request)
+            while self._connection.poll(timeout):
                 tag, value = self._connection.recv()
                 if tag == "error":
                     raise RuntimeError(f"opcheck's worker failed:\n{value}")
                 if finished := tag == "done":
                     return
                 yield value
-                patience = timeout
             raise Died("hang", f"hangs: no answer in {timeout:g} seconds")
         except (EOFError, ConnectionError):
             raise Died("crash", self._last_words()) from None
@@ -94,13 +96,13 @@ class ForkedWorker(Worker):
             if not finished:
                 self.close()
 
-    start_up_seconds = 0.0
-
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Loading the op has a limit of its own, so that a slow import is not taken for a hang."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._pid = self._fork(theirs)
+        list(self._answers((_ready, ()), LOAD_SECONDS))
 
     def _fork(self, connection: Any) -> int:
         from opcheck.isolation.child import serve
@@ -154,8 +156,6 @@ class ForkedWorker(Worker):
 class TemplateWorker(ForkedWorker):
     """Runs requests in a fork of a clean template process. `load` is pickled, and finds the op again there."""
 
-    start_up_seconds = 60.0
-
     def _fork(self, connection: Any) -> int:
         from opcheck.isolation.template import template
 
@@ -165,6 +165,11 @@ class TemplateWorker(ForkedWorker):
         from opcheck.isolation.template import template
 
         return template(os.getpid()).wait(pid)
+
+
+def _ready(subject: Subject) -> Iterator[None]:
+    torch.zeros(1, device=subject.device)  # this creates a GPU's context
+    yield None
 
 
 @contextlib.contextmanager

@@ -125,4 +125,4 @@ def test_a_mutation_that_the_reference_shares_is_compared_and_not_reported():
 
     assert check(lambda x: x.add_(x), reference=lambda x: x.mul_(2)).ok
     assert [f.check for f in check(scales_a_copy, reference=scale_).findings] == ["layout"]
-    assert [f.check for f in check(lambda x: x.mul_(2), reference=lambda x: x * 2).findings][:1] == ["schema"]
+    assert [f.check for f in check(lambda x: x.mul_(2), reference=lambda x: x * 2).findings] == ["schema"]

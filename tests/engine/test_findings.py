@@ -20,6 +20,7 @@ def test_faults_shrink_to_their_smallest_input_on_19_of_20_seeds(name, size, fau
     shapes = []
     for seed in range(20):
         options = {"seed": seed, "max_examples": 20, "checks": ["dense", "layout"], "folder": project / str(seed)}
+        options["isolation"] = "none"  # these ops cannot crash, and it saves hundreds of processes
         (finding,) = findings(getattr(faulty, name), faulty.double, **options)
         shapes.append(torch.atleast_2d(finding.args[0]).shape)
     assert shapes.count(size) >= 19, shapes

@@ -170,3 +170,15 @@ def test_a_reference_that_ignores_a_buffer_or_a_count_does_not_set_them_free():
     assert dims(spec, "a")[-1].factors
     spec = opcheck.check(lambda x, n: x[..., :n] * 2, (x, 8), reference=lambda x, n: x * 2).spec
     assert spec.params["n"] == dims(spec, "x")[-1]
+
+
+def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_at_fault():
+    def branches(x):
+        return x.relu() if x.numel() else None
+
+    def reference(x):
+        return torch.where(x > 0, x, 0)
+
+    assert opcheck.check(lambda x: x.relu(), (torch.randn(4, 8),), reference=reference).spec.stock
+    (finding,) = opcheck.check(branches, (torch.randn(4, 8),), reference=reference, raise_exception=False).findings
+    assert finding.args[0].numel() == 0
