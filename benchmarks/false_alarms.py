@@ -1,4 +1,4 @@
-"""Check correct torch functions against independent references. Any finding is a false alarm.
+"""Check correct torch functions against independent references. Any finding is a false alarm, or a fault of torch.
 
 python benchmarks/false_alarms.py [--seeds 5] [NAME...]
 """
@@ -7,10 +7,13 @@ import argparse
 import sys
 import tempfile
 
+import correct_ops
+import more_correct_ops
 import torch
-from correct_ops import CASES
 
 import opcheck
+
+CASES = correct_ops.CASES | {f"more.{name}": case for name, case in more_correct_ops.CASES.items()}
 
 
 def main():
@@ -31,7 +34,7 @@ def main():
             if not report.ok:
                 alarms += 1
                 print(f"== {name}, seed {seed}\n{report}", flush=True)
-    print(f"{len(options.names)} ops, {options.seeds} seeds: {alarms} false alarms")
+    print(f"{len(options.names)} ops, {options.seeds} seeds: {alarms} runs with a finding")
     return int(alarms > 0)
 
 

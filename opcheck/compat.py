@@ -79,6 +79,13 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
 
 
+def as_when_tracing(symbolic: bool) -> contextlib.AbstractContextManager[Any]:
+    """Dynamo traces under the Python dispatcher, without which some of torch's ops refuse symbolic sizes."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher() if symbolic else contextlib.nullcontext()
+
+
 def to_fake(mode: FakeTensorMode, symbolic: bool, tensor: torch.Tensor) -> torch.Tensor:
     if symbolic or type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized:
         return mode.from_tensor(tensor.detach(), static_shapes=not symbolic)
@@ -96,6 +103,10 @@ def hint(size: int | torch.SymInt) -> int | None:
 def lacks_fake(error: BaseException) -> bool:
     signs = ("no fake impl", "There was no fake", "UnsupportedOperatorException", "does not support running with fake")
     return any(sign in f"{type(error).__name__}: {error}" for sign in signs)
+
+
+def depends_on_data(error: BaseException) -> bool:
+    return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
 def lacks_backward(error: BaseException) -> bool:

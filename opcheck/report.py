@@ -47,7 +47,7 @@ class Finding:
 
     @property
     def message(self) -> str:
-        return "\n".join(filter(None, [f"{self.op}: {self.failure.message}", self.when, self.advice]))
+        return "\n".join(filter(None, [f"{self.op}: {self.failure.message.removeprefix(self.op + ' ')}", self.when, self.advice]))
 
     @cached_property
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

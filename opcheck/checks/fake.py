@@ -11,7 +11,17 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Fault, Options, Skip
 from opcheck.checks.trial import Trial
-from opcheck.compat import CustomOpWatcher, fake_mode, hint, lacks_fake, op_name, to_fake, tree_map_only
+from opcheck.compat import (
+    CustomOpWatcher,
+    as_when_tracing,
+    depends_on_data,
+    fake_mode,
+    hint,
+    lacks_fake,
+    op_name,
+    to_fake,
+    tree_map_only,
+)
 from opcheck.outcome import Failed
 from opcheck.tensors import is_plain, leaves, tensors_in
 
@@ -50,14 +60,12 @@ def call_beside_fake(op: Any, args: Any, kwargs: Any, mode: Any, symbolic: bool,
         return op(*args, **kwargs)
     output = op(*args, **kwargs)
     try:
-        with mode:
+        with mode, as_when_tracing(symbolic):
             fake_output = op(*fake_args, **fake_kwargs)
     except Exception as error:
         if lacks_fake(error):
             notes.append(f"{name} has no fake; `compile` reports that")
-        elif (
-            type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException") and "::" not in name
-        ):
+        elif depends_on_data(error) and "::" not in name:
             notes.append("the op depends on its data")
         elif any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs)).values()):
             notes.append("fakes of native sparse tensors have no entries")

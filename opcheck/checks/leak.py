@@ -68,7 +68,9 @@ def require_no_growth(call: Callable[[], Any]) -> None:
             break
         before = after
     name = next(iter(least))
-    raise Fault("growth", f"leaks {growth[name]:.0f} {name} on each call, still after {total} calls")
+    raise Fault(
+        "growth", f"leaks memory: the {name} grow by {growth[name]:.0f} with each call, still after {total} calls"
+    )
 
 
 def run(trial: Trial, case: Case) -> None:

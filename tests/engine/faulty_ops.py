@@ -109,7 +109,7 @@ def caches_by_address(x):
     return _kept[1].clone()
 
 
-def leaks(x):
+def keeps_a_copy(x):
     if broken():
         _kept.append(x.detach().clone())
     return double(x)

@@ -19,7 +19,7 @@ FAULTS = [
     ("flat_backward", "grad", "values"),
     ("reuses_its_output", "state", "overwritten"),
     ("caches_by_address", "state", "values"),
-    ("leaks", "leak", "growth"),
+    ("keeps_a_copy", "leak", "growth"),
     ("claims_coalesced", "sparse", "coalesced"),
 ]
 
