@@ -47,7 +47,8 @@ class Finding:
 
     @property
     def message(self) -> str:
-        return "\n".join(filter(None, [f"{self.op}: {self.failure.message.removeprefix(self.op + ' ')}", self.when, self.advice]))
+        what = self.failure.message.removeprefix(f"{self.op} ")
+        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice]))
 
     @cached_property
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
