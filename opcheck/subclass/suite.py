@@ -83,7 +83,10 @@ class Suite:
             spec = self.sequence(steps)
             yield "sequence", "up to three of the calls above", spec, ["dense"], self.inputs.for_sequence(spec)
         sound = [(op, call) for op in PRODUCTS for call in PRODUCTS[op] if self.report.is_sound(call)]
-        for op, call in sound[:2] if not self.report.is_faulty("flatten", "fake") else ():
+        traceable = [] if self.report.is_faulty("flatten", "fake") else sound[:2]
+        if self.settings.compile and not traceable:
+            self.report.block("compile", "torch.compile", "a product that works, and no fault in flatten or fake")
+        for op, call in traceable:
             spec = self.traced(op, call)
             checks = ["fake"] * self.report.is_sound("a fake tensor of w") + ["compile"] * self.settings.compile
             if checks:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -65,7 +66,9 @@ class Sample:
         return Tensor(*tensor.shape, pattern=functools.partial(fixed_values, values), **options)
 
     def _spec(self, params: dict[str, Tensor]) -> Spec:
-        unwritten = database()[self.entry].has_nondeterministic_output
+        # Torch 2.11 lacks the flag. These are the entries that 2.13 gives it.
+        by_name = re.search(r"empty|aten\._\w+_attention_forward", self.entry) is not None
+        unwritten = getattr(database()[self.entry], "has_nondeterministic_output", by_name)
         return self.example.spec(params, name=self.entry, stock=True, trace_whole=True, random=unwritten)
 
     def calls(self) -> Iterator[Call]:
