@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -42,7 +43,8 @@ def _steps(request: Request, device: str) -> list[Step]:
     given = samples(request.entry, device, request.seed)
     steps = [Step(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
     if request.max_calls and len(steps) > request.max_calls:
-        steps = [steps[index * len(steps) // request.max_calls] for index in range(request.max_calls)]
+        # At random, since an even step could meet the same layout of every sample.
+        steps = [steps[at] for at in sorted(random.Random(request.seed).sample(range(len(steps)), request.max_calls))]
     if request.graphs and steps:
         some = {id(step.call): step for step in steps[:: max(len(steps) // 100, 1)]}
         chosen = itertools.islice(compilable(given[0].spec, [step.call for step in some.values()]), request.graphs)

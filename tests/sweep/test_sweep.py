@@ -83,6 +83,11 @@ def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path):
     assert "resumed" not in sweep(*arguments)[0].stdout
 
 
+def test_max_examples_limits_the_calls_of_an_entry(sweep):
+    _, report = sweep("--ops", "sound", "--max-examples", "5")
+    assert [row["passed"] + row["skipped"] for row in report["checks"]] == [5, 5]
+
+
 def test_an_entry_without_samples_is_no_pass(sweep):
     result, report = sweep("--ops", "sound.elsewhere")
     assert result.exit_code == 2 and not report["ok"]
