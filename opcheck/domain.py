@@ -11,7 +11,8 @@ import torch
 
 from opcheck.case import FORMATS, KINDS, LAYOUTS, PATTERNS, Fill, Input
 from opcheck.case.call import Sizes
-from opcheck.errors import UsageError, require_known
+from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.errors import UsageError, require_known, require_type
 
 
 class _Arithmetic:
@@ -146,6 +147,10 @@ class Tensor:
             raise UsageError("a tensor needs at least one layout and one kind of values")
         if isinstance(self.pattern, str):
             require_known("pattern", self.pattern, PATTERNS)
+            if len(dims) < (least := 2 if self.pattern in MATRIX_PATTERNS else 1):
+                raise UsageError(f"the pattern {self.pattern!r} needs a tensor of at least {least} dimensions")
+        for bound in ("low", "high"):
+            require_type(bound, getattr(self, bound), int | float | Size | Formula | None, "a number or a size")
 
     def but(self, *dims: Dim, **options: Any) -> Self:
         """A copy with other dimensions or options."""

@@ -26,7 +26,14 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {name!r}.{suggestion}{choices}")
 
 
+def require_type(name: str, value: object, kind: Any, description: str) -> None:
+    if not isinstance(value, kind):
+        raise UsageError(f"{name} must be {description}, not {value!r}")
+
+
 def require_known(what: str, names: Iterable[str], valid: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(names, Iterable):
+        raise UsageError(f"expected a list of {what} names, not {names!r}")
     names, valid = (names,) if isinstance(names, str) else tuple(names), list(valid)
     for name in names:
         if name not in valid:

@@ -13,7 +13,7 @@ from opcheck.case import Call, Case, Dense, Sparse
 from opcheck.case.store import Address
 from opcheck.compat import is_custom, op_name, overloads, schema
 from opcheck.domain import Formula, OneOf, Param, Size, SparseTensor, Tensor, as_dtypes
-from opcheck.errors import UsageError
+from opcheck.errors import UsageError, require_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,9 @@ class Spec:
             raise UsageError(f"the reference must be callable, not {self.reference!r}")
         if not isinstance(self.args, Mapping) or not isinstance(self.kwargs, Mapping):
             raise UsageError("a spec's args and kwargs map names to arguments, as in args={'x': Tensor(m, k)}")
+        require_type("name", self.name, str, "text")
+        require_type("tolerance", self.tolerance, Tolerance, "an opcheck.Tolerance, such as Tolerance(rtol=1e-3)")
+        require_type("max_elements", self.max_elements, int, "a whole number")
         if twice := self.args.keys() & self.kwargs.keys():
             raise UsageError(f"{min(twice)!r} is in both args and kwargs")
         object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))

@@ -200,6 +200,7 @@ def _well_conditioned(values: torch.Tensor) -> torch.Tensor:
     return values + 2 * torch.eye(*values.shape[-2:], dtype=values.dtype)
 
 
+MATRIX_PATTERNS = ("lower", "upper", "positive_definite")
 PATTERNS: dict[str, Callable[[torch.Tensor, _Source, Fill], torch.Tensor]] = {
     "two_four": _two_four,
     "sorted": lambda values, *_: values.nan_to_num().sort(-1).values,

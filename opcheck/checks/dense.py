@@ -8,6 +8,7 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, Fault, Outside, Skip, always
+from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
 from opcheck.outcome import Failed, Raised
 
@@ -21,22 +22,24 @@ def run(trial: Trial, case: Case) -> None:
     if trial.spec.reference is None:
         raise Skip("there is no reference")
     if trial.spec.stock:
-        _judge_stock_op(trial)
-    else:
-        trial.require_right(trial.eager)
+        _leave_out_what_torch_refuses(trial)
+    judge(trial, trial.eager)
 
 
-def _judge_stock_op(trial: Trial) -> None:
-    """At the edges of its domain, a function of torch's says better what is right than a short formula does."""
+def _leave_out_what_torch_refuses(trial: Trial) -> None:
     try:
         trial.eager_plain  # noqa: B018
     except Exception as error:
         if Raised.of(error).by_torch:
             raise Outside("torch refuses the input") from error
+
+
+def judge(trial: Trial, got: Results) -> None:
     try:
-        trial.require_right(trial.eager)
+        trial.require_right(got)
     except Fault:
-        if any(tensor.dtype in _HALVES for tensor in trial.call.tensors.values()) and _right_in_float32(trial):
+        halves = any(tensor.dtype in _HALVES for tensor in trial.call.tensors.values())
+        if trial.spec.stock and halves and _right_in_float32(trial):
             raise Skip("torch rounds to half precision along the way") from None
         raise
 

@@ -10,6 +10,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Effort, Fault, is_tame, most_varied
+from opcheck.checks.dense import judge
 from opcheck.checks.memory import GUARD
 from opcheck.checks.trial import Trial
 from opcheck.outcome import Failed
@@ -57,7 +58,7 @@ def run(trial: Trial, case: Case) -> None:
     calls = [trial.inputs(call) for call in case.calls]
     got = trial.results(*call_in_turn(trial.invoke, calls, "in_place" in case.options))
     if trial.spec.reference:
-        trial.require_right(got)
+        judge(trial, got)
     elif trial.fresh is not None:
         trial.require_same(got, trial.fresh, " as in a fresh process")
 

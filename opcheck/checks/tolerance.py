@@ -95,7 +95,7 @@ class Oracle:
         if self.tolerance.nan_may_spread:
             undecided |= ~exact.isnan() & self._depends_on(torch.isnan, name)
         yield (bound := bound.masked_fill(undecided, math.inf))
-        if not self.multilinear:
+        if not self.multilinear and self._repeatable:
             yield bound + self._jumps(name, got)
 
     def _multilinear(self, name: str, got: torch.Tensor, size: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -120,6 +120,7 @@ class Oracle:
         bound = bound + 32 * min(accumulator, _eps(torch.float32))
         bound = bound + 4 * _finite((widen(self.native[name]) - widen(self.exact[name])).abs())
         yield bound
+        bound = bound + 32 * min(accumulator, _eps(torch.float32)) * min(self._peak, 1000)  # as in x * a - mean * a
         for samples in (2, 12):
             sensitivity = self._sensitivity(name, samples)
             yield (wider := bound + rate * sensitivity)
@@ -150,7 +151,7 @@ class Oracle:
         exact = widen(self.exact[name])
         step = 2.0**-20 if self._wide else max(8 * self._coarsest(), 2.0**-18)
         largest = torch.zeros(exact.shape, dtype=torch.float64)
-        for seed in range(samples):
+        for seed in range(samples if self._repeatable else 0):
             if (nudged := self._nudged(seed, step)) is None:
                 largest = largest.clamp(min=float(_finite(exact.abs()).max()))
                 continue
@@ -162,6 +163,16 @@ class Oracle:
                 change = change.masked_fill((widen(finer[name]) - exact).abs() > change / 4, 0)
             largest = torch.maximum(largest, change / step)
         return largest
+
+    @functools.cached_property
+    def _repeatable(self) -> bool:
+        """An op that stands in for the reference must not widen its own bound by being erratic."""
+        again = None if self.may_widen else self._try(lambda values: values)
+        share = 64 * max(self._coarsest(), _eps(torch.float32))
+        pairs = [(widen(self.native[name]), widen(t)) for name, t in (again or {}).items() if inexact(t) and t.numel()]
+        return all(
+            _finite((first - second).abs()).max() <= share * _finite(first.abs()).max() for first, second in pairs
+        )
 
     @functools.cached_property
     def _nudged(self) -> Callable[[int, float], Results | None]:

@@ -12,6 +12,7 @@ import torch
 
 from opcheck.case import Call, Dense
 from opcheck.case.dense import Transform, dtype_name
+from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.base import Fault, Outside, Skip
 from opcheck.checks.tolerance import Oracle, Results
 from opcheck.outcome import Outline
@@ -132,7 +133,9 @@ class Trial:
             narrower = inexact(dtype) and inexact(expected) and smallest <= dtype.itemsize < expected.dtype.itemsize
             excused = narrower and self.spec.tolerance.wider_reference
             outline[names[name]] = tuple(expected.shape), dtype if excused else expected.dtype
-        require_outline({name: t for name, t in got.items() if name in outline or name.startswith("output[")}, outline)
+        # An op that works in place may return its input too, where the reference returns nothing.
+        prefix = "output" if any(name.startswith("output") for name in outline) else "output["
+        require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
         self._require_values(got, names)
 
     def require_same(self, got: Results, other: Results, source: str) -> None:
@@ -167,7 +170,7 @@ class Trial:
             for name, tensor in self.call.tensors.items()
             if isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
             # Off a matrix pattern, a gradient is a matter of convention.
-            if params[name].pattern not in ("lower", "upper", "positive_definite")
+            if params[name].pattern not in MATRIX_PATTERNS
             if params[name].grad and not params[name].convert and name not in self.spec.mutated
         ]
 

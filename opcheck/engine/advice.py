@@ -25,6 +25,8 @@ def advice(spec: Spec, case: Case, failed: Failed, triggers: Sequence[Trigger]) 
         return f"{verdict}, {line or 'make the reference raise on such input too'}."
     if failed.kind == "mutation" and "schema" not in failed.message and case.check == "schema":
         return "If that is meant, " + _line(spec, "mutated=[NAME]", "mutated=True", "that tensor") + "."
+    if case.check == "state" and len(case.calls) == 1:
+        return f"If the op is meant to be random, {_line(spec, 'random=True')}."
     if isinstance(evidence := failed.evidence, Mismatch) and failed.kind == "values":
         got, expected = widen(evidence.got.tensor()), widen(evidence.expected.tensor())
         if case.check == "grad" and not got.any():
@@ -34,6 +36,8 @@ def advice(spec: Spec, case: Case, failed: Failed, triggers: Sequence[Trigger]) 
                 + _line(spec, f"no_grad=[{name!r}]", "grad=False", name)
                 + "."
             )
+        if case.check == "dense" and got.dtype == torch.int64 and any(t.family == "values" for t in triggers):
+            return "If these are indices of ties that may go either way, return the values that they select instead."
         close = got.dtype == torch.float64 and (got - expected).abs().max() <= 4e-3 * expected.abs().max() < math.inf
         if case.check == "dense" and close and evidence.got.dtype.itemsize > 2:
             return (

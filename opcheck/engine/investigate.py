@@ -87,8 +87,8 @@ class Investigator:
             return case.check, failed  # the compiler has trusted that fake
         if self._inquiries[signature] >= (1 if compiles(case) or failed.kind == "hang" else MAX_INQUIRIES):
             return case.check, _not_confirmed(failed) if signature in self._unconfirmed and not self.causes else failed
-        for cause in kin:
-            if (without := case.with_calls(*map(cause.avoided, case.calls))) != case:
+        for known in kin:
+            if (without := case.with_calls(*map(known.avoided, case.calls))) != case:
                 if not isinstance(outcome := self.executor.run(without), Failed):
                     return case.check, failed
                 case, failed, minimal = without, outcome, False

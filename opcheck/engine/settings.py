@@ -11,7 +11,7 @@ import torch
 
 from opcheck.checks import CHECKS
 from opcheck.checks.base import Check, Effort
-from opcheck.errors import UsageError, require_known
+from opcheck.errors import UsageError, require_known, require_type
 from opcheck.isolation.choice import ISOLATIONS
 from opcheck.spec import Spec
 
@@ -40,8 +40,9 @@ class Settings:
                 raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
         if not isinstance(self.compile, bool):
             raise UsageError(f"compile must be True or False, not {self.compile!r}")
-        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
-            raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 10**5:
+            raise UsageError(f"timeout must be a positive number of seconds, at most 100000, not {self.timeout!r}")
+        require_type("folder", self.folder, str | os.PathLike, "a path")
         require_known("isolation", self.isolation, ISOLATIONS)
         object.__setattr__(self, "checks", require_known("check", self.checks, CHECKS))
         object.__setattr__(self, "device", present_device(self.device))

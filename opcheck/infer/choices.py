@@ -128,7 +128,7 @@ def infer_broadcasts(draft: Draft) -> None:
 
 def _without_ones(draft: Draft, name: str) -> tuple[Tensor, list[int]]:
     """A 1 in the example may stand for the size that it is broadcast against. Returns those dimensions too."""
-    param, ones = draft.tensors[name], []
+    param, ones = draft.tensors[name], list[int]()
     widest = max(draft.tensors.values(), key=lambda each: len(each.dims))
     for index, against in zip(reversed(range(len(param.dims))), reversed(widest.dims)):
         if param.dims[index] == Formula.of(1) and against.factors and param.pattern is None:

@@ -11,7 +11,7 @@ import torch
 from opcheck.case import KINDS, LAYOUTS
 from opcheck.checks import CHECKS
 from opcheck.domain import OneOf, Size, Tensor, as_dtypes, with_sizes
-from opcheck.errors import UsageError, require_known
+from opcheck.errors import UsageError, require_known, require_type
 from opcheck.infer.example import Example
 from opcheck.spec import Spec, Tolerance, map_arguments
 from opcheck.strategies.edits import admits
@@ -39,6 +39,7 @@ class Overrides:
         """Refuse what is wrong before any time is spent on probing."""
         object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))
         require_known("check", self.skip, CHECKS)
+        require_type("domain", self.domain, Mapping, "a dict of argument names")
         require_known("argument", self.domain, example.leaves)
         for option, known in (("fixed", example.leaves), ("mutated", example.tensors), ("no_grad", example.tensors)):
             object.__setattr__(self, option, require_known("argument", getattr(self, option), known))
@@ -47,8 +48,13 @@ class Overrides:
             require_known("tensor argument", by_argument, example.tensors)
             for each in by_argument.values():
                 require_known(what, each, valid)
-        if self.tolerance is not None and not isinstance(self.tolerance, Tolerance):
-            raise UsageError(f"tolerance must be an opcheck.Tolerance, not {self.tolerance!r}")
+        require_type("tolerance", self.tolerance, Tolerance | None, "an opcheck.Tolerance")
+        require_type("name", self.name, str, "text")
+        require_type("sizes", self.sizes, Mapping, "a dict of size names")
+        for name, limits in self.sizes.items():
+            require_type(
+                f"sizes[{name!r}]", limits, int | Mapping, "a whole number, or limits such as {'min': 1, 'max': 8}"
+            )
         if type(self.min_size) is not int or self.min_size < 0:
             raise UsageError(f"min_size must be a whole number of at least 0, not {self.min_size!r}")
 

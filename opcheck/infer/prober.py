@@ -237,7 +237,12 @@ def _is_one_torch_call(trial: Trial) -> bool:
     finally:
         sys.setprofile(profiler)
     own = [code for code in code_run if not is_torch_or_python(code.co_filename)]
-    if len(own) > 1 or any(step.opcode in dis.hasjrel for code in own for step in dis.get_instructions(code)):
+    has_backward = torch.autograd.Function.apply.__code__ in code_run
+    if (
+        has_backward
+        or len(own) > 1
+        or any(step.opcode in dis.hasjrel for code in own for step in dis.get_instructions(code))
+    ):
         return False
     allocates = ("empty", "new_", "zeros", "ones", "full", "clone", "contiguous", "from_")  # for a kernel to fill
     return not custom and len(made) == 1 and not made[0][0].startswith(allocates)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
+from dataclasses import replace
 
 import torch
 
@@ -35,6 +37,12 @@ def start_worker(subject: Subject, isolation: str) -> tuple[Worker, str | None]:
             reason = f"no other process can import {error}"
         except (Died, RuntimeError) as error:
             reason = f"loading it in another process failed ({str(error).strip().splitlines()[-1]})"
+    # A module's forward may write to its buffers, which are the caller's.
+    spec = subject.spec
+    copies = {
+        name: copy.deepcopy(m) for name in ("op", "reference") if isinstance(m := getattr(spec, name), torch.nn.Module)
+    }
+    subject = replace(subject, spec=replace(spec, **copies))  # type: ignore[arg-type]
     return Worker(subject), f"The op ran in this process, where a crash or a hang would end the run: {reason}."
 
 

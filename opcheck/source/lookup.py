@@ -97,7 +97,8 @@ def syntax_of(function: FunctionType) -> ast.Lambda | ast.FunctionDef | None:
 
     def matches(node: ast.AST) -> bool:
         if isinstance(node, ast.FunctionDef):
-            return node.name == code.co_name and (node.decorator_list or [node])[0].lineno == code.co_firstlineno
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            return (node.name, first) == (code.co_name, code.co_firstlineno)
         if not (isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno):
             return False
         # One line may hold several lambdas.

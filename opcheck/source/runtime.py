@@ -34,16 +34,23 @@ def definitions(filename: str, name: str, source: str | None = None) -> Any:
         inner = {n.name for n in ast.walk(node) if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
         inner |= {(n.asname or n.name).partition(".")[0] for n in ast.walk(node) if isinstance(n, ast.alias)}
         filled = [names(target, ast.Load) for target in getattr(node, "targets", ())]
+        changes = r"(\w+)\S*\.(append|extend|add|insert|setdefault|eval|to|cuda|half|load_state_dict|\w+_)\("
+        if isinstance(node, ast.Expr) and (method := re.match(changes, ast.unparse(node))):
+            inner.add(method[1])
         return names(node, ast.Store).union(inner, *filled)
 
     def sets_up(node: ast.stmt) -> bool:
         header = node.decorator_list if isinstance(node, (ast.FunctionDef, ast.ClassDef)) else [node]
         signs = r"^import |^from |library\.|register_\w+|\.define\(|\.impl\(|custom_op|load_library|sys\.path"
-        signs += r"|add_safe_globals|\.update\(|implements"
+        signs += r"|add_safe_globals|\.update\(|implements|manual_seed"
         # A decorator may enter its function in a table, as a subclass's handlers do.
         decorated = isinstance(node, ast.FunctionDef) and any("pytest" not in ast.unparse(part) for part in header)
         return decorated or any(re.search(signs, ast.unparse(part)) for part in header)
 
+    def is_guard(node: ast.stmt) -> bool:
+        return isinstance(node, ast.If) and "__name__" in names(node.test, ast.Load)
+
+    tree.body = [inner for node in tree.body for inner in (node.body if is_guard(node) else [node])]  # type: ignore[attr-defined]
     imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
     tester = {"opcheck"}.union(*(binds(node) for node in imports if ast.unparse(node).split()[1].startswith("opcheck")))
     for node in imports:  # `import torch, opcheck` keeps its first half

@@ -118,6 +118,10 @@ def repro_script(finding: Finding) -> str:
         body += "\ntorch.cuda.synchronize()"
     convention, op = script.calling_convention(case.call), script.module.or_placeholder(finding.spec.op)
     heading = f"The {finding.check} check failed. This script fails until that is mended.\n\n{finding.message}"
+    if op.startswith(("(lambda", "make_")):
+        heading += (
+            "\n\nThe op cannot be imported, so its own text is copied below. If the fault is there, mend the copy."
+        )
     # A comment, with no control characters in it, so that no name or message can become code.
     comment = "\n".join(f"# {line}".rstrip() for line in printable(heading).split("\n"))
     main = f"def main():\n{textwrap.indent(body, '    ')}\n    print('Passed.')"

@@ -1,5 +1,7 @@
 """Each check finds its kind of fault, and its saved case and script fail until the op is mended."""
 
+import time
+
 import pytest
 import torch
 
@@ -126,3 +128,16 @@ def test_a_mutation_that_the_reference_shares_is_compared_and_not_reported():
     assert check(lambda x: x.add_(x), reference=lambda x: x.mul_(2)).ok
     assert [f.check for f in check(scales_a_copy, reference=scale_).findings] == ["layout"]
     assert [f.check for f in check(lambda x: x.mul_(2), reference=lambda x: x * 2).findings] == ["schema"]
+
+
+def test_a_backward_around_one_torch_call_is_still_the_users():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: (grad * 2).view(-1).view(grad.shape))
+
+    assert [f.check for f in check(Double.apply, reference=lambda x: x + x).findings] == ["grad"]
+
+
+def test_an_erratic_op_does_not_widen_its_own_tolerance():
+    report = check(lambda x: x + time.perf_counter_ns() // 1000 % 7, dtypes=[torch.float32], max_examples=10)
+    assert "random=True" in str(report)

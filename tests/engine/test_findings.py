@@ -118,7 +118,7 @@ def test_the_repro_script(faulty):
         """\
 # The layout check failed. This script fails until that is mended.
 #
-# wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 0.0001 as on contiguous copies (2 of 4 float32 elements differ)
+# wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 0.00014 as on contiguous copies (2 of 4 float32 elements differ)
 # Fails only when x is transposed.
 
 from __future__ import annotations
@@ -144,9 +144,39 @@ def contiguous_inputs(**around):
 def main():
     expected = run(op, contiguous_inputs())
     got = run(op, inputs())
-    assert_close(got, 'output', expected['output'], bound=torch.tensor([[5.470731359369374e-05, 0.0001041046058487538], [0.00015497207641601562, 0.00015884039100244607]], dtype=torch.float64))
+    assert_close(got, 'output', expected['output'], bound=torch.tensor([[8.903958898431874e-05, 0.0001384368812393788], [0.00018930435180664062, 0.00019317266639307107]], dtype=torch.float64))
     print('Passed.')
 
 
 """,
     )
+
+
+def test_a_module_that_runs_in_this_process_keeps_its_buffers():
+    norm = torch.nn.BatchNorm1d(6)
+    opcheck.check(norm, (torch.randn(4, 6),), isolation="none", max_examples=5)
+    assert norm.num_batches_tracked == 0
+
+
+GUARDED = """
+import torch, opcheck
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    W, TABLE = torch.randn(6), []
+    TABLE.append(2.0)
+
+    def op(x):
+        return x * W * TABLE[0] + 1
+
+    report = opcheck.check(op, (torch.ones(6),), reference=lambda x: 2 * x * W, raise_exception=False, max_examples=3)
+    print(report.findings[0].script)
+"""
+
+
+def test_the_script_sets_up_an_op_as_its_program_did(python, standalone, project):
+    (project / "program.py").write_text(GUARDED)
+    script = python("program.py").stdout.strip()
+    assert "AssertionError" in standalone(script).stderr
+    (project / "program.py").write_text(GUARDED.replace(" + 1", ""))
+    assert standalone(script).stdout == "Passed.\n"

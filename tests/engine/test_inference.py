@@ -144,6 +144,9 @@ def test_the_printed_spec_loads_as_the_same_spec(project):
         (None, {"max_examples": 0}, "max_examples"),
         (None, {"layouts": ["transpose"]}, "Did you mean 'transposed'"),
         (None, {"skip": ["leaks"]}, "Did you mean 'leak'"),
+        (None, {"sizes": {"z": (1, 8)}}, "or limits such as"),
+        (None, {"mutated": True}, "expected a list"),
+        (None, {"timeout": float("inf")}, "timeout"),
         (None, {"sizes": {"z": 3}}, "unknown size 'z'"),
     ],
 )
