@@ -106,4 +106,5 @@ def _enter(request: bytes) -> Any:
     torch.set_default_dtype(dtype)
     torch.set_deterministic_debug_mode(deterministic)
     torch.set_float32_matmul_precision(precision)
+    torch.backends.cudnn.allow_tf32 = False  # by default cuDNN takes TF32 for some layouts and not for others
     return load()

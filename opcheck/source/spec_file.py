@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from opcheck.domain import Formula, OneOf, Size, Tensor
@@ -54,9 +56,10 @@ def domain_lines(spec: Spec) -> list[str]:
 
 
 def spec_from_source(source: str) -> Spec:
-    scope: dict[str, Any] = {"__name__": "opcheck_spec"}
-    exec(compile(source, "<spec>", "exec"), scope)
-    return scope["spec"]
+    # A real module, because Dynamo imports the module of each function that it traces.
+    sys.modules["opcheck_spec"] = module = ModuleType("opcheck_spec")
+    exec(compile(source, "<spec>", "exec"), vars(module))
+    return module.spec
 
 
 def definition(size: Size) -> str:

@@ -144,3 +144,8 @@ def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
     run = run_spec(spec, Settings(checks=["dense"], timeout=3), calls=[plain_call(spec, {"n": n}) for n in (1, 99_999)])
     assert run.ok
     assert run.tallies["dense"].skips == {"the op or the reference is too slow at this size": 1}
+
+
+def test_a_lambda_that_was_rebuilt_in_a_clean_process_compiles():
+    options = {"isolation": "template", "compile": True, "checks": ["compile"], "max_examples": 1}
+    assert opcheck.check(lambda x: x.t(), (torch.randn(2, 3),), **options).runs[0].tallies["compile"].passed == 1
