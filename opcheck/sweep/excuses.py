@@ -25,6 +25,8 @@ _NEEDS_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutput", "DynamicOut
 
 def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
     """Why a failure is no fault, if it is none."""
+    if check == "fake" and trial.spec.name.startswith("jiterator_"):
+        return "the op launches its kernel without the dispatcher, so it cannot take fake tensors"
     if failed.fatal:
         return None
     if check == "fake":
