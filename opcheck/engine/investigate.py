@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from opcheck.engine.triggers import Trigger, triggers
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.report import Finding
 from opcheck.strategies.edits import with_plain_layouts
+from opcheck.strategies.inputs import plain_call
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process")
@@ -134,7 +136,7 @@ class Investigator:
         if failed.kind == "recompiles":  # its sizes are small already, and it is their number that matters
             return Cause(replace(self.pending, families=frozenset()), [])
         isolate = case.check == "state"
-        with self._runner(failed, isolate) as run:
+        with self._runner(case, failed, isolate) as run:
             if not minimal:
                 if not (smallest := self._smallest(case, failed, run, isolate)):
                     return None
@@ -163,11 +165,18 @@ class Investigator:
         return Cause(finding, needed)
 
     @contextlib.contextmanager
-    def _runner(self, failed: Failed, isolate: bool) -> Iterator[Callable[[Case], Outcome]]:
+    def _runner(self, case: Case, failed: Failed, isolate: bool) -> Iterator[Callable[[Case], Outcome]]:
         with self.executor.fresh() as executor:
             if failed.kind == "hang":  # the result is confirmed with the full timeout
-                executor.timeout = min(executor.timeout, max(1.0, executor.timeout / 10))
+                short = max(1.0, executor.timeout / 10) + 2 * self._warm_up_seconds(case, executor)
+                executor.timeout = min(executor.timeout, short)
             yield executor.run_fresh if isolate else executor.run
+
+    def _warm_up_seconds(self, case: Case, executor: Executor) -> float:
+        """Each hang costs a worker. The next may have kernels to build, which must not look like another hang."""
+        start = time.monotonic()
+        outcome = executor.run(case.with_calls(plain_call(self.spec)))
+        return 0 if isinstance(outcome, Failed) else time.monotonic() - start
 
     def _smallest(
         self, case: Case, failed: Failed, run: Callable[[Case], Outcome], isolate: bool

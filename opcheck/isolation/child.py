@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import torch
 
 _PR_SET_PDEATHSIG, _M_PERTURB = 1, -6
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 
 
 def serve(connection: Connection, log: int, load: Callable[[], Any]) -> NoReturn:
@@ -30,6 +31,8 @@ def serve(connection: Connection, log: int, load: Callable[[], Any]) -> NoReturn
         # A new thread has none of the forking thread's state: no grad or autocast mode, and no OpenMP team, whose
         # threads did not survive the fork and would be waited for forever.
         threading.stack_size(256 * 2**20)
+        # A signal that the op sends to its process must stop the op's own thread, or a later call would get the blame.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _CRASHES)
         thread = threading.Thread(target=_answer, args=(connection, load))
         thread.start()
         thread.join()
@@ -63,6 +66,7 @@ _inherited: list[Any] = []
 
 
 def _answer(connection: Connection, load: Callable[[], Any]) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _CRASHES)
     torch.set_num_threads(1)
     subject = None
     with contextlib.suppress(EOFError, ConnectionError):

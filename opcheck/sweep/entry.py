@@ -60,11 +60,7 @@ class Sweeper:
         run = blank_run(entry, settings)
         run.notes += filter(None, [self.note])
         request = scan.Request(entry, settings.seed, self.max_calls, (settings.max_graphs or 2) * settings.compile)
-        try:
-            [planned] = self.ask(scan.plan, request)
-        except Died as death:
-            planned = f"making its samples {death}"
-        if isinstance(planned, str):
+        if isinstance(planned := self._plan(request), str):
             run.unchecked = planned
             return run
         steps, run.coverage = planned
@@ -74,6 +70,14 @@ class Sweeper:
         elif not run.findings and not any(tally.passed for tally in run.tallies.values()):
             run.unchecked = "; ".join(dict.fromkeys(reason for t in run.tallies.values() for reason in t.skips))
         return run
+
+    def _plan(self, request: scan.Request) -> Any:
+        with contextlib.suppress(Died):  # an earlier entry may have left the worker damaged, so another gets a try
+            return self.ask(scan.plan, request)[0]
+        try:
+            return self.ask(scan.plan, request)[0]
+        except Died as death:
+            return f"making its samples {death}"
 
     def _search(self, run: Run, request: scan.Request, steps: list[tuple[str, ...]]) -> None:
         wanted, start = list(run.tallies), 0

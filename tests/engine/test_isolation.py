@@ -1,5 +1,6 @@
 """The run survives the op, however the caller was started, and leaves no process behind."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -89,6 +90,35 @@ def test_a_hang_is_a_finding_and_no_worker_is_left(faulty):
     assert [(finding.kind, finding.args[0].numel()) for finding in report.findings] == [("hang", 0)]
     assert report.runs[0].tallies["dense"].passed > 80
     assert children() == before
+
+
+def test_a_slow_first_call_does_not_hide_a_hang(faulty):
+    warmed = []
+
+    def op(x):
+        time.sleep(0 if warmed else 1.2)
+        warmed.append(True)
+        while len(x) == 3:
+            time.sleep(1)
+        return x * 2
+
+    spec = opcheck.Spec(op, faulty.double, args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 3]))})
+    settings = Settings(checks=["dense"], timeout=4, isolation="fork")
+    run = run_spec(spec, settings, calls=[plain_call(spec, {"n": n}) for n in (1, 3)])
+    assert [(finding.kind, len(finding.args[0])) for finding in run.findings] == [("hang", 3)]
+
+
+@pytest.mark.parametrize("how", [signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT])
+def test_a_signal_to_the_whole_process_is_charged_to_the_call_that_sent_it(how, faulty):
+    def op(x):
+        if not x.numel():
+            os.kill(os.getpid(), how)
+        return x * 2
+
+    report = opcheck.check(op, (torch.randn(4, 8),), reference=faulty.double, raise_exception=False)
+    (finding,) = report.findings
+    assert (finding.check, finding.args[0].numel()) == ("dense", 0)
+    assert how.name in finding.message and " in op" in finding.message
 
 
 SLOW_SPEC = """

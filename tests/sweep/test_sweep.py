@@ -66,8 +66,8 @@ def test_an_op_that_takes_odder_strides_has_no_precondition(sweep):
 
 
 def test_a_crash_and_a_hang_are_findings_and_the_sweep_goes_on(sweep):
-    _, report = sweep("--ops", "crashes", "hangs", "sound", "--jobs", "1", "--timeout", "1.5")
-    assert found(report) == {"crashes": ("layout", "crash"), "hangs": ("layout", "hang")}
+    result, report = sweep("--ops", "crashes", "hangs", "sound", "--jobs", "1", "--timeout", "1.5")
+    assert found(report) == {"crashes": ("layout", "crash"), "hangs": ("layout", "hang")}, result.stdout
     assert all(row["passed"] for row in report["checks"] if row["op"] == "sound")
 
 
