@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import random
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy
 import torch
 
 from opcheck.case import Call, Dense
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.base import Fault, Outside, Skip
+from opcheck.checks.randomness import generator_states, uses_its_draws
+from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results
 from opcheck.outcome import Outline
 from opcheck.spec import Spec
@@ -52,16 +54,18 @@ class Trial:
 
     @cached_property
     def _first_run(self) -> tuple[Any, dict[str, Any], bool]:
-        inputs, before = self.inputs(), self._generators()
-        return self.invoke(inputs), inputs, self._generators() != before
+        inputs, before = self.inputs(), generator_states(self.spec, self.device)
+        return self.invoke(inputs), inputs, generator_states(self.spec, self.device) != before
 
     @property
     def output(self) -> Any:
         return self._first_run[0]
 
-    @property
+    @cached_property
     def random(self) -> bool:
-        return self.spec.random or self._first_run[2]
+        if self.spec.random or not self._first_run[2]:
+            return self.spec.random
+        return uses_its_draws(self.spec, self.call, self.device, lambda call: self.run(self.inputs(call)))
 
     @cached_property
     def eager(self) -> Results:
@@ -70,17 +74,6 @@ class Trial:
     @cached_property
     def eager_plain(self) -> Results:
         return self.eager if self.plain == self.call else self.run(self.inputs(self.plain))
-
-    def _generators(self) -> list[Any]:
-        states = [torch.default_generator.get_state()]
-        states += [torch.cuda.get_rng_state(self.device)] if self.device.startswith("cuda") else []
-        states += [
-            g.get_state()
-            for g in (*self.spec.args.values(), *self.spec.kwargs.values())
-            if isinstance(g, torch.Generator)
-        ]
-        numpy_state = numpy.random.get_state(legacy=False)["state"]
-        return [random.getstate(), numpy_state["pos"], numpy_state["key"][0], *(s.numpy().tobytes() for s in states)]
 
     def require_domain(self) -> None:
         """The reference decides what is valid. Without one, the op on its plainest layout does."""
@@ -158,8 +151,26 @@ class Trial:
     ) -> None:
         if self.random:
             raise Skip("the op is random, so only shapes and dtypes were compared")
-        for name, own in names.items():
-            self.oracle.compare(name, got[own], None if other is None else other[own], own, source)
+        try:
+            for name, own in names.items():
+                self.oracle.compare(name, got[own], None if other is None else other[own], own, source)
+        except Fault:
+            if not self._right_with_other_ties(got):
+                raise
+
+    def _right_with_other_ties(self, got: Results) -> bool:
+        if self.spec.reference is None or isinstance(self.spec.reference, Retied):
+            return False
+        for last_first in (False, True):
+            reference = Retied(self.spec.reference, got.values(), last_first)
+            other = Trial(replace(self.spec, reference=reference), self.call, self.device)
+            other.random = False
+            with contextlib.suppress(Exception):
+                other.require_domain()
+                if reference.changed:
+                    other.require_right(got)
+                    return True
+        return False
 
     @cached_property
     def differentiable(self) -> list[str]:

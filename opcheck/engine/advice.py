@@ -37,7 +37,7 @@ def advice(spec: Spec, case: Case, failed: Failed, triggers: Sequence[Trigger]) 
                 + "."
             )
         if case.check == "dense" and got.dtype == torch.int64 and any(t.family == "values" for t in triggers):
-            return "If these are indices of ties that may go either way, return the values that they select instead."
+            return "Ties are held to the reference's order, unless it comes from torch.topk or an unstable sort."
         close = got.dtype == torch.float64 and (got - expected).abs().max() <= 4e-3 * expected.abs().max() < math.inf
         if case.check == "dense" and close and evidence.got.dtype.itemsize > 2:
             return (

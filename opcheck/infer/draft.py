@@ -122,4 +122,5 @@ class Draft:
             for name, leaf in self.example.leaves.items()
             if name not in self.tensors | self.scalars and leaf is not None
         ]
-        return self.notes + ([f"Could not be varied: {', '.join(fixed)}."] if fixed else [])
+        lists = {"Could not be varied": fixed, "Not tried, since the example gives no value": self.example.left_out}
+        return self.notes + [f"{heading}: {', '.join(names)}." for heading, names in lists.items() if names]

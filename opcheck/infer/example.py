@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from opcheck.case import FORMATS, Call, Dense, Input, Layout, Sparse
-from opcheck.compat import op_name, overloads, schema
+from opcheck.compat import op_name, overloads, python_kernel, schema
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
 from opcheck.spec import Spec, map_arguments
@@ -67,6 +67,14 @@ class Example:
     @property
     def scalars(self) -> dict[str, Any]:
         return {name: leaf for name, leaf in self.leaves.items() if type(leaf) in (bool, int, float, str)}
+
+    @property
+    def left_out(self) -> list[str]:
+        """The op's arguments that the example leaves at their defaults, or passes as None."""
+        signature = _signature(python_kernel(self.op) or self.op)
+        parameters = [*signature.parameters.values()][len(self.args) :] if signature else []
+        defaults = [p.name for p in parameters if p.default is not p.empty and p.name not in self.kwargs]
+        return [name for name, leaf in self.leaves.items() if leaf is None] + defaults
 
     @property
     def device(self) -> str:

@@ -185,3 +185,11 @@ def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_
     assert opcheck.check(lambda x: x.relu(), (torch.randn(4, 8),), reference=reference).spec.stock
     (finding,) = opcheck.check(branches, (torch.randn(4, 8),), reference=reference, raise_exception=False).findings
     assert finding.args[0].numel() == 0
+
+
+def test_the_report_names_the_arguments_that_the_example_leaves_out():
+    def scale(x, bias=None, by=2.0, *, negate=False, exact=True):
+        return x * by
+
+    report = opcheck.check(scale, (torch.randn(4), None), {"exact": True}, max_examples=5)
+    assert "Not tried, since the example gives no value: bias, by, negate." in str(report)

@@ -1,0 +1,76 @@
+"""Ties and random numbers leave some results open. What they do not leave open is still checked."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+
+
+def check(op, *args, **options):
+    torch.manual_seed(0)
+    return opcheck.check(op, (torch.randn(8, 16), *args), raise_exception=False, **options)
+
+
+def scrambled_order(x):
+    """Descending, with equal elements in an order that is neither first nor last."""
+    mixed = torch.arange(x.shape[-1]).mul(5).remainder(7).argsort(stable=True)
+    return mixed[x[..., mixed].argsort(dim=-1, descending=True, stable=True)]
+
+
+def top(x, k):
+    values, indices = x.topk(k)
+    return values, indices
+
+
+def test_top_k_may_break_ties_in_any_way():
+    def op(x, k):
+        indices = scrambled_order(x)[..., :k]
+        return x.gather(-1, indices), indices.contiguous()
+
+    assert check(op, 3, reference=top).ok
+
+
+def test_a_result_that_hides_its_indices_may_take_the_last_of_equals():
+    def mask(x, indices):
+        return torch.zeros(x.shape).scatter(-1, indices, 1.0)
+
+    def op(x, k):
+        return mask(x, x.argsort(dim=-1, stable=True).flip(-1)[..., :k])
+
+    assert check(op, 3, reference=lambda x, k: mask(x, x.topk(k).indices)).ok
+
+
+def test_top_k_may_not_take_one_of_equals_twice():
+    def op(x, k):
+        values = x.topk(k).values
+        return values, (x.unsqueeze(-2) == values.unsqueeze(-1)).byte().argmax(-1)
+
+    report = check(op, 3, reference=top, values=["normal", "integers"])
+    (finding,) = report.findings
+    assert finding.args[0].unique().numel() < finding.args[0].numel()
+
+
+@pytest.mark.parametrize("stable", [True, False])
+def test_only_a_stable_sort_promises_an_order(stable):
+    assert check(scrambled_order, reference=lambda x: x.argsort(dim=-1, descending=True, stable=stable)).ok != stable
+
+
+def dropout(x, p):
+    return x * (torch.rand(x.shape) >= p) / (1 - p)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.01])
+def test_dropout_passes_however_rarely_it_drops(p):
+    domain = {"p": opcheck.OneOf(p, 0.5)}
+    report = check(dropout, p, reference=lambda x, p: F.dropout(x, p), domain=domain, min_size=1)
+    assert report.ok
+    assert bool(report.runs[0].tallies["dense"].passed) == (p == 0)
+
+
+def test_numbers_that_are_drawn_and_not_used_hide_no_fault():
+    def op(x, p):
+        return dropout(x.as_strided((x.numel(),), (1,)).view(x.shape), p)
+
+    report = check(op, 0.0, reference=lambda x, p: F.dropout(x, p), layouts=["contiguous", "transposed"], fixed=["p"])
+    assert [finding.check for finding in report.findings] == ["layout"]
