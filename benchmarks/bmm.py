@@ -51,6 +51,8 @@ def main() -> None:
             rows.append(compare(sparse.coalesce(), dense) + compare(sparse, dense))
             print_row(batch, side, nnz, *rows[-1])
     print_row("geometric mean", "", "", *map(statistics.geometric_mean, zip(*rows)))
+    sparse, dense = operands(10, 1000, 100_000, device)
+    print_row("10, transposed dense", 1000, 100_000, *compare(sparse.coalesce(), dense.mT), *compare(sparse, dense.mT))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,9 @@ def _check_range(name: str, index: Tensor, size: int) -> None:
 
 
 def _as_table(dense: Tensor, matrix: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-    """A 2-D view that holds every row of `dense` whatever its strides, and where `dense[matrix, row]` is in it."""
+    """A 2-D tensor that holds every row of `dense` whatever its strides, and where `dense[matrix, row]` is in it."""
+    if dense.stride(2) > 1 and row.numel() >= dense.shape[0] * dense.shape[1]:
+        dense = dense.contiguous()  # strided rows take a scalar loop, which by now costs more than a copy
     (batch, depth, width), (matrix_stride, row_stride, column_stride) = dense.shape, dense.stride()
     stride = math.gcd(matrix_stride, row_stride) or 1
     matrix_step, row_step = matrix_stride // stride, row_stride // stride

@@ -7,6 +7,7 @@ from impl.batched import validation
 from impl.batched.plan import OPERANDS, SAMPLED_PROBLEM, THREADS, Kind, divide_up, plan, sampled_kernel, vector_width
 
 _BLOCK = (THREADS, 1, 1)
+_READS_WORTH_A_LAUNCH = 1 << 22
 
 
 def bmm_coo(indices: Tensor, values: Tensor, dense: Tensor, rows: int, coalesced: bool, deterministic: bool) -> Tensor:
@@ -45,7 +46,12 @@ def sampled_bmm(indices: Tensor, left: Tensor, right: Tensor, coalesced: bool, d
 
 
 def _multiply(kind: Kind, sparse: tuple[int, ...], index: torch.dtype, nnz: int, dense: Tensor, rows: int) -> Tensor:
-    shape, strides, address, device = dense.shape, dense.stride(), dense.data_ptr(), dense.get_device()
+    shape, strides = dense.shape, dense.stride()
+    # A strided row is read an element at a time. Once each is read twice on average, a copy costs less.
+    if strides[2] > 1 and nnz >= 2 * shape[0] * shape[1] and nnz * shape[2] >= _READS_WORTH_A_LAUNCH:
+        dense = dense.contiguous()
+        strides = dense.stride()
+    address, device = dense.data_ptr(), dense.get_device()
     kernel, grid, sizes, words = plan(kind, index, nnz, rows, shape, strides, address % 16, dense.dtype, device)
     out = dense.new_empty(shape[0], rows, shape[2])
     workspace = dense.new_zeros(words, dtype=torch.int32) if words else out  # a stand-in that the kernel ignores

@@ -396,3 +396,12 @@ def test_launches_and_memory(kind, launches, batch):
     assert sum(event.device_type.name == "CUDA" for event in profile.events()) == launches
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra <= 8 * (product.shape[:2].numel() + sparse.values.numel()) + 2**20
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", ["reversed", "stepped"])
+@pytest.mark.parametrize("nnz", [20, 9000])
+def test_a_strided_dense_operand_with_few_and_with_many_entries(kind, layout, nnz, device):
+    sparse = scattered(kind, (2, 40, 30), nnz, device=device)
+    dense = laid_out(integers(2, 30, 260, device=device), layout)
+    assert torch.equal(bmm(sparse, dense).double(), to_dense(sparse) @ dense.double())
