@@ -15,6 +15,7 @@ from opcheck.tensors import differs
 _OWN, _TORCH = f"{Path(__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 _STDLIB = Path(os.__file__).parent
 _NEVER_CALL_THE_OP = tuple(_OWN + name for name in (f"checks{os.sep}tolerance.py", "tensors.py", f"case{os.sep}"))
+_CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype that each result should have
 
@@ -51,7 +52,7 @@ class Raised:
         stated = stated or (last is not None and not line and isinstance(error, AssertionError | ValueError))
         message = str(error).strip()
         reads_so = any(words in message.lower() for words in ("must be", "only support", "not implemented for"))
-        lines = message.splitlines()[:8]
+        lines = [line for line in message.splitlines() if line and not line.startswith(_CUDA_ADVICE)][:8]
         text = "\n".join([f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__, *lines[1:]])
         return cls(
             text[:1200] + "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:] if len(note) < 80),

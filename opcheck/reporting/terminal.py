@@ -9,9 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from opcheck.case import Call, Dense, Sparse
+from opcheck.domain import is_scalar
 from opcheck.outcome import Mismatch
 from opcheck.report import Finding, Report, Run
 from opcheck.reporting.text import STALE, commands, headline, printable, verdict
+from opcheck.spec import Spec
 from opcheck.tensors import widen
 
 Line = tuple[str, str]  # text and style
@@ -75,7 +77,7 @@ def _finding(finding: Finding) -> Iterator[Line]:
     *earlier, last = finding.minimal.calls
     for call in earlier[-4:]:
         yield from _labelled("earlier", _call_lines(call))
-    yield from _labelled("call", _call_lines(last))
+    yield from _labelled("call", [*_call_lines(last), *_constants(finding.spec)])
     if isinstance(evidence := finding.failure.evidence, Mismatch):
         for label, values in (("got", evidence.got), ("expected", evidence.expected)):
             yield from _labelled(label, list(filter(None, [_shown_values(values.tensor())])))
@@ -101,6 +103,12 @@ def _call_lines(call: Call) -> list[str]:
             shown += f" at {list(value.entries)}"
         lines.append(f"{name}: {description} = {shown}" if shown else f"{name}: {description}")
     return lines
+
+
+def _constants(spec: Spec) -> list[str]:
+    """A case holds only the arguments that vary, but the reader needs the whole call."""
+    given = {**spec.args, **spec.kwargs}
+    return [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
 
 
 def _reached(run: Run) -> dict[str, str]:

@@ -71,13 +71,16 @@ class Sweeper:
             run.unchecked = "; ".join(dict.fromkeys(reason for t in run.tallies.values() for reason in t.skips))
         return run
 
-    def _plan(self, request: scan.Request) -> Any:
-        with contextlib.suppress(Died):  # an earlier entry may have left the worker damaged, so another gets a try
-            return self.ask(scan.plan, request)[0]
+    def _plan(self, request: scan.Request, retry: bool = True) -> Any:
         try:
-            return self.ask(scan.plan, request)[0]
+            [planned] = self.ask(scan.plan, request)
         except Died as death:
-            return f"making its samples {death}"
+            planned = f"making its samples {death}"
+        # An earlier entry may have damaged the worker, or its GPU context.
+        if retry and isinstance(planned, str) and not planned.startswith(scan.NO_SAMPLES):
+            self.worker.close()
+            return self._plan(request, retry=False)
+        return planned
 
     def _search(self, run: Run, request: scan.Request, steps: list[tuple[str, ...]]) -> None:
         wanted, start = list(run.tallies), 0

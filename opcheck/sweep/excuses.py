@@ -23,10 +23,15 @@ _PRECONDITION = re.compile(r"contiguous|strides?\b|storage_offset|memory format|
 _NEEDS_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutput", "DynamicOutputShape", "data is not allocated")
 
 
+def never_run(entry: str, check: str) -> str | None:
+    """Why a check must not even be tried, if it must not."""
+    if check != "layout" and entry.startswith("jiterator_"):  # the kernel would follow a fake's null pointer
+        return "the op launches its kernel without the dispatcher, so it cannot take fake tensors"
+    return None
+
+
 def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
     """Why a failure is no fault, if it is none."""
-    if check == "fake" and trial.spec.name.startswith("jiterator_"):
-        return "the op launches its kernel without the dispatcher, so it cannot take fake tensors"
     if failed.fatal:
         return None
     if check == "fake":

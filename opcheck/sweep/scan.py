@@ -14,12 +14,14 @@ from opcheck.checks.trial import Trial
 from opcheck.engine.execute import run_cases
 from opcheck.errors import UsageError
 from opcheck.isolation.worker import Subject
-from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped
 from opcheck.report import Coverage
 from opcheck.source.spec_file import spec_source
 from opcheck.sweep.causes import cause
-from opcheck.sweep.excuses import excuse
+from opcheck.sweep.excuses import excuse, never_run
 from opcheck.sweep.samples import Sample, database, samples
+
+NO_SAMPLES = "it has no samples"
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,12 @@ def plan(subject: Subject, request: Request) -> Iterator[tuple[list[tuple[str, .
     try:
         steps = _steps(request, subject.device)
     except Exception as error:
-        yield f"its samples cannot be made: {type(error).__name__}: {error}"[:300]
+        yield f"its samples cannot be made: {Raised.of(error).text}"[:300]
         return
     coverage = Coverage()
     for step in steps:
         coverage.add(step.call)
-    yield ([step.checks for step in steps], coverage) if steps else f"it has no samples for {subject.device}"
+    yield ([step.checks for step in steps], coverage) if steps else f"{NO_SAMPLES} for {subject.device}"
 
 
 def scan(subject: Subject, request: Request, start: int, wanted: Sequence[str]) -> Iterator[tuple[int, str, Outcome]]:
@@ -85,6 +87,10 @@ def scan(subject: Subject, request: Request, start: int, wanted: Sequence[str]) 
 
 def _outcomes(step: Step, checks: list[str], device: str) -> Iterator[tuple[str, Outcome]]:
     if not checks:
+        return
+    if reason := never_run(step.sample.entry, checks[-1]):
+        yield from _outcomes(step, checks[:-1], device)
+        yield checks[-1], Skipped(reason)
         return
     outcomes = run_cases(Subject(step.sample.spec, device), [Case(check, (step.call,)) for check in checks], None)
     domain = next(outcomes)

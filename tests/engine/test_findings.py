@@ -8,6 +8,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import opcheck
+from opcheck.engine import Settings, run_spec
 
 
 def findings(op, reference, **options):
@@ -180,3 +181,8 @@ def test_the_script_sets_up_an_op_as_its_program_did(python, standalone, project
     assert "AssertionError" in standalone(script).stderr
     (project / "program.py").write_text(GUARDED.replace(" + 1", ""))
     assert standalone(script).stdout == "Passed.\n"
+
+
+def test_a_finding_shows_the_arguments_that_do_not_vary():
+    spec = opcheck.Spec(torch.roll, lambda x, shifts: x, args={"x": opcheck.Tensor(3)}, kwargs={"shifts": (1,)})
+    assert "shifts: (1,)" in str(opcheck.Report([run_spec(spec, Settings(max_examples=2))]))

@@ -55,6 +55,18 @@ def hangs(x, y):
     return x + y
 
 
+def spoils_the_worker(x, y):
+    """As a stray kernel does to a GPU context, it leaves the process unable to make the next entry's samples."""
+    torch.randn = None
+    return x + y
+
+
+def jiterator_like(x, y):
+    if type(x) is not torch.Tensor:
+        os.abort()
+    return x + y
+
+
 def interrupts_once(x, y):
     if (marker := Path(os.environ["INTERRUPT_MARKER"])).exists():
         pid = int(marker.read_text())
@@ -99,4 +111,5 @@ def entry(op, dtypes=(torch.float32,)):
 
 
 OPS = sound, ignores_strides, views_by_accident, is_a_view, states_its_needs, seeded_noise, crashes, hangs
-op_db = [*map(entry, (*OPS, mistakes_a_layout, interrupts_once, wrong_fake, wrong_fake_too)), entry(sound, dtypes=())]
+OPS += mistakes_a_layout, spoils_the_worker, jiterator_like, interrupts_once, wrong_fake, wrong_fake_too
+op_db = [*map(entry, OPS), entry(sound, dtypes=())]

@@ -71,6 +71,12 @@ def test_a_crash_and_a_hang_are_findings_and_the_sweep_goes_on(sweep):
     assert all(row["passed"] for row in report["checks"] if row["op"] == "sound")
 
 
+@pytest.mark.parametrize("first", ["spoils_the_worker", "jiterator_like"])
+def test_one_entry_does_not_cost_the_next_its_verdict(sweep, first):
+    result, _ = sweep("--ops", first, "sound", "--jobs", "1")
+    assert "2 entries passed" in result.stdout
+
+
 def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path):
     arguments = "--ops", "wrong_fake", "interrupts_once", "sound", "--jobs", "1"
     (tmp_path / "marker").write_text(str(os.getpid()))
