@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.engine import Settings, run_spec
-from opcheck.errors import ConformanceError, UsageError, require_known
+from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.infer.overrides import Overrides
@@ -80,7 +80,7 @@ def conclude(report: Report, raise_exception: bool) -> Report:
     elif entries:
         report.stale = known.stale(entries, [digest_of(run) for run in report.runs])
     if any(run.interrupted for run in report.runs):
-        raise KeyboardInterrupt(str(report))
+        raise Interrupted(report)
     if raise_exception and report.findings:
         raise ConformanceError(str(report), report)
     if raise_exception and not report.ok:

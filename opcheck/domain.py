@@ -137,6 +137,8 @@ class Tensor:
     def __init__(self, *dims: Dim, **options: Any) -> None:
         require_known(f"{type(self).__name__} option", options, list(self.__dataclass_fields__)[1:])
         vars(self).update(options, dims=tuple(map(Formula.of, dims)))
+        if outside := [dim for dim in self.broadcast if not -len(dims) <= dim < len(dims)]:
+            raise UsageError(f"broadcast names dimension {outside[0]} of a tensor that has {len(dims)}")
         vars(self).update(
             dtype=as_dtypes(self.dtype),
             layouts=require_known("layout", self.layouts, LAYOUTS),
@@ -151,6 +153,8 @@ class Tensor:
                 raise UsageError(f"the pattern {self.pattern!r} needs a tensor of at least {least} dimensions")
         for bound in ("low", "high"):
             require_type(bound, getattr(self, bound), int | float | Size | Formula | None, "a number or a size")
+        if isinstance(self.low, int | float) and isinstance(self.high, int | float) and self.low > self.high:
+            raise UsageError(f"low is {self.low}, which is above high, {self.high}")
 
     def but(self, *dims: Dim, **options: Any) -> Self:
         """A copy with other dimensions or options."""
@@ -203,6 +207,8 @@ class SparseTensor(Tensor):
         )
         if self.pattern or self.broadcast:
             raise UsageError("a SparseTensor takes neither `pattern` nor `broadcast`")
+        if {*self.formats} != {"coo"} and len(dims) - self.dense_dims < 2:
+            raise UsageError("a compressed sparse format needs at least two sparse dimensions")
 
 
 @dataclass(frozen=True, init=False)

@@ -17,6 +17,14 @@ class ConformanceError(AssertionError):
         self.report = report
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a search. It carries what was found until then."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+
 def unknown(what: str, name: object, valid: Iterable[str]) -> UsageError:
     """An error for a misspelt name, which suggests the nearest valid one."""
     valid = list(valid)

@@ -59,12 +59,24 @@ def load_address(address: Address, near: Path | None = None) -> Spec:
     return found[address.name]
 
 
+def specs_under(module: ModuleType, variable: str) -> dict[str, Spec]:
+    """A global's spec, or those of its list or dict as `variable_0` and so on, unless they are globals themselves."""
+    value = vars(module).get(variable)
+    if issubclass(type(value), Spec):  # `isinstance` would wake lazy objects
+        return {variable: value}  # type: ignore[dict-item]
+    members = value.items() if type(value) is dict else enumerate(value) if type(value) in (list, tuple) else ()  # type: ignore[arg-type]
+    specs = {f"{variable}_{key}": item for key, item in members if issubclass(type(item), Spec)}
+    return {label: spec for label, spec in specs.items() if all(spec is not other for other in vars(module).values())}
+
+
 def _specs_in(module: ModuleType, address: Address) -> dict[str, Spec]:
+    """By `name`, or by variable where there is none or two specs share it."""
+    specs = {label: spec for variable in [*vars(module)] for label, spec in specs_under(module, variable).items()}
     found = {}
-    for variable, value in vars(module).items():
-        if isinstance(value, Spec):
-            name = variable if address.name == variable else value.name or variable
-            found[name] = replace(value, name=value.name or variable, address=replace(address, name=name))
+    for label, spec in specs.items():
+        shared = any(spec.name in (other.name, key) for key, other in specs.items() if other is not spec)
+        key = label if shared or address.name == label else spec.name or label
+        found[key] = replace(spec, name=spec.name or label, address=replace(address, name=key))
     return found
 
 

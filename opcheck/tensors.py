@@ -76,7 +76,8 @@ def densify(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_nested:
             tensor = torch.cat([row.flatten() for row in tensor.unbind()])
         elif tensor.layout != torch.strided:
-            tensor = tensor.detach().cpu().to_dense()
+            with torch.inference_mode(tensor.is_inference()):  # torch writes to a compressed tensor to detach it
+                tensor = tensor.detach().cpu().to_dense()
         elif tensor.is_quantized or (not is_plain(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize):
             tensor = tensor.dequantize()
         elif not is_plain(tensor):

@@ -153,6 +153,8 @@ def _integers(fill: Fill, source: _Source) -> torch.Tensor:
             return between(low, high).masked_fill(source.uniform() < 0.7, origin)
         case "zero_rows" | "special_rows":
             return between(low, high).masked_fill(source.few(1), source.one_of(origin, high))
+        case "shifted":  # large neighbours, which a float cannot tell apart
+            return between(max(low, high - 8), high)
         case "positive":
             return between(origin, high)
         case "negative":

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from opcheck.checks.base import Fault
-from opcheck.tensors import bits, densify, is_plain, tensors_in
+from opcheck.tensors import bits, densify, is_plain, parts, tensors_in
 
 
 def incoming_gradient(output: torch.Tensor, layout: str) -> torch.Tensor:
@@ -31,24 +32,47 @@ def gradients(
     forward: Callable[[dict[str, Any]], Any],
     inputs: dict[str, Any],
     leaves: Sequence[str],
-    layout: str,
     used: Sequence[int] | None = None,
+    *,
+    incoming: str = "contiguous",
+    last_only: bool = False,
+    alone: int | None = None,
+    twice: bool = False,
     meanwhile: Callable[[], Any] = lambda: None,
     change: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient,
 ) -> tuple[dict[str, torch.Tensor], list[int]]:
-    """The gradient of each leaf, and the positions of the results that it flowed from: `used`, or all that can."""
+    """The gradient of each leaf, and the positions of the results that it flowed from.
+
+    Those are `used`, or else all that can, or one of them `alone`. `incoming` is the layout of every result's
+    gradient, or of the `last_only`. With `twice`, it is the second backward through the graph that counts.
+    """
     wanted = [inputs[name].requires_grad_() for name in leaves]
     outputs = list(tensors_in(forward(inputs)).values())
     used = [i for i, t in enumerate(outputs) if t.requires_grad and is_plain(t) and (used is None or i in used)]
     if not used:
         return {}, []
+    used = used if alone is None else [used[alone % len(used)]]
     meanwhile()
-    incoming = [change(incoming_gradient(outputs[i], layout)).to(outputs[i]) for i in used]
-    before = [bits(gradient) for gradient in incoming]
-    found = torch.autograd.grad([outputs[i] for i in used], wanted, incoming, allow_unused=True, materialize_grads=True)
-    if [bits(gradient) for gradient in incoming] != before:
+    layouts = ["contiguous" if last_only and i != used[-1] else incoming for i in used]
+    seeds = [change(incoming_gradient(outputs[i], layout)).to(outputs[i]) for i, layout in zip(used, layouts)]
+    before = [bits(seed) for seed in seeds]
+    sources = [outputs[i] for i in used]
+    found = torch.autograd.grad(sources, wanted, seeds, retain_graph=twice, materialize_grads=True)
+    if twice:
+        with contextlib.suppress(Exception):  # a backward may refuse to run again, but not be wrong in silence
+            found = torch.autograd.grad(sources, wanted, seeds, materialize_grads=True)
+    if [bits(seed) for seed in seeds] != before:
         raise Fault("mutation", "the backward writes to its incoming gradient, which other ops may share")
-    return {f"gradient of {name}": densify(gradient) for name, gradient in zip(leaves, found)}, used
+    return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
+
+
+def where_stored(gradient: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+    """Off a sparse tensor's entries, its gradient is a matter of convention."""
+    if leaf.layout == torch.strided:
+        return densify(gradient)
+    ones = leaf.detach().clone()
+    parts(ones)[-1].fill_(1)
+    return densify(gradient).masked_fill(densify(ones) == 0, 0)
 
 
 def slope_difference(

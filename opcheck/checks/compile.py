@@ -26,7 +26,7 @@ from opcheck.compat import (
 from opcheck.domain import Formula
 from opcheck.outcome import Failed
 from opcheck.spec import Spec
-from opcheck.strategies.edits import resized
+from opcheck.strategies.edits import refilled, resized
 from opcheck.strategies.sizes import odd_sizes
 from opcheck.tensors import tensors_in
 
@@ -100,7 +100,7 @@ def run(trial: Trial, case: Case) -> None:
 
 
 def _valid(trial: Trial, calls: Sequence[Call]) -> Iterator[Trial]:
-    """Those of the other sizes at which the op is right in eager mode."""
+    """Those of the other calls on which the op is right in eager mode."""
     for call in calls:
         other = Trial(trial.spec, call, trial.device)
         try:
@@ -154,7 +154,8 @@ def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Ca
                 yield Case("compile", (*others, start), {"count": True})
     styles = itertools.cycle([(), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ()])
     for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), styles):
-        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else []
+        # A static graph is traced on small values and then meets the call's own, in case it has kept any.
+        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [refilled(spec, call, "integers")]
         yield Case("compile", (*others, call), {name: True for name in style if name != "surround" or not spec.mutated})
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opcheck.case import Call, Case
+from opcheck.case import Call, Case, Sparse
 from opcheck.case.dense import Transform
 from opcheck.checks.backward import gradients, slope_difference
-from opcheck.checks.base import Check, Effort, Fault, Options, Skip, is_tame
+from opcheck.checks.base import Check, Effort, Fault, Options, Skip, is_tame, most_varied
 from opcheck.checks.compile import compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial, require_outline
@@ -28,12 +28,28 @@ if TYPE_CHECKING:
     from opcheck.source.script import Script
 
 INCOMING = ("transposed", "expanded", "contiguous", "stepped", "permuted", "padded", "offset")
+NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
 
 
 def _leaves(trial: Trial, case: Case) -> list[str]:
     """With "only", one input alone requires grad, as when weights are frozen."""
-    leaves = trial.differentiable
+    leaves = _sparse_leaves(trial.spec, trial.call) if "sparse" in case.options else trial.differentiable
     return [leaves[int(case.options["only"]) % len(leaves)]] if leaves and "only" in case.options else leaves
+
+
+def _sparse_leaves(spec: Spec, call: Call) -> list[str]:
+    """Entries that repeat may each carry the gradient, or share it, so those tensors are left out."""
+    return [
+        name
+        for name, tensor in call.tensors.items()
+        if isinstance(tensor, Sparse) and tensor.dtype.is_floating_point and "duplicate entries" not in tensor.traits
+        if spec.tensors[name].grad and not spec.tensors[name].convert and name not in spec.mutated
+    ]
+
+
+def _style(case: Case, *more: str) -> dict[str, Any]:
+    """The options that decide the incoming gradients, and so hold for every backward of a case."""
+    return {name: case.options[name] for name in ("incoming", "last_only", *more) if name in case.options}
 
 
 def run(trial: Trial, case: Case) -> None:
@@ -48,18 +64,22 @@ def run(trial: Trial, case: Case) -> None:
         raise Skip("torch rounds to half precision along the way")
     try:
         _compare(trial, case, leaves)
-    except RuntimeError as error:
-        if trial.spec.stock:
-            raise Skip("torch refuses the input") from error
-        raise
     except Fault as fault:
         if fault.kind in ("values", "slope") and not _holds_nearby(trial, case, leaves, fault.evidence):
             raise Skip("the gradient has a kink at this input, or is ill-conditioned") from None
         raise
+    except Skip:
+        raise
+    except Exception as error:
+        if "sparse" in case.options:
+            raise Skip(NO_SPARSE_GRADIENT) from error
+        if trial.spec.stock and isinstance(error, RuntimeError):
+            raise Skip("torch refuses the input") from error
+        raise
 
 
 def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
-    layout = str(case.options.get("incoming", "contiguous"))
+    style = _style(case)
 
     def another_forward() -> None:  # it shows a backward that keeps its tensors anywhere but in its own context
         if "interleaved" in case.options:
@@ -69,19 +89,22 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
             with contextlib.suppress(Exception):
                 trial.invoke(others)
 
-    got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, layout, None, another_forward))
+    own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward}
+    got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, **own_style))
 
     def on_plain_layouts(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
         def change(gradient: torch.Tensor) -> torch.Tensor:
             return (transform or widen)(gradient.cpu()).contiguous()
 
         inputs = trial.inputs(trial.plain, transform=transform)
-        found, reached = gradients(forward, inputs, leaves, layout, used, change=change)
+        found, reached = gradients(forward, inputs, leaves, used, change=change, **style)
         return found if reached == used else {}
 
     expected: Results = {}
     with contextlib.suppress(Exception):  # the reference need not be differentiable
         expected = on_plain_layouts(trial.invoke_reference) if trial.spec.reference else {}
+    if "sparse" in case.options and not (expected and all(g.any() for g in (*got.values(), *expected.values()))):
+        raise Skip(NO_SPARSE_GRADIENT)
     trusted = trial.invoke_reference if expected else trial.invoke
     other, source = (None, "") if expected else (on_plain_layouts(trusted), " as on contiguous copies")
     evaluate = functools.partial(on_plain_layouts, trusted)
@@ -90,7 +113,7 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
         compiled = compiled_op(trial.spec.op, [], "inductor", dynamic=False, surround=False)
         other, source = got, " as in eager mode"
         with explain_compiler_errors():
-            got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, layout, used)
+            got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, used, **style)
     require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.native.items()}, source)
     for name, gradient in got.items():
         oracle.compare(name, gradient, other[name] if other else None, source=source)
@@ -142,7 +165,7 @@ def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
     if _has_half(trial.call) or not is_tame(trial.call) or any(t.dtype.is_complex for t in tensors):
         return
     inputs = functools.partial(trial.inputs, trial.plain)
-    found = gradients(trial.invoke, inputs(), leaves, "contiguous", used)[0]
+    found = gradients(trial.invoke, inputs(), leaves, used)[0]
     for name, gradient in zip(leaves, found.values()):
         difference = None
         with contextlib.suppress(Exception):  # a step may leave the op's domain
@@ -163,24 +186,30 @@ def on_each(index: int, call: Call) -> Options:
     options: dict[str, Any] = {"incoming": INCOMING[index % len(INCOMING)]}
     options |= {"only": index // 5} if index % 5 == 3 else {}
     options |= {"interleaved": True} if index % 6 == 4 else {}
+    options |= {"twice": True} if index % 6 == 5 else {}
+    options |= {"last_only": True} if index % 3 == 1 else {}
+    options |= {"alone": index // 4} if index % 4 == 2 else {}
     return {key: value for key, value in options.items() if value != "contiguous"}
 
 
 def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
     for call in itertools.islice(compilable(spec, calls), -(-effort.graphs // 8)):
         yield Case("grad", (call,), {"compiled": True, "incoming": "transposed"})
+    sparse = [call for call in calls if spec.reference and is_tame(call) and _sparse_leaves(spec, call)]
+    for call in itertools.islice(most_varied(spec, sparse), effort.examples // 4):
+        yield Case("grad", (call,), {"sparse": True})
 
 
 def repro(script: Script, case: Case, failed: Failed) -> str:
-    leaves, layout = _leaves(Trial(script.spec, case.call, ""), case), case.options.get("incoming", "contiguous")
-    differentiate = script.use(gradients)
+    leaves, differentiate = _leaves(Trial(script.spec, case.call, ""), case), script.use(gradients)
 
-    def line(function: str, inputs: str = "inputs()", layout: Any = layout, more: str = "") -> str:
-        return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}, {layout!r}{more})"
+    def line(function: str, inputs: str = "inputs()", more: str = "", plain: bool = False) -> str:
+        style = "".join(f", {name}={value!r}" for name, value in _style(case, "alone", "twice").items() if not plain)
+        return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
 
     if failed.kind == "slope":
         return f"""\
-got, used = {line("op", layout="contiguous")}
+got, used = {line("op", plain=True)}
 for name, gradient in zip({leaves!r}, got.values()):
     difference = {script.use(slope_difference)}(lambda given: invoke(op, given), inputs, name, gradient, used)
     assert not difference, difference"""

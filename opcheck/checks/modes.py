@@ -49,9 +49,27 @@ def run(trial: Trial, case: Case) -> None:
     except Exception as error:
         if mode in ("grad", "no_grad") and (lacks_backward(error) or "a leaf Variable" in str(error)):
             raise Skip("the op does not take inputs that require grad") from error
+        if _reference_raises(trial, mode):
+            raise Skip(f"the reference raises {MODES[mode]} too") from error
         error.add_note(MODES[mode])
         raise
     trial.require_same(got, trial.eager, f" as by default; this run was {MODES[mode]}")
+
+
+def _reference_raises(trial: Trial, mode: str) -> bool:
+    """Torch itself refuses some things in a mode, such as transposing a CSR tensor under inference_mode."""
+
+    def call(reference: Callable[..., Any], given: dict[str, Any]) -> Any:
+        args, kwargs = trial.spec.arguments(given, convert=False)
+        return reference(*args, **kwargs)
+
+    if trial.spec.reference is None or not mode.startswith("inference"):
+        return False
+    try:
+        run_in_mode(mode, trial.spec.reference, trial.inputs, call, ())
+    except Exception:
+        return True
+    return False
 
 
 def on_each(index: int, call: Call) -> Options:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Fault, is_tame, most_varied
+from opcheck.checks.base import Check, Effort, Fault, Outside, is_tame, most_varied
 from opcheck.checks.dense import judge
 from opcheck.checks.memory import GUARD
 from opcheck.checks.trial import Trial
@@ -47,7 +47,22 @@ def call_in_turn(
     return output, given
 
 
+def train_after_inference(invoke: Callable[[dict[str, Any]], Any], calls: list[Any], leaves: Sequence[str]) -> None:
+    """A table that is first built under inference_mode, and then cached, breaks every later training step."""
+    *earlier, last = calls
+    try:
+        with torch.inference_mode():
+            for inputs in earlier:
+                invoke(inputs)
+        invoke(last | {name: last[name].requires_grad_() for name in leaves})
+    except Exception as error:  # any other is for `modes` to judge
+        if "Inference tensors cannot be saved for backward" in str(error):
+            raise Fault("inference", "keeps a tensor from inference_mode, which autograd later refuses") from error
+
+
 def run(trial: Trial, case: Case) -> None:
+    if "after_inference" in case.options:
+        return train_after_inference(trial.invoke, [trial.inputs(call) for call in case.calls], trial.differentiable)
     if len(case.calls) == 1:
         first, second = (trial.run(trial.inputs(trial.plain, guard=GUARD)) for _ in range(2))
         trial.require_same(second, first, " as in the same call just before")
@@ -56,7 +71,17 @@ def run(trial: Trial, case: Case) -> None:
         for call in case.calls[:-1]:
             Trial(trial.spec, call, trial.device).require_domain()
     calls = [trial.inputs(call) for call in case.calls]
-    got = trial.results(*call_in_turn(trial.invoke, calls, "in_place" in case.options))
+
+    def invoke(inputs: dict[str, Any]) -> Any:
+        try:
+            return trial.invoke(inputs)
+        except Exception as error:
+            # Without a reference, only the op can say that an earlier call is outside the domain.
+            if trial.spec.reference is None and inputs is not calls[-1]:
+                raise Outside("the op raises") from error
+            raise
+
+    got = trial.results(*call_in_turn(invoke, calls, "in_place" in case.options))
     if trial.spec.reference:
         judge(trial, got)
     elif trial.fresh is not None:
@@ -97,14 +122,19 @@ def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Ca
         if spec.reference and index % 2 == 0:
             plain = with_plain_layouts(spec, call)
             yield Case("state", (refilled(spec, plain, seed=5), plain), {"in_place": True})
+    if tame and Trial(spec, tame[0], "").differentiable:
+        yield Case("state", (tame[0], tame[0]), {"after_inference": True})
     for call in starts:
         yield from _sequences(spec, call)
 
 
 def repro(script: Script, case: Case, failed: Failed) -> str:
-    if len(case.calls) == 1:
+    if len(case.calls) == 1 and "after_inference" not in case.options:
         return f"expected = run(op, inputs())\ngot = run(op, inputs())\n{script.assertion(failed, 'expected')}"
     calls = ", ".join(f"{name}()" for name in script.every_input(case))
+    if "after_inference" in case.options:
+        leaves = Trial(script.spec, case.call, "").differentiable
+        return f"{script.use(train_after_inference)}(lambda given: invoke(op, given), [{calls}], {leaves!r})"
     turn = f"{script.use(call_in_turn)}(lambda given: invoke(op, given), [{calls}], {'in_place' in case.options})"
     return f"output, given = {turn}\ngot = outcome(output, given)\n{script.assertion(failed)}"
 

@@ -33,16 +33,19 @@ class Oracle:
 
     def compare(
         self, name: str, got: torch.Tensor, other: torch.Tensor | None = None, label: str = "", source: str = ""
-    ) -> None:
-        """Raise a Fault unless a result is right, or agrees with `other`, a second run that may be as far off."""
+    ) -> bool:
+        """Raise a Fault unless a result is right, or agrees with `other`, a second run that may be as far off.
+
+        Returns false if it passed only because every element is undecided.
+        """
         expected = self.native[name] if other is None else other
         if got.dtype == expected.dtype and torch.equal(widen(got), widen(expected)):
-            return
+            return True
         expected = self.exact[name] if other is None else other
         for bound in self._bounds(name, got):
             bound = bound if other is None else 2 * bound
             if not (wrong := differs(got, expected, bound)).any():
-                return
+                return not differs(got, expected).any() or bool((bound < math.inf).any())
         evidence = (Dense.of(tensor, CONTIGUOUS) for tensor in (got, expected, bound.expand(got.shape)))
         message = _describe(label or name, got, expected, bound, wrong, source)
         raise Fault("values", message, Mismatch(label or name, *evidence))

@@ -17,7 +17,7 @@ from opcheck.checks.base import Fault, Outside, Skip
 from opcheck.checks.randomness import generator_states, uses_its_draws
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results
-from opcheck.outcome import Outline
+from opcheck.outcome import Outline, is_own_error
 from opcheck.spec import Spec
 from opcheck.strategies.edits import with_plain_layouts
 from opcheck.tensors import bits, inexact, results
@@ -80,6 +80,8 @@ class Trial:
         try:
             _ = self.expected if self.spec.reference else self.eager_plain
         except Exception as error:
+            if is_own_error(error):
+                raise Outside("opcheck cannot build the inputs or read the results") from error
             raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
 
     @cached_property
@@ -129,7 +131,8 @@ class Trial:
         # An op that works in place may return its input too, where the reference returns nothing.
         prefix = "output" if any(name.startswith("output") for name in outline) else "output["
         require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
-        self._require_values(got, names)
+        if not self._require_values(got, names):
+            raise Skip("there is nothing to compare, since the reference overflows or jumps at every element")
 
     def require_same(self, got: Results, other: Results, source: str) -> None:
         """Hold two runs of the op against each other. `source` says, for the message, where `other` came from."""
@@ -148,15 +151,20 @@ class Trial:
 
     def _require_values(
         self, got: Results, names: dict[str, str], other: Results | None = None, source: str = ""
-    ) -> None:
+    ) -> bool:
+        """Returns whether any element was decided."""
         if self.random:
             raise Skip("the op is random, so only shapes and dtypes were compared")
         try:
-            for name, own in names.items():
-                self.oracle.compare(name, got[own], None if other is None else other[own], own, source)
+            compare = self.oracle.compare
+            decided = [
+                compare(name, got[own], other[own] if other else None, own, source) for name, own in names.items()
+            ]
         except Fault:
-            if not self._right_with_other_ties(got):
-                raise
+            if self._right_with_other_ties(got):
+                return True
+            raise
+        return any(decided)
 
     def _right_with_other_ties(self, got: Results) -> bool:
         if self.spec.reference is None or isinstance(self.spec.reference, Retied):

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import finish, report_files, settings_from
+from opcheck.cli.steps import finish, load_torch, report_files, settings_from
 
 
 def run(
@@ -30,6 +30,7 @@ def run(
     write_known: options.WriteKnown = False,
 ) -> None:
     """Search specs for faults."""
+    load_torch()
     from opcheck.engine import run_spec
     from opcheck.report import Report
     from opcheck.reporting.progress import showing_progress
@@ -59,6 +60,7 @@ def run(
 
 def list_specs(target: Annotated[str | None, typer.Argument(help=options.TARGET)] = None) -> None:
     """Show the built-in specs, or those of a target."""
+    load_torch()
     from opcheck.reporting.text import printable
     from opcheck.targets import built_in, load
 
@@ -76,6 +78,7 @@ def replay(
     html: options.Html = None,
 ) -> None:
     """Run saved cases again."""
+    load_torch()
     from opcheck.engine.replay import case_files, replay
     from opcheck.report import Report
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -28,6 +30,15 @@ class Files:
     reports: dict[str, Path]
     config: Config
     write_known: bool
+
+
+def load_torch() -> None:
+    """Ctrl-C waits for the import, in whose C++ parts it would be lost, or would abort the process."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        importlib.import_module("opcheck.engine")
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def settings_from(**options: Any) -> Settings:

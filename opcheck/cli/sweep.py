@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import report_files, settings_from
+from opcheck.cli.steps import load_torch, report_files, settings_from
 from opcheck.errors import UsageError, require_known
 from opcheck.files import require_writable
 from opcheck.project import known
@@ -50,6 +50,7 @@ def sweep(
     if jobs is not None and jobs < 1:
         raise UsageError(f"--jobs must be at least 1, not {jobs}")
 
+    load_torch()
     from opcheck.sweep import Sweep
     from opcheck.sweep.display import show, showing_progress
     from opcheck.sweep.lanes import usable_cores

@@ -22,6 +22,9 @@ from opcheck.strategies.inputs import plain_call
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process")
+TOO_SLOW = Skipped("the op or the reference is too slow at this size")
+# How torch refuses a write to an input that is expanded, requires grad, or was saved for a backward.
+_REFUSED_WRITE = ("written-to tensor", "a leaf Variable", "modified by an inplace operation")
 _TRACING = ("no fake", "graph break", "recompiles")
 
 
@@ -55,8 +58,8 @@ class Cause:
         """Whether another failure is likely to have this cause."""
         group, other_group = _group(self.finding.check), _group(other.finding.check)
         shared = self.families & other.families
-        if self.finding.kind == "mutation" and other.exception and "written-to tensor" in other.exception[1]:
-            return True  # torch refuses that same write on an expanded input
+        if self.finding.kind == "mutation" and other.exception and any(s in other.exception[1] for s in _REFUSED_WRITE):
+            return True
         if group != other_group:  # a wrong forward has a wrong gradient
             return (group, other_group) == ("result", "grad") and bool(shared)
         if shared - {"size"} or (self.exception and self.exception == other.exception):
@@ -87,7 +90,9 @@ class Investigator:
         wrong_fake = any(cause.finding.check == "fake" for cause in self.causes)
         if compiles(case) and wrong_fake and failed.kind not in _TRACING:
             return case.check, failed  # the compiler has trusted that fake
-        if self._inquiries[signature] >= (1 if compiles(case) or failed.kind == "hang" else MAX_INQUIRIES):
+        if failed.kind == "hang" and any(cause.finding.kind == "hang" for cause in self.causes):
+            return case.check, failed
+        if self._inquiries[signature] >= (1 if compiles(case) else MAX_INQUIRIES):
             return case.check, _not_confirmed(failed) if signature in self._unconfirmed and not self.causes else failed
         for known in kin:
             if (without := case.with_calls(*map(known.avoided, case.calls))) != case:
@@ -107,6 +112,14 @@ class Investigator:
             self.causes.append(cause)
             self.found(cause.finding)
         return cause.finding.check, failed
+
+    def distinct_causes(self) -> list[Cause]:
+        """Without those that a cause found later explains, so that the order of the search does not show."""
+
+        def explains(later: Cause, cause: Cause) -> bool:
+            return _group(later.finding.check) != _group(cause.finding.check) and later.covers(cause)
+
+        return [c for i, c in enumerate(self.causes, 1) if not any(explains(later, c) for later in self.causes[i:])]
 
     def _reproduce(self, case: Case, failed: Failed, history: Sequence[Call]) -> tuple[Case, Failed] | None:
         """The failure in a fresh process, under the check that says most about it."""
@@ -215,7 +228,7 @@ class Investigator:
 
 
 def _not_confirmed(failed: Failed) -> Skipped:
-    return Skipped("the op or the reference is too slow at this size") if failed.kind == "hang" else UNCONFIRMED
+    return TOO_SLOW if failed.kind == "hang" else UNCONFIRMED
 
 
 def _group(check: str) -> str:

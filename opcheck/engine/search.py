@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,8 +13,9 @@ from opcheck.checks.base import Check
 from opcheck.compat import preload
 from opcheck.engine.archive import Archive
 from opcheck.engine.execute import Executor, compiles
-from opcheck.engine.investigate import UNCONFIRMED, Investigator
-from opcheck.engine.settings import Settings
+from opcheck.engine.investigate import TOO_SLOW, Investigator
+from opcheck.engine.settings import Settings, present_device
+from opcheck.engine.verdict import Evidence
 from opcheck.isolation.choice import start_worker
 from opcheck.isolation.worker import Subject
 from opcheck.outcome import Failed, Outcome, Skipped
@@ -21,11 +23,13 @@ from opcheck.report import Finding, Run, Tally
 from opcheck.spec import Spec
 from opcheck.strategies.calls import sample
 from opcheck.strategies.corners import corners
+from opcheck.strategies.inputs import plain_call
 from opcheck.tensors import cpu_by_default
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
 POOL = 240  # calls kept for the costly checks
 HISTORY = 200  # calls kept to explain a failure that needs earlier ones
+MAX_HANGS = 2  # each costs a whole timeout
 
 
 def run_spec(
@@ -35,6 +39,8 @@ def run_spec(
 
     `calls` takes the place of the drawn ones, for a domain that is small enough to list.
     """
+    for param in spec.tensors.values():
+        present_device(param.device or "cpu")
     run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in settings.checks_of(spec)})
     search = None
     try:
@@ -68,8 +74,9 @@ class _Search:
         self.pool: list[Call] = []
         self.first_calls: list[Call] = []
         self.last_calls: deque[Call] = deque(maxlen=HISTORY)
-        self.refusal: Skipped | None = None
-        self.in_domain = 0
+        self.evidence = Evidence(self.spec)
+        self.hangs = 0
+        self.too_slow = math.inf  # the elements of the smallest call that has run out of time without hanging
 
     def keep(self, finding: Finding) -> None:
         self.run.findings.append(finding)
@@ -80,11 +87,11 @@ class _Search:
         total = self.settings.max_examples
         # Calls outside the domain do not use up the examples, within reason.
         for index, call in enumerate(itertools.islice(calls, 2 * total)):
-            self.try_call(index, self.survivable(call))
-            self.progress(self.run, "search", self.in_domain, total)
-            if self.in_domain >= total or any(
-                c.finding.failure.fatal and not c.triggers for c in self.investigator.causes
-            ):
+            if _elements(call) < self.too_slow:
+                self.try_call(index, self.survivable(call))
+            self.progress(self.run, "search", self.evidence.accepted, total)
+            always_dies = any(c.finding.failure.fatal and not c.triggers for c in self.investigator.causes)
+            if self.evidence.accepted >= total or always_dies or self.hangs >= MAX_HANGS:
                 break
         # `compile` comes before the compiled cases of `grad`, which would only repeat its finding.
         for check in sorted(self.checks, key=lambda check: check.on_each is not None):
@@ -98,8 +105,9 @@ class _Search:
         for done, case in enumerate(cases):
             self.progress(self.run, check.name, done, len(cases))
             broken = [f for f in self.run.findings if compiles(f.minimal) and f.kind != "recompiles"]
-            if not (compiles(case) and broken):
-                self.record(case, self.executor.run(case))
+            if not (compiles(case) and broken) and self.hangs < MAX_HANGS:
+                first_calls_matter = "after_inference" in case.options
+                self.record(case, (self.executor.run_fresh if first_calls_matter else self.executor.run)(case))
 
     def replay_saved(self) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
@@ -122,10 +130,8 @@ class _Search:
         outcomes = self.executor.run_all(silent + cases, first=not index and self.spec.example is None)
         for case, outcome in zip(cases, outcomes[len(silent) :]):
             self.record(case, outcome)
-        if isinstance(last := outcomes[-1], Skipped) and last.outside:
-            self.refusal = self.refusal or last
+        if not self.evidence.add(call, {case.check: outcome for case, outcome in zip(silent + cases, outcomes)}):
             return
-        self.in_domain += 1
         self.run.coverage.add(call)
         (self.first_calls if len(self.first_calls) < 8 else self.last_calls).append(call)
         sound = not any(
@@ -138,34 +144,27 @@ class _Search:
         check = case.check
         if isinstance(outcome, Failed):
             check, outcome = self.investigator.investigate(case, outcome, [*self.first_calls, *self.last_calls])
+            self.hangs += isinstance(outcome, Failed) and outcome.kind == "hang"
+            # A call of ordinary size was slow for another reason, such as a kernel to build.
+            if outcome == TOO_SLOW and _elements(case.call) > 4 * _elements(plain_call(self.spec)):
+                self.too_slow = min(self.too_slow, _elements(case.call))
         if isinstance(outcome, Failed) or "count" not in case.options:  # counting graphs does not reach Inductor
             self.run.tallies[check].add(outcome)
 
-    def compared_nothing(self) -> bool:
-        """Checks such as `leak` pass an op that returns nothing, which says little."""
-        name = "dense" if self.spec.reference else "modes"
-        tally = self.run.tallies.get(name, Tally())
-        return not tally.passed and any("nothing to compare" in reason for reason in tally.skips)
-
     def conclude(self) -> None:
         run = self.run
+        distinct = [id(cause.finding) for cause in self.investigator.distinct_causes()]
+        run.findings = [finding for finding in run.findings if id(finding) in distinct]
+        run.findings.sort(key=lambda finding: [*run.tallies].index(finding.check))
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
-        if flaky := [name for name, tally in run.tallies.items() if tally.skips[UNCONFIRMED.reason]]:
-            run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
-        if run.findings:
-            run.findings.sort(key=lambda finding: [*run.tallies].index(finding.check))
-            return
-        if not self.in_domain and self.refusal:
-            example = f": {self.refusal.raised.text}" if self.refusal.raised else ""
-            run.unchecked = f"on every input {self.refusal.reason}{example}"
-        elif not any(tally.passed for tally in run.tallies.values()):
-            reasons = dict.fromkeys(reason for tally in run.tallies.values() for reason in tally.skips)
-            run.unchecked = "; ".join(reasons) or "no check was selected"
-        elif any(tally.failed or tally.skips[UNCONFIRMED.reason] > 2 for tally in run.tallies.values()):
-            run.unchecked = "several cases failed, but none did so again in a fresh process"
-        elif self.compared_nothing():
-            run.unchecked = "there were no results to compare"
-        elif "compile" in run.tallies and not run.tallies["compile"].passed:
-            if reasons := {r: None for r in run.tallies["compile"].skips if "sparse" not in r}:
-                run.unchecked = f"nothing was compiled: {'; '.join(reasons)}"
+        if self.hangs >= MAX_HANGS:
+            run.notes.append("The op hung again, so the search was cut short.")
+        if self.too_slow < math.inf:
+            run.notes.append(f"Calls of {self.too_slow:,} elements or more were left out as too slow.")
+        run.notes += self.evidence.notes(run)
+        run.unchecked = "" if run.findings else self.evidence.why_no_pass(run)
+
+
+def _elements(call: Call) -> int:
+    return sum(tensor.numel for tensor in call.tensors.values())

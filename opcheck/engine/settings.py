@@ -43,6 +43,8 @@ class Settings:
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 10**5:
             raise UsageError(f"timeout must be a positive number of seconds, at most 100000, not {self.timeout!r}")
         require_type("folder", self.folder, str | os.PathLike, "a path")
+        if Path(self.folder).exists() and not Path(self.folder).is_dir():
+            raise UsageError(f"cannot save findings in {self.folder}: it is a file")
         require_known("isolation", self.isolation, ISOLATIONS)
         object.__setattr__(self, "checks", require_known("check", self.checks, CHECKS))
         object.__setattr__(self, "device", present_device(self.device))

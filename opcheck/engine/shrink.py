@@ -74,7 +74,7 @@ class _Shrinker:
         spec = self.spec
         self.drop_calls()
         for option in self.case.options:
-            if option not in ("compiled", "count"):  # without these it is another test, not a smaller one
+            if option not in ("compiled", "count", "sparse"):  # without these it is another test, not a smaller one
                 self.attempt(self.case.without(option))
         # Long jumps first: each attempt may cost a compilation or a new process.
         self.edit(lambda call: with_plain_layouts(spec, call))

@@ -40,6 +40,9 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
         if abs(draft.tensors[name].fill(dict.fromkeys(draft.sizes, 1), "normal", 0).high or 0) < 2**31:
             if prober.extends([call({name: other})])[0]:
                 draft.tensors[name] = draft.tensors[name].but(dtype=(own[name], other))
+    for name in (name for name in own if name not in shared and own[name] in FLOATS and main in COMPLEX):
+        if prober.extends([call({name: main})])[0]:
+            draft.tensors[name] = draft.tensors[name].but(dtype=(own[name], main))
     pairs = [(a, b) for a in dtypes[:3] for b in dtypes[:3] if a != b] if main in FLOATS else []
     for name in shared[1:] if pairs else ():
         probes = (call(dict.fromkeys(shared, rest) | {name: dtype}) for rest, dtype in pairs)
@@ -54,7 +57,7 @@ def infer_scalars(draft: Draft, fixed: Sequence[str]) -> None:
     if prober.broken:
         return
     plain = draft.call()
-    finite = prober.ask(plain).finite
+    usual = prober.ask(plain)
     rank = max((len(tensor.shape) for tensor in plain.tensors.values()), default=0)
     # A launcher's integer may be a stride or a count, which only its caller can keep right.
     geometry = {n for t in plain.tensors.values() if isinstance(t, Dense) for n in (*t.shape, *t.strides, t.numel)}
@@ -73,8 +76,11 @@ def infer_scalars(draft: Draft, fixed: Sequence[str]) -> None:
 
         def valid(choice: Any, name: str = name, value: Any = value) -> bool:
             call = plain.with_inputs({name: choice})
-            if not prober.accepts(call, finite):
+            if not prober.accepts(call, usual.finite):
                 return False
+            if name in draft.example.implied:  # nobody asked for it, so both sides have to show that they mean it
+                answer = prober.ask(call)
+                return answer.fingerprint != usual.fingerprint and not (answer.mutates or prober.refuses(call))
             if not prober.loose:
                 return True
             # A loose reference may ignore an argument, such as a block size, or take values that make no sense.

@@ -29,6 +29,7 @@ class Example:
     args: dict[str, Any]
     kwargs: dict[str, Any]
     leaves: dict[str, Any]  # by path
+    implied: tuple[str, ...] = ()  # those of `kwargs` that the user did not give
 
     @classmethod
     def of(cls, op: Any, args: Any, kwargs: Any, reference: Any) -> Example:
@@ -49,11 +50,15 @@ class Example:
                     f"the reference's signature {signature} does not take the op's arguments: {error}"
                 ) from None
         named = dict(zip(_names(op, reference, len(args), kwargs), args))
+        own, theirs = (_defaults(function, len(args), kwargs) for function in (op, reference))
+        # Integers are left out, since they are as often sizes or launch parameters as choices.
+        implied = {n: v for n, v in own.items() if type(v) in (bool, float, str) and repr(theirs.get(n)) == repr(v)}
+        kwargs |= implied
         leaves: dict[str, Any] = {}
         map_arguments(leaves.__setitem__, named | kwargs)
         if meta := [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_meta]:
             raise UsageError(f"{meta[0]} is on the meta device; the example needs real values")
-        return cls(op, reference, named, kwargs, leaves)
+        return cls(op, reference, named, kwargs, leaves, tuple(implied))
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -71,10 +76,8 @@ class Example:
     @property
     def left_out(self) -> list[str]:
         """The op's arguments that the example leaves at their defaults, or passes as None."""
-        signature = _signature(python_kernel(self.op) or self.op)
-        parameters = [*signature.parameters.values()][len(self.args) :] if signature else []
-        defaults = [p.name for p in parameters if p.default is not p.empty and p.name not in self.kwargs]
-        return [name for name, leaf in self.leaves.items() if leaf is None] + defaults
+        nones = [name for name, leaf in self.leaves.items() if leaf is None]
+        return [*nones, *_defaults(self.op, len(self.args), self.kwargs)]
 
     @property
     def device(self) -> str:
@@ -157,6 +160,17 @@ def _signature(function: Any) -> inspect.Signature | None:
     with contextlib.suppress(TypeError, ValueError):
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     return None
+
+
+def _defaults(function: Any, positional: int, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that a call leaves out, with their defaults."""
+    signature = function is not None and _signature(python_kernel(function) or function)
+    return {
+        name: p.default
+        for index, (name, p) in enumerate(signature.parameters.items() if signature else ())
+        if p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and index >= positional)
+        if p.default is not p.empty and name not in kwargs
+    }
 
 
 def _names(op: Any, reference: Any, count: int, kwargs: Mapping[str, Any]) -> list[str]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from opcheck.checks import CHECKS
 from opcheck.domain import OneOf, Size, Tensor, as_dtypes, with_sizes
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.infer.example import Example
+from opcheck.source.lookup import syntax_of
 from opcheck.spec import Spec, Tolerance, map_arguments
 from opcheck.strategies.edits import admits
 
@@ -75,7 +79,7 @@ class Overrides:
             tolerance=self.tolerance or spec.tolerance,
             random=self.random,
             skip=self.skip,
-            name=self.name,
+            name=self.name or _text_of_lambda(spec.op),
         )
         example = spec.example
         keeps_example = example and example.inputs.keys() == changed.params.keys() and admits(changed, example)
@@ -102,3 +106,11 @@ class Overrides:
             options |= {} if own is None else {option: own}
         options |= {"optional": False, "broadcast": (), "mixed": False} if name in self.fixed else {}
         return options | ({"grad": False} if name in self.no_grad else {})
+
+
+def _text_of_lambda(op: Any) -> str:
+    """As a name, so that the known failures and saved cases of one lambda do not apply to every other."""
+    if not (isinstance(op, FunctionType) and op.__name__ == "<lambda>" and (node := syntax_of(op))):
+        return ""
+    text = ast.unparse(node)
+    return text if len(text) <= 60 else f"{text[:50]}... {zlib.crc32(text.encode()):08x}"

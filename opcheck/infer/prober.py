@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -35,6 +36,8 @@ class Answer:
     shapes: tuple[torch.Size, ...] = ()
     peak: int = 0  # elements of the largest tensor made
     steps: int = 0  # ops run
+    fingerprint: int = 0  # of the results
+    mutates: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,9 @@ def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
             results = trial.expected if subject.spec.reference else trial.eager
         finite = all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result))
         shapes = tuple(result.shape for result in results.values())
-        yield Answer(finite=finite, shapes=shapes, peak=meter.peak, steps=meter.steps)
+        fingerprint = zlib.crc32(b"".join(data for result in results.values() for data in bits(result)[-1]))
+        mutates = bool(subject.spec.reference and {*trial.reference_mutated} - {*subject.spec.mutated})
+        yield Answer(None, finite, False, shapes, meter.peak, meter.steps, fingerprint, mutates)
     except (Exception, SystemExit) as error:
         yield Answer(Raised.of(error))
 

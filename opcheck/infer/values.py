@@ -114,7 +114,9 @@ def _integer_range(draft: Draft, name: str, tensor: Dense) -> dict[str, Any]:
         if not prober.strict and info.bits > 8 and not prober.handles(with_value(high, -1)):
             high = min((size - 1 for size in draft.slots().values() if size > most), default=most)
         signed = least < 0 or (allowed(-high, 0) and prober.extends([with_value(-high, 0)])[0])
-        return {"low": max(-high, info.min) if signed else int(not allowed(0, 0)), "high": high}
+        # The least value of a type has no negation, which only a careful reference has thought of.
+        lowest = info.min if prober.strict and high == info.max and allowed(info.min, 0) else max(-high, info.min)
+        return {"low": lowest if signed else int(not allowed(0, 0)), "high": high}
     while far - most > 1:
         middle = (most + far) // 2
         most, far = (middle, far) if allowed(middle) else (most, middle)

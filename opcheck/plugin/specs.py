@@ -11,6 +11,7 @@ import pytest
 from opcheck.case.store import Address
 from opcheck.checks import CHECKS
 from opcheck.engine import run_spec
+from opcheck.errors import Interrupted
 from opcheck.plugin import options
 from opcheck.plugin.items import CheckItem, absence
 from opcheck.project import known
@@ -62,9 +63,9 @@ class SpecItem(CheckItem):
         run = run_spec(
             self.search.spec, replace(settings, checks=checks, compile=self.compiles, earlier=self.search.earlier)
         )
-        if run.interrupted:
-            raise KeyboardInterrupt(str(Report([run])))
-        digest = digest_of(known.set_apart(run, self.project.known_failures), self.search.origin)
+        if known.set_apart(run, self.project.known_failures).interrupted:
+            raise Interrupted(Report([run]))
+        digest = digest_of(run, self.search.origin)
         # A wrong result may have been passed on to a check that says more about it, and whose item is not selected.
         for finding in digest.findings:
             if finding.check in _RESULT and selected.isdisjoint(finding.seen_by):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.errors import UsageError
+from opcheck.errors import Interrupted, UsageError
 from opcheck.files import require_writable, write_atomically
 from opcheck.plugin import delivery, options
 from opcheck.project import known
@@ -39,6 +39,13 @@ class Summary:
                 if not run.replayed and (remote or not all(Path(path).exists() for path in finding.files)):
                     _bring_here(finding, self.project.folder)
             self.parts.append((report.nodeid, run))
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """The test that was running sends no report."""
+        if isinstance(excinfo.value, Interrupted):
+            from opcheck.reporting.digesting import digest_of
+
+            self.parts += [("", digest_of(run)) for run in excinfo.value.report.runs]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.config.option.collectonly:

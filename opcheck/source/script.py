@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import textwrap
+from types import FunctionType
 from typing import Any
+
+import torch
 
 from opcheck.case import FORMATS, Call, Case, Dense, Sparse
 from opcheck.case.sparse import sparse
 from opcheck.checks import CHECKS
+from opcheck.compat import python_kernel
 from opcheck.domain import Tensor
 from opcheck.outcome import Failed, Mismatch
 from opcheck.report import Finding
 from opcheck.reporting.text import printable
+from opcheck.source.namespace import global_names
 from opcheck.source.objects import Module, literal
 from opcheck.spec import Spec, map_arguments
 from opcheck.tensors import assert_close, assert_outline, results, strided, widen
@@ -122,9 +127,18 @@ def repro_script(finding: Finding) -> str:
         heading += (
             "\n\nThe op cannot be imported, so its own text is copied below. If the fault is there, mend the copy."
         )
+    elif isinstance(finding.failure.evidence, Mismatch) and (read := _global_tensors(finding.spec.op)):
+        heading += f"\n\nThe op reads {', '.join(read)}. If that is drawn anew on import, seed it and search again:"
+        heading += " the values below hold only for those that it had."
     # A comment, with no control characters in it, so that no name or message can become code.
     comment = "\n".join(f"# {line}".rstrip() for line in printable(heading).split("\n"))
     main = f"def main():\n{textwrap.indent(body, '    ')}\n    print('Passed.')"
     support = f"# The rest is support code.\n\n\n{convention}", script.module.support(), f"op = {op}"
     parts = [f"{comment}\n\n{script.module.head()}", *script.functions, main, *filter(None, support)]
     return "\n\n\n".join([*parts, 'if __name__ == "__main__":\n    main()\n'])
+
+
+def _global_tensors(op: Any) -> list[str]:
+    function = python_kernel(op) or op
+    names = global_names(function.__code__) if isinstance(function, FunctionType) else ()
+    return sorted(name for name in names if isinstance(function.__globals__.get(name), torch.Tensor | torch.nn.Module))

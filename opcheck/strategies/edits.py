@@ -58,15 +58,18 @@ def refilled(spec: Spec, call: Call, kind: str = "normal", seed: int = 0) -> Cal
 
 def jittered(spec: Spec, call: Call, names: Sequence[str], seed: int) -> Call:
     """Some tensors moved a little: magnitudes stay, while ties and exact zeros go."""
-    generator, changes = torch.Generator().manual_seed(seed), {}
+    generator, changes = torch.Generator().manual_seed(seed), dict[str, Input]()
     for name in names:
         tensor, fill = call.tensors[name], spec.tensors[name].fill(call.sizes, "normal", 0)
-        if spec.tensors[name].pattern is None and isinstance(tensor, Dense):
+        if spec.tensors[name].pattern is None:
             values = widen(tensor.tensor())
             moved = values + (values.abs() + 1) * 0.1 * torch.randn(values.shape, generator=generator)
             if fill.low is not None or fill.high is not None:
                 moved = torch.where(moved == moved.clamp(fill.low, fill.high), moved, values)
-            changes[name] = Dense.of(moved.to(tensor.dtype), replace(tensor.layout, expanded=()))
+            if isinstance(tensor, Dense):
+                changes[name] = Dense.of(moved.to(tensor.dtype), replace(tensor.layout, expanded=()))
+            else:
+                changes[name] = tensor.with_values(moved.to(tensor.dtype))
     return call.with_inputs(changes)
 
 

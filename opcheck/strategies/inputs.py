@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +13,9 @@ import torch
 from opcheck.case import CONTIGUOUS, Call, Dense, Input, Layout, Sparse
 from opcheck.case.call import Sizes
 from opcheck.case.sparse import Entry
+from opcheck.compat import op_name
 from opcheck.domain import OneOf, SparseTensor, Tensor
+from opcheck.errors import UsageError
 from opcheck.spec import Spec
 from opcheck.strategies.sizes import plain_sizes
 
@@ -53,10 +55,21 @@ def tensor_input(
         return replace(tensor, values=Dense(shape, dtype, fill, layout.fitted(len(shape))))
     dense = Dense(shape, dtype, fill)
     if callable(param.pattern):
-        dense = dense.with_values(param.pattern(dense.tensor().clone(), sizes, torch.Generator().manual_seed(seed)))
+        dense = dense.with_values(_patterned(param.pattern, dense.tensor().clone(), sizes, seed))
     if param.pattern and -1 in layout.expanded:
         layout = replace(layout, expanded=())
     return replace(dense, layout=layout.fitted(len(shape)))
+
+
+def _patterned(pattern: Callable[..., torch.Tensor], values: torch.Tensor, sizes: Sizes, seed: int) -> torch.Tensor:
+    name = f"the pattern {op_name(pattern)}(values, sizes, generator)"
+    try:
+        changed = pattern(values, sizes, torch.Generator().manual_seed(seed))
+    except Exception as error:
+        raise UsageError(f"{name} raises at sizes {dict(sizes)}: {type(error).__name__}: {error}") from error
+    if not isinstance(changed, torch.Tensor):
+        raise UsageError(f"{name} must return a tensor, not {changed!r}")
+    return changed
 
 
 def plain_layout(param: Tensor, rank: int) -> Layout:

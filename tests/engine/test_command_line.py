@@ -15,6 +15,7 @@ right = Spec(torch.mul, lambda x, by: x * by, args={"x": Tensor(m, n), "by": One
 wrong = Spec(lambda x: x.abs(), lambda x: x, args={"x": Tensor(m, n)})
 nothing = Spec(torch.neg, lambda x: x.no_such_method(), args={"x": Tensor(m)})
 """
+ONE_TENSOR = "from opcheck import *\nspec = Spec(abs, abs, args=dict(x=Tensor({})))"
 
 
 @pytest.fixture
@@ -48,6 +49,32 @@ def test_list(cli, project):
     assert {"linear", "mlp"} <= set(cli("list")[1].split())
 
 
+@pytest.mark.parametrize(
+    "specs", ["first = spec(abs)\nsecond = spec(torch.clone)", "both = [spec(abs), spec(torch.clone)]"]
+)
+def test_specs_that_share_a_name_or_a_list_all_run_and_replay(specs, cli, project):
+    maker = "spec = lambda op: Spec(op, torch.clone, name='copy', args={'x': Tensor(9)})"
+    (project / "alike.py").write_text(f"import torch\nfrom opcheck import *\n{maker}\n{specs}")
+    status, printed = cli("run", "alike.py", "--max-examples", 5)
+    assert (status, printed.count("copy on cpu")) == (1, 2)
+    assert cli("replay", ".opcheck")[0] == 1
+
+
+def test_ctrl_c_during_the_import_of_torch_is_not_lost(python):
+    program = (
+        "import os, signal, sys, opcheck.cli\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "class Careless:\n"
+        "    def find_spec(name, *_):\n"
+        "        try:\n"
+        "            name == 'torch._C' and signal.raise_signal(signal.SIGINT)\n"
+        "        except BaseException:\n"
+        "            pass\n"
+        "sys.meta_path.insert(0, Careless)\nopcheck.cli.main()"
+    )
+    done = python("-c", program, "list")
+    assert (done.returncode, done.stdout) == (130, ""), done.stderr
+
+
 def test_replay_takes_a_folder_and_follows_a_moved_project(saved, cli, project, tmp_path_factory):
     assert cli("replay", saved.parent)[0] == 1
     clone = shutil.copytree(project, tmp_path_factory.mktemp("moved") / "clone")
@@ -64,6 +91,13 @@ def test_replay_takes_a_folder_and_follows_a_moved_project(saved, cli, project, 
         (["run", "bad.py"], "def f(:", "line 1: SyntaxError"),
         (["run", "bad.py"], "\nimport no_such_module", "line 2: ModuleNotFoundError"),
         (["run", "bad.py"], "import opcheck\nopcheck.Tensor(2, layout='x')", "Did you mean 'layouts'"),
+        (["run", "bad.py"], ONE_TENSOR.format("3, broadcast=[5]"), "dimension 5"),
+        (["run", "bad.py"], ONE_TENSOR.format("3, low=3, high=1"), "above high"),
+        (["run", "bad.py"], ONE_TENSOR.format("3, device='gpu'"), "not a device"),
+        (["run", "bad.py"], ONE_TENSOR.format("3, pattern=lambda values: values"), "raises at sizes"),
+        (["run", "bad.py"], ONE_TENSOR.format("3, pattern=lambda *_: None"), "must return a tensor"),
+        (["run", "bad.py"], "import opcheck\nopcheck.SparseTensor(3, formats=['csr'])", "two sparse dimensions"),
+        (["run", "linear", "--folder", "bad.py"], "", "it is a file"),
         (["run", "bad.py::rihgt"], SPECS, "Did you mean 'right'"),
         (["run", "linear", "--device", "cuda:99"], None, "not available"),
         (["run", "linear", "--device", "gpu"], None, "not a device"),

@@ -186,3 +186,8 @@ def test_the_script_sets_up_an_op_as_its_program_did(python, standalone, project
 def test_a_finding_shows_the_arguments_that_do_not_vary():
     spec = opcheck.Spec(torch.roll, lambda x, shifts: x, args={"x": opcheck.Tensor(3)}, kwargs={"shifts": (1,)})
     assert "shifts: (1,)" in str(opcheck.Report([run_spec(spec, Settings(max_examples=2))]))
+
+
+def test_each_lambda_has_a_name_of_its_own():
+    (finding,) = findings(lambda x: x * 3, torch.neg, max_examples=2)
+    assert finding.op == "lambda x: x * 3"

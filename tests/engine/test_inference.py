@@ -187,6 +187,18 @@ def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_
     assert finding.args[0].numel() == 0
 
 
+def test_a_default_that_both_sides_use_is_varied():
+    def op(x, negate=False, ignored=False, inplace=False):
+        return x * (3 if ignored else 2) * (-1 if negate and x.is_contiguous() else 1)
+
+    def reference(x, negate=False, ignored=False, inplace=False):
+        return (x.mul_(2) if inplace else x * 2) * (-1 if negate else 1)
+
+    report = opcheck.check(op, (torch.randn(4, 8),), reference=reference, raise_exception=False)
+    assert list(report.spec.scalars) == ["negate"]
+    assert ["negate is True" in finding.conditions for finding in report.findings] == [True]
+
+
 def test_the_report_names_the_arguments_that_the_example_leaves_out():
     def scale(x, bias=None, by=2.0, *, negate=False, exact=True):
         return x * by

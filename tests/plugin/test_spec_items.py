@@ -119,3 +119,23 @@ def test_a_gpu_gets_its_own_items_and_its_cases_replay_on_the_cpu(project_with_g
     (finding,) = ran.report["findings"]
     replayed = project.pytest(finding["case"], "--opcheck-device=cpu", "--opcheck-device=cuda", "--opcheck-require-gpu")
     assert replayed.having("failed") == {"replay[layout-cpu]", "replay[layout-cuda]"}
+
+
+def test_specs_in_a_list_run_and_one_in_a_class_is_warned_of(project):
+    listed = "ALL = [right, Spec(double_by_rows, reference, args=ARGS)]"
+    project.write_specs(right="double", more=f"{listed}\nclass TestIt:\n    inner = Spec(double, args=ARGS)")
+    ran = project.pytest("-k", "layout")
+    assert (ran.having("passed"), ran.having("failed")) == ({"right[layout-cpu]"}, {"ALL_1[layout-cpu]"})
+    assert "the spec inner does not run" in ran.output
+
+
+def test_ctrl_c_keeps_the_findings_in_the_reports(project):
+    interrupting = (
+        "import os, signal, time\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nPYTEST = os.getpid()\n"
+        "def op(x):\n    if x.shape[0] > 100:\n        os.kill(PYTEST, signal.SIGINT)\n        time.sleep(30)\n"
+        "    return x\nwrong = Spec(op, reference, args=ARGS)"
+    )
+    project.write_specs(more=interrupting)
+    ran = project.pytest("--opcheck-max-examples=100")
+    assert ran.result.ret == pytest.ExitCode.INTERRUPTED
+    assert ([each["op"] for each in ran.report["findings"]], ran.report["runs"][0]["interrupted"]) == (["wrong"], True)

@@ -1,0 +1,59 @@
+"""Faults that need more than an odd input: a kind of backward, an order of modes, a flag on a tensor."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import opcheck
+from opcheck.engine import Settings, run_spec
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def strict_magnitude(x):
+    assert x.dim() == 2 and x.dtype == torch.int8
+    return x.int().abs()
+
+
+def both(x):
+    return x * 2, x * 3
+
+
+X = torch.linspace(-2, 2, 24).view(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "example", "reference", "by", "says"),
+    [
+        ("stored_gradient", X, torch.square, "grad", "a second time"),
+        ("two_results", X, both, "grad", "only the last result's gradient"),
+        ("unused_result", X, both, "grad", "only one result"),
+        ("sparse_square", X.triu().to_sparse(), lambda a: a.to_dense().square(), "grad", "gradient of a"),
+        ("cached_table", X, lambda x: x * 2, "state", "from inference_mode"),
+        ("reads_raw_complex", torch.complex(X, X + 1), lambda z: z * 2, "layout", "lazy conjugates"),
+        ("int8_magnitude", X.to(torch.int8), strict_magnitude, "dense", "got -128"),
+    ],
+)
+def test_it_is_found_and_its_script_fails_until_it_is_mended(
+    name, example, reference, by, says, standalone, monkeypatch
+):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    op = getattr(importlib.import_module("rarer_ops"), name)
+    (finding,) = opcheck.check(op, (example,), reference=reference, raise_exception=False).findings
+    assert (finding.check, says in finding.message) == (by, True), finding.message
+    assert "in main" in standalone(finding.script).stderr
+    monkeypatch.setenv("MENDED", "1")
+    assert standalone(finding.script).stdout.endswith("Passed.\n")
+    assert opcheck.check(op, (example,), reference=reference).ok
+
+
+def test_a_value_that_a_graph_has_kept_is_found():
+    @torch.compiler.assume_constant_result
+    def peak(x):
+        return float(x.detach().abs().max())
+
+    spec = opcheck.Spec(lambda x: x + peak(x), args={"x": opcheck.Tensor(3, 5)})
+    settings = Settings(compile=True, checks=["compile"], max_examples=1)
+    assert [finding.kind for finding in run_spec(spec, settings).findings] == ["values"]

@@ -1,0 +1,80 @@
+"""What is no pass though nothing was found, and what is no finding though something failed."""
+
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from opcheck import Size, Spec, Tensor
+from opcheck.engine import Settings, run_spec
+
+ROWS = {"x": Tensor(Size("m"), Size("n"))}
+
+
+def test_a_reference_that_takes_only_empty_input_gives_no_pass():
+    def reference(x):
+        return x.dubble() if x.numel() else x
+
+    run = run_spec(Spec(lambda x: x * 3, reference, args=ROWS), Settings(max_examples=40))
+    assert run.tallies["dense"].passed and not run.ok
+    assert "but empty ones" in run.unchecked and "dubble" in run.unchecked
+
+
+def test_a_reference_that_refuses_most_input_is_quoted():
+    def reference(x):
+        assert len(x) == 1, "one row only"
+        return x * 3
+
+    run = run_spec(Spec(lambda x: x * 3, reference, args=ROWS), Settings(max_examples=40))
+    assert run.ok and "one row only" in "".join(run.notes)
+
+
+def test_a_reference_that_decides_no_element_gives_no_pass():
+    run = run_spec(Spec(lambda x: x * 3, lambda x: x * 0 / (x * 0), args=ROWS), Settings(max_examples=40))
+    assert not run.ok and "no results were compared" in run.unchecked
+
+
+@pytest.mark.parametrize(("op", "shapes"), [(F.conv2d, [(2, 3, 8, 8), (4, 3, 3, 3)]), (torch.linalg.inv, [(4, 4)])])
+def test_an_earlier_call_outside_the_domain_is_not_hidden_state(op, shapes):
+    torch.manual_seed(0)
+    assert opcheck.check(op, [torch.randn(shape) for shape in shapes]).runs[0].tallies["state"].passed
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("op", [lambda x: (x * 2).to_sparse_csr(), lambda x: x.to_sparse_csr()])
+def test_a_compressed_result_can_be_read_after_inference_mode(op):
+    run = run_spec(Spec(op, op, args=ROWS), Settings(max_examples=8, checks=["modes"]))
+    assert run.ok and run.tallies["modes"].passed > 4
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_what_the_reference_cannot_do_in_a_mode_is_not_asked_of_the_op():
+    def transposed(a):
+        return a.t().to_dense()
+
+    spec = Spec(transposed, transposed, args={"a": opcheck.SparseTensor(3, 4, formats=["csr"])})
+    assert run_spec(spec, Settings(max_examples=8, checks=["modes"])).ok
+
+
+def test_saved_cases_do_not_change_which_findings_a_seed_gives():
+    def drops_tail(x):
+        return x[:, : x.shape[1] // 16 * 16 or None].sum(-1)
+
+    spec = Spec(drops_tail, lambda x: x.sum(-1), args=ROWS, dtypes=(torch.float32, torch.float16, torch.bfloat16))
+    first, second = ([f.check for f in run_spec(spec, Settings(max_examples=100)).findings] for _ in range(2))
+    assert first == second == ["dense"]
+
+
+def test_an_op_that_hangs_on_many_inputs_does_not_cost_a_timeout_for_each(tmp_path):
+    def op(x):
+        while x.shape != (8, 8) or not x.is_contiguous():
+            with (tmp_path / "hangs").open("a") as file:
+                file.write(".")
+            time.sleep(100)
+        return x * 2
+
+    run = run_spec(Spec(op, lambda x: x * 2, args=ROWS), Settings(timeout=1, isolation="fork"))
+    assert [finding.kind for finding in run.findings] == ["hang"]
+    assert len((tmp_path / "hangs").read_text()) < 20
