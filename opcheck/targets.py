@@ -59,7 +59,7 @@ def load_address(address: Address, near: Path | None = None) -> Spec:
     return found[address.name]
 
 
-def specs_under(module: ModuleType, variable: str) -> dict[str, Spec]:
+def _specs_under(module: ModuleType, variable: str) -> dict[str, Spec]:
     """A global's spec, or those of its list or dict as `variable_0` and so on, unless they are globals themselves."""
     value = vars(module).get(variable)
     if issubclass(type(value), Spec):  # `isinstance` would wake lazy objects
@@ -71,7 +71,7 @@ def specs_under(module: ModuleType, variable: str) -> dict[str, Spec]:
 
 def _specs_in(module: ModuleType, address: Address) -> dict[str, Spec]:
     """By `name`, or by variable where there is none or two specs share it."""
-    specs = {label: spec for variable in [*vars(module)] for label, spec in specs_under(module, variable).items()}
+    specs = {label: spec for variable in [*vars(module)] for label, spec in _specs_under(module, variable).items()}
     found = {}
     for label, spec in specs.items():
         shared = any(spec.name in (other.name, key) for key, other in specs.items() if other is not spec)

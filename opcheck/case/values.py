@@ -196,6 +196,13 @@ def _lengths(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     return _offsets(torch.cat([values[..., :1], values], -1), source, fill).diff()
 
 
+def _probabilities(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    """Zeros and masked places get none, unless their whole row is such."""
+    impossible = (values == 0) | values.isneginf()
+    impossible &= ~impossible.all(-1, keepdim=True)
+    return values.nan_to_num(0.0, 0.0, 0.0).masked_fill(impossible, -math.inf).softmax(-1)
+
+
 def _well_conditioned(values: torch.Tensor) -> torch.Tensor:
     values = values.nan_to_num(0.0, 0.0, 0.0)
     values = values / (values.abs().max() * values.shape[-1] + 1)
@@ -210,7 +217,7 @@ PATTERNS: dict[str, Callable[[torch.Tensor, _Source, Fill], torch.Tensor]] = {
     "starts": _starts,  # sorted, from `low`
     "offsets": _offsets,  # sorted, from `low` to `high`
     "lengths": _lengths,  # adding up to `high`
-    "probabilities": lambda values, *_: values.nan_to_num(0.0, 0.0, 0.0).softmax(-1),
+    "probabilities": _probabilities,
     "lower": lambda values, *_: _well_conditioned(values).tril(),
     "upper": lambda values, *_: _well_conditioned(values).triu(),
     "positive_definite": lambda values, *_: _well_conditioned(values + values.mH),

@@ -22,6 +22,8 @@ def incoming_gradient(output: torch.Tensor, layout: str) -> torch.Tensor:
     order = {"transposed": dims[:-2] + dims[-2:][::-1], "permuted": dims[::-1]}.get(layout, dims)
     return {
         "expanded": lambda: values.flatten()[0].expand(values.shape),  # as the backward of sum() gives it
+        "expanded down": lambda: values[:1].expand(values.shape),
+        "expanded across": lambda: values[..., :1].contiguous().expand(values.shape),
         "stepped": lambda: torch.stack([values, -values], -1)[..., 0],
         "padded": lambda: torch.cat([values, -values], -1)[..., : values.shape[-1]],
         "offset": lambda: torch.cat([values.new_zeros(1), values.flatten()])[1:].view(values.shape),

@@ -27,7 +27,8 @@ from opcheck.tensors import widen
 if TYPE_CHECKING:
     from opcheck.source.script import Script
 
-INCOMING = ("transposed", "expanded", "contiguous", "stepped", "permuted", "padded", "offset")
+EXPANDED = ("expanded", "expanded down", "expanded across")
+INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
 NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
 
 
@@ -87,7 +88,7 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
             for name in leaves:
                 others[name].requires_grad_()
             with contextlib.suppress(Exception):
-                trial.invoke(others)
+                trial.invoke_if_valid(others)
 
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward}
     got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, **own_style))
@@ -105,9 +106,8 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
         expected = on_plain_layouts(trial.invoke_reference) if trial.spec.reference else {}
     if "sparse" in case.options and not (expected and all(g.any() for g in (*got.values(), *expected.values()))):
         raise Skip(NO_SPARSE_GRADIENT)
-    trusted = trial.invoke_reference if expected else trial.invoke
-    other, source = (None, "") if expected else (on_plain_layouts(trusted), " as on contiguous copies")
-    evaluate = functools.partial(on_plain_layouts, trusted)
+    other, source = (None, "") if expected else (on_plain_layouts(trial.invoke), " as on contiguous copies")
+    evaluate = functools.partial(on_plain_layouts, trial.invoke_reference if expected else trial.invoke_if_valid)
     oracle = trial.oracle_of(evaluate, other or expected, may_widen=bool(expected), gradients=True)
     if "compiled" in case.options:
         compiled = compiled_op(trial.spec.op, [], "inductor", dynamic=False, surround=False)
@@ -169,7 +169,7 @@ def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
     for name, gradient in zip(leaves, found.values()):
         difference = None
         with contextlib.suppress(Exception):  # a step may leave the op's domain
-            difference = slope_difference(trial.invoke, inputs, name, gradient, used)
+            difference = slope_difference(trial.invoke_if_valid, inputs, name, gradient, used)
         if difference:
             raise Fault("slope", difference)
 
@@ -187,7 +187,7 @@ def on_each(index: int, call: Call) -> Options:
     options |= {"only": index // 5} if index % 5 == 3 else {}
     options |= {"interleaved": True} if index % 6 == 4 else {}
     options |= {"twice": True} if index % 6 == 5 else {}
-    options |= {"last_only": True} if index % 3 == 1 else {}
+    options |= {"last_only": True} if index // len(INCOMING) % 3 == 1 else {}
     options |= {"alone": index // 4} if index % 4 == 2 else {}
     return {key: value for key, value in options.items() if value != "contiguous"}
 

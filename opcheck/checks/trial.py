@@ -17,6 +17,7 @@ from opcheck.checks.base import Fault, Outside, Skip
 from opcheck.checks.randomness import generator_states, uses_its_draws
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results
+from opcheck.compat import tree_map_only
 from opcheck.outcome import Outline, is_own_error
 from opcheck.spec import Spec
 from opcheck.strategies.edits import with_plain_layouts
@@ -42,6 +43,12 @@ class Trial:
         args, kwargs = self.spec.arguments(inputs, convert=False)
         return self.spec.reference(*args, **kwargs)
 
+    def invoke_if_valid(self, inputs: dict[str, Any]) -> Any:
+        """For inputs that a check has made up. The reference goes first, since outside its domain the op may crash."""
+        if self.spec.reference:
+            self.invoke_reference(tree_map_only(torch.Tensor, lambda t: t.detach().clone(), inputs))
+        return self.invoke(inputs)
+
     def results(self, output: Any, inputs: dict[str, Any]) -> Results:
         return results(output, {name: inputs[name] for name in self.spec.mutated})
 
@@ -65,7 +72,11 @@ class Trial:
     def random(self) -> bool:
         if self.spec.random or not self._first_run[2]:
             return self.spec.random
-        return uses_its_draws(self.spec, self.call, self.device, lambda call: self.run(self.inputs(call)))
+
+        def run(call: Call) -> Results:
+            return self.results(self.invoke_if_valid(inputs := self.inputs(call)), inputs)
+
+        return uses_its_draws(self.spec, self.call, self.device, run)
 
     @cached_property
     def eager(self) -> Results:

@@ -187,6 +187,7 @@ class Investigator:
 
     def _warm_up_seconds(self, case: Case, executor: Executor) -> float:
         """Each hang costs a worker. The next may have kernels to build, which must not look like another hang."""
+        executor.worker.start()
         start = time.monotonic()
         outcome = executor.run(case.with_calls(plain_call(self.spec)))
         return 0 if isinstance(outcome, Failed) else time.monotonic() - start

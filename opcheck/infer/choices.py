@@ -46,8 +46,15 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     pairs = [(a, b) for a in dtypes[:3] for b in dtypes[:3] if a != b] if main in FLOATS else []
     for name in shared[1:] if pairs else ():
         probes = (call(dict.fromkeys(shared, rest) | {name: dtype}) for rest, dtype in pairs)
-        if all(prober.extends([probe])[0] for probe in probes):
+        # A strict reference refuses the other pairs, and often takes only float32 beside a half.
+        if (any if prober.strict else all)(prober.extends([probe])[0] for probe in probes):
             draft.tensors[name] = draft.tensors[name].but(mixed=True)
+    # Parameters, such as a norm's weight and bias, may have to be float32 together.
+    rank = {name: len(draft.base.tensors[name].shape) for name in shared}
+    parameters = [name for name in shared if rank[name] < rank[shared[0]]]
+    if prober.strict and len(parameters) > 1 and (half := next((d for d in dtypes if d in FLOATS[1:3]), None)):
+        if prober.extends([call(dict.fromkeys(shared, half) | dict.fromkeys(parameters, torch.float32))])[0]:
+            draft.tensors |= {name: draft.tensors[name].but(mixed=True) for name in parameters}
     draft.tensors |= {name: draft.tensors[name].but(dtype=()) for name in shared}
     draft.dtypes = dtypes
 

@@ -36,7 +36,9 @@ def infer_values(draft: Draft) -> None:
         plain = [param.but(**limits) for limits in ranges]
         shaped = [plain[0].but(**pattern) for pattern in patterns]
         # With no reference to say otherwise, a pattern in the example is taken to be needed.
-        chosen = next(filter(valid, plain[:1] + shaped + plain[1:] if prober.has_reference else shaped + plain), None)
+        # A strict reference means every range that it accepts; the last is only the example's own.
+        first = 0 if not prober.has_reference else max(len(plain) - 1, 1) if prober.strict else 1
+        chosen = next(filter(valid, plain[:first] + shaped + plain[first:]), None)
         if chosen and not chosen.pattern and not prober.strict and shaped:
             chosen = _pattern_that_the_op_needs(draft, name, chosen, list(filter(valid, shaped))) or chosen
         if chosen is None:

@@ -56,6 +56,9 @@ class Worker:
     def another(self) -> Worker:
         return self
 
+    def start(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 

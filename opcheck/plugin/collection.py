@@ -58,20 +58,15 @@ def _reads_like_a_case(path: Path) -> bool:
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> list[pytest.Item] | None:
     # There can be no spec until a test module has imported the class. `isinstance` would wake lazy objects.
     spec_class = getattr(sys.modules.get("opcheck.spec"), "Spec", ())
-    members = obj.values() if type(obj) is dict else obj if type(obj) in (list, tuple) else [obj]
-    if name.startswith("_") or not any(issubclass(type(member), spec_class) for member in members):
+    if not issubclass(type(obj), spec_class) or name.startswith("_"):
         return None
     if not isinstance(collector, pytest.Module):
-        collector.warn(
-            pytest.PytestCollectionWarning(f"opcheck: the spec {name} does not run; move it out of its class")
-        )
+        collector.warn(pytest.PytestCollectionWarning(f"opcheck: the spec {name} does not run inside a class"))
         return None
     from opcheck.plugin.specs import spec_items
-    from opcheck.targets import specs_under
 
     try:
-        specs = specs_under(collector.obj, name)
-        return [item for label, spec in specs.items() for item in spec_items(collector, label, spec)]
+        return list(spec_items(collector, name, obj))
     except UsageError as error:
         raise collector.CollectError(f"opcheck: {name}: {error}") from None
 

@@ -176,6 +176,9 @@ class Module(Namespace):
         else:
             node.decorator_list = []
             lines = ast.unparse(ast.If(ast.Constant(True), [node], [])).splitlines()[1:]
+            # A decorator may have only marked the function, as those of torch.compiler do.
+            marks = {key: value for key, value in vars(function).items() if type(value) in (bool, int, str)}
+            lines += [f"    vars({node.name}).update({marks!r})"] if marks else []
             body = "\n".join([*filter(None, lines), f"    return {node.name}"])
         parameters = ", ".join(f"{used}={source}" for used, source in sources.items())
         self.bindings.append(f"\n\ndef {name}({parameters}):\n{body}\n\n")

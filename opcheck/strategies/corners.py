@@ -104,9 +104,14 @@ class _Corners:
                 yield from (self.varied(self.plain, name, structure=replace(base, **change)) for change in changes)
 
     def pairs(self) -> Iterator[Call]:
-        """Faults that need two things at once: a half dtype, or a long row, with the values that expose it."""
+        """Faults that need two things at once: another dtype, or a long row, with the values that expose it."""
         for dtype in self.halves:
             yield self.call(self.plain, dtype, "large")
+        mixed = [name for name, param in self.spec.tensors.items() if param.mixed and torch.float32 in self.spec.dtypes]
+        for dtype in self.halves[:1] if mixed else ():
+            half, wide = self.call(self.plain, dtype), self.call(self.plain, torch.float32)
+            for names in dict.fromkeys([(*mixed,), *((name,) for name in mixed)]):
+                yield half.with_inputs({name: wide.inputs[name] for name in names})
         for name in reversed(self.present):
             yield from (self.call(self.sized(self.odd, **{name: LONGEST}), dtype, "positive") for dtype in self.halves)
             yield from (self.call(self.sized(self.odd, **{name: 70}), kind=kind) for kind in ("peaks", "negative"))
@@ -116,3 +121,5 @@ class _Corners:
             yield from (self.call(self.sized(self.odd, **{name: 300}), kind=kind) for kind in ("masked", "integers"))
         for name in self.spec.tensors if len(self.spec.tensors) > 1 else ():
             yield from (self.varied(self.plain, name, kind=kind) for kind in ("nan", "zeros", "special_rows"))
+        for kind, dtype in itertools.product(("zeros", "integers", "nan", "infinite"), self.spec.dtypes[1:]):
+            yield self.call(self.plain, dtype, kind)

@@ -32,6 +32,17 @@ class TwoResults(torch.autograd.Function):
         return 2 * first + 3 * second
 
 
+class AnyZeroStride(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        uniform = broken() and grad.numel() and 0 in grad.stride()
+        return 2 * (grad.flatten()[0].expand(grad.shape) if uniform else grad)
+
+
 class UnusedResult(TwoResults):
     @staticmethod
     def forward(ctx, x):
@@ -61,6 +72,10 @@ def stored_gradient(x):
 
 def two_results(x):
     return TwoResults.apply(x)
+
+
+def any_zero_stride(x):
+    return AnyZeroStride.apply(x)
 
 
 def unused_result(x):

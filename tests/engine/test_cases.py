@@ -8,7 +8,7 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from opcheck import OneOf, Size, SparseTensor, Spec, Tensor, batch, strategies
-from opcheck.case import FORMATS, KINDS, LAYOUTS, Case, Dense, Layout, Sparse, store
+from opcheck.case import FORMATS, KINDS, LAYOUTS, Case, Dense, Fill, Layout, Sparse, store
 from opcheck.case.store import Address, SavedCase
 from opcheck.checks.sparse import require_invariants
 from opcheck.engine.shrink import shrink
@@ -126,3 +126,10 @@ def test_a_case_that_always_fails_shrinks_to_the_plainest(call):
     assert (len(smallest.calls), smallest.options) == (1, {})
     assert smallest.call.sizes == {"batch0": None, "batch1": None, "stack0": None, "m": 1, "k": 4}
     assert (smallest.call.inputs["x"].traits, smallest.call.inputs["w"]) == (("contiguous",), None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_probabilities_add_up_to_one_and_may_be_zero(kind):
+    rows = Dense((6, 8), torch.float64, Fill(kind, pattern="probabilities")).tensor()
+    torch.testing.assert_close(rows.sum(-1), torch.ones(6, dtype=torch.float64))
+    assert (rows == 0).any() or kind not in ("zeros", "masked")

@@ -187,6 +187,19 @@ def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_
     assert finding.args[0].numel() == 0
 
 
+def test_float32_parameters_beside_a_half_input_are_drawn():
+    def reference(x, weight, bias):
+        assert x.dim() == 2 and weight.dtype == bias.dtype and weight.dtype in (x.dtype, torch.float32)
+        return (x.double() * weight + bias).to(x.dtype)
+
+    def op(x, weight, bias):
+        return reference(x, weight, bias).to(weight.dtype)
+
+    example = torch.randn(4, 8), torch.randn(8), torch.randn(8)
+    report = opcheck.check(op, example, reference=reference, raise_exception=False)
+    assert [finding.kind for finding in report.findings] == ["dtype"]
+
+
 def test_a_default_that_both_sides_use_is_varied():
     def op(x, negate=False, ignored=False, inplace=False):
         return x * (3 if ignored else 2) * (-1 if negate and x.is_contiguous() else 1)

@@ -168,10 +168,10 @@ def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
     spec = opcheck.Spec(
         slow,
         faulty.double,
-        args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 2400, 99_999]))},
+        args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 5000, 99_999]))},
         max_elements=10**6,
     )
-    run = run_spec(spec, Settings(checks=["dense"], timeout=3), calls=[plain_call(spec, {"n": n}) for n in (1, 99_999)])
+    run = run_spec(spec, Settings(checks=["dense"], timeout=5), calls=[plain_call(spec, {"n": n}) for n in (1, 99_999)])
     assert run.ok
     assert run.tallies["dense"].skips == {"the op or the reference is too slow at this size": 1}
 

@@ -29,6 +29,7 @@ X = torch.linspace(-2, 2, 24).view(4, 6)
     [
         ("stored_gradient", X, torch.square, "grad", "a second time"),
         ("two_results", X, both, "grad", "only the last result's gradient"),
+        ("any_zero_stride", X, lambda x: x * 2, "grad", "gradient is expanded"),
         ("unused_result", X, both, "grad", "only one result"),
         ("sparse_square", X.triu().to_sparse(), lambda a: a.to_dense().square(), "grad", "gradient of a"),
         ("cached_table", X, lambda x: x * 2, "state", "from inference_mode"),
@@ -55,5 +56,5 @@ def test_a_value_that_a_graph_has_kept_is_found():
         return float(x.detach().abs().max())
 
     spec = opcheck.Spec(lambda x: x + peak(x), args={"x": opcheck.Tensor(3, 5)})
-    settings = Settings(compile=True, checks=["compile"], max_examples=1)
+    settings = Settings(compile=True, checks=["compile"], max_examples=1, isolation="template")
     assert [finding.kind for finding in run_spec(spec, settings).findings] == ["values"]

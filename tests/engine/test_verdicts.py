@@ -1,5 +1,6 @@
 """What is no pass though nothing was found, and what is no finding though something failed."""
 
+import os
 import time
 
 import pytest
@@ -56,6 +57,22 @@ def test_what_the_reference_cannot_do_in_a_mode_is_not_asked_of_the_op():
 
     spec = Spec(transposed, transposed, args={"a": opcheck.SparseTensor(3, 4, formats=["csr"])})
     assert run_spec(spec, Settings(max_examples=8, checks=["modes"])).ok
+
+
+@pytest.mark.parametrize("differentiable", [True, False])
+def test_no_check_takes_the_op_outside_the_domain(differentiable):
+    def op(x, limit):
+        if x.numel() and not 0 <= x.min() <= x.max() <= limit.max():
+            os.abort()
+        return x * 2 + 0 * torch.rand(())
+
+    def reference(x, limit):
+        assert not x.numel() or 0 <= x.min() <= x.max() <= limit.max()
+        return x * 2 if differentiable else x.detach() * 2
+
+    spec = Spec(op, reference, args={"x": Tensor(Size("m", max=2), low=0), "limit": Tensor(1, low=1, grad=False)})
+    run = run_spec(spec, Settings(max_examples=100))
+    assert run.ok and run.tallies["grad"].passed
 
 
 def test_saved_cases_do_not_change_which_findings_a_seed_gives():

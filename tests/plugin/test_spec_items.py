@@ -121,12 +121,9 @@ def test_a_gpu_gets_its_own_items_and_its_cases_replay_on_the_cpu(project_with_g
     assert replayed.having("failed") == {"replay[layout-cpu]", "replay[layout-cuda]"}
 
 
-def test_specs_in_a_list_run_and_one_in_a_class_is_warned_of(project):
-    listed = "ALL = [right, Spec(double_by_rows, reference, args=ARGS)]"
-    project.write_specs(right="double", more=f"{listed}\nclass TestIt:\n    inner = Spec(double, args=ARGS)")
-    ran = project.pytest("-k", "layout")
-    assert (ran.having("passed"), ran.having("failed")) == ({"right[layout-cpu]"}, {"ALL_1[layout-cpu]"})
-    assert "the spec inner does not run" in ran.output
+def test_a_spec_in_a_class_is_warned_of(project):
+    project.write_specs(more="class TestIt:\n    inner = Spec(double, args=ARGS)")
+    assert "the spec inner does not run" in project.pytest("--collect-only").output
 
 
 def test_ctrl_c_keeps_the_findings_in_the_reports(project):
