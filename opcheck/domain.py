@@ -179,6 +179,11 @@ class Tensor:
         values = (dim.value(sizes) for dim in self.dims)
         return tuple(1 if i in broadcast else max(size, 0) for i, size in enumerate(values) if size is not None)
 
+    def has_too_few_values(self, sizes: Sizes) -> bool:
+        """Whether its bounds leave none, as for an index into an empty table, or too few to be unique."""
+        fill, needed = self.fill(sizes, "normal", 0), self.shape(sizes)[-1] if self.pattern == "unique" else 1
+        return fill.low is not None and fill.high is not None and fill.high - fill.low < needed - 1
+
     def fill(self, sizes: Sizes, kind: str, seed: int) -> Fill:
         low, high = (
             Formula.of(bound).value(sizes) if isinstance(bound, Size | Formula) else bound

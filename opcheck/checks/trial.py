@@ -88,6 +88,9 @@ class Trial:
 
     def require_domain(self) -> None:
         """The reference decides what is valid. Without one, the op on its plainest layout does."""
+        for name, tensor in self.call.tensors.items():
+            if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
+                raise Outside(f"the bounds of {name} leave too few values")
         try:
             _ = self.expected if self.spec.reference else self.eager_plain
         except Exception as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import math
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -127,11 +128,16 @@ class Prober:
         if answer.raised or (finite and not answer.finite):
             return False
         if guessing and (self.partial or not self.has_reference):
-            return not isinstance(self.outcome(call), Failed)
+            return self.handles(call) and (self.has_reference or self._stays_inside(call))
         if self.trusts_torch:
             outcome = self.outcome(call)
             return not (isinstance(outcome, Failed) and outcome.raised and outcome.raised.by_torch)
         return True
+
+    def _stays_inside(self, call: Call) -> bool:
+        with contextlib.suppress(Died):
+            return all([*self.executor.worker.stream(_ignores_surroundings, call, timeout=self.settings.timeout / 4)])
+        return False
 
     def outcome(self, call: Call) -> Outcome:
         """How the op does on a call that the reference accepts."""
@@ -176,6 +182,18 @@ def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
         yield Answer(None, finite, False, shapes, meter.peak, meter.steps, fingerprint, mutates)
     except (Exception, SystemExit) as error:
         yield Answer(Raised.of(error))
+
+
+def _ignores_surroundings(subject: Subject, call: Call) -> Iterator[bool]:
+    """A wrong guess overruns by whole rows: far past the `memory` check's guard, into what upsets its tolerance."""
+    trial = Trial(subject.spec, call, subject.device)
+    guard = 4 * max((tensor.numel for tensor in call.tensors.values()), default=0)
+    try:
+        clean, again, *poisoned = (trial.run(trial.inputs(padding=p, guard=guard)) for p in (0, 0, math.nan, 113))
+        same = [all(bits(run[name]) == bits(clean[name]) for name in clean) for run in (again, *poisoned)]
+    except Exception:
+        same = [True, False]
+    yield all(same) or not same[0]  # an op that does not repeat itself shows nothing
 
 
 class _Meter(TorchDispatchMode):

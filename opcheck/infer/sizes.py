@@ -8,10 +8,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from opcheck.case import Call
+import torch
+
+from opcheck.case import Call, Dense
 from opcheck.domain import Formula, Size, Tensor, batch
 from opcheck.infer.draft import Draft, Slot
 from opcheck.strategies.sizes import LONGEST
+from opcheck.tensors import inexact
 
 Group = tuple[Slot, ...]
 MAX_SUBSETS = 150  # tried for one value, before its remaining slots are moved as one
@@ -66,18 +69,32 @@ class _Mover:
     def exact_bounds(self) -> bool:
         return any(self.draft.tensors[name].pattern in ("offsets", "lengths") for name in self.draft.bounds)
 
-    def moves(self, group: Group) -> bool:
+    def moves(self, group: Group, is_rest: bool = False) -> bool:
         value = self.slots[group[0]]
         # Never to 1, which broadcasting would let through.
         targets = [max(2 * value, 2), value // 2 if value % 2 == 0 and value > 3 else value - 1 if value > 2 else 3]
         answers = (self.accepts(dict.fromkeys(group, target)) for target in targets)
         whole = len(group) == list(self.slots.values()).count(value)
+        prober = self.draft.prober
+        if whole or (prober.has_reference and not prober.partial):
+            return any(answers)
         # An op that checks nothing ignores the surplus of a longer tensor, so alone it must pass both ways.
-        return (
-            any(answers)
-            if whole or (self.draft.prober.has_reference and not self.draft.prober.partial)
-            else all(answers)
-        )
+        return all(answers) and (prober.has_reference or is_rest or self.reads_surplus(group, targets[0]))
+
+    def reads_surplus(self, group: Group, target: int) -> bool:
+        """Whether the result grows with the tensors, or depends on what they gain. A table's spare rows need not."""
+        draft, ask = self.draft, self.draft.prober.ask
+        if self.slots[group[0]] in draft.bounds.values() or any(dim is None for _, dim in group):
+            return True
+        grown, blanked = next(self.calls(dict.fromkeys(group, target))), {}
+        for name, _ in group:
+            if not isinstance(tensor := grown.tensors[name], Dense) or not inexact(tensor.dtype):
+                return True
+            old, values = tuple(map(slice, draft.base.tensors[name].shape)), torch.zeros_like(tensor.tensor())
+            values[old] = tensor.tensor()[old]
+            blanked[name] = tensor.with_values(values)
+        answer = ask(grown)
+        return answer.shapes != ask(draft.base).shapes or answer != ask(grown.with_inputs(blanked))
 
     def partition(self, slots: Group) -> tuple[list[Group], Group]:
         """The smallest sets that move on their own, and the slots left over."""
@@ -94,7 +111,7 @@ class _Mover:
                     rest = tuple(slot for slot in rest if slot not in subset)
         dims = tuple(slot for slot in rest if slot[1] is not None)
         for subset in dict.fromkeys(filter(None, (rest, dims))):
-            if self.moves(subset):
+            if self.moves(subset, is_rest=True):
                 return [*groups, subset], tuple(slot for slot in rest if slot not in subset)
         return groups, rest
 

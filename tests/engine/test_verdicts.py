@@ -75,6 +75,25 @@ def test_no_check_takes_the_op_outside_the_domain(differentiable):
     assert run.ok and run.tallies["grad"].passed
 
 
+def test_no_index_is_drawn_into_an_empty_table():
+    def gather(table, index):
+        if index.numel() and index.max() >= len(table):
+            os.abort()
+        return table[index]
+
+    assert opcheck.check(gather, (torch.randn(16, 4), torch.tensor([3, 9, 1]))).ok
+
+
+@pytest.mark.parametrize(("causal", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
+def test_sizes_that_an_op_never_compares_stay_together_without_a_reference(causal, dtype):
+    def attention(q, k, v):  # on the CPU it takes the keys to be as many as the values
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    example = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0)).to(dtype).unbind()
+    tensors = opcheck.check(attention, example, max_examples=1).spec.tensors
+    assert tensors["k"].dims[-2] == tensors["v"].dims[-2]
+
+
 def test_saved_cases_do_not_change_which_findings_a_seed_gives():
     def drops_tail(x):
         return x[:, : x.shape[1] // 16 * 16 or None].sum(-1)
