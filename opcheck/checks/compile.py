@@ -28,7 +28,7 @@ from opcheck.outcome import Failed
 from opcheck.spec import Spec
 from opcheck.strategies.edits import refilled, resized
 from opcheck.strategies.sizes import odd_sizes
-from opcheck.tensors import tensors_in
+from opcheck.tensors import inexact, tensors_in
 
 if TYPE_CHECKING:
     from opcheck.source.script import Script
@@ -145,6 +145,12 @@ def _at_other_sizes(spec: Spec, call: Call, count: int) -> list[Call]:
     return [resized(spec, call, grown(free, step)) for step in range(count, 0, -1)] if free else []
 
 
+def _with_other_values(spec: Spec, call: Call) -> Call:
+    """To trace a static graph on, in case it keeps any. Integers are small, so that a kept length is too short."""
+    small = refilled(spec, call, "integers").tensors
+    return refilled(spec, call, seed=7).with_inputs({name: t for name, t in small.items() if not inexact(t.dtype)})
+
+
 def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
     if not effort.graphs or not calls:
         return
@@ -154,8 +160,7 @@ def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Ca
                 yield Case("compile", (*others, start), {"count": True})
     styles = itertools.cycle([(), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ()])
     for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), styles):
-        # A static graph is traced on small values and then meets the call's own, in case it has kept any.
-        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [refilled(spec, call, "integers")]
+        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [_with_other_values(spec, call)]
         yield Case("compile", (*others, call), {name: True for name in style if name != "surround" or not spec.mutated})
 
 
