@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -180,7 +181,20 @@ def compiler_settings_kept() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting would take a quarter of their time for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
+@_no_garbage_collection()
 def preload(compiler: bool) -> None:
     """Do torch's lazy imports once, before forking, so that no child repeats them."""
     import torch._dynamo

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ class Layout:
     exact: tuple[int, ...] | None = None  # an example's own strides, where the fields above only come near them
 
     @classmethod
+    @functools.cache
     def named(cls, name: str, rank: int) -> Layout:
         """The simplest layout of a name."""
         inner = tuple(range(-rank, 0))
