@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -58,15 +59,10 @@ def run(trial: Trial, case: Case) -> None:
 
 def _reference_raises(trial: Trial, mode: str) -> bool:
     """Torch itself refuses some things in a mode, such as transposing a CSR tensor under inference_mode."""
-
-    def call(reference: Callable[..., Any], given: dict[str, Any]) -> Any:
-        args, kwargs = trial.spec.arguments(given, convert=False)
-        return reference(*args, **kwargs)
-
     if trial.spec.reference is None or not mode.startswith("inference"):
         return False
     try:
-        run_in_mode(mode, trial.spec.reference, trial.inputs, call, ())
+        run_in_mode(mode, trial.invoke_reference, trial.inputs, operator.call, ())
     except Exception:
         return True
     return False

@@ -179,7 +179,9 @@ def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
         shapes = tuple(result.shape for result in results.values())
         fingerprint = zlib.crc32(b"".join(data for result in results.values() for data in bits(result)[-1]))
         mutates = bool(subject.spec.reference and {*trial.reference_mutated} - {*subject.spec.mutated})
-        yield Answer(None, finite, False, shapes, meter.peak, meter.steps, fingerprint, mutates)
+        yield Answer(
+            finite=finite, shapes=shapes, peak=meter.peak, steps=meter.steps, fingerprint=fingerprint, mutates=mutates
+        )
     except (Exception, SystemExit) as error:
         yield Answer(Raised.of(error))
 
@@ -192,8 +194,9 @@ def _ignores_surroundings(subject: Subject, call: Call) -> Iterator[bool]:
         clean, again, *poisoned = (trial.run(trial.inputs(padding=p, guard=guard)) for p in (0, 0, math.nan, 113))
         same = [all(bits(run[name]) == bits(clean[name]) for name in clean) for run in (again, *poisoned)]
     except Exception:
-        same = [True, False]
-    yield all(same) or not same[0]  # an op that does not repeat itself shows nothing
+        yield False
+    else:
+        yield all(same) or not same[0]  # an op that does not repeat itself shows nothing
 
 
 class _Meter(TorchDispatchMode):
