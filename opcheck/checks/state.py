@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Fault, Outside, is_tame, most_varied
+from opcheck.checks.base import Check, Effort, Fault, Outside, Skip, is_tame, most_varied
 from opcheck.checks.dense import judge
 from opcheck.checks.memory import GUARD
 from opcheck.checks.trial import Trial
@@ -55,9 +55,10 @@ def train_after_inference(invoke: Callable[[dict[str, Any]], Any], calls: list[A
             for inputs in earlier:
                 invoke(inputs)
         invoke(last | {name: last[name].requires_grad_() for name in leaves})
-    except Exception as error:  # any other is for `modes` to judge
+    except Exception as error:
         if "Inference tensors cannot be saved for backward" in str(error):
             raise Fault("inference", "keeps a tensor from inference_mode, which autograd later refuses") from error
+        raise Skip("the op raises under inference_mode or on inputs that require grad") from error
 
 
 def run(trial: Trial, case: Case) -> None:

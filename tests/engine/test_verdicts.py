@@ -114,3 +114,9 @@ def test_an_op_that_hangs_on_many_inputs_does_not_cost_a_timeout_for_each(tmp_pa
     run = run_spec(Spec(op, lambda x: x * 2, args=ROWS), Settings(timeout=1, isolation="fork"))
     assert [finding.kind for finding in run.findings] == ["hang"]
     assert len((tmp_path / "hangs").read_text()) < 20
+
+
+def test_a_training_step_that_could_not_run_is_no_pass():
+    spec = Spec(lambda x: torch.from_numpy(x.numpy() * 2), lambda x: x * 2, args=ROWS)
+    run = run_spec(spec, Settings(max_examples=2, checks=["state"]))
+    assert run.tallies["state"].skips["the op raises under inference_mode or on inputs that require grad"] == 1
