@@ -13,6 +13,8 @@ from opcheck.errors import ConformanceError, UsageError
 if TYPE_CHECKING:
     from opcheck import strategies
     from opcheck.api import check
+    from opcheck.checks.endings import Skip
+    from opcheck.checks.registry import define_check
     from opcheck.domain import OneOf, Size, SparseTensor, Tensor, batch
     from opcheck.report import Finding, Report
     from opcheck.spec import Spec, Tolerance
@@ -24,6 +26,7 @@ __all__ = [
     "OneOf",
     "Report",
     "Size",
+    "Skip",
     "SparseTensor",
     "Spec",
     "Tensor",
@@ -32,12 +35,15 @@ __all__ = [
     "batch",
     "check",
     "check_subclass",
+    "define_check",
     "strategies",
 ]
 
 # Imported on first use, so that `--help` and pytest's start-up do not wait for torch.
 _HOMES = {
     "api": ("check",),
+    "checks.endings": ("Skip",),
+    "checks.registry": ("define_check",),
     "domain": ("OneOf", "Size", "SparseTensor", "Tensor", "batch"),
     "report": ("Finding", "Report"),
     "spec": ("Spec", "Tolerance"),

@@ -9,14 +9,18 @@ from typing import Any
 
 from opcheck.engine import Settings, run_spec
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known
+from opcheck.findings import Gap, Run
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.infer.overrides import Overrides
+from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.project import host, known
 from opcheck.project.config import Config
 from opcheck.report import Report
 from opcheck.reporting.digesting import digest_of
 from opcheck.source.spec_file import domain_lines
+from opcheck.workers.limits import OutOfTime
+from opcheck.workers.spares import sharing_spares
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
 QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 5
@@ -32,12 +36,15 @@ def check(
     compile: bool | None = None,
     seed: int | None = None,
     max_examples: int | None = None,
+    jobs: int | None = None,
+    time_budget: float | None = None,
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
     """Search around `op(*args, **kwargs)` for an input that breaks the op.
 
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
+    `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
 
     Options that narrow the inferred domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
@@ -51,13 +58,31 @@ def check(
         require_known("option", options, [*check.__kwdefaults__, *overrides, *_SETTINGS])  # type: ignore[misc]
         example = Example.of(op, args, kwargs, reference)
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
-        settings = settings_for(example.device, compile=compile, seed=seed, max_examples=max_examples, **for_run)
-        inference = infer(example, Overrides(**options), settings)
-        run = run_spec(inference.spec, settings)
+        for_run |= {"compile": compile, "seed": seed, "max_examples": max_examples}
+        settings = settings_for(example.device, jobs=jobs, time_budget=time_budget, **for_run)
+        with sigterm_as_interrupt(), sharing_spares():
+            run = _infer_and_run(example, Overrides(**options), settings.started())
     except UsageError as error:
         raise error.with_traceback(None) from error.__cause__  # the mistake is the caller's, and so is the place
-    run.domain, run.notes = domain_lines(inference.spec), inference.notes + run.notes
     return conclude(Report([run]), raise_exception)
+
+
+def _infer_and_run(example: Example, overrides: Overrides, settings: Settings) -> Run:
+    def unsearched(**why: Any) -> Run:
+        return Run(
+            dataclasses.replace(example.open_spec(()), name=overrides.name), settings.device, settings.seed, **why
+        )
+
+    try:
+        inference = infer(example, overrides, settings)
+    except OutOfTime:
+        return unsearched(gap=Gap.OUT_OF_TIME, unchecked="the time budget ran out before the search", cut_short=True)
+    except KeyboardInterrupt:
+        return unsearched(interrupted=True)
+    run = run_spec(inference.spec, settings)
+    run.domain = domain_lines(inference.spec)
+    run.notes[:0] = inference.notes
+    return run
 
 
 def settings_for(device: str, **options: Any) -> Settings:

@@ -1,13 +1,16 @@
-"""Every private name of torch and Hypothesis that opcheck relies on."""
+"""Every private name of torch, Triton and Hypothesis that opcheck relies on."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
+import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -50,8 +53,12 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 def python_kernel(op: Any) -> Callable[..., Any] | None:
     """The function that `torch.library.custom_op` made this op from."""
-    definition = OPDEFS.get(op_name(op))
+    definition = custom_op_definition(op)
     return definition._init_fn if definition else None
+
+
+def custom_op_definition(op: Any) -> CustomOpDef | None:
+    return OPDEFS.get(op_name(op))
 
 
 def is_custom(op: Any) -> bool:
@@ -219,6 +226,68 @@ def without_source_constants() -> Iterator[None]:
 def registered_ops() -> set[str]:
     """Every op that the dispatcher knows, named as `op_name` names an overload."""
     return set(torch._C._dispatch_get_all_op_names())
+
+
+def dispatch_keys(name: str) -> set[str]:
+    """The keys for which an op has a kernel, of those that decide what the checks see."""
+    if name not in registered_ops():
+        return set()
+    keys = ("CPU", "CUDA", "Meta", "SparseCPU", "SparseCUDA", "Autograd", "AutogradCPU", "AutogradCUDA")
+    composite = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return {key for key in keys + composite if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+
+
+def module_of_fake(op: OpOverload) -> ModuleType | None:
+    """The module that has called `torch.library.register_fake` for an op."""
+    kernel = torch._library.simple_registry.singleton.find(op_name(op)).fake_impl.kernel
+    return sys.modules.get(inspect.unwrap(kernel.func).__module__) if kernel else None
+
+
+def custom_op_recipe(op: CustomOpDef) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments, which define the op again without any of its `registrations`."""
+    return CustomOpDef, (op._namespace, op._name, op._schema, op._init_fn, op._tags)
+
+
+def registrations(op: CustomOpDef) -> dict[tuple[str, Any], Any]:
+    """The functions that were registered on an op, by what they are for."""
+    found: dict[tuple[str, Any], Any] = {}
+    for device, wrapper in op._backend_fns.items():
+        found["kernel", device] = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+    for kind, function in op._torch_dispatch_fns.items():
+        found["torch_dispatch", kind] = function
+    for name in ("_abstract_fn", "_backward_fn", "_setup_context_fn"):
+        if getattr(op, name) is not None:
+            found["attribute", name] = getattr(op, name)
+    return found
+
+
+def register_again(op: CustomOpDef, found: dict[tuple[str, Any], Any]) -> None:
+    for (purpose, key), function in found.items():
+        if purpose == "kernel":
+            op.register_kernel(key)(function)
+        elif purpose == "torch_dispatch":
+            op.register_torch_dispatch(key, function)
+        else:
+            setattr(op, key, function)
+
+
+def is_triton_kernel(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("triton.runtime.jit", "JITFunction")
+
+
+def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments, which make the kernel again without what it has compiled."""
+    specialization = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
+    options = kernel.debug, kernel.noinline, kernel._repr, kernel.launch_metadata
+    return type(kernel), (kernel.fn, kernel.version, *specialization, *options)
+
+
+def preload_triton() -> None:
+    """Before its first kernel, Triton hashes its own libraries. That takes a second, and a fork inherits the result."""
+    with contextlib.suppress(Exception):  # it is only a saving
+        from triton.runtime.cache import triton_key
+
+        triton_key()
 
 
 def overload_called(op: OpOverload | OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload | None:

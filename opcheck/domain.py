@@ -42,7 +42,7 @@ class Size(_Arithmetic):
 
     name: str
     _: KW_ONLY
-    example: int | None = None  # the value in the plainest call; an optional size without one is absent there
+    example: int | None = None  # the value in the simplest call; an optional size without one is absent there
     min: int = 0
     max: int | None = None
     multiple_of: int = 1
@@ -117,7 +117,7 @@ def as_dtypes(dtype: torch.dtype | Sequence[torch.dtype]) -> tuple[torch.dtype, 
 
 @dataclass(frozen=True, init=False)
 class Tensor:
-    """A strided tensor argument. In each list of choices the first is the plainest, which failures shrink toward."""
+    """A strided tensor argument. In each list of choices the first is the simplest, which failures shrink toward."""
 
     dims: tuple[Formula, ...]
     dtype: Sequence[torch.dtype] = ()  # its own dtypes; without any it takes the spec's
@@ -218,7 +218,7 @@ class SparseTensor(Tensor):
 
 @dataclass(frozen=True, init=False)
 class OneOf:
-    """A scalar argument that takes each of some values. The first is the plainest."""
+    """A scalar argument that takes each of some values. The first is the simplest."""
 
     choices: tuple[Input, ...]
 

@@ -1,156 +1,19 @@
-"""What a run found, and what it covered."""
+"""The report that users get back."""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from opcheck.case import Call, Case
-from opcheck.case.dense import dtype_name
-from opcheck.outcome import Failed, Outcome, Passed
+from opcheck.findings import Coverage, Finding, Run, Runs, Tally
+from opcheck.reporting.terminal import plain_text
+from opcheck.source.spec_file import spec_source
 from opcheck.spec import Spec
 
-
-@dataclass
-class Finding:
-    """One distinct cause of failure, at its smallest."""
-
-    spec: Spec = field(repr=False)
-    device: str
-    minimal: Case = field(repr=False)
-    failure: Failed = field(repr=False)
-    conditions: tuple[str, ...] = ()  # what it takes to fail, such as "x is transposed"
-    advice: str = ""
-    case: Path | None = None  # the saved case
-    script: Path | None = None  # the standalone repro
-    families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
-    known: str = ""  # the reason of the known failure that it matches
-
-    @property
-    def op(self) -> str:
-        return self.spec.title
-
-    @property
-    def check(self) -> str:
-        return self.minimal.check
-
-    @property
-    def kind(self) -> str:
-        return self.failure.kind
-
-    @property
-    def when(self) -> str:
-        return f"Fails only when {' and '.join(self.conditions)}." if self.conditions else ""
-
-    @property
-    def message(self) -> str:
-        what = self.failure.message.removeprefix(f"{self.op} ")
-        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice]))
-
-    @cached_property
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.spec.arguments(self.spec.inputs(self.minimal.call, self.device), convert=False)
-
-    @property
-    def args(self) -> tuple[Any, ...]:
-        """The smallest failing arguments, with their real strides and offsets, before any `convert`."""
-        return self._arguments[0]
-
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        return self._arguments[1]
+__all__ = ["Coverage", "Finding", "Report", "Run", "Tally"]
 
 
 @dataclass
-class Tally:
-    passed: int = 0
-    failed: int = 0
-    skips: Counter[str] = field(default_factory=Counter)  # by reason
-
-    @property
-    def skipped(self) -> int:
-        return self.skips.total()
-
-    def add(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Passed):
-            self.passed += 1
-        elif isinstance(outcome, Failed):
-            self.failed += 1
-        else:
-            self.skips[outcome.reason] += 1
-
-
-@dataclass
-class Coverage:
-    """What the calls inside the domain reached."""
-
-    layouts: Counter[str] = field(default_factory=Counter)
-    dtypes: Counter[str] = field(default_factory=Counter)
-    sizes: dict[str, set[int]] = field(default_factory=dict)
-
-    def add(self, call: Call) -> None:
-        tensors = call.tensors.values()
-        self.layouts.update(list(dict.fromkeys(trait for tensor in tensors for trait in tensor.traits)))
-        self.dtypes.update(list(dict.fromkeys(dtype_name(tensor.dtype) for tensor in tensors)))
-        for name, size in call.sizes.items():
-            if size is not None:
-                self.sizes.setdefault(name, set()).add(size)
-
-
-@dataclass
-class Run:
-    """One spec on one device."""
-
-    spec: Spec = field(repr=False)
-    device: str
-    seed: int
-    tallies: dict[str, Tally] = field(default_factory=dict)  # by check
-    coverage: Coverage = field(default_factory=Coverage, repr=False)
-    findings: list[Finding] = field(default_factory=list)
-    domain: list[str] = field(default_factory=list)  # as inferred from an example
-    notes: list[str] = field(default_factory=list)
-    unchecked: str = ""  # why a run without findings is still no pass
-    interrupted: bool = False
-    known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
-    replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
-
-    @property
-    def op(self) -> str:
-        return self.spec.title
-
-    @property
-    def ok(self) -> bool:
-        ran = bool(self.known) or any(tally.passed for tally in self.tallies.values())
-        return ran and not (self.findings or self.unchecked or self.interrupted)
-
-
-@dataclass
-class Report:
-    runs: list[Run] = field(default_factory=list)
-    stale: list[str] = field(default_factory=list)  # known failures that no longer happen
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [finding for run in self.runs for finding in run.findings]
-
-    @property
-    def known(self) -> list[Finding]:
-        return [finding for run in self.runs for finding in run.known]
-
-    @property
-    def ok(self) -> bool:
-        """No findings, and something really ran for every op."""
-        return bool(self.runs) and all(run.ok for run in self.runs)
-
-    @property
-    def exit_status(self) -> int:
-        if self.findings:
-            return 1
-        return 0 if self.ok else 130 if any(run.interrupted for run in self.runs) else 2
-
+class Report(Runs):
     @property
     def spec(self) -> Spec:
         """The spec that was run; for `opcheck.check`, the one inferred from the example."""
@@ -158,11 +21,7 @@ class Report:
 
     def spec_source(self) -> str:
         """That spec as a Python file, to edit and give to `opcheck run`."""
-        from opcheck.source.spec_file import spec_source
-
         return spec_source(self.spec, placeholders=True)
 
     def __str__(self) -> str:
-        from opcheck.reporting.terminal import plain_text
-
         return plain_text(self)

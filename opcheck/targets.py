@@ -33,7 +33,7 @@ def load(target: str) -> list[Spec]:
     if source.endswith(".py") or "/" in source:
         path = Path(source).absolute()
         relative = path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else None
-        address, module = Address("", file=str(path), project_file=relative), _import_file(path)
+        address, module = Address("", file=str(path), project_file=relative), import_file(path)
     else:
         address, module = Address("", module=source), _import_module(source)
     found = _specs_in(module, address)
@@ -50,7 +50,7 @@ def load_address(address: Address, near: Path | None = None) -> Spec:
         folders = [*(near.absolute().parents if near else ()), *([Path.cwd()] if near else ())]
         moved = [folder / address.project_file for folder in folders] if address.project_file else []
         path = next((path for path in moved if path.is_file()), Path(address.file))
-        address, module = replace(address, file=str(path)), _import_file(path)
+        address, module = replace(address, file=str(path)), import_file(path)
     else:
         module = _import_module(address.module) if address.module else _import_built_in(address.name)
     found = _specs_in(module, address)
@@ -108,7 +108,7 @@ def _import_module(name: str) -> ModuleType:
     raise unknown("spec", name, built_in())
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{path} is a folder, not a spec file" if path.is_dir() else f"there is no file {path}")
     path = path.resolve()

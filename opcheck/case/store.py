@@ -1,27 +1,24 @@
-"""Saved cases: versioned JSON that holds numbers and names only, and is checked as it is read."""
+"""Saved cases: versioned JSON that holds numbers and names only, which `stored.py` validates."""
 
 from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opcheck.case.call import Call, Case, Input
+from opcheck.case.call import Case, Input
 from opcheck.case.dense import Dense, dtype_name
 from opcheck.case.layout import Layout
-from opcheck.case.sparse import FORMATS, Sparse
+from opcheck.case.sparse import Sparse
 from opcheck.errors import UsageError
 from opcheck.tensors import widen
 
 VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
-MAX_ELEMENTS = 2**24  # of one tensor's buffer, and of any one size
-
-DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 @dataclass(frozen=True)
@@ -72,55 +69,42 @@ def load(path: Path) -> SavedCase:
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than the limit for a case, {MAX_FILE_BYTES // 2**20} MiB")
     try:
-        return _saved_case(json.loads(data))
-    except json.JSONDecodeError as error:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a whole JSON case: {error}") from None
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except KeyError as error:
-        raise UsageError(f"{path} is not a valid case: {error} is missing or unknown") from None
-    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
-        raise UsageError(f"{path} is not a valid case: {error}") from None
-
-
-def _saved_case(document: dict[str, Any]) -> SavedCase:
-    version = _typed(_typed(document, dict)["version"], int)
-    if version != VERSION:
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is int and version != VERSION:
         advice = "; upgrade opcheck" if version > VERSION else ""
-        raise UsageError(f"the case has format version {version}, and this opcheck reads version {VERSION}{advice}")
-    calls = tuple(
-        Call(
-            {name: None if size is None else _count(size) for name, size in call["sizes"].items()},
-            {name: _decode(value) for name, value in call["inputs"].items()},
-        )
-        for call in document["calls"]
-    )
-    if not calls:
-        raise ValueError("it has no call")
-    options = {key: _typed(value, str, int, bool) for key, value in document.get("options", {}).items()}
-    address = Address(**{key: _typed(value, str) for key, value in document["spec"].items()})
-    op, check, device = (_typed(document[key], str) for key in ("op", "check", "device"))
-    return SavedCase(op, address, device, Case(check, calls, options), _typed(document.get("message", ""), str))
+        raise UsageError(f"{path} has format version {version}, and this opcheck reads version {VERSION}{advice}")
+    return _validated(document, path)
 
 
-def _typed(value: Any, *types: type) -> Any:
-    if type(value) not in types:
-        raise TypeError(f"expected {' or '.join(kind.__name__ for kind in types)}, found {str(value)[:40]!r}")
-    return value
+def _validated(document: Any, path: Path) -> SavedCase:
+    # Imported here, since most runs read no case and pydantic takes a tenth of a second.
+    from pydantic import ValidationError
+
+    from opcheck.case.stored import StoredCase
+
+    try:
+        stored = StoredCase.model_validate(document)
+        return SavedCase(stored.op, Address(**dict(stored.spec)), stored.device, stored.case(), stored.message)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"][:8])) or "the top level"
+        cause = f"at {place}: {problem['msg'].removeprefix('Value error, ')}"
+    except (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError) as error:  # from making its tensors
+        cause = str(error)
+    raise UsageError(f"{path} is not a valid case: {cause}")
 
 
-def _count(value: Any) -> int:
-    if _typed(value, int) < 0:
-        raise ValueError(f"{value} is negative")
-    if value > MAX_ELEMENTS:
-        raise UsageError(f"{value:,} elements are past the limit for a case, {MAX_ELEMENTS:,}")
-    return value
+def spec_file(case: Path) -> Path:
+    """Where the spec of a saved case is, if it was inferred."""
+    return case.with_name(f"{case.stem}-spec.py")
 
 
-def _shape(sizes: Any) -> tuple[int, ...]:
-    shape = tuple(_count(size) for size in _typed(sizes, list))
-    _count(math.prod(max(size, 1) for size in shape))
-    return shape
+def check_file(case: Path) -> Path:
+    """Where the check of a saved case is defined again, if it is a user's."""
+    return case.with_name(f"{case.stem}-check.py")
 
 
 def _number(value: float) -> float | str:
@@ -163,69 +147,3 @@ def _encode(value: Input) -> Any:
 
 def _encode_layout(layout: Layout) -> dict[str, Any]:
     return {key: value for key, value in asdict(layout).items() if value}
-
-
-def _decode(value: Any) -> Input:
-    if not isinstance(value, dict):
-        return [_decode(item) for item in value] if isinstance(value, list) else value
-    match value["type"]:
-        case "dense":
-            return _dense(value)
-        case "sparse":
-            return _sparse(value)
-        case "dtype":
-            return DTYPES[value["value"]]
-        case "float":
-            return float(value["value"])
-        case "tuple":
-            return tuple(_decode(item) for item in value["value"])
-    raise KeyError(value["type"])
-
-
-def _layout(fields: dict[str, Any], shape: tuple[int, ...]) -> Layout:
-    layout = Layout(
-        **{  # type: ignore[arg-type]
-            key: _count(value) if key in ("pad", "offset") else tuple(_typed(item, int) for item in value)
-            for key, value in fields.items()
-        }
-    )
-    dims = layout.order + layout.stepped + layout.expanded
-    if any(not -len(shape) <= dim < 0 for dim in dims) or sorted(layout.order) != list(range(-len(layout.order), 0)):
-        raise ValueError(f"the layout {fields} does not fit the shape {list(shape)}")
-    strides = layout.strides(shape)
-    _count(layout.offset + sum(max(size - 1, 0) * _count(stride) for size, stride in zip(shape, strides, strict=True)))
-    return layout
-
-
-def _dense(fields: dict[str, Any]) -> Dense:
-    shape, dtype = _shape(fields["shape"]), DTYPES[fields["dtype"]]
-    layout = _layout(fields.get("layout", {}), shape)
-    if dtype.is_floating_point or dtype.is_complex:
-        values = torch.tensor([float(number) for number in fields["values"]], dtype=torch.float64)
-        values = torch.view_as_complex(values.view(-1, 2)) if dtype.is_complex else values
-    else:
-        values = torch.tensor([_typed(number, int, bool) for number in fields["values"]], dtype=dtype)
-    if values.numel() != math.prod(shape):
-        raise ValueError(f"a tensor of shape {list(shape)} has {values.numel()} values")
-    return replace(Dense.of(values.to(dtype).view(shape)), layout=layout)
-
-
-def _sparse(fields: dict[str, Any]) -> Sparse:
-    shape = _shape(fields["shape"])
-    entries = tuple(tuple(_typed(index, int) for index in entry) for entry in fields["entries"])
-    if fields["format"] not in FORMATS or _count(fields["dense_dims"]) > len(shape):
-        raise ValueError(f"there is no {fields['format']!r} tensor with {fields['dense_dims']} dense dimensions")
-    tensor = Sparse(
-        fields["format"],
-        shape,
-        entries,
-        _dense(fields["values"]),
-        fields["dense_dims"],
-        _shape(fields["blocksize"]),
-        _typed(fields["coalesced"], bool),
-        DTYPES[fields["index_dtype"]],
-        _layout(fields["index_layout"], (len(shape) - fields["dense_dims"], len(entries))),
-    )
-    if problem := tensor.problem():
-        raise ValueError(problem)
-    return tensor

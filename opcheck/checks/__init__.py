@@ -1,8 +1,1 @@
-"""The checks, in the order in which they run. Each is one file."""
-
-from opcheck.checks import compile, dense, fake, grad, layout, leak, memory, modes, schema, sparse, state
-
-CHECKS = {
-    module.CHECK.name: module.CHECK
-    for module in (dense, layout, sparse, memory, schema, modes, fake, grad, state, leak, compile)
-}
+"""The checks. Each is one file with a subclass of `base.Check`, and is listed in `registry.py`."""

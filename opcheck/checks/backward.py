@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.base import Fault
+from opcheck.checks.endings import Fault
+from opcheck.kinds import Wrong
 from opcheck.tensors import bits, densify, is_plain, parts, tensors_in
 
 
@@ -64,7 +65,7 @@ def gradients(
         with contextlib.suppress(Exception):  # a backward may refuse to run again, but not be wrong in silence
             found = torch.autograd.grad(sources, wanted, seeds, materialize_grads=True)
     if [bits(seed) for seed in seeds] != before:
-        raise Fault("mutation", "the backward writes to its incoming gradient, which other ops may share")
+        raise Fault(Wrong.MUTATION, "the backward writes to its incoming gradient, which other ops may share")
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
 
 

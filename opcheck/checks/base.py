@@ -1,37 +1,52 @@
-"""What a check is."""
+"""What a check is. The engine knows checks only through this class, and never by name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
 
 from opcheck.case import Call, Case
-from opcheck.outcome import Failed
+from opcheck.checks.trial import Trial
+from opcheck.errors import UsageError, unknown
+from opcheck.findings import Condition, Finding
+from opcheck.kinds import Family, Wrong
+from opcheck.outcome import Failed, Outcome
+from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.tensors import inexact, widen
-
-if TYPE_CHECKING:
-    from opcheck.checks.trial import Trial
-    from opcheck.source.script import Script
 
 Options = Mapping[str, str | int | bool]
+RunCase = Callable[[Case], Outcome]
+Failure = tuple[Case, Failed]
 
 
-class Fault(AssertionError):
-    """The op is wrong. Raised by a check, and by the repro script that embeds the check's code."""
+@dataclass(frozen=True)
+class Option:
+    """Something that a check varies from case to case. A case without the option is the simpler one."""
 
-    def __init__(self, kind: str, message: str, evidence: Any = None) -> None:
-        super().__init__(message)
-        self.kind, self.evidence = kind, evidence
-
-
-class Skip(Exception):
-    """The check does not apply, for the reason given."""
+    condition: str = ""  # what a finding says if it needs the option; "{}" stands for the value
+    values: type | tuple[str, ...] = bool
+    essential: bool = False  # without it the case is another test, so shrinking keeps it
 
 
-class Outside(Skip):
-    """The input is outside the op's domain."""
+@dataclass(frozen=True)
+class Needs:
+    """What a case asks of the process that runs it."""
+
+    fresh_worker: bool = False  # nothing has run there before
+    fresh_worker_to_shrink: bool = False  # the same for each attempt at a smaller case
+    baseline: bool = False  # `trial.baseline` holds the op's results in another, fresh process
+    compiler: bool = False  # it runs only with `compile`, and may take minutes
+    patience: float = 1  # the multiple of the timeout that it may take
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one attempt at a smaller case takes from the budget for shrinking. An ordinary case costs 1."""
+
+    each: int = 1
+    if_it_fails: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,44 +56,153 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Check:
+class Cause:
+    """A finding, with what is needed to tell it from others."""
+
+    check: Check
+    finding: Finding
+    conditions: Sequence[Condition] = ()
+
+    @property
+    def failure(self) -> Failed:
+        return self.finding.failure
+
+    @property
+    def families(self) -> set[str]:
+        return {condition.family for condition in self.conditions}
+
+    def avoided(self, call: Call) -> Call:
+        """The call without one of the conditions. The others stay, since another fault may need them."""
+        for condition in self.conditions:
+            if condition.avoid and (changed := condition.avoid(call)) != call:
+                return changed
+        return call
+
+
+class Check(ABC):
+    """A subclass gives `name`, `run` and `repro`. The defaults suit a cheap check that needs no other."""
+
     name: str
-    run: Callable[[Trial, Case], None]  # passes by returning
-    repro: Callable[[Script, Case, Failed], str]  # the body of a standalone script
-    needs: tuple[str, ...] = ()  # where one of these fails on a call, this check would only repeat it
-    # A cheap check runs on each call as it is drawn: this gives its options for the nth call, or None to sit out.
-    on_each: Callable[[int, Call], Options | None] | None = None
-    # A costly check runs afterwards, on cases that it makes from the calls that passed.
-    afterwards: Callable[[Spec, Sequence[Call], Effort], Iterable[Case]] | None = None
-    group: str = ""  # checks of one group can see the same cause; by default the check's own name
+    options: Mapping[str, Option] = MappingProxyType({})
+
+    @abstractmethod
+    def run(self, trial: Trial, case: Case) -> None:
+        """Pass by returning, or raise `Fault` or `Skip`. Any other exception is taken to be the op's."""
+
+    @abstractmethod
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        """The body of a standalone script that fails for as long as the case does."""
+
+    # When it runs, and on which calls.
+
+    on_every_call = True  # as the calls are drawn; a costly check has only `later_cases`
+    blocked_by: tuple[str, ...] = ()  # where one of these checks fails on a call, this one would only repeat it
+    screens_calls = False  # it runs even where it is not selected, to keep faulty calls from the later cases
+    disqualifies_call = True  # a call on which it fails is not used for later cases
+    only_with_compile = False
+    may_compile = False  # some of its cases need the compiler
+
+    def options_for(self, index: int) -> Options:
+        """The options of its case on the nth drawn call."""
+        return {}
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterable[Case]:
+        """Cases to run after the drawn calls, made from those of them that passed."""
+        return ()
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs()
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        """Whether a later case is sure to fail from a known cause, and so not worth its time."""
+        return False
+
+    # What it takes for a pass.
+
+    if_never_run = ""  # if given, a run in which the check applies but never passes is no pass, and says this
+
+    def compares_results(self, spec: Spec) -> bool:
+        """Whether a pass rests on this check having compared some results."""
+        return False
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return True
+
+    # From a failure to a finding. `run` skips the cases of checks that are not selected.
+
+    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        """Before shrinking: the same fault under another check that says more about it."""
+        return None
+
+    def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
+        """The same, after shrinking."""
+        return None
+
+    def after_history(self, history: Sequence[Call], call: Call) -> Case | None:
+        """A case for a failure, of any check, that does not happen without the calls that came before."""
+        return None
+
+    def depends_on_history(self, case: Case) -> bool:
+        return False
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
+        """None leaves the case as it is."""
+        return Cost()
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        """For a failure that may be by design, the line that declares it."""
+        return ""
+
+    def source(self) -> str:
+        """A Python file that defines the check again, for `replay`. Built-in checks need none."""
+        return ""
+
+    # Telling failures apart.
+
+    @property
+    def group(self) -> str:
+        """Checks of one group can see the same cause."""
+        return self.name
+
+    def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
+        """Whether a known cause explains a failure so surely that it needs no investigation."""
+        return False
+
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        """Whether an investigated failure of this check is likely to have a known cause."""
+        raised, known_raised = cause.failure.raised, known.failure.raised
+        if known.failure.kind == Wrong.MUTATION and raised and raised.is_refused_write:
+            return True
+        if known.check.group != self.group:
+            return False
+        if raised and known_raised and raised.is_like(known_raised):
+            return True
+        shared = cause.families & known.families
+        if shared - {Family.SIZE}:  # most faults need some size, so that alone says little
+            return True
+        unconditional = not cause.families or not known.families
+        return cause.failure.kind == known.failure.kind and (bool(shared) or unconditional)
+
+    def validate(self, options: Options) -> None:
+        """Refuse the options of a saved case unless this check could have written them."""
+        for name, value in options.items():
+            if name not in self.options:
+                raise unknown(f"option of the {self.name} check", name, self.options)
+            allowed = self.options[name].values
+            if isinstance(allowed, tuple):
+                if value not in allowed:
+                    raise unknown(name, value, allowed)
+            elif type(value) is not allowed:
+                raise UsageError(f"the option {name} must be of type {allowed.__name__}, not {value!r}")
 
 
-def always(index: int, call: Call) -> Options:
-    return {}
+class ResultCheck(Check):
+    """One of the checks that can see a wrong result. One fault often fails several of them."""
 
+    group = "result"
 
-def most_varied(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
-    """Each next call is the one with most traits that no earlier one had."""
-
-    def traits(call: Call) -> set[Any]:
-        found: set[Any] = {(name, repr(call.inputs[name])) for name in spec.scalars}
-        for name, tensor in call.tensors.items():
-            found |= {(name, trait) for trait in tensor.traits} | {tensor.dtype, (name, len(tensor.shape))}
-            # Twice the weight: reordered dimensions are the one layout that a compiler keeps between ops.
-            found |= {(name, trait, "again") for trait in tensor.traits if trait in ("transposed", "permuted")}
-        return found | {
-            (name, min(size, 2), size % 8 == 0, size > 100) for name, size in call.sizes.items() if size is not None
-        }
-
-    remaining = [(call, traits(call)) for call in calls]
-    seen: set[Any] = set()
-    while remaining:
-        call, own = remaining.pop(max(range(len(remaining)), key=lambda index: len(remaining[index][1] - seen)))
-        seen = own if own <= seen else seen | own
-        yield call
-
-
-def is_tame(call: Call, limit: float = 64) -> bool:
-    """Whether a call is non-empty, with finite and moderate values."""
-    tensors = call.tensors.values()
-    return all(t.numel and (not inexact(t.dtype) or bool((widen(t.tensor()).abs() <= limit).all())) for t in tensors)
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        fails_on_any_call = isinstance(known.check, ResultCheck) and not known.conditions
+        if fails_on_any_call and not cause.failure.fatal:
+            return True
+        return super().is_explained_by(cause, known)

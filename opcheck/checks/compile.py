@@ -6,12 +6,15 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Fault, Skip, is_tame, most_varied
+from opcheck.checks.base import Cause, Check, Cost, Effort, Needs, Option
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.fake import FakeCheck
+from opcheck.checks.selection import has_moderate_values, most_varied
 from opcheck.checks.trial import Trial
 from opcheck.compat import (
     compile_fully,
@@ -24,16 +27,123 @@ from opcheck.compat import (
     tree_map_only,
 )
 from opcheck.domain import Formula
+from opcheck.kinds import Kind, Raises, SkipKind
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import refilled, resized
 from opcheck.strategies.sizes import odd_sizes
 from opcheck.tensors import inexact, tensors_in
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
-
 SIZES_TO_COUNT = 5  # a guard or two on a size is ordinary; a graph for each of this many is not
+# The options of one compiled case after another.
+STYLES = ((), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ())
+
+
+class CompileFault(Kind):
+    """Failures of tracing, which come before Inductor has done any work."""
+
+    NO_FAKE = "no fake"
+    GRAPH_BREAK = "graph break"
+    RECOMPILES = "recompiles"
+
+
+class CompilingCheck(Check):
+    """The policy for the cases that go through the compiler, of this check and of `grad`."""
+
+    may_compile = True
+
+    def compiles(self, case: Case) -> bool:
+        return True
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(compiler=self.compiles(case))
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        return self.compiles(case) and any(map(_breaks_compiled_code, causes))
+
+    def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
+        """The compiler plans by the fake, so a wrong fake makes compiled code go wrong in any way."""
+        return self.compiles(case) and isinstance(known.check, FakeCheck) and not isinstance(failed.kind, CompileFault)
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
+        if failed.kind == CompileFault.RECOMPILES:
+            return None  # its sizes are small already, and it is their number that matters
+        if isinstance(failed.kind, CompileFault):
+            return Cost(each=20)  # tracing takes a fraction of a second
+        return Cost(each=70) if self.compiles(case) else Cost()  # Inductor takes seconds
+
+
+def _breaks_compiled_code(cause: Cause) -> bool:
+    compiled = isinstance(cause.check, CompilingCheck) and cause.check.compiles(cause.finding.minimal)
+    return compiled and cause.failure.kind != CompileFault.RECOMPILES
+
+
+class CompileCheck(CompilingCheck):
+    name = "compile"
+    options = {
+        "dynamic": Option("sizes are dynamic"),
+        "surround": Option("the op is compiled between other ops"),
+        "count": Option(essential=True),  # only trace, and count the graphs
+    }
+    on_every_call = False
+    only_with_compile = True
+    if_never_run = "nothing was compiled"
+
+    def run(self, trial: Trial, case: Case) -> None:
+        spec = trial.spec
+        args, kwargs = spec.arguments(trial.inputs())
+        if any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs, trial.output)).values()):
+            raise Skip("native sparse tensors cannot enter a graph")
+        trials = [*_valid(trial, case.calls[:-1]), trial]
+        surround, counting = "surround" in case.options, "count" in case.options
+        graphs: list[Any] = []
+        compiled = compiled_op(
+            spec.op, graphs, "eager" if counting else "inductor", counting or "dynamic" in case.options, surround
+        )
+        for each in trials:
+            with explain_compiler_errors():
+                got = each.run(each.inputs(), compiled)
+            _require_op_in(graphs, spec)
+            expected = each.run(each.inputs(), between_ops(spec.op)) if surround else each.eager
+            with contextlib.suppress(Skip):  # a random op has still been compiled, and its shapes compared
+                each.require_same(got, expected, " as in eager mode")
+        if counting and len(graphs) >= SIZES_TO_COUNT:
+            message = f"needs a new graph for each of {len(graphs)} sizes: something turns a size into a plain int"
+            raise Fault(CompileFault.RECOMPILES, f"{message}, as len() and int() do")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        counting, surround = "count" in case.options, "surround" in case.options
+        backend = "eager" if counting else "inductor"
+        dynamic = counting or "dynamic" in case.options
+        eager = f"{script.use(between_ops)}(op)" if surround else "op"
+        body = f"""\
+graphs = []
+compiled = {script.use(compiled_op)}(op, graphs, {backend!r}, dynamic={dynamic}, surround={surround})
+for make in [{", ".join(script.every_input(case))}]:
+    expected = run({eager}, make())
+    got = run(compiled, make())
+    {script.assertion(failed, "expected", any_shape=len(case.calls) > 1)}"""
+        if counting:
+            body += f"\nassert len(graphs) < {SIZES_TO_COUNT}, f'{{len(graphs)}} graphs, one for each size'"
+        return body
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if not effort.graphs or not calls:
+            return
+        if not spec.stock:  # torch's own ops specialise on sizes by design
+            for start in (resized(spec, calls[0], odd_sizes(spec)), calls[0]):
+                if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
+                    yield Case(self.name, (*others, start), {"count": True})
+        for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), itertools.cycle(STYLES)):
+            others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [_with_other_values(spec, call)]
+            options = dict.fromkeys(style, True)
+            if spec.mutated:  # the ops around it would hand it copies to write to
+                options.pop("surround", None)
+            yield Case(self.name, (*others, call), options)
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return "count" not in case.options  # counting graphs does not reach Inductor
 
 
 def between_ops(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,39 +174,14 @@ def explain_compiler_errors() -> Iterator[None]:
     except Exception as error:
         detail = compiler_message(error)
         if lacks_compiler(error):
-            raise Skip("Inductor found no working C++ compiler or Triton") from error
+            raise Skip("Inductor found no working C++ compiler or Triton", SkipKind.COULD_NOT_RUN) from error
         if lacks_fake(error):
             raise Fault(
-                "no fake", f"cannot be compiled, since a custom op has no fake (meta) function:\n{detail}"
+                CompileFault.NO_FAKE, f"cannot be compiled, since a custom op has no fake (meta) function:\n{detail}"
             ) from error
         if is_graph_break(error):
-            raise Fault("graph break", f"does not compile as one graph:\n{detail}") from error
-        raise Fault(
-            f"raises {type(error).__name__}", f"raises {type(error).__name__} when compiled:\n{detail}"
-        ) from error
-
-
-def run(trial: Trial, case: Case) -> None:
-    spec = trial.spec
-    args, kwargs = spec.arguments(trial.inputs())
-    if any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs, trial.output)).values()):
-        raise Skip("native sparse tensors cannot enter a graph")
-    trials = [*_valid(trial, case.calls[:-1]), trial]
-    surround, counting = "surround" in case.options, "count" in case.options
-    graphs: list[Any] = []
-    compiled = compiled_op(
-        spec.op, graphs, "eager" if counting else "inductor", counting or "dynamic" in case.options, surround
-    )
-    for each in trials:
-        with explain_compiler_errors():
-            got = each.run(each.inputs(), compiled)
-        _require_op_in(graphs, spec)
-        expected = each.run(each.inputs(), between_ops(spec.op)) if surround else each.eager
-        with contextlib.suppress(Skip):  # a random op has still been compiled, and its shapes compared
-            each.require_same(got, expected, " as in eager mode")
-    if counting and len(graphs) >= SIZES_TO_COUNT:
-        message = f"needs a new graph for each of {len(graphs)} sizes: something turns a size into a plain int"
-        raise Fault("recompiles", f"{message}, as len() and int() do")
+            raise Fault(CompileFault.GRAPH_BREAK, f"does not compile as one graph:\n{detail}") from error
+        raise Fault(Raises.of(error), f"raises {type(error).__name__} when compiled:\n{detail}") from error
 
 
 def _valid(trial: Trial, calls: Sequence[Call]) -> Iterator[Trial]:
@@ -115,14 +200,18 @@ def _require_op_in(graphs: list[Any], spec: Spec) -> None:
     targets = [node.target for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
     names = {op_name(target).partition(".")[0] for target in targets}
     if not targets or (overloads(spec.op) and op_name(spec.op).partition(".")[0] not in names):
-        raise Skip("the op did not reach the graph")
+        raise Skip("the op did not reach the graph", SkipKind.COULD_NOT_RUN)
 
 
 def compilable(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
     """Varied calls on which a difference is the op's doing, and not the compiler's way with NaN or overflow."""
     return most_varied(
         spec,
-        [call for call in calls if is_tame(call, 16) and all(t.numel <= 8192 for t in call.tensors.values())]
+        [
+            call
+            for call in calls
+            if has_moderate_values(call, 16) and all(t.numel <= 8192 for t in call.tensors.values())
+        ]
         or calls[:1],
     )
 
@@ -149,33 +238,3 @@ def _with_other_values(spec: Spec, call: Call) -> Call:
     """To trace a static graph on, in case it keeps any. Integers are small, so that a kept length is too short."""
     small = refilled(spec, call, "integers").tensors
     return refilled(spec, call, seed=7).with_inputs({name: t for name, t in small.items() if not inexact(t.dtype)})
-
-
-def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-    if not effort.graphs or not calls:
-        return
-    if not spec.stock:
-        for start in (resized(spec, calls[0], odd_sizes(spec)), calls[0]):
-            if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
-                yield Case("compile", (*others, start), {"count": True})
-    styles = itertools.cycle([(), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ()])
-    for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), styles):
-        others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [_with_other_values(spec, call)]
-        yield Case("compile", (*others, call), {name: True for name in style if name != "surround" or not spec.mutated})
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    counting, surround = "count" in case.options, "surround" in case.options
-    backend, dynamic = "eager" if counting else "inductor", counting or "dynamic" in case.options
-    eager = f"{script.use(between_ops)}(op)" if surround else "op"
-    counted = f"\nassert len(graphs) < {SIZES_TO_COUNT}, f'{{len(graphs)}} graphs, one for each size'" * counting
-    return f"""\
-graphs = []
-compiled = {script.use(compiled_op)}(op, graphs, {backend!r}, dynamic={dynamic}, surround={surround})
-for make in [{", ".join(script.every_input(case))}]:
-    expected = run({eager}, make())
-    got = run(compiled, make())
-    {script.assertion(failed, "expected", any_shape=len(case.calls) > 1)}{counted}"""
-
-
-CHECK = Check("compile", run, repro, afterwards=afterwards)

@@ -2,61 +2,102 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.base import Check, Fault, Outside, Skip, always
+from opcheck.checks import advice
+from opcheck.checks.base import Failure, ResultCheck, RunCase
+from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
-from opcheck.outcome import Failed, Raised
+from opcheck.findings import Condition
+from opcheck.outcome import Failed, Mismatch, Passed, Raised
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.edits import with_simplest_layouts
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
-
-_HALVES = torch.float16, torch.bfloat16
+_HALF_PRECISION = torch.float16, torch.bfloat16
 
 
-def run(trial: Trial, case: Case) -> None:
-    if trial.spec.reference is None:
-        raise Skip("there is no reference")
-    if trial.spec.stock:
-        _leave_out_what_torch_refuses(trial)
-    judge(trial, trial.eager)
+class DenseCheck(ResultCheck):
+    name = "dense"
+    screens_calls = True
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if trial.spec.reference is None:
+            raise Skip("there is no reference")
+        if trial.spec.stock:
+            _leave_out_what_torch_refuses(trial)
+        judge(trial, trial.eager)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        return f"got = run(op, inputs())\n{script.assertion(failed)}"
+
+    def compares_results(self, spec: Spec) -> bool:
+        return spec.reference is not None
+
+    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        return deeper_cause(case, failed, run)
+
+    def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
+        """A wrong result that needs a layout, even at its smallest, belongs to `layout`."""
+        as_layout = Case("layout", case.calls)
+        outcome = run(as_layout)
+        if not isinstance(outcome, Failed):
+            return None
+        contiguous = case.with_calls(with_simplest_layouts(spec, case.call))
+        return (as_layout, outcome) if isinstance(run(contiguous), Passed) else None
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        if failed.raised and not failed.fatal:
+            return advice.on_refusal(spec, case, failed.raised, conditions)
+        if isinstance(failed.evidence, Mismatch):
+            return advice.on_wrong_values(spec, failed.evidence, conditions)
+        return ""
+
+
+def deeper_cause(case: Case, failed: Failed, run: RunCase) -> Failure | None:
+    """A wrong result may come from an invalid sparse tensor, from stray memory or from state. Their checks say so."""
+    names = ["sparse"] if failed.fatal or failed.raised else ["sparse", "memory", "state"]
+    for name in names:
+        candidate = Case(name, (case.call,))
+        outcome = run(candidate)
+        # A check that only runs into an exception or a crash has nothing to add.
+        if isinstance(outcome, Failed) and not outcome.fatal and not outcome.raised:
+            return candidate, outcome
+    return None
+
+
+def judge(trial: Trial, got: Results) -> None:
+    """Hold results against the reference. One of torch's own ops may round to half precision between its steps."""
+    try:
+        trial.require_right(got)
+    except Fault:
+        has_half = any(tensor.dtype in _HALF_PRECISION for tensor in trial.call.tensors.values())
+        if trial.spec.stock and has_half and _is_right_in_float32(trial):
+            raise Skip("torch rounds to half precision along the way") from None
+        raise
 
 
 def _leave_out_what_torch_refuses(trial: Trial) -> None:
     try:
-        trial.eager_plain  # noqa: B018
+        trial.eager_on_simplest_layouts  # noqa: B018
     except Exception as error:
         if Raised.of(error).by_torch:
             raise Outside("torch refuses the input") from error
 
 
-def judge(trial: Trial, got: Results) -> None:
-    try:
-        trial.require_right(got)
-    except Fault:
-        halves = any(tensor.dtype in _HALVES for tensor in trial.call.tensors.values())
-        if trial.spec.stock and halves and _right_in_float32(trial):
-            raise Skip("torch rounds to half precision along the way") from None
-        raise
-
-
-def _right_in_float32(trial: Trial) -> bool:
-    halves = {name: tensor for name, tensor in trial.call.tensors.items() if tensor.dtype in _HALVES}
-    call = trial.call.with_inputs({name: t.with_values(t.tensor().float()) for name, t in halves.items()})
-    wider = Trial(trial.spec, call, trial.device)
+def _is_right_in_float32(trial: Trial) -> bool:
+    widened = {
+        name: tensor.with_values(tensor.tensor().float())
+        for name, tensor in trial.call.tensors.items()
+        if tensor.dtype in _HALF_PRECISION
+    }
+    wider = Trial(trial.spec, trial.call.with_inputs(widened), trial.device)
     try:
         wider.require_right(wider.eager)
     except Exception:
         return False
     return True
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    return f"got = run(op, inputs())\n{script.assertion(failed)}"
-
-
-CHECK = Check("dense", run, repro, on_each=always, group="result")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Fault, Options, Skip
+from opcheck.case import Case
+from opcheck.checks.base import Check, Option, Options
+from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
 from opcheck.compat import (
     CustomOpWatcher,
@@ -22,36 +23,75 @@ from opcheck.compat import (
     to_fake,
     tree_map_only,
 )
+from opcheck.kinds import Kind, Wrong
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.tensors import is_plain, leaves, tensors_in
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+# Symbolic sizes cost twenty times as much. A prime does not fall in step with the families of corner calls.
+SYMBOLIC_EVERY = 41
 
 
-def metadata_difference(fake: torch.Tensor, real: torch.Tensor) -> tuple[str, Any, Any] | None:
+class FakeFault(Kind):
+    RAISES = "raises"
+    STRUCTURE = "structure"
+    LAYOUT = "layout"
+    OFFSET = "offset"
+
+
+class FakeCheck(Check):
+    name = "fake"
+    options = {"symbolic": Option("sizes are symbolic")}
+    blocked_by = ("dense", "layout", "schema")
+
+    def run(self, trial: Trial, case: Case) -> None:
+        spec, symbolic = trial.spec, "symbolic" in case.options
+        mode = fake_mode() if symbolic else _concrete_mode()  # symbols would pile up in a shared mode
+        try:
+            notes = compare_fakes(spec.op, *spec.arguments(trial.inputs()), mode, symbolic, spec.traced_whole)
+        except Fault:
+            raise
+        except Exception as error:
+            raise Skip("the op does not run under a dispatch mode") from error
+        if not notes:
+            raise Skip("the op calls no custom op")
+        if all(notes):
+            raise Skip(str(notes[0]))
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        options = f"symbolic={'symbolic' in case.options}, whole={script.spec.traced_whole}"
+        return f"""\
+notes = {script.use(compare_fakes)}(op, *arguments(inputs()), {script.use(fake_mode)}(), {options})
+assert None in notes or not notes, notes"""
+
+    def options_for(self, index: int) -> Options:
+        return {"symbolic": True} if index % SYMBOLIC_EVERY == 1 else {}
+
+
+def metadata_difference(fake: torch.Tensor, real: torch.Tensor) -> tuple[Kind, Any, Any] | None:
     """The first property that differs. A size that only the data decides matches anything."""
 
     def agree(promised: Any, actual: Any, dims: Any) -> bool:
         return all(hint(promised[dim]) in (None, actual[dim]) for dim in dims)
 
     if fake.dim() != real.dim() or not agree(fake.shape, real.shape, range(real.dim())):
-        return "shape", [hint(size) for size in fake.shape], list(real.shape)
-    for name in ("dtype", "layout"):
-        if getattr(fake, name) != getattr(real, name):
-            return name, getattr(fake, name), getattr(real, name)
+        return Wrong.SHAPE, [hint(size) for size in fake.shape], list(real.shape)
+    if fake.dtype != real.dtype:
+        return Wrong.DTYPE, fake.dtype, real.dtype
+    if fake.layout != real.layout:
+        return FakeFault.LAYOUT, fake.layout, real.layout
     if fake.device.type != real.device.type or (fake.device.index or 0) != (real.device.index or 0):
-        return "device", fake.device, real.device
+        return Wrong.DEVICE, fake.device, real.device
     if is_plain(real) and real.numel():
         if not agree(fake.stride(), real.stride(), (dim for dim, size in enumerate(real.shape) if size > 1)):
-            return "strides", tuple(hint(stride) for stride in fake.stride()), real.stride()
+            return Wrong.STRIDES, tuple(hint(stride) for stride in fake.stride()), real.stride()
         if hint(fake.storage_offset()) not in (None, real.storage_offset()):
-            return "offset", hint(fake.storage_offset()), real.storage_offset()
+            return FakeFault.OFFSET, hint(fake.storage_offset()), real.storage_offset()
     return None
 
 
-def call_beside_fake(op: Any, args: Any, kwargs: Any, mode: Any, symbolic: bool, notes: list[str]) -> Any:
-    """Call `op` for real and on fake tensors, and compare. Notes "compared", or why they could not be."""
+def call_beside_fake(op: Any, args: Any, kwargs: Any, mode: Any, symbolic: bool, notes: list[str | None]) -> Any:
+    """Call `op` for real and on fake tensors, and compare. Notes why they could not be compared, or None."""
     name, sizes = op_name(op), " with symbolic sizes" if symbolic else ""
     try:
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, functools.partial(to_fake, mode, symbolic), (args, kwargs))
@@ -70,24 +110,27 @@ def call_beside_fake(op: Any, args: Any, kwargs: Any, mode: Any, symbolic: bool,
         elif any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs)).values()):
             notes.append("fakes of native sparse tensors have no entries")
         else:
-            raise Fault("raises", f"the fake of {name} raises{sizes}: {type(error).__name__}: {error}"[:600]) from error
+            message = f"the fake of {name} raises{sizes}: {type(error).__name__}: {error}"
+            raise Fault(FakeFault.RAISES, message[:600]) from error
         return output
     real, promised = tensors_in(output, "output"), leaves(fake_output, "output")
     if real.keys() != tensors_in(fake_output, "output").keys():
-        raise Fault("structure", f"the fake of {name} returns {list(promised)}, and the op {list(real)}")
+        raise Fault(FakeFault.STRUCTURE, f"the fake of {name} returns {list(promised)}, and the op {list(real)}")
     for path, tensor in real.items():
         if difference := metadata_difference(promised[path], tensor):
             what, fake_value, real_value = difference
             raise Fault(
                 what, f"the fake of {name} gives {path} the {what} {fake_value}{sizes}; the op gives {real_value}"
             )
-    notes.append("compared")
+    notes.append(None)
     return output
 
 
-def compare_fakes(op: Callable[..., Any], args: Any, kwargs: Any, mode: Any, symbolic: bool, whole: bool) -> list[str]:
+def compare_fakes(
+    op: Callable[..., Any], args: Any, kwargs: Any, mode: Any, symbolic: bool, whole: bool
+) -> list[str | None]:
     """Compare the whole op with its fake, or else each custom op that it calls."""
-    notes: list[str] = []
+    notes: list[str | None] = []
     visit = functools.partial(call_beside_fake, mode=mode, symbolic=symbolic, notes=notes)
     if whole:
         visit(op, args, kwargs)
@@ -98,33 +141,3 @@ def compare_fakes(op: Callable[..., Any], args: Any, kwargs: Any, mode: Any, sym
 
 
 _concrete_mode = functools.cache(fake_mode)
-
-
-def run(trial: Trial, case: Case) -> None:
-    symbolic = "symbolic" in case.options
-    mode = fake_mode() if symbolic else _concrete_mode()  # symbols would pile up in a shared mode
-    try:
-        notes = compare_fakes(
-            trial.spec.op, *trial.spec.arguments(trial.inputs()), mode, symbolic, trial.spec.traced_whole
-        )
-    except Fault:
-        raise
-    except Exception as error:
-        raise Skip("the op does not run under a dispatch mode") from error
-    if "compared" not in notes:
-        raise Skip(notes[0] if notes else "the op calls no custom op")
-
-
-def on_each(index: int, call: Call) -> Options:
-    return {"symbolic": True} if index % 41 == 1 else {}  # twenty times the cost
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    options = f"symbolic={'symbolic' in case.options}, whole={script.spec.traced_whole}"
-    return (
-        f"notes = {script.use(compare_fakes)}(op, *arguments(inputs()), {script.use(fake_mode)}(), {options})\n"
-        'assert "compared" in notes or not notes, notes'
-    )
-
-
-CHECK = Check("fake", run, repro, needs=("dense", "layout", "schema"), on_each=on_each)

@@ -5,37 +5,155 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case, Sparse
 from opcheck.case.dense import Transform
+from opcheck.checks.advice import declare
 from opcheck.checks.backward import gradients, slope_difference
-from opcheck.checks.base import Check, Effort, Fault, Options, Skip, is_tame, most_varied
-from opcheck.checks.compile import compilable, compiled_op, explain_compiler_errors
+from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
+from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.selection import has_moderate_values, most_varied
 from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial, require_outline
+from opcheck.checks.trial import Trial, differentiable, require_outline
 from opcheck.compat import lacks_backward
+from opcheck.findings import Condition
+from opcheck.kinds import Kind, Wrong
 from opcheck.outcome import Failed, Mismatch
+from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import jittered, refilled
 from opcheck.tensors import widen
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
-
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
 NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
+# A backward multiplies several inputs together. Past these magnitudes, a right one overflows or cancels too.
+HALF_PEAK, PEAK = 16, 1e4
 
 
-def _leaves(trial: Trial, case: Case) -> list[str]:
+class GradFault(Kind):
+    SLOPE = "slope"
+
+
+class GradCheck(CompilingCheck):
+    name = "grad"
+    options = {
+        "incoming": Option("the incoming gradient is {}", INCOMING),
+        "only": Option("only one input requires grad", int),
+        "interleaved": Option("another forward runs before the backward"),
+        "twice": Option("the backward runs a second time"),
+        "last_only": Option("only the last result's gradient is strided"),
+        "alone": Option("only one result gets a gradient", int),
+        "compiled": Option(essential=True),
+        "sparse": Option(essential=True),  # the gradients of the sparse inputs, in place of the dense ones
+    }
+    blocked_by = ("dense", "layout", "memory", "schema", "modes")
+    disqualifies_call = False  # the forward is still right
+
+    def run(self, trial: Trial, case: Case) -> None:
+        leaves = _leaves(trial.spec, case)
+        if not leaves:
+            raise Skip("no input is differentiable")
+        if not _peaks_are_within(trial.call, HALF_PEAK if _has_half(trial.call) else PEAK):
+            raise Skip("gradients are not compared on extreme values")
+        if trial.random:
+            raise Skip("the op is random")
+        if trial.spec.stock and _has_half(trial.call):
+            raise Skip("torch rounds to half precision along the way")
+        try:
+            _compare(trial, case, leaves)
+        except Fault as fault:
+            if fault.kind in (Wrong.VALUES, GradFault.SLOPE) and not _holds_nearby(trial, case, leaves, fault.evidence):
+                raise Skip("the gradient has a kink at this input, or is ill-conditioned") from None
+            raise
+        except Skip:
+            raise
+        except Exception as error:
+            if "sparse" in case.options:
+                raise Skip(NO_SPARSE_GRADIENT) from error
+            if trial.spec.stock and isinstance(error, RuntimeError):
+                raise Skip("torch refuses the input") from error
+            raise
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        leaves, differentiate = _leaves(script.spec, case), script.use(gradients)
+
+        def line(function: str, inputs: str = "inputs()", more: str = "", unstyled: bool = False) -> str:
+            options = {} if unstyled else _style(case, "alone", "twice")
+            style = "".join(f", {name}={value!r}" for name, value in options.items())
+            return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
+
+        if failed.kind == GradFault.SLOPE:
+            return f"""\
+got, used = {line("op", unstyled=True)}
+for name, gradient in zip({leaves!r}, got.values()):
+    difference = {script.use(slope_difference)}(lambda given: invoke(op, given), inputs, name, gradient, used)
+    assert not difference, difference"""
+        if "compiled" in case.options:
+            compiled = f"compiled = {script.use(compiled_op)}(op, [], 'inductor', dynamic=False, surround=False)"
+            lines = compiled, f"expected, _ = {line('op')}", f"got, _ = {line('compiled')}"
+            return "\n".join([*lines, script.assertion(failed, "expected")])
+        more = ""
+        if "interleaved" in case.options:
+            others = script.inputs("other_inputs", refilled(script.spec, case.call, seed=1))
+            more = f", meanwhile=lambda: {line('op', others + '()')}"
+        return f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
+
+    def options_for(self, index: int) -> Options:
+        """The periods differ, so that the options meet in many combinations."""
+        options: dict[str, str | int | bool] = {}
+        if (incoming := INCOMING[index % len(INCOMING)]) != "contiguous":
+            options["incoming"] = incoming
+        if index % 5 == 3:
+            options["only"] = index // 5
+        if index % 6 == 4:
+            options["interleaved"] = True
+        if index % 6 == 5:
+            options["twice"] = True
+        if index // len(INCOMING) % 3 == 1:
+            options["last_only"] = True
+        if index % 4 == 2:
+            options["alone"] = index // 4
+        return options
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        # A compiled backward costs two graphs, so it gets one case for every eight of `compile`.
+        for call in itertools.islice(compilable(spec, calls), math.ceil(effort.graphs / 8)):
+            yield Case(self.name, (call,), {"compiled": True, "incoming": "transposed"})
+        if spec.reference:
+            sparse = [call for call in calls if has_moderate_values(call) and _sparse_leaves(spec, call)]
+            for call in itertools.islice(most_varied(spec, sparse), effort.examples // 4):
+                yield Case(self.name, (call,), {"sparse": True})
+
+    def compiles(self, case: Case) -> bool:
+        return "compiled" in case.options
+
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        if isinstance(known.check, ResultCheck) and cause.families & known.families:
+            return True  # a wrong forward has a wrong gradient
+        return super().is_explained_by(cause, known)
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        mismatch = failed.evidence
+        if not isinstance(mismatch, Mismatch) or widen(mismatch.got.tensor()).any():
+            return ""
+        name = mismatch.name.removeprefix("gradient of ")
+        return f"If {name} is meant to get no gradient, {declare(spec, f'no_grad=[{name!r}]', 'grad=False', name)}."
+
+
+def _leaves(spec: Spec, case: Case) -> list[str]:
     """With "only", one input alone requires grad, as when weights are frozen."""
-    leaves = _sparse_leaves(trial.spec, trial.call) if "sparse" in case.options else trial.differentiable
-    return [leaves[int(case.options["only"]) % len(leaves)]] if leaves and "only" in case.options else leaves
+    leaves = _sparse_leaves(spec, case.call) if "sparse" in case.options else differentiable(spec, case.call)
+    if leaves and "only" in case.options:
+        return [leaves[int(case.options["only"]) % len(leaves)]]
+    return leaves
 
 
 def _sparse_leaves(spec: Spec, call: Call) -> list[str]:
@@ -53,32 +171,6 @@ def _style(case: Case, *more: str) -> dict[str, Any]:
     return {name: case.options[name] for name in ("incoming", "last_only", *more) if name in case.options}
 
 
-def run(trial: Trial, case: Case) -> None:
-    leaves = _leaves(trial, case)
-    if not leaves:
-        raise Skip("no input is differentiable")
-    if not _moderate(trial.call, 16 if _has_half(trial.call) else 1e4):
-        raise Skip("gradients are not compared on extreme values")
-    if trial.random:
-        raise Skip("the op is random")
-    if trial.spec.stock and _has_half(trial.call):
-        raise Skip("torch rounds to half precision along the way")
-    try:
-        _compare(trial, case, leaves)
-    except Fault as fault:
-        if fault.kind in ("values", "slope") and not _holds_nearby(trial, case, leaves, fault.evidence):
-            raise Skip("the gradient has a kink at this input, or is ill-conditioned") from None
-        raise
-    except Skip:
-        raise
-    except Exception as error:
-        if "sparse" in case.options:
-            raise Skip(NO_SPARSE_GRADIENT) from error
-        if trial.spec.stock and isinstance(error, RuntimeError):
-            raise Skip("torch refuses the input") from error
-        raise
-
-
 def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
     style = _style(case)
 
@@ -93,21 +185,21 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward}
     got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, **own_style))
 
-    def on_plain_layouts(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
+    def on_contiguous_inputs(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
         def change(gradient: torch.Tensor) -> torch.Tensor:
             return (transform or widen)(gradient.cpu()).contiguous()
 
-        inputs = trial.inputs(trial.plain, transform=transform)
+        inputs = trial.inputs(trial.simplest_layouts, transform=transform)
         found, reached = gradients(forward, inputs, leaves, used, change=change, **style)
         return found if reached == used else {}
 
     expected: Results = {}
     with contextlib.suppress(Exception):  # the reference need not be differentiable
-        expected = on_plain_layouts(trial.invoke_reference) if trial.spec.reference else {}
+        expected = on_contiguous_inputs(trial.invoke_reference) if trial.spec.reference else {}
     if "sparse" in case.options and not (expected and all(g.any() for g in (*got.values(), *expected.values()))):
         raise Skip(NO_SPARSE_GRADIENT)
-    other, source = (None, "") if expected else (on_plain_layouts(trial.invoke), " as on contiguous copies")
-    evaluate = functools.partial(on_plain_layouts, trial.invoke_reference if expected else trial.invoke_if_valid)
+    other, source = (None, "") if expected else (on_contiguous_inputs(trial.invoke), " as on contiguous copies")
+    evaluate = functools.partial(on_contiguous_inputs, trial.invoke_reference if expected else trial.invoke_if_valid)
     oracle = trial.oracle_of(evaluate, other or expected, may_widen=bool(expected), gradients=True)
     if "compiled" in case.options:
         compiled = compiled_op(trial.spec.op, [], "inductor", dynamic=False, surround=False)
@@ -162,66 +254,21 @@ def _differentiate(attempt: Callable[[], tuple[Results, list[int]]]) -> tuple[Re
 
 def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
     tensors = [trial.call.tensors[name] for name in leaves]
-    if _has_half(trial.call) or not is_tame(trial.call) or any(t.dtype.is_complex for t in tensors):
+    if _has_half(trial.call) or not has_moderate_values(trial.call) or any(t.dtype.is_complex for t in tensors):
         return
-    inputs = functools.partial(trial.inputs, trial.plain)
+    inputs = functools.partial(trial.inputs, trial.simplest_layouts)
     found = gradients(trial.invoke, inputs(), leaves, used)[0]
     for name, gradient in zip(leaves, found.values()):
         difference = None
         with contextlib.suppress(Exception):  # a step may leave the op's domain
             difference = slope_difference(trial.invoke_if_valid, inputs, name, gradient, used)
         if difference:
-            raise Fault("slope", difference)
+            raise Fault(GradFault.SLOPE, difference)
 
 
-def _moderate(call: Call, limit: float) -> bool:
+def _peaks_are_within(call: Call, limit: float) -> bool:
     """Tiny values count as extreme too: in a backward they are often divided by."""
     floats = [widen(t.tensor()).abs() for t in call.tensors.values() if t.dtype.is_floating_point and t.numel]
     return all(
         values.numel() == 0 or (peak := float(values.max())) == 0 or 1 / limit <= peak <= limit for values in floats
     )
-
-
-def on_each(index: int, call: Call) -> Options:
-    options: dict[str, Any] = {"incoming": INCOMING[index % len(INCOMING)]}
-    options |= {"only": index // 5} if index % 5 == 3 else {}
-    options |= {"interleaved": True} if index % 6 == 4 else {}
-    options |= {"twice": True} if index % 6 == 5 else {}
-    options |= {"last_only": True} if index // len(INCOMING) % 3 == 1 else {}
-    options |= {"alone": index // 4} if index % 4 == 2 else {}
-    return {key: value for key, value in options.items() if value != "contiguous"}
-
-
-def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-    for call in itertools.islice(compilable(spec, calls), -(-effort.graphs // 8)):
-        yield Case("grad", (call,), {"compiled": True, "incoming": "transposed"})
-    sparse = [call for call in calls if spec.reference and is_tame(call) and _sparse_leaves(spec, call)]
-    for call in itertools.islice(most_varied(spec, sparse), effort.examples // 4):
-        yield Case("grad", (call,), {"sparse": True})
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    leaves, differentiate = _leaves(Trial(script.spec, case.call, ""), case), script.use(gradients)
-
-    def line(function: str, inputs: str = "inputs()", more: str = "", plain: bool = False) -> str:
-        style = "".join(f", {name}={value!r}" for name, value in _style(case, "alone", "twice").items() if not plain)
-        return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
-
-    if failed.kind == "slope":
-        return f"""\
-got, used = {line("op", plain=True)}
-for name, gradient in zip({leaves!r}, got.values()):
-    difference = {script.use(slope_difference)}(lambda given: invoke(op, given), inputs, name, gradient, used)
-    assert not difference, difference"""
-    if "compiled" in case.options:
-        compiled = f"compiled = {script.use(compiled_op)}(op, [], 'inductor', dynamic=False, surround=False)"
-        lines = compiled, f"expected, _ = {line('op')}", f"got, _ = {line('compiled')}"
-        return "\n".join([*lines, script.assertion(failed, "expected")])
-    more = ""
-    if "interleaved" in case.options:
-        others = script.inputs("other_inputs", refilled(script.spec, case.call, seed=1))
-        more = f", meanwhile=lambda: {line('op', others + '()')}"
-    return f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
-
-
-CHECK = Check("grad", run, repro, ("dense", "layout", "memory", "schema", "modes"), on_each, afterwards)

@@ -4,57 +4,82 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Skip, always, is_tame
+from opcheck.checks import advice
+from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
+from opcheck.checks.dense import deeper_cause
+from opcheck.checks.endings import Skip
+from opcheck.checks.selection import has_moderate_values
 from opcheck.checks.trial import Trial
+from opcheck.findings import Condition
+from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.strategies.edits import with_plain_layouts
+from opcheck.strategies.edits import with_simplest_layouts
 from opcheck.tensors import is_plain
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+CONJUGATED_CALLS = 8  # an op that ignores the flag is wrong on nearly any call, so a few are enough
 
-NOTHING_TO_VARY = "every input is contiguous"
+
+class LayoutCheck(ResultCheck):
+    name = "layout"
+    options = {"conjugated": Option("complex inputs are lazy conjugates")}
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if "conjugated" in case.options:
+            _compare_conjugated(trial)
+            return
+        if trial.simplest_layouts == trial.call:
+            raise Skip("every input is contiguous", SkipKind.NOTHING_TO_VARY)
+        try:
+            expected = trial.eager_on_simplest_layouts
+        except Exception as error:
+            raise Skip("the op raises on contiguous copies too") from error
+        trial.require_same(trial.eager, expected, " as on contiguous copies")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        if "conjugated" in case.options:
+            usual, varied = "inputs()", f"{script.use(lazily_conjugated)}(inputs(), {script.spec.mutated!r})"
+        else:
+            contiguous = script.inputs("contiguous_inputs", with_simplest_layouts(script.spec, case.call))
+            usual, varied = f"{contiguous}()", "inputs()"
+        return f"expected = run(op, {usual})\ngot = run(op, {varied})\n{script.assertion(failed, 'expected')}"
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        suitable = (call for call in calls if _has_complex(call) and has_moderate_values(call))
+        for call in itertools.islice(suitable, CONJUGATED_CALLS):
+            yield Case(self.name, (call,), {"conjugated": True})
+
+    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        return deeper_cause(case, failed, run)
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        if failed.raised and not failed.fatal:
+            return advice.on_refusal(spec, case, failed.raised, conditions)
+        return ""
 
 
 def lazily_conjugated(inputs: dict[str, Any], mutated: Collection[str]) -> dict[str, Any]:
     """The same values, with each complex tensor stored as its conjugate and flagged, as `z.conj()` leaves it."""
-    names = [n for n, t in inputs.items() if isinstance(t, torch.Tensor) and t.is_complex() and is_plain(t)]
-    return inputs | {name: inputs[name].conj_physical().conj() for name in names if name not in mutated}
+    changed = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor) and value.is_complex() and is_plain(value) and name not in mutated:
+            changed[name] = value.conj_physical().conj()
+    return changed
 
 
-def run(trial: Trial, case: Case) -> None:
-    if "conjugated" in case.options:
-        try:
-            got = trial.run(lazily_conjugated(trial.inputs(), trial.spec.mutated))
-        except Exception as error:  # as torch's own view_as_real and numpy do
-            raise Skip("the op refuses lazy conjugates") from error
-        return trial.require_same(got, trial.eager, " as on resolved conjugates")
-    if trial.plain == trial.call:
-        raise Skip(NOTHING_TO_VARY)
+def _compare_conjugated(trial: Trial) -> None:
     try:
-        expected = trial.eager_plain
-    except Exception as error:
-        raise Skip("the op raises on contiguous copies too") from error
-    trial.require_same(trial.eager, expected, " as on contiguous copies")
+        got = trial.run(lazily_conjugated(trial.inputs(), trial.spec.mutated))
+    except Exception as error:  # as torch's own view_as_real and numpy do
+        raise Skip("the op refuses lazy conjugates") from error
+    trial.require_same(got, trial.eager, " as on resolved conjugates")
 
 
-def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-    with_complex = (call for call in calls if any(t.dtype.is_complex for t in call.tensors.values()) and is_tame(call))
-    return (Case("layout", (call,), {"conjugated": True}) for call in itertools.islice(with_complex, 8))
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    if "conjugated" in case.options:
-        given = f"{script.use(lazily_conjugated)}(inputs(), {script.spec.mutated!r})"
-        return f"expected = run(op, inputs())\ngot = run(op, {given})\n{script.assertion(failed, 'expected')}"
-    contiguous = script.inputs("contiguous_inputs", with_plain_layouts(script.spec, case.call))
-    return f"expected = run(op, {contiguous}())\ngot = run(op, inputs())\n{script.assertion(failed, 'expected')}"
-
-
-CHECK = Check("layout", run, repro, on_each=always, afterwards=afterwards, group="result")
+def _has_complex(call: Call) -> bool:
+    return any(tensor.dtype.is_complex for tensor in call.tensors.values())

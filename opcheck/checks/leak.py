@@ -8,18 +8,75 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Fault, Skip, most_varied
-from opcheck.checks.trial import Trial
+from opcheck.checks.base import Check, Cost, Effort, Needs, Option
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.selection import most_varied
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.kinds import Kind
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.spec import Spec
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+SMALL_CALL = 4096  # elements of a tensor; a case repeats its call up to 1,200 times
+EXAMPLES_FOR_EACH_CASE = 20
+
+
+class LeakFault(Kind):
+    GROWTH = "growth"
+
+
+class LeakCheck(Check):
+    name = "leak"
+    options = {"grad": Option("inputs require grad")}
+    on_every_call = False
+
+    def run(self, trial: Trial, case: Case) -> None:
+        leaves = trial.differentiable if "grad" in case.options else []
+        if "grad" in case.options and not leaves:
+            raise Skip("no input is differentiable")
+
+        def call() -> None:
+            inputs = trial.inputs()
+            for name in leaves:
+                inputs[name].requires_grad_()
+            trial.invoke(inputs)
+
+        try:
+            call()
+        except Exception as error:
+            raise Skip("the op does not take inputs that require grad") from error
+        require_no_growth(call)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        leaves = differentiable(script.spec, case.call) if "grad" in case.options else []
+        return f"""\
+def call():
+    given = inputs()
+    for name in {leaves!r}:
+        given[name].requires_grad_()
+    invoke(op, given)
+
+{script.use(require_no_growth)}(call)"""
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        small = [call for call in calls if all(0 < t.numel <= SMALL_CALL for t in call.tensors.values())] or calls
+        for call in small[:1]:
+            yield Case(self.name, (call,))
+            yield Case(self.name, (call,), {"grad": True})
+        for call in itertools.islice(most_varied(spec, small), effort.examples // EXAMPLES_FOR_EACH_CASE):
+            yield Case(self.name, (call,))
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(patience=5)  # for all those repeats
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
+        # A case that leaks sits out every round, while one that does not stops after the first.
+        return Cost(if_it_fails=150) if failed.kind == LeakFault.GROWTH else Cost()
 
 
 @functools.cache
@@ -69,44 +126,6 @@ def require_no_growth(call: Callable[[], Any]) -> None:
         before = after
     name = next(iter(least))
     raise Fault(
-        "growth", f"leaks memory: the {name} grow by {growth[name]:.0f} with each call, still after {total} calls"
+        LeakFault.GROWTH,
+        f"leaks memory: the {name} grow by {growth[name]:.0f} with each call, still after {total} calls",
     )
-
-
-def run(trial: Trial, case: Case) -> None:
-    leaves = trial.differentiable if "grad" in case.options else []
-    if "grad" in case.options and not leaves:
-        raise Skip("no input is differentiable")
-
-    def call() -> None:
-        inputs = trial.inputs()
-        for name in leaves:
-            inputs[name].requires_grad_()
-        trial.invoke(inputs)
-
-    try:
-        call()
-    except Exception as error:
-        raise Skip("the op does not take inputs that require grad") from error
-    require_no_growth(call)
-
-
-def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-    small = [call for call in calls if all(0 < tensor.numel <= 4096 for tensor in call.tensors.values())] or calls
-    yield from (Case("leak", (call,), options) for call in small[:1] for options in ({}, {"grad": True}))
-    yield from (Case("leak", (call,)) for call in itertools.islice(most_varied(spec, small), effort.examples // 20))
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    leaves = Trial(script.spec, case.call, "").differentiable if "grad" in case.options else []
-    return f"""\
-def call():
-    given = inputs()
-    for name in {leaves!r}:
-        given[name].requires_grad_()
-    invoke(op, given)
-
-{script.use(require_no_growth)}(call)"""
-
-
-CHECK = Check("leak", run, repro, afterwards=afterwards)

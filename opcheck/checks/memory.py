@@ -6,21 +6,97 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.base import Check, Fault, Skip, always
+from opcheck.checks.base import ResultCheck
+from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
+from opcheck.kinds import Kind
 from opcheck.outcome import Failed, Mismatch
+from opcheck.source.script import Script
 from opcheck.tensors import inexact, parts, widen
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+GUARD = 512  # spare elements after each input, which is more than one tile of most kernels
+LARGE = 113  # a maximum or a comparison ignores NaN, but not this; every dtype holds it
 
-GUARD = 512  # elements after each input
+
+class MemoryFault(Kind):
+    READ = "read"
+    WRITE = "write"
+    UNWRITTEN = "unwritten"
+
+
+class MemoryCheck(ResultCheck):
+    name = "memory"
+    blocked_by = ("dense", "layout")
+
+    def run(self, trial: Trial, case: Case) -> None:
+        poisoned = _run_surrounded_by(math.nan, trial)
+        with_nan = _difference(trial, poisoned, trial.eager)
+        if not with_nan:
+            poisoned = _run_surrounded_by(LARGE, trial)
+            if not _difference(trial, poisoned, trial.eager):
+                return
+        # The result has changed. The rest finds out why.
+        clean = _run_surrounded_by(0, trial)
+        if _difference(trial, _run_surrounded_by(0, trial), clean):
+            raise Skip("the result changes from call to call, which `state` reports")
+        if fault := _difference(trial, poisoned, clean, " as with zeros around the inputs"):
+            is_strided = trial.simplest_layouts != trial.call
+            if is_strided and _difference(trial, trial.eager, trial.eager_on_simplest_layouts):
+                raise Skip("the strides are misread, which `layout` reports")
+            raise Fault(MemoryFault.READ, f"reads outside an input: {fault}", fault.evidence)
+        if with_nan and isinstance(with_nan.evidence, Mismatch):
+            _require_written(trial, clean, with_nan.evidence)
+        raise Skip("the result changes with torch's deterministic mode")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        watched, marked = script.use(surroundings_watched), script.use(new_memory_marked)
+        if failed.kind == MemoryFault.UNWRITTEN:
+            assert isinstance(failed.evidence, Mismatch)
+            name, marks = failed.evidence.name, script.use(_marks)
+            return (
+                f"with {marked}():\n    got = run(op, inputs())[{name!r}]\n"
+                f"unwritten = {marks}(got) & ({script.tensor(failed.evidence.bound)} < float('inf'))\n"
+                f"unwritten &= ~{marks}({script.tensor(failed.evidence.expected)})\n"
+                "assert not unwritten.any(), f'never written: {unwritten.nonzero().tolist()}'"
+            )
+        return f"""\
+for poison in (float("nan"), {LARGE}):
+    poisoned = inputs(padding=poison, guard={GUARD})
+    with {watched}(poisoned), {marked}():
+        got = run(op, poisoned)
+        expected = run(op, inputs(guard={GUARD}))
+    {script.assertion(failed, "expected")}"""
+
+
+def _run_surrounded_by(padding: float, trial: Trial) -> Results:
+    inputs = trial.inputs(padding=padding, guard=GUARD)
+    with surroundings_watched(inputs), new_memory_marked():
+        return trial.run(inputs)
+
+
+def _difference(trial: Trial, got: Results, other: Results, source: str = "") -> Fault | None:
+    try:
+        trial.require_same(got, other, source)
+    except Fault as fault:
+        return fault
+    return None
+
+
+def _require_written(trial: Trial, marked: Results, mismatch: Mismatch) -> None:
+    name = mismatch.name
+    usual = trial.eager[name]
+    unwritten = _marks(marked[name]) & ~_marks(usual)
+    if unwritten.any():
+        place = unwritten.nonzero()[0].tolist()
+        message = f"{name}{place} is left unwritten, or is computed from memory that was never written"
+        right = trial.expected.get(name, usual) if trial.spec.reference else usual
+        raise Fault(MemoryFault.UNWRITTEN, message, replace(mismatch, expected=mismatch.expected.with_values(right)))
 
 
 @contextlib.contextmanager
@@ -50,69 +126,10 @@ def surroundings_watched(inputs: dict[str, Any]) -> Iterator[None]:
             changed.as_strided(shape, stride, offset).fill_(False)
             if changed.any():
                 place = int(changed.nonzero()[0]) - offset
-                raise Fault("write", f"writes outside {name}, at {place} elements from its start")
-
-
-def run(trial: Trial, case: Case) -> None:
-    def marked(padding: float) -> Results:
-        inputs = trial.inputs(padding=padding, guard=GUARD)
-        with surroundings_watched(inputs), new_memory_marked():
-            return trial.run(inputs)
-
-    def difference(got: Results, other: Results, source: str = "") -> Fault | None:
-        try:
-            trial.require_same(got, other, source)
-        except Fault as fault:
-            return fault
-        return None
-
-    poisoned = marked(math.nan)
-    if not (unwritten := difference(poisoned, trial.eager)):
-        # A maximum or a comparison ignores NaN, but not a large number.
-        if not difference(poisoned := marked(113), trial.eager):
-            return
-    clean = marked(0)
-    if difference(marked(0), clean):
-        raise Skip("the result changes from call to call, which `state` reports")
-    if fault := difference(poisoned, clean, " as with zeros around the inputs"):
-        if trial.plain != trial.call and difference(trial.eager, trial.eager_plain):
-            raise Skip("the strides are misread, which `layout` reports")
-        raise Fault("read", f"reads outside an input: {fault}", fault.evidence)
-    if unwritten and isinstance(evidence := unwritten.evidence, Mismatch):
-        result, usual = clean[evidence.name], trial.eager[evidence.name]
-        marks = _marks(result) & ~_marks(usual)
-        if marks.any():
-            place = marks.nonzero()[0].tolist()
-            message = f"{evidence.name}{place} is left unwritten, or is computed from memory that was never written"
-            right = trial.expected.get(evidence.name, usual) if trial.spec.reference else usual
-            raise Fault("unwritten", message, replace(evidence, expected=evidence.expected.with_values(right)))
-    raise Skip("the result changes with torch's deterministic mode")
+                raise Fault(MemoryFault.WRITE, f"writes outside {name}, at {place} elements from its start")
 
 
 def _marks(result: torch.Tensor) -> torch.Tensor:
     if inexact(result):
         return widen(result).isnan()
     return result if result.dtype == torch.bool else result == torch.iinfo(result.dtype).max
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    watched, marked = script.use(surroundings_watched), script.use(new_memory_marked)
-    if failed.kind == "unwritten":
-        assert isinstance(failed.evidence, Mismatch)
-        name, marks = failed.evidence.name, script.use(_marks)
-        return (
-            f"with {marked}():\n    got = run(op, inputs())[{name!r}]\n"
-            f"unwritten = {marks}(got) & ({script.tensor(failed.evidence.bound)} < float('inf'))\n"
-            f"unwritten &= ~{marks}({script.tensor(failed.evidence.expected)})\n"
-            "assert not unwritten.any(), f'never written: {unwritten.nonzero().tolist()}'"
-        )
-    return f"""\
-for poison in (float("nan"), 113):
-    poisoned = inputs(padding=poison, guard={GUARD})
-    with {watched}(poisoned), {marked}():
-        got = run(op, poisoned)
-        expected = run(op, inputs(guard={GUARD}))
-    {script.assertion(failed, "expected")}"""
-
-
-CHECK = Check("memory", run, repro, needs=("dense", "layout"), on_each=always, group="result")

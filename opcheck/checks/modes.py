@@ -4,80 +4,111 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from enum import StrEnum
+from typing import Any
 
 import torch
 
-from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Options, Skip
-from opcheck.checks.trial import Trial
+from opcheck.case import Case
+from opcheck.checks.base import Check, Option, Options
+from opcheck.checks.endings import Skip
+from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import lacks_backward
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
 
-MODES = {
-    "grad": "with inputs that require grad",
-    "no_grad": "under no_grad",
-    "inference_mode": "under inference_mode",
-    "inference_tensors": "on tensors made under inference_mode",
+class Mode(StrEnum):
+    """How autograd is set up for a call. Saved cases hold these values."""
+
+    GRAD = "grad"
+    NO_GRAD = "no_grad"
+    INFERENCE_MODE = "inference_mode"
+    INFERENCE_TENSORS = "inference_tensors"  # the arguments are made under inference_mode too
+
+    @property
+    def is_inference(self) -> bool:
+        return self in (Mode.INFERENCE_MODE, Mode.INFERENCE_TENSORS)
+
+    def entered(self) -> Any:
+        if self.is_inference:
+            return torch.inference_mode()
+        return torch.enable_grad() if self is Mode.GRAD else torch.no_grad()
+
+
+_PHRASES = {
+    Mode.GRAD: "with inputs that require grad",
+    Mode.NO_GRAD: "under no_grad",
+    Mode.INFERENCE_MODE: "under inference_mode",
+    Mode.INFERENCE_TENSORS: "on tensors made under inference_mode",
 }
 
 
+class ModesCheck(Check):
+    name = "modes"
+    options = {"mode": Option("the mode is {}", tuple(mode.value for mode in Mode))}
+    blocked_by = ("dense", "layout", "memory", "schema")
+    disqualifies_call = False  # later cases run in the default mode
+
+    def run(self, trial: Trial, case: Case) -> None:
+        mode = _mode_of(case)
+        try:
+            got = run_in_mode(
+                mode, trial.spec.op, trial.inputs, lambda op, given: trial.run(given, op), trial.differentiable
+            )
+        except Exception as error:
+            if not mode.is_inference and (lacks_backward(error) or "a leaf Variable" in str(error)):
+                raise Skip("the op does not take inputs that require grad") from error
+            if mode.is_inference and _reference_raises(trial, mode):
+                raise Skip(f"the reference raises {_PHRASES[mode]} too") from error
+            error.add_note(_PHRASES[mode])
+            raise
+        trial.require_same(got, trial.eager, f" as by default; this run was {_PHRASES[mode]}")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        mode = f"{script.use(Mode)}.{_mode_of(case).name}"
+        leaves = differentiable(script.spec, case.call)
+        return f"""\
+expected = run(op, inputs())
+got = {script.use(run_in_mode)}({mode}, op, inputs, run, {leaves!r})
+{script.assertion(failed, "expected")}"""
+
+    def options_for(self, index: int) -> Options:
+        mode = list(Mode)[index % len(Mode)]
+        return {} if mode is Mode.GRAD else {"mode": mode.value}
+
+    def compares_results(self, spec: Spec) -> bool:
+        return spec.reference is None  # no other check then compares results on every call
+
+
 def run_in_mode(
-    mode: str, op: Callable[..., Any], inputs: Callable[[], Any], run: Callable[..., Any], leaves: Sequence[str]
+    mode: Mode, op: Callable[..., Any], inputs: Callable[[], Any], run: Callable[..., Any], leaves: Sequence[str]
 ) -> Any:
-    """Arguments are made outside the mode, as weights are, except for "inference_tensors"."""
+    """Arguments are made outside the mode, as weights are, except for `INFERENCE_TENSORS`."""
 
     def op_in_mode(*args: Any, **kwargs: Any) -> Any:
-        with {"grad": torch.enable_grad, "no_grad": torch.no_grad}.get(mode, torch.inference_mode)():
+        with mode.entered():
             return op(*args, **kwargs)
 
-    with torch.inference_mode(mode == "inference_tensors"):
+    with torch.inference_mode(mode is Mode.INFERENCE_TENSORS):
         given = inputs()
-        for name in leaves if mode in ("grad", "no_grad") else ():
-            given[name].requires_grad_()
+        if not mode.is_inference:
+            for name in leaves:
+                given[name].requires_grad_()
         return run(op_in_mode, given)
 
 
-def run(trial: Trial, case: Case) -> None:
-    mode = str(case.options.get("mode", "grad"))
-    try:
-        got = run_in_mode(
-            mode, trial.spec.op, trial.inputs, lambda op, given: trial.run(given, op), trial.differentiable
-        )
-    except Exception as error:
-        if mode in ("grad", "no_grad") and (lacks_backward(error) or "a leaf Variable" in str(error)):
-            raise Skip("the op does not take inputs that require grad") from error
-        if _reference_raises(trial, mode):
-            raise Skip(f"the reference raises {MODES[mode]} too") from error
-        error.add_note(MODES[mode])
-        raise
-    trial.require_same(got, trial.eager, f" as by default; this run was {MODES[mode]}")
+def _mode_of(case: Case) -> Mode:
+    return Mode(str(case.options.get("mode", Mode.GRAD)))
 
 
-def _reference_raises(trial: Trial, mode: str) -> bool:
+def _reference_raises(trial: Trial, mode: Mode) -> bool:
     """Torch itself refuses some things in a mode, such as transposing a CSR tensor under inference_mode."""
-    if trial.spec.reference is None or not mode.startswith("inference"):
+    if trial.spec.reference is None:
         return False
     try:
         run_in_mode(mode, trial.invoke_reference, trial.inputs, operator.call, ())
     except Exception:
         return True
     return False
-
-
-def on_each(index: int, call: Call) -> Options:
-    return {"mode": [*MODES][index % len(MODES)]} if index % len(MODES) else {}
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    mode, leaves = case.options.get("mode", "grad"), Trial(script.spec, case.call, "").differentiable
-    return (
-        f"expected = run(op, inputs())\ngot = {script.use(run_in_mode)}({mode!r}, op, inputs, run, {leaves!r})\n"
-        + script.assertion(failed, "expected")
-    )
-
-
-CHECK = Check("modes", run, repro, needs=("dense", "layout", "memory", "schema"), on_each=on_each)

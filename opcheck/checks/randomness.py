@@ -12,7 +12,7 @@ import torch
 
 from opcheck.case import Call
 from opcheck.spec import Spec
-from opcheck.strategies.inputs import plain_call
+from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import bits
 
 PLAIN_RUNS, OWN_RUNS = 64, 4
@@ -44,6 +44,6 @@ def uses_its_draws(spec: Spec, call: Call, device: str, run: Callable[[Call], di
     scalars = {name: call.inputs[name] for name in spec.scalars}
     known, key = _is_random.setdefault(spec, {}), repr(scalars)
     if key not in known:
-        known[key] = not repeats(plain_call(spec).with_inputs(scalars), PLAIN_RUNS)
+        known[key] = not repeats(simplest_call(spec).with_inputs(scalars), PLAIN_RUNS)
     known[key] = known[key] or not repeats(call, OWN_RUNS)
     return known[key]

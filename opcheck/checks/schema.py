@@ -3,20 +3,67 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.base import Check, Fault, Skip, always
+from opcheck.checks.advice import declare
+from opcheck.checks.base import Check
+from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
 from opcheck.compat import CustomOpWatcher, schema
+from opcheck.findings import Condition
+from opcheck.kinds import Kind, Wrong
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
 from opcheck.tensors import bits, parts, tensors_in
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+
+class SchemaFault(Kind):
+    ALIAS = "alias"
+
+
+@dataclass(frozen=True)
+class Undeclared:
+    """The evidence of a write that the spec could allow."""
+
+    argument: str
+
+
+class SchemaCheck(Check):
+    name = "schema"
+    blocked_by = ("dense", "layout")
+
+    def run(self, trial: Trial, case: Case) -> None:
+        spec, inputs = trial.spec, trial.inputs()
+        args, kwargs = spec.arguments(inputs)
+        try:
+            changed = undeclared_changes(lambda: spec.op(*args, **kwargs), inputs, spec.mutated)
+        except Fault:
+            raise
+        except Exception as error:
+            raise Skip("the op does not run under a dispatch mode") from error
+        for name in changed:
+            if spec.reference is None:
+                raise Fault(Wrong.MUTATION, f"changes {name}, which is not declared as mutated", Undeclared(name))
+            if name not in trial.reference_mutated:
+                raise Fault(Wrong.MUTATION, f"changes {name}, which the reference does not", Undeclared(name))
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        return f"""\
+given = inputs()
+changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
+assert not changed, f"the op changes {{changed}}\""""
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        if not isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse
+            return ""
+        name = failed.evidence.argument
+        return f"If that is meant, {declare(spec, f'mutated=[{name!r}]', 'mutated=True', name)}."
 
 
 def buffers(tensor: torch.Tensor) -> set[int]:
@@ -34,7 +81,7 @@ def call_by_schema(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writt
     output = op(*args, **kwargs)
     for path, tensor, _ in inputs:
         if path in before and bits(tensor) != before[path]:
-            raise Fault("mutation", f"{op.name()} changes {path}, which its schema says is only read")
+            raise Fault(Wrong.MUTATION, f"{op.name()} changes {path}, which its schema says is only read")
     returns = schema(op).returns
     outputs = [
         (path, tensor)
@@ -45,7 +92,7 @@ def call_by_schema(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writt
     pairs = itertools.product(outputs, ((path, tensor) for path, tensor, _ in inputs))
     for (name, result), (other_name, other) in itertools.chain(pairs, itertools.combinations(outputs, 2)):
         if buffers(result) & buffers(other):
-            raise Fault("alias", f"{op.name()}: {name} shares memory with {other_name}, against its schema")
+            raise Fault(SchemaFault.ALIAS, f"{op.name()}: {name} shares memory with {other_name}, against its schema")
     return output
 
 
@@ -56,28 +103,3 @@ def undeclared_changes(invoke: Callable[[], Any], inputs: dict[str, Any], allowe
     with CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written)):
         invoke()
     return [name for name in before if bits(inputs[name]) != before[name] and not buffers(inputs[name]) & written]
-
-
-def run(trial: Trial, case: Case) -> None:
-    inputs = trial.inputs()
-    args, kwargs = trial.spec.arguments(inputs)
-    try:
-        changed = undeclared_changes(lambda: trial.spec.op(*args, **kwargs), inputs, trial.spec.mutated)
-    except Fault:
-        raise
-    except Exception as error:
-        raise Skip("the op does not run under a dispatch mode") from error
-    for name in changed:
-        if not (trial.spec.reference and name in trial.reference_mutated):
-            leave = "the reference does not" if trial.spec.reference else "is not declared as mutated"
-            raise Fault("mutation", f"changes {name}, which {leave}")
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    return f"""\
-given = inputs()
-changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
-assert not changed, f"the op changes {{changed}}\""""
-
-
-CHECK = Check("schema", run, repro, needs=("dense", "layout"), on_each=always)

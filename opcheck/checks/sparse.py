@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.base import Check, Fault, Skip, always
+from opcheck.checks.base import ResultCheck
+from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
+from opcheck.kinds import Kind
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.tensors import parts, tensors_in
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+
+class SparseFault(Kind):
+    INVARIANT = "invariant"
+    COALESCED = "coalesced"
+
+
+class SparseCheck(ResultCheck):
+    name = "sparse"
+    blocked_by = ("dense", "layout")
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if not require_invariants(trial.output):
+            raise Skip("no result is sparse")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        return f"{script.use(require_invariants)}(invoke(op, inputs()))"
 
 
 def require_invariants(output: Any) -> int:
@@ -29,22 +46,12 @@ def require_invariants(output: Any) -> int:
                     indices[0], indices[1], values, tensor.shape, layout=tensor.layout, check_invariants=True
                 )
         except RuntimeError as error:
-            raise Fault("invariant", f"{name} is not a valid {tensor.layout} tensor: {error}") from None
+            raise Fault(SparseFault.INVARIANT, f"{name} is not a valid {tensor.layout} tensor: {error}") from None
         if tensor.layout == torch.sparse_coo and tensor.is_coalesced():
             entries = [tuple(entry) for entry in indices[0].t().tolist()]
             if entries != sorted(set(entries)):
                 flaw = "repeat" if len(set(entries)) < len(entries) else "are not sorted"
-                raise Fault("coalesced", f"{name} claims to be coalesced, but its entries {flaw}: {entries[:8]}")
+                raise Fault(
+                    SparseFault.COALESCED, f"{name} claims to be coalesced, but its entries {flaw}: {entries[:8]}"
+                )
     return len(sparse)
-
-
-def run(trial: Trial, case: Case) -> None:
-    if not require_invariants(trial.output):
-        raise Skip("no result is sparse")
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    return f"{script.use(require_invariants)}(invoke(op, inputs()))"
-
-
-CHECK = Check("sparse", run, repro, needs=("dense", "layout"), on_each=always, group="result")

@@ -4,23 +4,161 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Effort, Fault, Outside, Skip, is_tame, most_varied
+from opcheck.checks.advice import declare
+from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
 from opcheck.checks.dense import judge
+from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.memory import GUARD
-from opcheck.checks.trial import Trial
+from opcheck.checks.selection import has_moderate_values, most_varied
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.findings import Condition
+from opcheck.kinds import Kind
 from opcheck.outcome import Failed
+from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled, resized, with_dtype, with_plain_layouts
+from opcheck.strategies.edits import refilled, resized, with_dtype, with_simplest_layouts
 from opcheck.strategies.sizes import fitted
 from opcheck.tensors import bits, is_plain, parts, tensors_in
 
-if TYPE_CHECKING:
-    from opcheck.source.script import Script
+# How many drawn examples pay for one case of each sort.
+EXAMPLES_FOR_EACH_REPEAT = 20
+EXAMPLES_FOR_EACH_PAIR = 5
+EXAMPLES_FOR_EACH_SET_OF_PAIRS = 150
+
+
+class StateFault(Kind):
+    OVERWRITTEN = "overwritten"
+    INFERENCE = "inference"
+
+
+class StateCheck(ResultCheck):
+    name = "state"
+    options = {
+        "in_place": Option("an input is updated in place between calls"),
+        "after_inference": Option("the first call was under inference_mode"),
+        "outputs_only": Option(),  # look only for an earlier output being overwritten, which needs no baseline
+    }
+    on_every_call = False
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if "after_inference" in case.options:
+            train_after_inference(trial.invoke, [trial.inputs(call) for call in case.calls], trial.differentiable)
+        elif len(case.calls) > 1:
+            _run_sequence(trial, case)
+        else:
+            first = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
+            second = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
+            trial.require_same(second, first, " as in the same call just before")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        if len(case.calls) == 1 and "after_inference" not in case.options:
+            return f"expected = run(op, inputs())\ngot = run(op, inputs())\n{script.assertion(failed, 'expected')}"
+        calls = ", ".join(f"{name}()" for name in script.every_input(case))
+        if "after_inference" in case.options:
+            leaves = differentiable(script.spec, case.call)
+            return f"{script.use(train_after_inference)}(lambda given: invoke(op, given), [{calls}], {leaves!r})"
+        turn = f"{script.use(call_in_turn)}(lambda given: invoke(op, given), [{calls}], {'in_place' in case.options})"
+        return f"output, given = {turn}\ngot = outcome(output, given)\n{script.assertion(failed)}"
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        calls = [call for call in calls if has_moderate_values(call)]
+        if not calls:
+            return
+        first = calls[0]
+        for call in calls[: 1 + effort.examples // EXAMPLES_FOR_EACH_REPEAT]:
+            yield Case(self.name, (call,))
+        # A cache or a shared buffer may serve one path only, such as a single row, so one cheap pair meets many calls.
+        varied = itertools.islice(most_varied(spec, calls), effort.examples // EXAMPLES_FOR_EACH_PAIR)
+        for index, call in enumerate(varied):
+            options = {} if spec.reference else {"outputs_only": True}
+            yield Case(self.name, (refilled(spec, call, seed=5), call), options)
+            if spec.reference and index % 2 == 0:
+                contiguous = with_simplest_layouts(spec, call)
+                yield Case(self.name, (refilled(spec, contiguous, seed=5), contiguous), {"in_place": True})
+        if differentiable(spec, first):
+            yield Case(self.name, (first, first), {"after_inference": True})
+        others = itertools.islice(most_varied(spec, calls[1:]), effort.examples // EXAMPLES_FOR_EACH_SET_OF_PAIRS)
+        for call in (first, *others):
+            yield from _confusable_pairs(spec, call)
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        # Without a reference, only a process that has run nothing else shows what the last call should give.
+        baseline = len(case.calls) > 1 and spec.reference is None and "outputs_only" not in case.options
+        return Needs(fresh_worker="after_inference" in case.options, fresh_worker_to_shrink=True, baseline=baseline)
+
+    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        """The last call may be wrong on its own."""
+        if failed.fatal:
+            return None
+        as_memory = Case("memory", (case.call,))
+        outcome = run(as_memory)
+        if isinstance(outcome, Failed) and not outcome.fatal and not outcome.raised:
+            return as_memory, outcome
+        as_dense = Case("dense", (case.call,))
+        outcome = run(as_dense)
+        return (as_dense, outcome) if isinstance(outcome, Failed) else None
+
+    def after_history(self, history: Sequence[Call], call: Call) -> Case:
+        return Case(self.name, (*history, call))
+
+    def depends_on_history(self, case: Case) -> bool:
+        return len(case.calls) > 1
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+        if len(case.calls) > 1:
+            return ""
+        return f"If the op is meant to be random, {declare(spec, 'random=True')}."
+
+
+def _run_sequence(trial: Trial, case: Case) -> None:
+    if trial.spec.reference:
+        for call in case.calls[:-1]:
+            Trial(trial.spec, call, trial.device).require_domain()
+    calls = [trial.inputs(call) for call in case.calls]
+
+    def invoke(inputs: dict[str, Any]) -> Any:
+        try:
+            return trial.invoke(inputs)
+        except Exception as error:
+            # Without a reference, only the op can say that an earlier call is outside the domain.
+            if trial.spec.reference is None and inputs is not calls[-1]:
+                raise Outside("the op raises") from error
+            raise
+
+    got = trial.results(*call_in_turn(invoke, calls, "in_place" in case.options))
+    if trial.spec.reference:
+        judge(trial, got)
+    elif trial.baseline is not None:
+        trial.require_same(got, trial.baseline, " as in a fresh process")
+
+
+def _confusable_pairs(spec: Spec, call: Call) -> Iterator[Case]:
+    """Pairs of calls that a cache with too small a key would take for the same."""
+    call = with_simplest_layouts(spec, call)
+    other = refilled(spec, call, seed=5)
+    larger = resized(
+        spec,
+        other,
+        fitted(spec, {name: size and spec.sizes[name].nearest(2 * size + 1) for name, size in call.sizes.items()}),
+    )
+    yield Case("state", (other, call), {"in_place": True})
+    yield Case("state", (larger, call))
+    for name, param in spec.scalars.items():
+        for choice in [choice for choice in param.choices if choice != call.inputs[name]][:2]:
+            yield Case("state", (call, call.with_inputs({name: choice})))
+    yield Case("state", (other, call))
+    if spec.reference is None:  # each sequence then costs a process
+        return
+    yield Case("state", (call, larger))
+    for name in call.tensors if len(call.tensors) > 1 else ():
+        yield Case("state", (call.with_inputs({name: other.inputs[name]}), call), {"in_place": True})
+    for dtype in spec.dtypes[1:3]:
+        yield Case("state", (with_dtype(spec, other, dtype), call))
 
 
 def call_in_turn(
@@ -43,7 +181,7 @@ def call_in_turn(
             kept += [(number, name, t, bits(t)) for name, t in tensors_in(output, "output").items() if is_plain(t)]
     for number, name, tensor, before in kept:
         if bits(tensor) != before:
-            raise Fault("overwritten", f"a later call overwrites the {name} of call {number}")
+            raise Fault(StateFault.OVERWRITTEN, f"a later call overwrites the {name} of call {number}")
     return output, given
 
 
@@ -57,87 +195,6 @@ def train_after_inference(invoke: Callable[[dict[str, Any]], Any], calls: list[A
         invoke(last | {name: last[name].requires_grad_() for name in leaves})
     except Exception as error:
         if "Inference tensors cannot be saved for backward" in str(error):
-            raise Fault("inference", "keeps a tensor from inference_mode, which autograd later refuses") from error
+            message = "keeps a tensor from inference_mode, which autograd later refuses"
+            raise Fault(StateFault.INFERENCE, message) from error
         raise Skip("the op raises under inference_mode or on inputs that require grad") from error
-
-
-def run(trial: Trial, case: Case) -> None:
-    if "after_inference" in case.options:
-        return train_after_inference(trial.invoke, [trial.inputs(call) for call in case.calls], trial.differentiable)
-    if len(case.calls) == 1:
-        first, second = (trial.run(trial.inputs(trial.plain, guard=GUARD)) for _ in range(2))
-        trial.require_same(second, first, " as in the same call just before")
-        return
-    if trial.spec.reference:
-        for call in case.calls[:-1]:
-            Trial(trial.spec, call, trial.device).require_domain()
-    calls = [trial.inputs(call) for call in case.calls]
-
-    def invoke(inputs: dict[str, Any]) -> Any:
-        try:
-            return trial.invoke(inputs)
-        except Exception as error:
-            # Without a reference, only the op can say that an earlier call is outside the domain.
-            if trial.spec.reference is None and inputs is not calls[-1]:
-                raise Outside("the op raises") from error
-            raise
-
-    got = trial.results(*call_in_turn(invoke, calls, "in_place" in case.options))
-    if trial.spec.reference:
-        judge(trial, got)
-    elif trial.fresh is not None:
-        trial.require_same(got, trial.fresh, " as in a fresh process")
-
-
-def _sequences(spec: Spec, call: Call) -> Iterator[Case]:
-    """Pairs of calls that a cache with too small a key would take for the same."""
-    call = with_plain_layouts(spec, call)
-    other = refilled(spec, call, seed=5)
-    larger = resized(
-        spec,
-        other,
-        fitted(spec, {name: size and spec.sizes[name].nearest(2 * size + 1) for name, size in call.sizes.items()}),
-    )
-    yield Case("state", (other, call), {"in_place": True})
-    yield Case("state", (larger, call))
-    for name, param in spec.scalars.items():
-        for choice in [choice for choice in param.choices if choice != call.inputs[name]][:2]:
-            yield Case("state", (call, call.with_inputs({name: choice})))
-    yield Case("state", (other, call))
-    if spec.reference is None:  # each sequence then costs a process
-        return
-    yield Case("state", (call, larger))
-    for name in call.tensors if len(call.tensors) > 1 else ():
-        yield Case("state", (call.with_inputs({name: other.inputs[name]}), call), {"in_place": True})
-    for dtype in spec.dtypes[1:3]:
-        yield Case("state", (with_dtype(spec, other, dtype), call))
-
-
-def afterwards(spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-    tame = [call for call in calls if is_tame(call)]
-    starts = [*tame[:1], *itertools.islice(most_varied(spec, tame[1:]), effort.examples // 150)]
-    yield from (Case("state", (call,)) for call in tame[: 1 + effort.examples // 20])
-    # A cache or a shared buffer may serve one path only, such as a single row, so one cheap pair meets many calls.
-    for index, call in enumerate(itertools.islice(most_varied(spec, tame), effort.examples // 5)):
-        yield Case("state", (refilled(spec, call, seed=5), call), {} if spec.reference else {"outputs_only": True})
-        if spec.reference and index % 2 == 0:
-            plain = with_plain_layouts(spec, call)
-            yield Case("state", (refilled(spec, plain, seed=5), plain), {"in_place": True})
-    if tame and Trial(spec, tame[0], "").differentiable:
-        yield Case("state", (tame[0], tame[0]), {"after_inference": True})
-    for call in starts:
-        yield from _sequences(spec, call)
-
-
-def repro(script: Script, case: Case, failed: Failed) -> str:
-    if len(case.calls) == 1 and "after_inference" not in case.options:
-        return f"expected = run(op, inputs())\ngot = run(op, inputs())\n{script.assertion(failed, 'expected')}"
-    calls = ", ".join(f"{name}()" for name in script.every_input(case))
-    if "after_inference" in case.options:
-        leaves = Trial(script.spec, case.call, "").differentiable
-        return f"{script.use(train_after_inference)}(lambda given: invoke(op, given), [{calls}], {leaves!r})"
-    turn = f"{script.use(call_in_turn)}(lambda given: invoke(op, given), [{calls}], {'in_place' in case.options})"
-    return f"output, given = {turn}\ngot = outcome(output, given)\n{script.assertion(failed)}"
-
-
-CHECK = Check("state", run, repro, afterwards=afterwards, group="result")

@@ -11,7 +11,8 @@ import torch
 
 from opcheck.case import CONTIGUOUS, Dense
 from opcheck.case.dense import Transform, dtype_name
-from opcheck.checks.base import Fault
+from opcheck.checks.endings import Fault
+from opcheck.kinds import Wrong
 from opcheck.outcome import Mismatch
 from opcheck.spec import Tolerance
 from opcheck.tensors import differs, inexact, widen
@@ -48,7 +49,7 @@ class Oracle:
                 return not differs(got, expected).any() or bool((bound < math.inf).any())
         evidence = (Dense.of(tensor, CONTIGUOUS) for tensor in (got, expected, bound.expand(got.shape)))
         message = _describe(label or name, got, expected, bound, wrong, source)
-        raise Fault("values", message, Mismatch(label or name, *evidence))
+        raise Fault(Wrong.VALUES, message, Mismatch(label or name, *evidence))
 
     @functools.cached_property
     def exact(self) -> Results:

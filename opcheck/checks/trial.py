@@ -13,21 +13,22 @@ import torch
 from opcheck.case import Call, Dense
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
-from opcheck.checks.base import Fault, Outside, Skip
+from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.randomness import generator_states, uses_its_draws
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results
 from opcheck.compat import tree_map_only
+from opcheck.kinds import SkipKind, Wrong
 from opcheck.outcome import Outline, is_own_error
 from opcheck.spec import Spec
-from opcheck.strategies.edits import with_plain_layouts
+from opcheck.strategies.edits import with_simplest_layouts
 from opcheck.tensors import bits, inexact, results
 
 
 class Trial:
-    def __init__(self, spec: Spec, call: Call, device: str, fresh: Results | None = None) -> None:
+    def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
         self.spec, self.call, self.device = spec, call, device
-        self.fresh = fresh  # what the op gave for this call in a process that had run nothing else
+        self.baseline = baseline  # what the op gave for this call in a process that had run nothing else
 
     def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
         """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""
@@ -56,8 +57,8 @@ class Trial:
         return self.results(self.invoke(inputs, function), inputs)
 
     @cached_property
-    def plain(self) -> Call:
-        return with_plain_layouts(self.spec, self.call)
+    def simplest_layouts(self) -> Call:
+        return with_simplest_layouts(self.spec, self.call)
 
     @cached_property
     def _first_run(self) -> tuple[Any, dict[str, Any], bool]:
@@ -83,16 +84,16 @@ class Trial:
         return self.results(*self._first_run[:2])
 
     @cached_property
-    def eager_plain(self) -> Results:
-        return self.eager if self.plain == self.call else self.run(self.inputs(self.plain))
+    def eager_on_simplest_layouts(self) -> Results:
+        return self.eager if self.simplest_layouts == self.call else self.run(self.inputs(self.simplest_layouts))
 
     def require_domain(self) -> None:
-        """The reference decides what is valid. Without one, the op on its plainest layout does."""
+        """The reference decides what is valid. Without one, the op on its simplest layout does."""
         for name, tensor in self.call.tensors.items():
             if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
                 raise Outside(f"the bounds of {name} leave too few values")
         try:
-            _ = self.expected if self.spec.reference else self.eager_plain
+            _ = self.expected if self.spec.reference else self.eager_on_simplest_layouts
         except Exception as error:
             if is_own_error(error):
                 raise Outside("opcheck cannot build the inputs or read the results") from error
@@ -117,13 +118,15 @@ class Trial:
     @cached_property
     def oracle(self) -> Oracle:
         def reference(transform: Transform) -> Results:
-            inputs = self.inputs(self.plain, transform=transform)
+            inputs = self.inputs(self.simplest_layouts, transform=transform)
             return self._reference_results(self.invoke_reference(inputs), inputs)
 
         if self.spec.reference:
             return self.oracle_of(reference, self.expected, multilinear=self.spec.multilinear)
         return self.oracle_of(
-            lambda transform: self.run(self.inputs(self.plain, transform=transform)), self.eager_plain, may_widen=False
+            lambda transform: self.run(self.inputs(self.simplest_layouts, transform=transform)),
+            self.eager_on_simplest_layouts,
+            may_widen=False,
         )
 
     def oracle_of(self, evaluate: Callable[[Transform], Results], native: Results, **options: Any) -> Oracle:
@@ -133,7 +136,7 @@ class Trial:
     def require_right(self, got: Results) -> None:
         """Hold the op's results against the reference's: which there are, then their shapes, dtypes and values."""
         if not self.expected:
-            raise Skip("the reference returns nothing to compare")
+            raise Skip("the reference returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
         names = self._own_names(got)
         outline = {}
         smallest = min((t.dtype.itemsize for t in self.call.tensors.values() if inexact(t.dtype)), default=0)
@@ -146,12 +149,13 @@ class Trial:
         prefix = "output" if any(name.startswith("output") for name in outline) else "output["
         require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
         if not self._require_values(got, names):
-            raise Skip("there is nothing to compare, since the reference overflows or jumps at every element")
+            reason = "there is nothing to compare, since the reference overflows or jumps at every element"
+            raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
 
     def require_same(self, got: Results, other: Results, source: str) -> None:
         """Hold two runs of the op against each other. `source` says, for the message, where `other` came from."""
         if not other:
-            raise Skip("the op returns nothing to compare")
+            raise Skip("the op returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
         require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in other.items()}, source)
         names = {name: own for name, own in self._own_names(got).items() if own in got} if self.spec.reference else {}
         self._require_values(got, names | {own: own for own in got if own not in names.values()}, other, source)
@@ -196,24 +200,30 @@ class Trial:
 
     @cached_property
     def differentiable(self) -> list[str]:
-        """The inputs that a gradient may be asked for."""
-        params = self.spec.tensors
-        return [
-            name
-            for name, tensor in self.call.tensors.items()
-            if isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
-            # Off a matrix pattern, a gradient is a matter of convention.
-            if params[name].pattern not in MATRIX_PATTERNS
-            if params[name].grad and not params[name].convert and name not in self.spec.mutated
-        ]
+        return differentiable(self.spec, self.call)
+
+
+def differentiable(spec: Spec, call: Call) -> list[str]:
+    """The inputs that a gradient may be asked for."""
+    names = []
+    for name, tensor in call.tensors.items():
+        param = spec.tensors[name]
+        has_autograd = isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
+        # Off a matrix pattern, a gradient is a matter of convention.
+        is_free = param.pattern not in MATRIX_PATTERNS and not param.convert and name not in spec.mutated
+        if param.grad and has_autograd and is_free:
+            names.append(name)
+    return names
 
 
 def require_outline(got: Results, outline: Outline, source: str = "") -> None:
     if got.keys() != outline.keys():
-        raise Fault("shape", f"the results are {list(got)}, expected {list(outline)}{source}", outline)
+        raise Fault(Wrong.SHAPE, f"the results are {list(got)}, expected {list(outline)}{source}", outline)
     for name, (shape, dtype) in outline.items():
         if got[name].shape != shape:
-            raise Fault("shape", f"{name} has shape {list(got[name].shape)}, expected {list(shape)}{source}", outline)
+            raise Fault(
+                Wrong.SHAPE, f"{name} has shape {list(got[name].shape)}, expected {list(shape)}{source}", outline
+            )
         if got[name].dtype != dtype:
             found, wanted = dtype_name(got[name].dtype), dtype_name(dtype)
-            raise Fault("dtype", f"{name} has dtype {found}, expected {wanted}{source}", outline)
+            raise Fault(Wrong.DTYPE, f"{name} has dtype {found}, expected {wanted}{source}", outline)

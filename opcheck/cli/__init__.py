@@ -6,6 +6,7 @@ import typer
 
 from opcheck.cli import commands, sweep
 from opcheck.errors import UsageError
+from opcheck.interrupts import sigterm_as_interrupt
 
 app = typer.Typer(
     help="Find the input that breaks a PyTorch operator. Exit status: 0 nothing found, 1 findings, 2 no verdict.",
@@ -21,7 +22,8 @@ app.command()(sweep.sweep)
 
 def main() -> None:
     try:
-        app(prog_name="opcheck")
+        with sigterm_as_interrupt():
+            app(prog_name="opcheck")
     except UsageError as error:
         print(f"opcheck: {error}", file=sys.stderr)
         sys.exit(2)

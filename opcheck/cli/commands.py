@@ -23,6 +23,8 @@ def run(
     check: options.Checks = None,
     timeout: options.Timeout = None,
     isolation: options.Isolation = None,
+    jobs: options.Jobs = None,
+    time_budget: options.TimeBudget = None,
     folder: options.Folder = None,
     json: options.Json = None,
     junit: options.Junit = None,
@@ -30,13 +32,16 @@ def run(
     write_known: options.WriteKnown = False,
 ) -> None:
     """Search specs for faults."""
-    load_torch()
+    started = load_torch()
     from opcheck.engine import run_spec
     from opcheck.report import Report
     from opcheck.reporting.progress import showing_progress
     from opcheck.targets import load
 
+    # First, since the module of a spec may define a check that an option names.
+    specs = {spec.address: spec for target in targets for spec in load(target)}
     settings = settings_from(
+        started,
         compile=compile,
         device=device,
         seed=seed,
@@ -45,14 +50,16 @@ def run(
         checks=check or None,
         timeout=timeout,
         isolation=isolation,
+        jobs=jobs,
+        time_budget=time_budget,
         folder=folder,
     )
     files = report_files(json=json, junit=junit, html=html, write_known=write_known)
-    specs = {spec.address: spec for target in targets for spec in load(target)}
     report = Report()
     with showing_progress(Console(stderr=True)) as progress:
-        for spec in specs.values():
-            report.runs.append(run_spec(spec, settings, progress))
+        for position, spec in enumerate(specs.values()):
+            share = settings.ends.share(1 / (len(specs) - position))  # what one spec leaves goes to the rest
+            report.runs.append(run_spec(spec, replace(settings, deadline=share), progress))
             if report.runs[-1].interrupted:
                 break
     finish(report, files)
@@ -61,8 +68,8 @@ def run(
 def list_specs(target: Annotated[str | None, typer.Argument(help=options.TARGET)] = None) -> None:
     """Show the built-in specs, or those of a target."""
     load_torch()
-    from opcheck.reporting.text import printable
     from opcheck.targets import built_in, load
+    from opcheck.text import printable
 
     for spec in [spec for name in ([target] if target else built_in()) for spec in load(name)]:
         typer.echo(printable(f"{spec.title:<28} ({', '.join([*spec.args, *spec.kwargs])})"))
@@ -78,10 +85,15 @@ def replay(
     html: options.Html = None,
 ) -> None:
     """Run saved cases again."""
-    load_torch()
+    started = load_torch()
     from opcheck.engine.replay import case_files, replay
     from opcheck.report import Report
 
-    settings = settings_from(timeout=timeout, isolation=isolation)
+    settings = settings_from(started, timeout=timeout, isolation=isolation)
     files = report_files(json=json, junit=junit, html=html)
-    finish(Report([replace(replay(path, settings, device), replayed=True) for path in case_files(file)]), files)
+    report = Report()
+    for path in case_files(file):
+        report.runs.append(replay(path, settings, device))
+        if report.runs[-1].interrupted:
+            break
+    finish(report, files)

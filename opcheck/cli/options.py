@@ -15,6 +15,8 @@ MaxExamples = Annotated[int | None, Option(help="Calls to draw for each spec. De
 Checks = Annotated[list[str] | None, Option("--check", help="Run only this check. May be repeated.")]
 Timeout = Annotated[float | None, Option(help="Seconds after which one check of one call counts as hung. Default: 20.")]
 Isolation = Annotated[str | None, Option(help="How the op's process is made: auto, fork, template, or none to debug.")]
+Jobs = Annotated[int | None, Option(help="Cases to run side by side. The findings stay the same. Default: 1.")]
+TimeBudget = Annotated[float | None, Option(help="End the run after this long. Default: no limit.", metavar="SECONDS")]
 Folder = Annotated[Path | None, Option(help="Where findings are saved. Default: $OPCHECK_DIR or .opcheck.")]
 
 Json = Annotated[Path | None, Option(help="Write the report as JSON.", metavar="FILE")]

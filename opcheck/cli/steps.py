@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import signal
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -32,20 +33,32 @@ class Files:
     write_known: bool
 
 
-def load_torch() -> None:
-    """Ctrl-C waits for the import, in whose C++ parts it would be lost, or would abort the process."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+def load_torch() -> float:
+    """Ctrl-C or SIGTERM waits for the import, in whose C++ parts it would be lost, or would abort the process.
+
+    Returns the time at which it began, by `time.monotonic`.
+    """
+    started = time.monotonic()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         importlib.import_module("opcheck.engine")
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return started
 
 
-def settings_from(**options: Any) -> Settings:
+def settings_from(started: float, defaults: dict[str, Any] | None = None, **options: Any) -> Settings:
     """`[tool.opcheck]` with options on top. They are the fields of `Settings`, and `effort`; None means not given."""
-    if (count := options.get("max_examples")) is not None and count < 1:
-        raise UsageError(f"--max-examples must be at least 1, not {count}")
-    return Config.load(Path.cwd()).but(**options).settings()
+    from opcheck.workers.limits import Deadline
+
+    for name in ("max_examples", "jobs"):
+        if (count := options.get(name)) is not None and count < 1:
+            raise UsageError(f"--{name.replace('_', '-')} must be at least 1, not {count}")
+    settings = Config.load(Path.cwd()).but(**options).settings(**defaults or {})
+    if settings.time_budget is None:
+        return settings
+    # The user's clock started with the command, seconds before torch was imported.
+    return replace(settings, deadline=Deadline(started + settings.time_budget))
 
 
 def report_files(*, write_known: bool = False, **paths: Path | None) -> Files:

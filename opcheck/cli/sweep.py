@@ -37,6 +37,7 @@ def sweep(
     check: options.Checks = None,
     timeout: options.Timeout = None,
     isolation: options.Isolation = None,
+    time_budget: options.TimeBudget = None,
     folder: options.Folder = None,
     json: options.Json = None,
     junit: options.Junit = None,
@@ -47,15 +48,17 @@ def sweep(
     require_known("library", library, ["aten"])
     if more_ops and not ops:
         raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
-    if jobs is not None and jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, not {jobs}")
 
-    load_torch()
+    started = load_torch()
     from opcheck.sweep import Sweep
     from opcheck.sweep.display import show, showing_progress
-    from opcheck.sweep.lanes import usable_cores
+    from opcheck.workers.lanes import usable_cores
 
     settings = settings_from(
+        started,
+        {"jobs": usable_cores()},
+        jobs=jobs,
+        time_budget=time_budget,
         compile=compile,
         device=device,
         seed=seed,
@@ -71,7 +74,7 @@ def sweep(
     max_calls = settings.max_examples if effort or max_examples else None
     job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures)
     with showing_progress(Console(stderr=True)) as progress:
-        digest = Digest(job.run(jobs or usable_cores(), progress))
+        digest = Digest(job.run(progress))
     digest = replace(digest, stale=known.stale(files.config.known_failures, digest.runs))
     show(digest, job.resumed, Console())
     write_reports(digest, files.reports)

@@ -1,4 +1,4 @@
-"""Search, shrink, confirm and save. The command line, `opcheck.check` and pytest all run this."""
+"""Search, shrink, confirm and save. Every way into opcheck runs this."""
 
 from opcheck.engine.replay import replay
 from opcheck.engine.search import run_spec

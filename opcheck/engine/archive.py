@@ -1,59 +1,76 @@
-"""The folder of saved failures: for each finding a case, a repro script and, for an inferred spec, that spec."""
+"""The folder of saved failures. A finding has a case and a repro script, and the spec and the check if need be."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from opcheck.case import Case, store
 from opcheck.case.store import Address, SavedCase
-from opcheck.checks import CHECKS
+from opcheck.checks.base import Check
+from opcheck.checks.registry import check_named
 from opcheck.errors import UsageError
 from opcheck.files import write_atomically
-from opcheck.report import Finding
+from opcheck.findings import Finding
 from opcheck.source.script import repro_script
 from opcheck.source.spec_file import spec_source
 from opcheck.spec import Spec
 from opcheck.strategies.edits import admits
+from opcheck.text import shown_path
+
+
+def file_prefix(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:80] or "op"
 
 
 class Archive:
-    def __init__(self, folder: Path, spec: Spec, device: str) -> None:
-        self.folder, self.spec, self.device = folder, spec, device
-        self.prefix = re.sub(r"[^A-Za-z0-9_]+", "_", spec.title).strip("_")[:80] or "op"
+    def __init__(self, folder: Path, spec: Spec, device: str, notes: list[str]) -> None:
+        """What cannot be read or written does not stop a run. It is added to `notes`."""
+        self.folder, self.spec, self.device, self.notes = folder, spec, device, notes
+        self.prefix = file_prefix(spec.title)
 
-    def cases(self, names: Collection[str] | None = None) -> Iterator[Case]:
-        """Earlier failures of this op that its spec still admits."""
+    def cases(self, checks: Sequence[Check], names: Collection[str] | None = None) -> Iterator[Case]:
+        """Earlier failures of this op under these checks, if its spec still admits them."""
         for path in sorted(self.folder.glob(f"{self.prefix}-*.json")):
-            if names is not None and path.name not in names:
-                continue
-            try:
-                saved = store.load(path)
-            except UsageError:
-                continue  # `replay` says what is wrong with it
-            if saved.op == self.spec.title and saved.case.check in CHECKS and not self.spec.misfit(saved.case):
-                if all(admits(self.spec, call) for call in saved.case.calls):
-                    yield saved.case
+            if names is None or path.name in names:
+                try:
+                    yield from self._read(path, checks)
+                except UsageError as error:
+                    self.notes.append(f"A saved case was left out: {error}")
 
-    def save(self, finding: Finding) -> list[str]:
-        """Write a finding's files, and note their paths in it. Returns what could not be done."""
-        spec = self.spec
+    def _read(self, path: Path, checks: Sequence[Check]) -> Iterator[Case]:
+        saved = store.load(path)
+        case = saved.case
+        check = next((check for check in checks if check.name == case.check), None)
+        if check is None or saved.op != self.spec.title or self.spec.misfit(case):
+            return
+        try:
+            check.validate(case.options)
+        except UsageError as error:
+            raise UsageError(f"{shown_path(path)}: {error}") from None
+        if all(admits(self.spec, call) for call in case.calls):
+            yield case
+
+    def save(self, finding: Finding) -> None:
+        """Write a finding's files, and note their paths in it."""
+        spec, check = self.spec, check_named(finding.check)
         source = "" if spec.address else spec_source(spec, placeholders=True)
         saved = SavedCase(spec.title, spec.address or Address("spec"), self.device, finding.minimal)
         digest = hashlib.sha256((store.dumps(saved) + source).encode(errors="replace")).hexdigest()[:8]
         path = self.folder / f"{self.prefix}-{finding.check}-{digest}.json"
         try:
             if source:
-                spec_file = path.with_name(f"{path.stem}-spec.py")
-                write_atomically(spec_file, source)
-                saved = replace(saved, spec=Address("spec", file=str(spec_file), project_file=spec_file.name))
+                file = store.spec_file(path)
+                write_atomically(file, source)
+                saved = replace(saved, spec=Address("spec", file=str(file), project_file=file.name))
+            if check_source := check.source():
+                write_atomically(store.check_file(path), check_source)
             write_atomically(path, store.dumps(replace(saved, message=finding.message)))
             finding.case = path
-            write_atomically(path.with_suffix(".py"), repro_script(finding))
+            write_atomically(path.with_suffix(".py"), repro_script(finding, check.repro))
             finding.script = path.with_suffix(".py")
         except OSError as error:
-            return [f"The finding could not be saved in {self.folder}: {error.strerror}."]
-        return []
+            self.notes.append(f"The finding could not be saved in {self.folder}: {error.strerror}.")

@@ -1,134 +1,123 @@
-"""From cases to outcomes: the worker's half, and the parent's."""
+"""From steps to outcomes. This is the parent's half, which turns the death of a worker into an outcome too."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
-import torch
-
-from opcheck.case import Call, Case, Dense
-from opcheck.checks import CHECKS
-from opcheck.checks.base import Fault, Outside, Skip
-from opcheck.checks.trial import Trial
-from opcheck.isolation.worker import Died, Subject, Worker
-from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped, is_own_error
-from opcheck.spec import Spec
+from opcheck.case import Case
+from opcheck.checks.base import Needs
+from opcheck.engine.steps import BLOCKED, Cases, Step, baseline_results
+from opcheck.kinds import Fatal, SkipKind
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.workers.limits import Died, Limits
+from opcheck.workers.subject import Subject
+from opcheck.workers.worker import Worker, Workers
 
 COMPILE_SECONDS = 600.0  # a cold C++ or Triton build can take minutes on a busy machine
-BLOCKED = Skipped("another check failed on this call")
+ABANDON_SECONDS = 1.0  # a step that is no longer wanted is waited for as long as a new worker would take
+
+_HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
 
 
 class Executor:
-    """Runs cases of one spec, and turns the death of a worker into an outcome."""
+    """Runs steps in one worker, which it replaces only when that is damaged or a step asks for a fresh one."""
 
-    def __init__(self, spec: Spec, worker: Worker, timeout: float) -> None:
-        self.spec, self.worker, self.timeout = spec, worker, timeout
+    def __init__(self, workers: Workers, limits: Limits) -> None:
+        self.workers, self.limits = workers, limits
+        self.subject = workers.subject
+        self.worker = workers.new()
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[Executor]:
         """An executor whose process has run nothing."""
-        with contextlib.closing(self.worker.another()) as worker:
-            yield Executor(self.spec, worker, self.timeout)
+        executor = Executor(self.workers, self.limits)
+        with contextlib.closing(executor.worker):
+            yield executor
+
+    def run(self, case: Case) -> Outcome:
+        self.submit(step_of(self.subject, [case]))
+        return self.collect()[0]
 
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
-            return executor.run(case)
+            executor.submit(step_of(self.subject, [case]), in_own_worker=True)
+            return executor.collect()[0]
 
-    def run(self, case: Case) -> Outcome:
-        return self.run_all([case])[0]
+    def submit(self, step: Step, in_own_worker: bool = False) -> None:
+        """Begin a step. `collect` or `abandon` must follow."""
+        self._step, self._early_death = step, None
+        self._running = self.workers.new() if step.needs.fresh_worker and not in_own_worker else self.worker
+        if step.needs.baseline:
+            assert isinstance(step, Cases)
+            try:
+                step = self._with_baseline(step)
+            except Died as death:
+                self._early_death = death
+                return
+        self._running.send(step, self._limits_for(step.needs))
 
-    def run_all(self, cases: Sequence[Case], first: bool = False) -> list[Outcome]:
-        """The outcome of each case. They all end in the same call, and share the runs that they have in common."""
-        timeout = max(self.timeout, COMPILE_SECONDS) if any(map(compiles, cases)) else self.timeout
-        timeout *= 5 if first or cases[0].check == "leak" else 1  # a first call may build the op's kernels
+    def collect(self) -> list[Outcome]:
+        """An outcome for each check of the submitted step."""
+        return self._collect(self._limits_for(self._step.needs))
+
+    def abandon(self) -> None:
+        self._collect(replace(self.limits, seconds=ABANDON_SECONDS))
+
+    def _collect(self, limits: Limits) -> list[Outcome]:
         answers: list[Outcome] = []
-        try:
-            fresh = self._first_results(cases[0].call) if wants_fresh_results(self.spec, cases[0]) else None
-            for answer in self.worker.stream(run_cases, cases, fresh, timeout=timeout):
-                answers.append(answer)  # one by one, to keep what came before a death
-        except Died as death:
-            if not answers and self.spec.reference:
-                answers.append(Skipped(f"the reference {'hangs' if death.kind == 'hang' else 'crashes'}", outside=True))
-            else:
-                answers = [*(answers or [Passed()]), Failed(death.kind, str(death))]
-        if any(isinstance(answer, Failed) and answer.fatal for answer in answers):
-            self.worker.close()  # after a device error, every later input would look guilty
-        domain, *outcomes = answers
-        if isinstance(domain, Skipped) and domain.raised and is_device_error(domain.raised):
-            self.worker.close()
-        rest = outcomes[-1] if outcomes and _is_outside(outcomes[-1]) else BLOCKED if outcomes else domain
-        return outcomes + [rest] * (len(cases) - len(outcomes))
+        death = self._early_death
+        if death is None:
+            try:
+                for answer in self._running.receive(limits):
+                    answers.append(answer)  # one by one, to keep what came before a death
+            except Died as error:
+                death = error
+        if self._running is not self.worker or any(map(_damages_the_worker, answers)):
+            self._running.close()
+        return outcomes_from(answers, death, len(self._step.checks), self.subject.spec.reference is not None)
 
-    def _first_results(self, call: Call) -> dict[str, Dense]:
-        with contextlib.closing(self.worker.another()) as worker:
-            return dict(worker.stream(_results, call, timeout=self.timeout))
+    def _limits_for(self, needs: Needs) -> Limits:
+        seconds = max(self.limits.seconds, COMPILE_SECONDS) if needs.compiler else self.limits.seconds
+        return replace(self.limits, seconds=seconds * needs.patience)
 
-
-def compiles(case: Case) -> bool:
-    return case.check == "compile" or "compiled" in case.options
+    def _with_baseline(self, step: Cases) -> Cases:
+        worker: Worker = self.workers.new()
+        with contextlib.closing(worker):
+            return replace(step, baseline=dict(worker.run(functools.partial(baseline_results, step.call), self.limits)))
 
 
-def wants_fresh_results(spec: Spec, case: Case) -> bool:
-    sequence = case.check == "state" and len(case.calls) > 1
-    return sequence and spec.reference is None and "outputs_only" not in case.options
+def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cases:
+    """The step for cases that end in the same call. It needs whatever any of them does."""
+    each = [subject.check(case.check).needs(subject.spec, case) for case in cases]
+    needs = Needs(
+        fresh_worker=any(needs.fresh_worker for needs in each),
+        baseline=any(needs.baseline for needs in each),
+        compiler=any(needs.compiler for needs in each),
+        patience=max(patience, *(needs.patience for needs in each)),
+    )
+    return Cases(tuple(cases), needs)
 
 
-def _is_outside(outcome: Outcome) -> bool:
-    return isinstance(outcome, Skipped) and outcome.outside
+def outcomes_from(answers: Sequence[Outcome], death: Died | None, count: int, has_reference: bool) -> list[Outcome]:
+    """`count` outcomes, from what a step answered before it ended or its worker died."""
+    if death and not answers and has_reference:
+        # The first answer comes once the reference has run, so the op has not been called.
+        return [
+            Skipped(f"the reference {_HOW_THE_REFERENCE_DIES.get(death.kind, 'crashes')}", SkipKind.OUTSIDE)
+        ] * count
+    domain, *outcomes = answers or [Passed()]
+    if death:
+        outcomes = [*outcomes[: count - 1], Failed(death.kind, str(death))]
+    last = outcomes[-1] if outcomes else domain
+    rest = last if not outcomes or (isinstance(last, Skipped) and last.outside) else BLOCKED
+    return outcomes + [rest] * (count - len(outcomes))
 
 
-def is_device_error(raised: Raised) -> bool:
-    signs = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
-    return any(sign in raised.text for sign in signs)
-
-
-def _results(subject: Subject, call: Call) -> Iterator[tuple[str, Dense]]:
-    with contextlib.suppress(Exception):  # then the call is outside the domain, which the case itself will say
-        yield from ((name, Dense.of(t)) for name, t in Trial(subject.spec, call, subject.device).eager.items())
-
-
-def run_cases(subject: Subject, cases: Sequence[Case], fresh: dict[str, Dense] | None) -> Iterator[Outcome]:
-    """Whether the call is in the domain, then an outcome for each case until there is no use in going on."""
-    results = None if fresh is None else {name: dense.tensor() for name, dense in fresh.items()}
-    trial = Trial(subject.spec, cases[0].call, subject.device, results)
-    # The first results from a fresh process already show that the call is valid, and running it would prime a cache.
-    domain = Passed() if fresh else _attempt(trial, trial.require_domain)
-    if isinstance(domain, Skipped) and domain.raised and is_device_error(domain.raised) and not trial.spec.reference:
-        yield from (Passed(), Failed("device error", f"raises {domain.raised.text}", raised=domain.raised))
-        return
-    yield domain
-    failed: set[str] = set()
-    for case in cases if isinstance(domain, Passed) else ():
-        check = CHECKS[case.check]
-        outcome = BLOCKED if failed & {*check.needs} else _attempt(trial, check.run, trial, case)
-        yield outcome
-        if _is_outside(outcome) or (isinstance(outcome, Failed) and outcome.fatal):
-            return
-        if isinstance(outcome, Failed) or outcome is BLOCKED:
-            failed.add(case.check)
-
-
-def _attempt(trial: Trial, function: Any, *args: Any) -> Outcome:
-    try:
-        try:
-            function(*args)
-        finally:
-            if trial.device.startswith("cuda"):
-                torch.cuda.synchronize(trial.device)  # a kernel's error belongs to the case that launched it
-    except Fault as fault:
-        if fault.__cause__ and is_device_error(raised := Raised.of(fault.__cause__)):
-            return Failed("device error", f"raises {raised.text}", raised=raised)
-        return Failed(fault.kind, str(fault), fault.evidence)
-    except Skip as skip:
-        return Skipped(str(skip), isinstance(skip, Outside), Raised.of(skip.__cause__) if skip.__cause__ else None)
-    except (Exception, SystemExit) as error:
-        raised = Raised.of(error)
-        if function == trial.require_domain:
-            return Skipped(f"the {'reference' if trial.spec.reference else 'op'} raises", True, raised)
-        if is_own_error(error) and not is_device_error(raised):
-            return Skipped(f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}")
-        kind = "device error" if is_device_error(raised) else f"raises {type(error).__name__}"
-        return Failed(kind, f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else ""), raised=raised)
-    return Passed()
+def _damages_the_worker(outcome: Outcome) -> bool:
+    """After a device error, every later call in that process would look guilty."""
+    if isinstance(outcome, Passed):
+        return False
+    return (isinstance(outcome, Failed) and outcome.fatal) or bool(outcome.raised and outcome.raised.is_device_error)

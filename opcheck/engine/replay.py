@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.case import store
-from opcheck.checks import CHECKS
-from opcheck.engine.execute import Executor
-from opcheck.engine.settings import Settings, present_device
-from opcheck.errors import UsageError, require_known
-from opcheck.isolation.choice import start_worker
-from opcheck.isolation.worker import Subject
-from opcheck.outcome import Failed, Skipped
-from opcheck.report import Finding, Run, Tally
-from opcheck.targets import load_address
+from opcheck.case import Case, store
+from opcheck.checks.base import Check
+from opcheck.checks.registry import all_checks, check_named
+from opcheck.engine import verdict
+from opcheck.engine.execute import Executor, step_of
+from opcheck.engine.schedule import Scheduler
+from opcheck.engine.settings import Settings
+from opcheck.engine.steps import Cases
+from opcheck.errors import UsageError
+from opcheck.findings import Finding, Run, Tally
+from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.outcome import Failed, Outcome
+from opcheck.targets import import_file, load_address
+from opcheck.workers.subject import Subject
 
 
 def case_files(path: Path) -> list[Path]:
@@ -28,26 +32,55 @@ def case_files(path: Path) -> list[Path]:
 def replay(path: Path, settings: Settings, device: str | None = None) -> Run:
     """Run one saved case in a fresh process, on the device that it was saved on unless another is given."""
     saved = store.load(path)
-    case = saved.case
     try:
-        require_known("check", case.check, CHECKS)
         spec = replace(load_address(saved.spec, near=path), name=saved.op)
-        if misfit := spec.misfit(case):
+        check = _check_of(saved.case, path)
+        if misfit := spec.misfit(saved.case):
             raise UsageError(f"the case does not fit its spec: {misfit}")
-        device = present_device(device or saved.device)
+        settings = replace(settings, device=device or saved.device, jobs=1, time_budget=None)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    worker, note = start_worker(Subject(spec, device), settings.isolation)
-    with contextlib.closing(worker):
-        outcome = Executor(spec, worker, settings.timeout).run(case)
-    run = Run(spec, device, settings.seed, {case.check: Tally()}, notes=[note] if note else [])
-    run.tallies[case.check].add(outcome)
-    run.coverage.add(case.call)
-    if isinstance(outcome, Failed):
-        script = path.with_suffix(".py").absolute()
-        run.findings.append(
-            Finding(spec, device, case, outcome, case=path.absolute(), script=script if script.exists() else None)
-        )
-    elif isinstance(outcome, Skipped):
-        run.unchecked = outcome.reason + (f": {outcome.raised.text}" if outcome.raised else "")
-    return run
+    workers = settings.workers(spec, [check])
+    plan = _Replay(workers.subject, saved.case, path, settings.seed)
+    try:
+        with sigterm_as_interrupt(), workers:
+            Scheduler(plan, [Executor(workers, settings.limits)]).run()
+    except KeyboardInterrupt:
+        plan.run.interrupted = True
+    plan.run.notes += workers.notes
+    return plan.run
+
+
+def _check_of(case: Case, path: Path) -> Check:
+    """A user's check is defined by the spec's own module, by an entry point, or by the file beside the case."""
+    if case.check not in all_checks() and store.check_file(path).is_file():
+        import_file(store.check_file(path))
+    check = check_named(case.check)
+    check.validate(case.options)
+    return check
+
+
+class _Replay:
+    """The `Plan` of one step."""
+
+    def __init__(self, subject: Subject, case: Case, path: Path, seed: int) -> None:
+        self.subject, self.case, self.path = subject, case, path.absolute()
+        self.run = Run(subject.spec, subject.device, seed, {case.check: Tally()}, replayed=True)
+
+    def stages(self) -> Iterator[list[Cases]]:
+        yield [step_of(self.subject, [self.case])]
+
+    def revised(self, step: Cases) -> Cases:
+        return step
+
+    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        run, case, [outcome] = self.run, self.case, outcomes
+        run.tallies[case.check].add(outcome)
+        run.coverage.add(case.call)
+        if isinstance(outcome, Failed):
+            script = self.path.with_suffix(".py")
+            finding = Finding(run.spec, run.device, case, outcome, case=self.path)
+            run.findings.append(replace(finding, script=script if script.exists() else None))
+        evidence = verdict.Evidence()
+        evidence.add({case.check: outcome})
+        verdict.conclude(run, self.subject.checks, evidence)

@@ -1,61 +1,67 @@
-"""One spec's run: saved failures, fixed corners, random calls, and then the costly checks."""
+"""One spec's run: saved failures, fixed corners, random calls, and then the checks' later cases."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check
-from opcheck.compat import preload
+from opcheck.checks.registry import BUILT_IN
+from opcheck.engine import verdict
 from opcheck.engine.archive import Archive
-from opcheck.engine.execute import Executor, compiles
-from opcheck.engine.investigate import TOO_SLOW, Investigator
+from opcheck.engine.execute import Executor, step_of
+from opcheck.engine.investigate import Investigator
+from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
-from opcheck.engine.verdict import Evidence
-from opcheck.isolation.choice import start_worker
-from opcheck.isolation.worker import Subject
+from opcheck.engine.steps import Cases
+from opcheck.findings import Run, Tally
+from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.kinds import Fatal, SkipKind
 from opcheck.outcome import Failed, Outcome, Skipped
-from opcheck.report import Finding, Run, Tally
 from opcheck.spec import Spec
 from opcheck.strategies.calls import sample
 from opcheck.strategies.corners import corners
-from opcheck.strategies.inputs import plain_call
+from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import cpu_by_default
+from opcheck.workers.limits import Deadline, OutOfTime
+from opcheck.workers.subject import Subject
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
-POOL = 240  # calls kept for the costly checks
-HISTORY = 200  # calls kept to explain a failure that needs earlier ones
+
+KEPT_CALLS = 240  # for the later cases to choose from; choosing takes time in the square of this
 MAX_HANGS = 2  # each costs a whole timeout
+FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
+DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
+OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
 
 
 def run_spec(
     spec: Spec, settings: Settings, progress: Progress | None = None, calls: Iterable[Call] | None = None
 ) -> Run:
-    """Search a spec's domain for faults. Ctrl-C returns what was found so far, marked as interrupted.
+    """Search a spec's domain for faults. Ctrl-C and SIGTERM return what was found so far, marked as interrupted.
 
     `calls` takes the place of the drawn ones, for a domain that is small enough to list.
     """
     for param in spec.tensors.values():
         present_device(param.device or "cpu")
-    run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in settings.checks_of(spec)})
-    search = None
+    settings = settings.started()
+    search = Search(spec, settings, _drawn_calls(spec, settings) if calls is None else calls, progress)
+    workers = settings.workers(spec, search.checks)
     try:
-        if settings.compile:
-            preload(compiler=True)
-        worker, note = start_worker(Subject(spec, settings.device), settings.isolation)
-        run.notes += filter(None, [note])
-        with contextlib.closing(worker), cpu_by_default():
-            search = _Search(run, settings, Executor(spec, worker, settings.timeout), progress or (lambda *_: None))
-            search.search(_drawn_calls(spec, settings) if calls is None else calls)
+        with sigterm_as_interrupt(), workers, cpu_by_default():
+            executors = [Executor(workers, settings.limits) for _ in range(settings.jobs)]
+            search.replay_saved(executors[0])
+            Scheduler(search, executors).run()
+    except OutOfTime:
+        search.ran_out_of_time()
     except KeyboardInterrupt:
-        run.interrupted = True
-        if search and search.investigator.pending:
-            search.keep(search.investigator.pending)
-    return run
+        search.run.interrupted = True
+    search.run.notes[:0] = workers.notes
+    return search.concluded()
 
 
 def _drawn_calls(spec: Spec, settings: Settings) -> Iterator[Call]:
@@ -65,105 +71,185 @@ def _drawn_calls(spec: Spec, settings: Settings) -> Iterator[Call]:
     yield from sample(spec, settings.seed)
 
 
-class _Search:
-    def __init__(self, run: Run, settings: Settings, executor: Executor, progress: Progress) -> None:
-        self.run, self.spec, self.settings, self.executor, self.progress = run, run.spec, settings, executor, progress
-        self.checks = settings.checks_of(self.spec)
-        self.archive = Archive(settings.folder, self.spec, settings.device)
-        self.investigator = Investigator(executor, settings.device, [*run.tallies], self.keep)
-        self.pool: list[Call] = []
-        self.first_calls: list[Call] = []
-        self.last_calls: deque[Call] = deque(maxlen=HISTORY)
-        self.evidence = Evidence(self.spec)
+class History:
+    """The calls that one worker has run, to explain a failure that needs earlier ones."""
+
+    FIRST = 8  # a cache that is never cleared keeps one of these
+    LAST = 200
+
+    def __init__(self) -> None:
+        self.first: list[Call] = []
+        self.last: deque[Call] = deque(maxlen=self.LAST)
+
+    def add(self, call: Call) -> None:
+        (self.first if len(self.first) < self.FIRST else self.last).append(call)
+
+    def calls(self) -> list[Call]:
+        return [*self.first, *self.last]
+
+
+@dataclass
+class _Stage:
+    """The drawn calls, or the later cases of one check."""
+
+    check: Check | None
+    steps: int
+    ends: Deadline  # no step begins after it, except a stage's first
+    done: int = 0
+
+
+class Search:
+    """The `Plan` for one spec."""
+
+    def __init__(self, spec: Spec, settings: Settings, calls: Iterable[Call], progress: Progress | None = None) -> None:
+        self.spec, self.settings, self.calls, self.progress = spec, settings, calls, progress
+        self.checks = settings.checks_of(spec)
+        self.subject = Subject(spec, settings.device, tuple(self.checks))
+        self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
+        self.archive = Archive(settings.folder, spec, settings.device, self.run.notes)
+        self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
+        self.evidence = verdict.Evidence()
+        self.sound_calls: list[Call] = []
+        self.histories: dict[Executor, History] = defaultdict(History)
         self.hangs = 0
-        self.too_slow = math.inf  # the elements of the smallest call that has run out of time without hanging
+        self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
+        self.stage: _Stage | None = None
+        # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
+        # theirs may make the later cases of a cheap check a mere repeat.
+        self.waiting = deque(sorted(self.checks, key=lambda check: check.on_every_call))
+        self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
 
-    def keep(self, finding: Finding) -> None:
-        self.run.findings.append(finding)
-        self.run.notes += self.archive.save(finding)
-
-    def search(self, calls: Iterable[Call]) -> None:
-        self.replay_saved()
-        total = self.settings.max_examples
-        # Calls outside the domain do not use up the examples, within reason.
-        for index, call in enumerate(itertools.islice(calls, 2 * total)):
-            if _elements(call) < self.too_slow:
-                self.try_call(index, self.survivable(call))
-            self.progress(self.run, "search", self.evidence.accepted, total)
-            always_dies = any(c.finding.failure.fatal and not c.triggers for c in self.investigator.causes)
-            if self.evidence.accepted >= total or always_dies or self.hangs >= MAX_HANGS:
-                break
-        # `compile` comes before the compiled cases of `grad`, which would only repeat its finding.
-        for check in sorted(self.checks, key=lambda check: check.on_each is not None):
-            self.run_costly(check)
-        self.conclude()
-
-    def run_costly(self, check: Check) -> None:
-        cases = list(check.afterwards(self.spec, self.pool, self.settings.effort)) if check.afterwards else []
-        if not cases and not check.on_each:
-            self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks"))
-        for done, case in enumerate(cases):
-            self.progress(self.run, check.name, done, len(cases))
-            broken = [f for f in self.run.findings if compiles(f.minimal) and f.kind != "recompiles"]
-            if not (compiles(case) and broken) and self.hangs < MAX_HANGS:
-                first_calls_matter = "after_inference" in case.options
-                self.record(case, (self.executor.run_fresh if first_calls_matter else self.executor.run)(case))
-
-    def replay_saved(self) -> None:
+    def replay_saved(self, executor: Executor) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
-        for case in self.archive.cases(self.settings.earlier):
-            if case.check in self.run.tallies and (self.settings.compile or not compiles(case)):
-                if isinstance(outcome := self.executor.run_fresh(case), Failed):
-                    self.investigator.investigate(case, outcome, minimal=True)
+        for case in self.archive.cases(self.checks, self.settings.earlier):
+            if self.settings.compile or not step_of(self.subject, [case]).needs.compiler:
+                outcome = executor.run_fresh(case)
+                if isinstance(outcome, Failed):
+                    self.investigator.investigate(case, outcome, executor, is_minimal=True)
 
-    def survivable(self, call: Call) -> Call:
-        """Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout."""
-        for cause in self.investigator.causes:
-            call = cause.avoided(call) if cause.finding.failure.fatal else call
-        return call
+    def stages(self) -> Iterator[Iterable[Cases]]:
+        self.stage = _Stage(None, self.settings.max_examples, self.settings.ends.share(DRAWN_SHARE))
+        yield self._drawn_steps(self.stage)
+        while self.waiting:
+            ends = self.settings.ends.share(1 / max(sum(not check.on_every_call for check in self.waiting), 1))
+            check = self.waiting.popleft()
+            cases = list(check.later_cases(self.spec, self.sound_calls, self.settings.effort))
+            if not cases and not check.on_every_call:
+                self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks", SkipKind.BLOCKED))
+            self.stage = _Stage(check, len(cases), ends)
+            yield self._later_steps(self.stage, check, cases)
 
-    def try_call(self, index: int, call: Call) -> None:
-        wanted = ((check, check.on_each(index, call)) for check in self.checks if check.on_each)
-        cases = [Case(check.name, (call,), options) for check, options in wanted if options is not None]
+    def _drawn_steps(self, stage: _Stage) -> Iterator[Cases]:
         # A costly check that is run alone still needs calls on which the op is right.
-        silent = [] if "dense" in self.run.tallies else [Case("dense", (call,))]
-        outcomes = self.executor.run_all(silent + cases, first=not index and self.spec.example is None)
-        for case, outcome in zip(cases, outcomes[len(silent) :]):
-            self.record(case, outcome)
-        if not self.evidence.add(call, {case.check: outcome for case, outcome in zip(silent + cases, outcomes)}):
+        checks = [check for check in BUILT_IN.values() if check.screens_calls and check not in self.checks]
+        checks += [check for check in self.checks if check.on_every_call]
+        # Calls outside the domain do not use up the examples, within reason.
+        for index, call in enumerate(itertools.islice(self.calls, 2 * stage.steps)):
+            if self._has_drawn_enough():
+                return
+            if index and stage.ends.passed:
+                self.run.cut_short = True
+                return
+            cases = [Case(check.name, (call,), check.options_for(index)) for check in checks]
+            yield step_of(self.subject, cases, FIRST_CALL_PATIENCE if index < self.settings.jobs else 1)
+
+    def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
+        for index, case in enumerate(cases):
+            if index and stage.ends.passed and self.run.tallies[check.name].passed:
+                self._note_unfinished(check)
+                return
+            yield step_of(self.subject, [case])
+
+    def _has_drawn_enough(self) -> bool:
+        always_dies = any(cause.failure.fatal and not cause.conditions for cause in self.investigator.causes)
+        return self.evidence.accepted >= self.settings.max_examples or always_dies or self.hangs >= MAX_HANGS
+
+    def revised(self, step: Cases) -> Cases | None:
+        assert self.stage is not None
+        if self.stage.check:
+            repeats = self.stage.check.would_repeat(step.cases[0], self.investigator.causes)
+            return None if repeats or self.hangs >= MAX_HANGS else step
+        if self._has_drawn_enough() or _elements(step.call) >= self.too_large:
+            return None
+        # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
+        call = step.call
+        for cause in self.investigator.causes:
+            if cause.failure.fatal:
+                call = cause.avoided(call)
+        return Cases(tuple(case.with_calls(call) for case in step.cases), step.needs)
+
+    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        assert self.stage is not None
+        for case, outcome in zip(step.cases, outcomes):
+            if case.check in self.run.tallies:
+                self._tally(case, outcome, executor)
+        if self.stage.check:
+            self.stage.done += 1
+        else:
+            self._record_drawn_call(step.call, dict(zip(step.checks, outcomes)), executor)
+            self.stage.done = self.evidence.accepted
+        if self.progress:
+            name = self.stage.check.name if self.stage.check else "search"
+            self.progress(self.run, name, self.stage.done, self.stage.steps)
+
+    def _tally(self, case: Case, outcome: Outcome, executor: Executor) -> None:
+        name = case.check
+        if isinstance(outcome, Failed):
+            name, outcome = self.investigator.investigate(case, outcome, executor, self.histories[executor].calls())
+        if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
+            self.hangs += 1
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE:
+            # A call near the simplest one's size was slow for another reason, such as a kernel to build.
+            if _elements(case.call) > 4 * _elements(simplest_call(self.spec)):
+                self.too_large = min(self.too_large, _elements(case.call))
+        if isinstance(outcome, Failed) or self.subject.check(case.check).counts_as_pass(case):
+            self.run.tallies[name].add(outcome)
+
+    def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome], executor: Executor) -> None:
+        empty = any(size == 0 and self.spec.sizes[name].plain != 0 for name, size in call.sizes.items())
+        if not self.evidence.add(outcomes, empty):
             return
         self.run.coverage.add(call)
-        (self.first_calls if len(self.first_calls) < 8 else self.last_calls).append(call)
-        sound = not any(
-            isinstance(o, Failed) and c.check not in ("grad", "modes") for c, o in zip(silent + cases, outcomes)
-        )
-        if sound and len(self.pool) < POOL:
-            self.pool.append(call)
+        self.histories[executor].add(call)
+        failed = [self.subject.check(name) for name, outcome in outcomes.items() if isinstance(outcome, Failed)]
+        if not any(check.disqualifies_call for check in failed) and len(self.sound_calls) < KEPT_CALLS:
+            self.sound_calls.append(call)
 
-    def record(self, case: Case, outcome: Outcome) -> None:
-        check = case.check
-        if isinstance(outcome, Failed):
-            check, outcome = self.investigator.investigate(case, outcome, [*self.first_calls, *self.last_calls])
-            self.hangs += isinstance(outcome, Failed) and outcome.kind == "hang"
-            # A call of ordinary size was slow for another reason, such as a kernel to build.
-            if outcome == TOO_SLOW and _elements(case.call) > 4 * _elements(plain_call(self.spec)):
-                self.too_slow = min(self.too_slow, _elements(case.call))
-        if isinstance(outcome, Failed) or "count" not in case.options:  # counting graphs does not reach Inductor
-            self.run.tallies[check].add(outcome)
+    def ran_out_of_time(self) -> None:
+        """The deadline came in the middle of a step, or of an investigation."""
+        self.run.cut_short = True
+        if self.investigator.is_busy:
+            self.evidence.unanswered = "before a failure could be confirmed"
+        elif self.stage is None or not (self.stage.check or self.stage.done):
+            self.evidence.unanswered = "before the first call had been checked"
+        elif self.stage.check is None:  # that call has then had a third of the budget to itself
+            self.evidence.unanswered = "while the op was still working on a call, so it may hang"
+        interrupted = [self.stage.check] if self.stage and self.stage.check else []
+        for check in [*interrupted, *self.waiting]:
+            if check in interrupted or not check.on_every_call:
+                self._note_unfinished(check)
 
-    def conclude(self) -> None:
+    def _note_unfinished(self, check: Check) -> None:
+        self.run.cut_short = True
+        self.run.tallies[check.name].add(OUT_OF_TIME)
+        self.unfinished.append(check.name)
+
+    def concluded(self) -> Run:
         run = self.run
-        distinct = [id(cause.finding) for cause in self.investigator.distinct_causes()]
-        run.findings = [finding for finding in run.findings if id(finding) in distinct]
-        run.findings.sort(key=lambda finding: [*run.tallies].index(finding.check))
+        self.investigator.keep_pending()
+        run.findings = sorted(self.investigator.distinct_findings(), key=lambda each: [*run.tallies].index(each.check))
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
         if self.hangs >= MAX_HANGS:
             run.notes.append("The op hung again, so the search was cut short.")
-        if self.too_slow < math.inf:
-            run.notes.append(f"Calls of {self.too_slow:,} elements or more were left out as too slow.")
-        run.notes += self.evidence.notes(run)
-        run.unchecked = "" if run.findings else self.evidence.why_no_pass(run)
+        if self.too_large < math.inf:
+            run.notes.append(f"Calls of {self.too_large:,} elements or more were left out as too slow or too large.")
+        if run.cut_short:
+            note = f"The time budget ended the run, with {self.evidence.accepted} of {self.settings.max_examples} calls"
+            run.notes.append(note + (f" and without all of {', '.join(self.unfinished)}." if self.unfinished else "."))
+        if not run.interrupted:
+            verdict.conclude(run, self.checks, self.evidence)
+        return run
 
 
 def _elements(call: Call) -> int:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-from opcheck.checks import CHECKS
 from opcheck.checks.base import Check, Effort
+from opcheck.checks.registry import all_checks
 from opcheck.errors import UsageError, require_known, require_type
-from opcheck.isolation.choice import ISOLATIONS
 from opcheck.spec import Spec
+from opcheck.workers.limits import Deadline, Limits, memory_for_each
+from opcheck.workers.subject import Subject
+from opcheck.workers.worker import Isolation, Workers
+
+EXAMPLES_FOR_EACH_GRAPH = 25  # compiling one call takes about as long as a hundred eager ones
+LONGEST_TIMEOUT = 10**5
 
 
 def default_folder() -> Path:
@@ -26,38 +32,71 @@ class Settings:
     device: str = "cpu"
     seed: int = 0
     max_examples: int = 300
-    max_graphs: int | None = None  # calls to compile; by default one for each 25 examples
-    checks: Sequence[str] = tuple(CHECKS)
+    max_graphs: int | None = None  # calls to compile; by default in proportion to the examples
+    checks: Sequence[str] = field(default_factory=lambda: tuple(all_checks()))
     timeout: float = 20.0  # seconds for one check of one call, after which the op counts as hung
-    isolation: str = "auto"
+    isolation: str = Isolation.AUTO
+    jobs: int = 1  # cases that run side by side
+    time_budget: float | None = None  # seconds
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
     earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
+    deadline: Deadline | None = field(default=None, repr=False)  # set once the time budget has begun to run
 
     def __post_init__(self) -> None:
-        for name, least in (("max_examples", 1), ("max_graphs", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if (value is not None or name != "max_graphs") and (type(value) is not int or value < least):
-                raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
-        if not isinstance(self.compile, bool):
-            raise UsageError(f"compile must be True or False, not {self.compile!r}")
-        if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 10**5:
-            raise UsageError(f"timeout must be a positive number of seconds, at most 100000, not {self.timeout!r}")
+        _require_whole("max_examples", self.max_examples, least=1)
+        _require_whole("seed", self.seed, least=0)
+        _require_whole("jobs", self.jobs, least=1)
+        if self.max_graphs is not None:
+            _require_whole("max_graphs", self.max_graphs, least=1)
+        require_type("compile", self.compile, bool, "True or False")
+        if not _is_positive(self.timeout) or self.timeout > LONGEST_TIMEOUT:
+            wanted = f"a positive number of seconds, at most {LONGEST_TIMEOUT}"
+            raise UsageError(f"timeout must be {wanted}, not {self.timeout!r}")
+        if self.time_budget is not None and not _is_positive(self.time_budget):
+            raise UsageError(f"time_budget must be a positive number of seconds, not {self.time_budget!r}")
         require_type("folder", self.folder, str | os.PathLike, "a path")
         if Path(self.folder).exists() and not Path(self.folder).is_dir():
             raise UsageError(f"cannot save findings in {self.folder}: it is a file")
-        require_known("isolation", self.isolation, ISOLATIONS)
-        object.__setattr__(self, "checks", require_known("check", self.checks, CHECKS))
+        require_known("isolation", self.isolation, map(str, Isolation))
+        object.__setattr__(self, "checks", require_known("check", self.checks, all_checks()))
         object.__setattr__(self, "device", present_device(self.device))
         object.__setattr__(self, "folder", Path(self.folder).absolute())
 
+    def started(self) -> Settings:
+        """With the time budget running from now, unless it is running already."""
+        return self if self.deadline else replace(self, deadline=self.ends)
+
+    @property
+    def ends(self) -> Deadline:
+        return self.deadline or Deadline.after(self.time_budget)
+
     @property
     def effort(self) -> Effort:
-        graphs = self.max_graphs or -(-self.max_examples // 25)
+        graphs = self.max_graphs or math.ceil(self.max_examples / EXAMPLES_FOR_EACH_GRAPH)
         return Effort(self.max_examples, graphs if self.compile else 0)
 
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.timeout, memory_for_each(self.jobs))
+
     def checks_of(self, spec: Spec) -> list[Check]:
-        left_out = {*require_known("check", spec.skip, CHECKS), *(() if self.compile else ("compile",))}
-        return [check for name, check in CHECKS.items() if name in self.checks and name not in left_out]
+        known = all_checks()
+        left_out = require_known("check", spec.skip, known)
+        selected = (check for name, check in known.items() if name in self.checks and name not in left_out)
+        return [check for check in selected if self.compile or not check.only_with_compile]
+
+    def workers(self, spec: Spec, checks: Sequence[Check] = ()) -> Workers:
+        subject = Subject(spec, self.device, tuple(checks))
+        return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, compiler=self.compile)
+
+
+def _require_whole(name: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
 def present_device(name: str | torch.device) -> str:

@@ -1,68 +1,82 @@
-"""Whether a run without findings has checked enough to be a pass."""
+"""Whether a run without findings has checked enough to be a pass. Every way into opcheck ends here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from opcheck.case import Call
-from opcheck.engine.investigate import UNCONFIRMED
+from opcheck.checks.base import Check
+from opcheck.findings import Gap, Run
+from opcheck.kinds import SkipKind
 from opcheck.outcome import Outcome, Passed, Skipped
-from opcheck.report import Run, Tally
-from opcheck.spec import Spec
+from opcheck.text import counted
+
+# A busy machine can cause a failure or two that never comes back. More than this, for one check, points at the op.
+TOLERATED_UNCONFIRMED = 2
 
 
 @dataclass
 class Evidence:
-    """What the drawn calls came to. Empty ones are kept apart, since any op is right on no elements."""
+    """What the calls of a run came to. Empty ones are kept apart, since any op is right on no elements."""
 
-    spec: Spec
     accepted: int = 0
     refused: int = 0
-    refusal: Skipped | None = None  # the first
+    first_refusal: Skipped | None = None
     accepted_non_empty: bool = False
-    compared_non_empty: bool = False
+    passed_non_empty: set[str] = field(default_factory=set)  # checks
+    unanswered: str = ""  # what was still running when the time ran out, if that leaves the verdict open
 
-    @property
-    def comparing_check(self) -> str:
-        return "dense" if self.spec.reference else "modes"
-
-    def add(self, call: Call, outcomes: Mapping[str, Outcome]) -> bool:
-        """Returns whether the call is in the domain."""
-        if isinstance(last := [*outcomes.values()][-1], Skipped) and last.outside:
-            self.refused, self.refusal = self.refused + 1, self.refusal or last
+    def add(self, outcomes: Mapping[str, Outcome], empty: bool = False) -> bool:
+        """Take the outcomes of one call, by check. Returns whether the call is in the domain."""
+        last = list(outcomes.values())[-1]
+        if isinstance(last, Skipped) and last.outside:
+            self.refused += 1
+            self.first_refusal = self.first_refusal or last
             return False
         self.accepted += 1
-        if all(size != 0 or self.spec.sizes[name].plain == 0 for name, size in call.sizes.items()):
+        if not empty:
             self.accepted_non_empty = True
-            self.compared_non_empty |= isinstance(outcomes.get(self.comparing_check), Passed)
+            self.passed_non_empty |= {check for check, outcome in outcomes.items() if isinstance(outcome, Passed)}
         return True
 
-    def notes(self, run: Run) -> list[str]:
-        notes = []
-        if flaky := [name for name, tally in run.tallies.items() if tally.skips[UNCONFIRMED.reason]]:
-            notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
-        if self.accepted_non_empty and self.refused > self.accepted:
-            notes.append(f"On {self.refused} of {self.refused + self.accepted} calls {self._refusal_text()}")
-        return notes
 
-    def why_no_pass(self, run: Run) -> str:
-        tallies = run.tallies
-        if self.refusal and not self.accepted_non_empty:
-            return f"on every input{' but empty ones' * bool(self.accepted)} {self._refusal_text()}"
-        if not any(tally.passed for tally in tallies.values()):
-            return "; ".join({reason: None for t in tallies.values() for reason in t.skips}) or "no check was selected"
-        if any(tally.failed or tally.skips[UNCONFIRMED.reason] > 2 for tally in tallies.values()):
-            return "several cases failed, but none did so again in a fresh process"
-        # Checks such as `leak` pass an op that returns nothing, which says little.
-        reasons = [reason for reason in tallies.get(self.comparing_check, Tally()).skips if "to compare" in reason]
-        if reasons and not self.compared_non_empty:
-            return f"no results were compared: {reasons[0]}"
-        if "compile" in tallies and not tallies["compile"].passed:
-            if reasons := [reason for reason in tallies["compile"].skips if "sparse" not in reason]:
-                return f"nothing was compiled: {'; '.join(reasons)}"
-        return ""
+def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
+    """Add the notes that are due, and say why the run is no pass if it has no findings and yet is none."""
+    if flaky := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.UNCONFIRMED)]:
+        run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
+    if evidence.accepted_non_empty and evidence.refused > evidence.accepted:
+        calls = counted(evidence.refused + evidence.accepted, "call")
+        run.notes.append(f"On {evidence.refused} of {calls} {evidence.first_refusal}")
+    if not run.findings and (gap := _gap(run, checks, evidence)):
+        run.gap, run.unchecked = gap
 
-    def _refusal_text(self) -> str:
-        assert self.refusal is not None
-        return self.refusal.reason + (f": {self.refusal.raised.text}" if self.refusal.raised else "")
+
+def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, str] | None:
+    tallies = run.tallies.values()
+    if evidence.unanswered:
+        return Gap.OUT_OF_TIME, f"the time budget ran out {evidence.unanswered}"
+    if evidence.first_refusal and not evidence.accepted_non_empty:
+        inputs = "every input but empty ones" if evidence.accepted else "every input"
+        return Gap.NOTHING_RAN, f"on {inputs} {evidence.first_refusal}"
+    for tally in tallies:
+        if tally.failed or tally.skips_of(SkipKind.UNCONFIRMED).total() > TOLERATED_UNCONFIRMED:
+            return Gap.UNCONFIRMED_FAILURES, "several cases failed, but none did so again in a fresh process"
+    for check in checks:
+        if gap := _gap_of_check(run, check, evidence):
+            return gap
+    if not any(tally.passed for tally in tallies):
+        reasons = dict.fromkeys(reason for tally in tallies for reason in tally.skips)
+        return Gap.NOTHING_RAN, "; ".join(reasons) or "no check was selected"
+    return None
+
+
+def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str] | None:
+    tally = run.tallies[check.name]
+    # Other checks pass even an op that returns nothing, which says little.
+    if check.compares_results(run.spec) and check.name not in evidence.passed_non_empty:
+        for reason in tally.skips_of(SkipKind.NOTHING_TO_COMPARE):
+            return Gap.NOTHING_COMPARED, f"no results were compared: {reason}"
+    if check.if_never_run and not tally.passed:
+        if reasons := tally.skips - tally.skips_of(SkipKind.NOT_APPLICABLE):
+            return Gap.CHECK_NEVER_RAN, f"{check.if_never_run}: {'; '.join(reasons)}"
+    return None

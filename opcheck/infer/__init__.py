@@ -36,4 +36,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings) -> Inferen
         infer_options(draft)
         if prober.trusts_torch:
             draft.keep_to_ordinary_input()
-    return Inference(overrides.applied(draft.spec()), draft.all_notes())
+    notes = draft.all_notes()
+    if prober.out_of_time:
+        notes.append("The time budget ended the inference early, so less is varied than could be.")
+    return Inference(overrides.applied(draft.spec()), notes)

@@ -47,7 +47,7 @@ class Draft:
     def _param(self, name: str, tensor: Dense | Sparse) -> Tensor:
         param = self.example.param(name, tensor.shape, dtype=tensor.dtype, mutated=name in self.prober.mutated)
         if isinstance(tensor, Dense) and tensor.layout.order and not self.prober.broken:
-            # An op for column-major or channels-last input has that as its plainest layout.
+            # An op for column-major or channels-last input has that as its simplest layout.
             if not self.prober.accepts(self.base.with_inputs({name: tensor.with_layout(Layout())}), guessing=False):
                 return param.but(layouts=[tensor.traits[0], *(other for other in LAYOUTS if other != tensor.traits[0])])
         return param

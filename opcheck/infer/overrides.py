@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from opcheck.case import KINDS, LAYOUTS
-from opcheck.checks import CHECKS
+from opcheck.checks.registry import all_checks
 from opcheck.domain import OneOf, Size, Tensor, as_dtypes, with_sizes
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.infer.example import Example
@@ -42,7 +42,7 @@ class Overrides:
     def validate(self, example: Example) -> None:
         """Refuse what is wrong before any time is spent on probing."""
         object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))
-        require_known("check", self.skip, CHECKS)
+        require_known("check", self.skip, all_checks())
         require_type("domain", self.domain, Mapping, "a dict of argument names")
         require_known("argument", self.domain, example.leaves)
         for option, known in (("fixed", example.leaves), ("mutated", example.tensors), ("no_grad", example.tensors)):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import math
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
@@ -20,13 +21,17 @@ from opcheck.checks.schema import undeclared_changes
 from opcheck.checks.trial import Trial
 from opcheck.compat import CustomOpWatcher, TorchDispatchMode
 from opcheck.engine import Settings
-from opcheck.engine.execute import Executor, is_device_error
+from opcheck.engine.execute import Executor
+from opcheck.engine.steps import reraise_if_users_interrupt
 from opcheck.errors import UsageError
 from opcheck.infer.example import Example
-from opcheck.isolation.choice import start_worker
-from opcheck.isolation.worker import Died, Subject
+from opcheck.kinds import Fatal
 from opcheck.outcome import Failed, Outcome, Raised, Skipped, is_torch_or_python
 from opcheck.tensors import bits, inexact, tensors_in, widen
+from opcheck.workers.limits import Died, Limits
+from opcheck.workers.subject import Subject
+
+INFERENCE_SHARE = 1 / 2  # of a time budget
 
 
 @dataclass(frozen=True)
@@ -57,14 +62,28 @@ class Prober:
         self.partial = False  # the reference ignores an argument that the op needs, such as an output buffer
         self.stock = False
         self.mutated = list(mutated)
-        self.broken = False  # the op crashes or hangs on the example, so there is nothing more to learn
+        self.out_of_time = False
+        self._broken = False
+        self._ends = settings.ends.share(INFERENCE_SHARE)
         self._hangs = 0
+        self._cleanup = contextlib.ExitStack()
         self.executor = self._executor()
 
     def _executor(self) -> Executor:
-        spec = self.example.open_spec(self.mutated)
-        worker, _ = start_worker(Subject(spec, self.settings.device), self.settings.isolation)
-        return Executor(spec, worker, self.settings.timeout)
+        workers = self._cleanup.enter_context(self.settings.workers(self.example.open_spec(self.mutated)))
+        return Executor(workers, self._limits(patience=0.25))
+
+    def _limits(self, patience: float) -> Limits:
+        return replace(self.settings.limits, seconds=patience * self.settings.timeout)
+
+    def _answers(self, task: Callable[..., Iterator[Any]], *args: Any, patience: float = 0.25) -> list[Any]:
+        return list(self.executor.worker.run(functools.partial(task, *args), self._limits(patience)))
+
+    @property
+    def broken(self) -> bool:
+        """Whether there is no more to learn: the op crashes or hangs on the example, or the time is up."""
+        self.out_of_time = self._ends.passed
+        return self._broken or self.out_of_time
 
     @property
     def loose(self) -> bool:
@@ -76,7 +95,7 @@ class Prober:
         return self.stock and self.loose
 
     def close(self) -> None:
-        self.executor.worker.close()
+        self._cleanup.close()
 
     def study(self, call: Call) -> None:
         """Run the example. It is the user's word that it works, so an exception here is a wrong call."""
@@ -85,30 +104,30 @@ class Prober:
                 f"the reference fails on the example: {answer.raised.text if answer.raised else 'it crashes or hangs'}"
             )
         try:
-            (facts,) = self.executor.worker.stream(_facts, call, timeout=5 * self.settings.timeout)
+            (facts,) = self._answers(_facts, call, patience=5)
         except Died:
-            self.broken = True
+            self._broken = True
             return
-        if facts.raised and is_device_error(facts.raised):
-            self.broken = True
+        if facts.raised and facts.raised.is_device_error:
+            self._broken = True
         elif facts.raised:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
         self.stock = facts.stock
         if {*facts.mutated} - {*self.mutated}:
             self.mutated += facts.mutated
-            self.close()
+            self.executor.worker.close()
             self.executor = self._executor()
 
     def ask(self, call: Call, measure: bool = False, patience: float = 0.25) -> Answer:
         """Run the reference, or without one the op."""
         try:
-            (answer,) = self.executor.worker.stream(_answer, call, measure, timeout=patience * self.settings.timeout)
+            (answer,) = self._answers(_answer, call, measure, patience=patience)
         except Died as death:
-            self._hangs += death.kind == "hang"
+            self._hangs += death.kind == Fatal.HANG
             return Answer(fatal=True)
-        if answer.raised and is_device_error(answer.raised):
-            self.close()
+        if answer.raised and answer.raised.is_device_error:
+            self.executor.worker.close()
             return Answer(fatal=True)
         if answer.raised and self.has_reference and answer.raised.deliberate and not answer.raised.by_torch:
             self.strict = True
@@ -136,16 +155,15 @@ class Prober:
 
     def _stays_inside(self, call: Call) -> bool:
         with contextlib.suppress(Died):
-            return all([*self.executor.worker.stream(_ignores_surroundings, call, timeout=self.settings.timeout / 4)])
+            return all(self._answers(_ignores_surroundings, call))
         return False
 
     def outcome(self, call: Call) -> Outcome:
         """How the op does on a call that the reference accepts."""
         if self._hangs > 2:
             return Skipped("the op hangs")
-        self.executor.timeout = self.settings.timeout / 4
         outcome = self.executor.run(Case("dense" if self.has_reference else "memory", (call,)))
-        self._hangs += isinstance(outcome, Failed) and outcome.kind == "hang"
+        self._hangs += isinstance(outcome, Failed) and outcome.kind == Fatal.HANG
         return outcome
 
     def handles(self, call: Call) -> bool:
@@ -170,7 +188,7 @@ class Prober:
         return [ok and meant and not refusal for ok, refusal in zip(accepted, refused)]
 
 
-def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
+def _answer(call: Call, measure: bool, subject: Subject) -> Iterator[Answer]:
     trial, meter = Trial(subject.spec, call, subject.device), _Meter()
     try:
         with meter if measure else contextlib.nullcontext():
@@ -182,18 +200,20 @@ def _answer(subject: Subject, call: Call, measure: bool) -> Iterator[Answer]:
         yield Answer(
             finite=finite, shapes=shapes, peak=meter.peak, steps=meter.steps, fingerprint=fingerprint, mutates=mutates
         )
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
         yield Answer(Raised.of(error))
 
 
-def _ignores_surroundings(subject: Subject, call: Call) -> Iterator[bool]:
+def _ignores_surroundings(call: Call, subject: Subject) -> Iterator[bool]:
     """A wrong guess overruns by whole rows: far past the `memory` check's guard, into what upsets its tolerance."""
     trial = Trial(subject.spec, call, subject.device)
     guard = 4 * max((tensor.numel for tensor in call.tensors.values()), default=0)
     try:
         clean, again, *poisoned = (trial.run(trial.inputs(padding=p, guard=guard)) for p in (0, 0, math.nan, 113))
         same = [all(bits(run[name]) == bits(clean[name]) for name in clean) for run in (again, *poisoned)]
-    except Exception:
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
         yield False
     else:
         yield all(same) or not same[0]  # an op that does not repeat itself shows nothing
@@ -209,7 +229,7 @@ class _Meter(TorchDispatchMode):
         return output
 
 
-def _facts(subject: Subject, call: Call) -> Iterator[Facts]:
+def _facts(call: Call, subject: Subject) -> Iterator[Facts]:
     trial = Trial(subject.spec, call, subject.device)
     inputs = trial.inputs()
     before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
@@ -218,7 +238,8 @@ def _facts(subject: Subject, call: Call) -> Iterator[Facts]:
         changed = [name for name in before if bits(inputs[name]) != before[name]]
         if subject.device.startswith("cuda"):
             torch.cuda.synchronize()
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
         yield Facts(Raised.of(error))
         return
     facts = Facts(mutated=changed)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Generator
 
 import pytest
 
+from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.plugin import collection, delivery, gpus, options
 from opcheck.plugin.recording import Recording
 from opcheck.plugin.summary import Summary
@@ -32,7 +34,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if namespaces := config.option.opcheck_record:
         register(Recording(config, namespaces), "opcheck-recording")
     if not hasattr(config, "workerinput"):
-        register(Summary(config), "opcheck-summary")
+        register(summary := Summary(config), "opcheck-summary")
+        if summary.files:  # so that a cancelled job still writes them
+            config.add_cleanup((stack := contextlib.ExitStack()).close)
+            stack.enter_context(sigterm_as_interrupt())
     elif options.uses_opcheck(config):
         gpus.spread()
 

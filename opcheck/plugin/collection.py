@@ -12,7 +12,7 @@ import pytest
 from opcheck.errors import UsageError
 from opcheck.plugin import gpus, options
 
-_SAVED_NAME = re.compile(r"\w+-[a-z_]+-[0-9a-f]{8}\.json")
+_SAVED_NAME = re.compile(r"\w+-\w+-[0-9a-f]{8}\.json")
 
 
 @pytest.hookimpl(tryfirst=True)

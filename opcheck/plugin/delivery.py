@@ -11,7 +11,8 @@ from opcheck.plugin import options
 from opcheck.project.host import Host, hosting
 from opcheck.reporting import digest
 from opcheck.reporting.digest import RunDigest
-from opcheck.reporting.text import headline, printable
+from opcheck.reporting.text import headline
+from opcheck.text import printable
 
 _HOST = pytest.StashKey[Host]()
 _OUTBOX = pytest.StashKey[list[RunDigest]]()

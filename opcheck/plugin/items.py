@@ -14,7 +14,7 @@ from opcheck.errors import UsageError
 from opcheck.plugin import delivery
 from opcheck.project.config import Config
 from opcheck.reporting.digest import RunDigest, TallyDigest
-from opcheck.reporting.text import printable
+from opcheck.text import printable
 
 _DEVICE_REFUSAL = re.compile(r"\b(cuda|gpu|cpu|is_cuda|is_cpu|backend|active drivers?)\b", re.IGNORECASE)
 

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from opcheck.errors import UsageError
-from opcheck.project import fields, pyproject
-from opcheck.project.config import EFFORTS, OPTIONS, Config
+from opcheck.project import pyproject
+from opcheck.project.config import Config
+from opcheck.project.efforts import EFFORTS
 from opcheck.reporting.formats import FORMATS
 
 if TYPE_CHECKING:
     from _pytest.nodes import Node
 
 MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
+_RUN_OPTIONS = ("seed", "effort", "max-examples", "compile", "devices", "jobs", "time-budget")
 _LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
 
 
@@ -40,6 +42,8 @@ def add(parser: pytest.Parser) -> None:
         dest="opcheck_devices",
         metavar="DEVICE",
     )
+    option("jobs", "Cases of one op to run side by side. Default: 1.", type=int, metavar="N")
+    option("time-budget", "End each op's search after this long. Default: no limit.", type=float, metavar="SECONDS")
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
     option(
         "record",
@@ -82,7 +86,7 @@ def for_node(node: Node) -> Config:
         try:
             if marker.args:
                 raise UsageError(f"it takes only keywords, not {marker.args[0]!r}")
-            marked = fields.read(marker.kwargs, OPTIONS)
+            marked = _validated(marker.kwargs)
         except UsageError as error:
             raise UsageError(f"the opcheck marker: {error}") from None
         layered = layered.but(**marked)
@@ -92,10 +96,18 @@ def for_node(node: Node) -> Config:
     return layered.but(**given)
 
 
+def _validated(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not given:
+        return {}  # without importing pydantic, which a project that does not use opcheck should not wait for
+    from opcheck.project import schema
+
+    return schema.read(schema.Options, given)
+
+
 def _loaded(config: pytest.Config) -> tuple[Config, dict[str, Any]]:
     if _LOADED not in config.stash:
-        given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}", None) for name in OPTIONS}
+        given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}") for name in _RUN_OPTIONS}
         with as_usage_error():
-            typed = fields.read({name: value for name, value in given.items() if value is not None}, OPTIONS)
+            typed = _validated({name: value for name, value in given.items() if value is not None})
             config.stash[_LOADED] = Config.load(config.rootpath), typed
     return config.stash[_LOADED]

@@ -15,7 +15,7 @@ from opcheck.plugin import delivery, options
 from opcheck.project.host import Host, hosting
 from opcheck.reporting import digest
 from opcheck.reporting.digest import RunDigest
-from opcheck.reporting.text import printable
+from opcheck.text import printable
 
 if TYPE_CHECKING:
     from opcheck.plugin.recorder import Recorder

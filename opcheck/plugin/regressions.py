@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import pytest
 
 from opcheck.case import store
 from opcheck.engine import replay
-from opcheck.errors import UsageError
+from opcheck.errors import Interrupted, UsageError
 from opcheck.plugin import options
 from opcheck.plugin.items import CheckItem, absence
 from opcheck.project import known
+from opcheck.report import Report
 from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
 
@@ -38,5 +38,7 @@ class CaseFile(pytest.File):
 
 class CaseItem(CheckItem):
     def run(self) -> RunDigest:
-        run = replace(replay(self.path, self.project.settings(), self.device), replayed=True)
+        run = replay(self.path, self.project.settings(), self.device)
+        if run.interrupted:
+            raise Interrupted(Report([run]))
         return digest_of(known.set_apart(run, self.project.known_failures), self.nodeid)

@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 
 from opcheck.case.store import Address
-from opcheck.checks import CHECKS
+from opcheck.checks.base import ResultCheck
+from opcheck.checks.registry import all_checks, check_named
 from opcheck.engine import run_spec
 from opcheck.errors import Interrupted
 from opcheck.plugin import options
@@ -19,11 +20,6 @@ from opcheck.report import Report
 from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
 from opcheck.spec import Spec
-
-_COMPILING = ("grad", "compile")
-# These decide together which of them a wrong result is reported under.
-_RESULT = {name for name, check in CHECKS.items() if check.group == "result"}
-_ALWAYS = _RESULT | {"schema", "fake"}  # the costly checks use only calls that pass these
 
 
 @dataclass(eq=False)
@@ -41,7 +37,7 @@ class SpecItem(CheckItem):
         super().__init__(**item)
         self.search = search
         # Compiling takes long enough to be worth a worker of its own.
-        self.compiles = self.project.options.get("compile", False) and self.check in _COMPILING
+        self.compiles = self.project.options.get("compile", False) and check_named(self.check).may_compile
         self.batch = self.check if self.compiles else "eager"
         if self.config.pluginmanager.has_plugin("xdist"):
             self.add_marker(pytest.mark.xdist_group(f"{self.name.partition('[')[0]}-{self.batch}-{self.device}"))
@@ -57,7 +53,7 @@ class SpecItem(CheckItem):
             for item in self.session.items
             if isinstance(item, SpecItem) and (item.search, item.batch) == (self.search, self.batch)
         }
-        needed = _ALWAYS.union(selected, *(CHECKS[check].needs for check in selected))
+        needed = _with_what_they_need(selected)
         settings = self.project.settings(device=self.device)
         checks = [check for check in settings.checks if check in needed]
         run = run_spec(
@@ -68,9 +64,20 @@ class SpecItem(CheckItem):
         digest = digest_of(run, self.search.origin)
         # A wrong result may have been passed on to a check that says more about it, and whose item is not selected.
         for finding in digest.findings:
-            if finding.check in _RESULT and selected.isdisjoint(finding.seen_by):
+            if isinstance(check_named(finding.check), ResultCheck) and selected.isdisjoint(finding.seen_by):
                 finding.seen_by += [check for check in ("dense", "layout") if check in selected][:1]
         return digest
+
+
+def _with_what_they_need(selected: set[str]) -> set[str]:
+    """A check must see the same calls, and name the same causes, whichever items are selected."""
+    needed = set(selected)
+    for name, check in all_checks().items():
+        if isinstance(check, ResultCheck) or (check.on_every_call and check.disqualifies_call):
+            needed.add(name)
+        if name in selected:
+            needed.update(check.blocked_by)
+    return needed
 
 
 def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[SpecItem]:

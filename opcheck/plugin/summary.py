@@ -14,7 +14,8 @@ from opcheck.plugin import delivery, options
 from opcheck.project import known
 from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
 from opcheck.reporting.formats import FORMATS, checked_paths, write_reports
-from opcheck.reporting.text import STALE, commands, headline, printable, shown_path, verdict
+from opcheck.reporting.text import STALE, commands, headline, verdict
+from opcheck.text import printable, shown_path
 
 Line = tuple[str, str]  # text, and one of the terminal reporter's styles
 SHOWN_OPS = 30  # with more, only -v lists those that passed

@@ -8,33 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcheck.errors import UsageError
-from opcheck.project import fields, known, pyproject
+from opcheck.errors import UsageError, require_known
+from opcheck.project import known, pyproject
+from opcheck.project.efforts import EFFORTS
 
 if TYPE_CHECKING:
     from opcheck.engine import Settings
 
-EFFORTS = {"quick": 100, "ci": 300, "nightly": 3000}  # calls to draw for each op
-
-# What a marker or an option can set too.
-OPTIONS: dict[str, fields.Reader] = {
-    "seed": fields.whole(0),
-    "effort": fields.one_of(*EFFORTS),
-    "max-examples": fields.whole(1),
-    "max-graphs": fields.whole(1),
-    "compile": fields.flag,
-    "devices": fields.several(fields.device, least=1),
-    "checks": fields.several(fields.check, least=1),
-    "skip": fields.several(fields.check),
-    "timeout": fields.positive,
-    "isolation": fields.isolation,
-}
-_KEYS = OPTIONS | {
-    "folder": fields.text,
-    "regressions": fields.several(fields.text),
-    "gpu-gib-per-worker": fields.positive,
-    known.KEY: known.read,
-}
 # An option also overrides these, where a lower layer set them.
 _OVERRIDES = {"effort": ("max_examples", "max_graphs"), "max_examples": ("effort",), "checks": ("skip",)}
 
@@ -45,28 +25,33 @@ class Config:
     options: Mapping[str, Any] = field(default_factory=dict)  # only those that are set
     known_failures: tuple[known.KnownFailure, ...] = ()
     regressions: tuple[Path, ...] = ()
-    gpu_gib_per_worker: float = 4.0  # a worker and the two processes that run its op each hold a CUDA context
+    gpu_gib_per_worker: float = 4.0  # for the CUDA contexts of a pytest worker, the op's processes and their spares
 
     @classmethod
     def load(cls, folder: Path) -> Config:
         """The configuration that holds in a folder."""
         path = pyproject.locate(folder)
         table = pyproject.table(path)
+        if table is None:
+            return cls(path)
+        from opcheck.project import schema  # pydantic takes a tenth of a second, which other projects need not pay
+
         try:
-            options = fields.read({} if table is None else table, _KEYS)
+            options = schema.read(schema.ProjectTable, table)
         except UsageError as error:
             raise UsageError(f"{path}, [tool.opcheck]: {error}") from None
-        own = {name: options.pop(name) for name in ("known_failures", "gpu_gib_per_worker") if name in options}
+        known_failures = tuple(known.KnownFailure(**entry) for entry in options.pop("known_failures", ()))
+        gpu_gib_per_worker = options.pop("gpu_gib_per_worker", cls.gpu_gib_per_worker)
         regressions = tuple(_beside(path, name) for name in options.pop("regressions", ()))
         if (saved := options.pop("folder", None)) and not os.environ.get("OPCHECK_DIR"):
             options["folder"] = _beside(path, saved)
-        return cls(path, options, regressions=regressions, **own)
+        return cls(path, options, known_failures, regressions, gpu_gib_per_worker)
 
     def but(self, **options: Any) -> Config:
         """With these options on top. None means not given."""
         given = {name: value for name, value in options.items() if value is not None}
         if "effort" in given:
-            OPTIONS["effort"]("effort", given["effort"])
+            require_known("effort", [given["effort"]], EFFORTS)
         overridden = {lower for name in given for lower in _OVERRIDES.get(name, ())}
         kept = {name: value for name, value in self.options.items() if name not in overridden}
         return replace(self, options=kept | given)

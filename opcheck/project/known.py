@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcheck.errors import UsageError
-from opcheck.project import fields, pyproject
-from opcheck.reporting.text import counted, headline, printable, shown_path
+from opcheck.errors import unknown
+from opcheck.kinds import Family
+from opcheck.project import pyproject
+from opcheck.reporting.text import headline
+from opcheck.text import counted, printable, shown_path
 
 if TYPE_CHECKING:
-    from opcheck.report import Finding, Run
+    from opcheck.findings import Finding, Run
     from opcheck.reporting.digest import FindingDigest, RunDigest
 
 KEY = "known-failures"
@@ -32,10 +34,9 @@ class KnownFailure:
 
     @classmethod
     def of(cls, table: Any) -> KnownFailure:
-        given = fields.read(table, _READERS)
-        if missing := [key for key in ("op", "check", "reason") if key not in given]:
-            raise UsageError(f"it has no {' and no '.join(missing)}")
-        return cls(**given)
+        from opcheck.project import schema
+
+        return cls(**schema.read(schema.KnownFailureTable, table))
 
     def applies(self, op: str, device: str, torch: str) -> bool:
         from packaging.specifiers import SpecifierSet
@@ -58,55 +59,40 @@ class KnownFailure:
         return f"[{self.check}] {self.op}{f' on {self.device}' if self.device else ''}: {self.reason}"
 
 
-def _versions(key: str, value: Any) -> str:
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-    wanted = fields.text(key, value).strip()
-    try:
-        return str(SpecifierSet(f"=={wanted.removesuffix('.*')}.*" if wanted[0].isdigit() else wanted))
-    except InvalidSpecifier:
-        raise UsageError(f'{key} must be versions such as "2.11" or ">=2.11,<2.13", not {value!r}') from None
-
-
-_READERS: dict[str, fields.Reader] = {
-    "op": fields.text,
-    "check": fields.check,
-    "reason": fields.text,
-    "device": fields.device,
-    "torch": _versions,
-    "kind": fields.text,
-    "depends-on": fields.several(fields.text),
-}
-
-
-def read(key: str, tables: Any) -> tuple[KnownFailure, ...]:
-    if not isinstance(tables, list):
-        raise UsageError(f"{key} must be a list of tables; head each entry with [[tool.opcheck.{KEY}]]")
-    entries = []
-    for number, table in enumerate(tables, 1):
-        try:
-            entries.append(KnownFailure.of(table))
-        except UsageError as error:
-            raise UsageError(f"known failure {number}: {error}") from None
-    return tuple(entries)
-
-
 def set_apart(run: Run, entries: Sequence[KnownFailure]) -> Run:
     """Move the findings that entries match from `run.findings` to `run.known`."""
     import torch
 
     for finding in run.findings:
         finding.known = next((entry.reason for entry in entries if entry.matches(finding, torch.__version__)), "")
+    for entry in entries:
+        if entry.op == run.op:
+            run.notes += [f"The known failure {entry.reason!r} has an {error}" for error in _misspellings(entry, run)]
     run.known += [finding for finding in run.findings if finding.known]
     run.findings = [finding for finding in run.findings if not finding.known]
     return run
+
+
+def _misspellings(entry: KnownFailure, run: Run) -> Iterator[ValueError]:
+    """Only a run shows these: a project defines its checks on import, and a condition may be an argument's name."""
+    from opcheck.checks.registry import all_checks
+
+    if entry.check not in all_checks():
+        yield unknown("check", entry.check, all_checks())
+        return
+    families = [*map(str, Family), *all_checks()[entry.check].options]
+    for spec in (run.spec, *(finding.spec for finding in run.findings)):
+        families += [*spec.args, *spec.kwargs, *spec.params]
+    for name in entry.depends_on:
+        if name not in families:
+            yield unknown("depends-on", name, dict.fromkeys(families))
 
 
 def stale(entries: Iterable[KnownFailure], runs: Sequence[RunDigest]) -> list[str]:
     """The entries whose op and check were searched, and that no finding of any run matches."""
 
     def searched(entry: KnownFailure, run: RunDigest) -> bool:
-        complete = not (run.replayed or run.interrupted or run.unchecked)
+        complete = not (run.replayed or run.cut_short or run.interrupted or run.unchecked)
         passed = entry.check in run.tallies and run.tallies[entry.check].passed > 0
         return complete and passed and entry.applies(run.op, run.device, run.torch)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -68,6 +69,7 @@ class RunDigest:
     notes: list[str] = field(default_factory=list)
     unchecked: str = ""
     interrupted: bool = False
+    cut_short: bool = False
     replayed: bool = False
 
     @property
@@ -108,6 +110,7 @@ class RunDigest:
             findings=list(findings.values()),
             notes=list(dict.fromkeys(self.notes + other.notes)),
             unchecked=self.unchecked or other.unchecked,
+            cut_short=self.cut_short or other.cut_short,
         )
 
     def __add__(self, other: RunDigest) -> RunDigest:
@@ -158,8 +161,11 @@ def dumps(runs: Sequence[RunDigest]) -> str:
 
 
 def loads(text: str) -> list[RunDigest]:
-    runs = [RunDigest(**fields) for fields in json.loads(text)]
-    for run in runs:
-        run.tallies = {check: TallyDigest(**tally) for check, tally in run.tallies.items()}  # type: ignore[arg-type]
-        run.findings = [FindingDigest(**finding) for finding in run.findings]  # type: ignore[arg-type]
-    return runs
+    return _validator().validate_python(json.loads(text))
+
+
+@functools.cache
+def _validator() -> Any:
+    from pydantic import TypeAdapter  # here, since every pytest run imports this module
+
+    return TypeAdapter(list[RunDigest])

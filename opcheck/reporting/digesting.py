@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from opcheck.checks import CHECKS
+from opcheck.case import store
+from opcheck.checks.registry import check_named
+from opcheck.findings import Finding, Run
 from opcheck.outcome import Mismatch
-from opcheck.report import Finding, Run
 from opcheck.reporting import pictures
 from opcheck.reporting.digest import FindingDigest, RunDigest, TallyDigest
 from opcheck.reporting.terminal import finding_text
@@ -20,7 +21,8 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
     for check, tally in run.tallies.items():
         # One cause gives one finding, under the check that says most about it. The others that saw it fail too.
         if tally.failed and all(finding.check != check for finding in findings):
-            for finding in [each for each in findings if _group(each.check) == _group(check)] or findings:
+            group = check_named(check).group
+            for finding in [each for each in findings if check_named(each.check).group == group] or findings:
                 finding.seen_by.append(check)
     return RunDigest(
         op=run.op,
@@ -37,12 +39,9 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         notes=list(run.notes),
         unchecked=run.unchecked,
         interrupted=run.interrupted,
+        cut_short=run.cut_short,
         replayed=run.replayed,
     )
-
-
-def _group(check: str) -> str:
-    return (CHECKS[check].group if check in CHECKS else "") or check
 
 
 def _finding(finding: Finding) -> FindingDigest:
@@ -68,9 +67,9 @@ def _finding(finding: Finding) -> FindingDigest:
 
 
 def _files(finding: Finding) -> dict[str, str]:
-    spec = finding.case and finding.case.with_name(f"{finding.case.stem}-spec.py")  # an inferred spec has one
+    beside = (store.spec_file(finding.case), store.check_file(finding.case)) if finding.case else ()
     files = {}
-    for path in filter(None, (finding.case, finding.script, spec)):
+    for path in filter(None, (finding.case, finding.script, *beside)):
         with contextlib.suppress(OSError):
             files[str(path)] = Path(path).read_text(encoding="utf-8", errors="replace")
     return files

@@ -9,7 +9,8 @@ from typing import Any, get_args
 import jinja2
 
 from opcheck.reporting.digest import Digest, RunDigest, Status, TallyDigest
-from opcheck.reporting.text import STALE, headline, printable, verdict
+from opcheck.reporting.text import STALE, headline, verdict
+from opcheck.text import printable
 
 
 @dataclass

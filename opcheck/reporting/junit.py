@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from opcheck.reporting.digest import Digest, RunDigest
-from opcheck.reporting.text import STALE, printable
+from opcheck.reporting.text import STALE
+from opcheck.text import printable
 
 _TAGS = {"failed": "failure", "unchecked": "error", "known": "skipped", "skipped": "skipped"}
 _PREFIXES = {"unchecked": "not checked: ", "known": "known failure: "}

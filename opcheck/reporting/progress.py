@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from opcheck.report import Run
-from opcheck.reporting.text import counted, printable
+from opcheck.findings import Run
+from opcheck.text import counted, printable
 
 
 @contextlib.contextmanager

@@ -10,23 +10,24 @@ from rich.text import Text
 
 from opcheck.case import Call, Dense, Sparse
 from opcheck.domain import is_scalar
+from opcheck.findings import Finding, Run, Runs
 from opcheck.outcome import Mismatch
-from opcheck.report import Finding, Report, Run
-from opcheck.reporting.text import STALE, commands, headline, printable, verdict
+from opcheck.reporting.text import STALE, commands, headline, verdict
 from opcheck.spec import Spec
 from opcheck.tensors import widen
+from opcheck.text import printable
 
 Line = tuple[str, str]  # text and style
 SHOWN_VALUES = 16
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Runs, console: Console) -> None:
     for text, style in _lines(report):
         encodable = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
         console.print(Text(encodable, style=style), soft_wrap=True)
 
 
-def plain_text(report: Report) -> str:
+def plain_text(report: Runs) -> str:
     return printable("\n".join(text for text, _ in _lines(report)))
 
 
@@ -34,7 +35,7 @@ def finding_text(finding: Finding) -> str:
     return printable("\n".join(text for text, _ in _finding(finding)))
 
 
-def _lines(report: Report) -> Iterator[Line]:
+def _lines(report: Runs) -> Iterator[Line]:
     for run in report.runs:
         yield from _summary(run)
         yield "", ""

@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opcheck.text import counted, shown_path
+
 if TYPE_CHECKING:
-    from opcheck.report import Finding, Report
+    from opcheck.findings import Finding, Runs
     from opcheck.reporting.digest import Digest, FindingDigest
 
 STALE = "No finding matches this known failure; remove it if the fault is mended"
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that a user's text cannot steer a terminal or end a comment."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def shown_path(path: Path) -> str:
-    """Ready to paste into a shell."""
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
 def headline(finding: Finding | FindingDigest) -> str:
@@ -39,7 +26,7 @@ def commands(finding: Finding | FindingDigest) -> dict[str, str]:
     return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
 
 
-def verdict(report: Report | Digest) -> str:
+def verdict(report: Runs | Digest) -> str:
     interrupted = "Interrupted: " if any(run.interrupted for run in report.runs) else ""
     passed = counted(sum(tally.passed for run in report.runs for tally in run.tallies.values()), "case")
     known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""

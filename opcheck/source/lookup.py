@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import ast
 import linecache
+import site
 import sys
 import sysconfig
+import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from opcheck.compat import CustomOpDef, op_name, overloads, python_kernel
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 
 
 def file_of(module: ModuleType) -> str | None:
@@ -26,6 +33,36 @@ def file_of(module: ModuleType) -> str | None:
 def is_installed(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     return module.__name__ != "__main__" and (not isinstance(file, str) or file.startswith(_INSTALLED))
+
+
+def is_importable(module: ModuleType) -> bool:
+    """Whether another process can import it. A script, or a module that is still being imported, would run opcheck."""
+    found = vars(module).get("__spec__")
+    if module.__name__ == "__main__" or getattr(found, "_initializing", False):
+        return False
+    if found is None:  # made by hand, as the submodules of compiled extensions are
+        parent = sys.modules.get(module.__name__.rpartition(".")[0])
+        return parent is not None and is_importable(parent)
+    return True
+
+
+def is_under_main_guard() -> bool:
+    """Whether the running script is inside its `if __name__ == "__main__":`, and so is safe to import."""
+    script = sys.modules["__main__"]
+    if not (file := file_of(script)) or not _parses(source := source_of(file) or ""):
+        return False
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    lines = [line for frame, line in frames if frame.f_globals is vars(script) and frame.f_code.co_name == "<module>"]
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            if any(node.lineno <= line <= (node.end_lineno or 0) for line in lines):
+                return not file.startswith((*_INSTALLED, sysconfig.get_path("scripts")))  # such as pytest
+    return False
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that some code mentions, in its nested functions too."""
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _modules(*first: Any) -> Iterator[ModuleType]:

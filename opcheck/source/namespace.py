@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 # What repro scripts and spec files define themselves.
-_RESERVED = """main op inputs arguments invoke outcome run got expected given output call compiled graphs
+_RESERVED = """main op inputs arguments invoke outcome run got expected given output call compiled graphs trial
     spec opcheck Size Spec Tensor SparseTensor OneOf Tolerance"""
 
 
@@ -103,6 +103,7 @@ def _helper_names() -> set[str]:
     ours = (
         "opcheck.checks.",
         "opcheck.subclass.",
+        "opcheck.kinds",
         "opcheck.tensors",
         "opcheck.compat",
         "opcheck.source.runtime",

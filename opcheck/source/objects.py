@@ -39,6 +39,13 @@ class Module(Namespace):
         except Unreachable as error:
             return f"{self.embed(missing)}({str(error)!r})"
 
+    def copy_or_placeholder(self, function: FunctionType) -> str:
+        """The function from its own text, without its decorators, even if it could be imported."""
+        try:
+            return self._from_source(function)
+        except Unreachable as error:
+            return f"{self.embed(missing)}({str(error)!r})"
+
     def expression(self, value: Any) -> str:
         if (text := literal(value, self.expression)) is not None:
             return text

@@ -8,6 +8,7 @@ import io
 import pathlib
 import pickle
 import re
+import resource
 import sys
 import types
 from typing import Any
@@ -28,16 +29,24 @@ def definitions(filename: str, name: str, source: str | None = None) -> Any:
     def names(node: ast.AST, context: type) -> set[str]:
         return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
 
+    # A statement that calls one of these functions sets the globals that the function does.
+    setters = {
+        node.name: {name for inner in ast.walk(node) if isinstance(inner, ast.Global) for name in inner.names}
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef)
+    }
+
     def binds(node: ast.stmt) -> set[str]:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             return {node.name}
+        called = [setters.get(name, set()) for name in names(node, ast.Load)]
         inner = {n.name for n in ast.walk(node) if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
         inner |= {(n.asname or n.name).partition(".")[0] for n in ast.walk(node) if isinstance(n, ast.alias)}
         filled = [names(target, ast.Load) for target in getattr(node, "targets", ())]
         changes = r"(\w+)\S*\.(append|extend|add|insert|setdefault|eval|to|cuda|half|load_state_dict|\w+_)\("
         if isinstance(node, ast.Expr) and (method := re.match(changes, ast.unparse(node))):
             inner.add(method[1])
-        return names(node, ast.Store).union(inner, *filled)
+        return names(node, ast.Store).union(inner, *filled, *called)
 
     def sets_up(node: ast.stmt) -> bool:
         header = node.decorator_list if isinstance(node, (ast.FunctionDef, ast.ClassDef)) else [node]
@@ -84,6 +93,13 @@ def unpickled(data: str, references: list[Any]) -> Any:
             return references[index]
 
     return Unpickler(io.BytesIO(base64.b64decode(data))).load()
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Make allocations fail once this process has grown by so much."""
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[5])  # the field for data
+    limit = pages * resource.getpagesize() + more_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def missing(what: str) -> Any:

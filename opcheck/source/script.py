@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -10,18 +11,20 @@ import torch
 
 from opcheck.case import FORMATS, Call, Case, Dense, Sparse
 from opcheck.case.sparse import sparse
-from opcheck.checks import CHECKS
 from opcheck.compat import python_kernel
 from opcheck.domain import Tensor
+from opcheck.findings import Finding
+from opcheck.kinds import Fatal
 from opcheck.outcome import Failed, Mismatch
-from opcheck.report import Finding
-from opcheck.reporting.text import printable
 from opcheck.source.namespace import global_names
 from opcheck.source.objects import Module, literal
+from opcheck.source.runtime import limit_memory
 from opcheck.spec import Spec, map_arguments
 from opcheck.tensors import assert_close, assert_outline, results, strided, widen
+from opcheck.text import printable
 
 HANG_SECONDS = 20
+MEMORY_BYTES = 4 * 2**30
 
 
 class Script:
@@ -113,12 +116,15 @@ def run(function, given):
     return outcome(invoke(function, given), given)"""
 
 
-def repro_script(finding: Finding) -> str:
+def repro_script(finding: Finding, repro: Callable[[Script, Case, Failed], str]) -> str:
+    """`repro` is that of the finding's check, and gives the body."""
     case, script = finding.minimal, Script(finding.spec, finding.device)
     script.inputs("inputs", case.call)
-    body = CHECKS[case.check].repro(script, case, finding.failure)
-    if finding.kind == "hang":
+    body = repro(script, case, finding.failure)
+    if finding.failure.kind == Fatal.HANG:
         body = f"import faulthandler\nfaulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)\n{body}"
+    if finding.failure.kind == Fatal.OUT_OF_MEMORY:  # or the script would take the machine
+        body = f"{script.use(limit_memory)}({MEMORY_BYTES})\n{body}"
     if finding.device.startswith("cuda"):
         body += "\ntorch.cuda.synchronize()"
     convention, op = script.calling_convention(case.call), script.module.or_placeholder(finding.spec.op)

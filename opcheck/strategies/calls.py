@@ -24,7 +24,7 @@ _DIE = st.sampled_from(range(12))
 
 
 def calls(spec: Spec) -> st.SearchStrategy[Call]:
-    """Calls of a spec as plain data, shrinking toward its plainest."""
+    """Calls of a spec as plain data, shrinking toward its simplest."""
     size_choices = {name: size_values(size) for name, size in spec.sizes.items()}
     dtypes = st.sampled_from((spec.dtypes[0], *spec.dtypes))
 

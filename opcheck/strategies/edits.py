@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,8 +12,10 @@ from opcheck.case.call import Sizes
 from opcheck.case.values import integer_range
 from opcheck.domain import Formula, OneOf, Tensor
 from opcheck.spec import Spec
-from opcheck.strategies.inputs import Structure, plain_layout, tensor_input
+from opcheck.strategies.inputs import Structure, simplest_layout, tensor_input
 from opcheck.tensors import inexact, widen
+
+Edit = Callable[[Call], Call]
 
 
 def broadcast_dims(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> list[int]:
@@ -28,15 +30,17 @@ def without_broadcast(spec: Spec, call: Call, name: str) -> Call:
     return call.with_inputs({name: tensor.with_values(tensor.tensor().expand(spec.tensors[name].shape(call.sizes)))})
 
 
-def plain_input(param: Tensor, tensor: Dense | Sparse) -> Dense | Sparse:
-    """The same values in the parameter's plainest layout."""
+def in_simplest_layout(param: Tensor, tensor: Dense | Sparse) -> Dense | Sparse:
+    """The same values in the parameter's simplest layout."""
     if isinstance(tensor, Sparse):
         return replace(tensor, values=tensor.values.with_layout(CONTIGUOUS), index_layout=CONTIGUOUS)
-    return tensor.with_layout(plain_layout(param, len(tensor.shape)))
+    return tensor.with_layout(simplest_layout(param, len(tensor.shape)))
 
 
-def with_plain_layouts(spec: Spec, call: Call) -> Call:
-    return call.with_inputs({name: plain_input(spec.tensors[name], tensor) for name, tensor in call.tensors.items()})
+def with_simplest_layouts(spec: Spec, call: Call) -> Call:
+    return call.with_inputs(
+        {name: in_simplest_layout(spec.tensors[name], tensor) for name, tensor in call.tensors.items()}
+    )
 
 
 def refilled_input(param: Tensor, tensor: Dense | Sparse, sizes: Sizes, kind: str, seed: int) -> Dense | Sparse:

@@ -17,7 +17,7 @@ from opcheck.compat import op_name
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
 from opcheck.spec import Spec
-from opcheck.strategies.sizes import plain_sizes
+from opcheck.strategies.sizes import simplest_sizes
 
 SPREADS = ("scattered", "empty", "single", "full", "gaps", "long_row", "diagonal")
 ORDERS = ("coalesced", "unflagged", "shuffled", "duplicates")
@@ -46,9 +46,9 @@ def tensor_input(
     broadcast: Sequence[int] = (),
     structure: Structure | None = None,
 ) -> Dense | Sparse:
-    """`layout` is by default the parameter's plainest."""
+    """`layout` is by default the parameter's simplest."""
     shape, fill = param.shape(sizes, broadcast), param.fill(sizes, kind, seed)
-    layout = plain_layout(param, len(shape)) if layout is None else layout
+    layout = simplest_layout(param, len(shape)) if layout is None else layout
     if isinstance(param, SparseTensor):
         tensor = _sparse_pattern(param, shape, structure or Structure(), random.Random(seed))
         shape = tensor.values_shape(len(tensor.entries))
@@ -72,15 +72,15 @@ def _patterned(pattern: Callable[..., torch.Tensor], values: torch.Tensor, sizes
     return changed
 
 
-def plain_layout(param: Tensor, rank: int) -> Layout:
+def simplest_layout(param: Tensor, rank: int) -> Layout:
     return Layout.named(param.usable_layouts[0], rank)
 
 
-def plain_call(
+def simplest_call(
     spec: Spec, sizes: Sizes | None = None, dtype: torch.dtype | None = None, kind: str = "normal", seed: int = 0
 ) -> Call:
     """The call with the first of every choice, apart from those given."""
-    sizes = plain_sizes(spec) if sizes is None else sizes
+    sizes = simplest_sizes(spec) if sizes is None else sizes
     inputs: dict[str, Input] = {}
     for index, (name, param) in enumerate(spec.params.items()):
         if isinstance(param, Tensor):

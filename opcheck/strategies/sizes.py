@@ -31,7 +31,7 @@ def size_values(size: Size) -> st.SearchStrategy[int | None]:
     return st.sampled_from([None] * absent + values)
 
 
-def plain_sizes(spec: Spec) -> dict[str, int | None]:
+def simplest_sizes(spec: Spec) -> dict[str, int | None]:
     return {name: size.plain for name, size in spec.sizes.items()}
 
 

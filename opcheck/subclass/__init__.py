@@ -9,13 +9,15 @@ import torch
 
 from opcheck.api import conclude, settings_for
 from opcheck.errors import UsageError, require_known
+from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.subclass.report import SubclassReport
 from opcheck.subclass.suite import OPS, Suite
 from opcheck.subclass.survey import survey
 from opcheck.tensors import is_plain
+from opcheck.workers.spares import sharing_spares
 
 EXAMPLES, GRAPHS = 150, 2  # at most, for each call
-_SETTINGS = ("max_examples", "max_graphs", "timeout", "isolation", "folder")
+_SETTINGS = ("max_examples", "max_graphs", "timeout", "isolation", "jobs", "time_budget", "folder")
 
 
 def check_subclass(
@@ -35,7 +37,8 @@ def check_subclass(
     `to_dense` gives an instance's values; by default its own `to_dense` or `dequantize` does. An op that raises
     `NotImplementedError` goes in `report.support`. Findings raise `ConformanceError`, unless `raise_exception` is off.
 
-    `ops` and `skip` choose ops by name. Options: `max_examples`, `max_graphs`, `timeout`, `isolation`, `folder`.
+    `ops` and `skip` choose ops by name.
+    Options for the run: `max_examples`, `max_graphs`, `timeout`, `isolation`, `jobs`, `time_budget`, `folder`.
     """
     __tracebackhide__ = True
     require_known("option", options, _SETTINGS)
@@ -43,10 +46,11 @@ def check_subclass(
     ops = [op for op in require_known("op", ops, OPS) if op not in left_out]
     _validate(make, example, to_dense)
     given = {"max_examples": EXAMPLES, "max_graphs": GRAPHS} | {k: v for k, v in options.items() if v is not None}
-    settings = settings_for(str(example.device), compile=compile, seed=seed, **given)
+    settings = settings_for(str(example.device), compile=compile, seed=seed, **given).started()
     example = example.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    found = survey(make, to_dense, example, settings)
-    report = Suite((make, to_dense, found.loss), example, found, settings).run(ops)
+    with sigterm_as_interrupt(), sharing_spares():
+        found = survey(make, to_dense, example, settings)
+        report = Suite((make, to_dense, found.loss), example, found, settings).run(ops)
     conclude(report, raise_exception)
     return report
 

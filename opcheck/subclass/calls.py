@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.base import Fault, Outside, Skip
+from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.compat import fake_mode, hint
-from opcheck.subclass.twin import UNSUPPORTED
+from opcheck.kinds import SkipKind, Unportable, Wrong
 from opcheck.tensors import tensors_in
 
 Table = dict[str, dict[str, Callable[..., Any]]]
@@ -151,7 +151,7 @@ def offset_excused(w: torch.Tensor) -> Iterator[None]:
         yield
     except RuntimeError as error:
         if w.storage_offset() and "invalid python storage" in str(error):
-            raise Skip(f"{UNSUPPORTED}: torch cannot copy or save a wrapper that has a storage offset") from error
+            raise Skip("torch cannot copy or save a wrapper that has a storage offset", SkipKind.UNSUPPORTED) from error
         raise
 
 
@@ -164,7 +164,7 @@ def reloaded(w: torch.Tensor, weights_only: bool) -> torch.Tensor:
     try:
         pickle.dumps(type(w))
     except Exception as error:
-        raise Skip(f"{UNSUPPORTED}: the class is not a global of a module, so no pickle can name it") from error
+        raise Skip("the class is not a global of a module, so no pickle can name it", SkipKind.UNSUPPORTED) from error
     file = io.BytesIO()
     with offset_excused(w):
         torch.save(w, file)
@@ -173,13 +173,13 @@ def reloaded(w: torch.Tensor, weights_only: bool) -> torch.Tensor:
     except pickle.UnpicklingError as error:
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue())):
             message = f"torch.load refuses {', '.join(sorted(unsafe))}: call torch.serialization.add_safe_globals"
-            raise Fault("unsafe", message) from error
+            raise Fault(Unportable.UNSAFE, message) from error
         raise
 
 
 def flattened(w: Any) -> tuple[dict[str, torch.Tensor], Any]:
     if not hasattr(w, "__tensor_flatten__"):
-        raise Skip(f"{UNSUPPORTED}: the class has no __tensor_flatten__")
+        raise Skip("the class has no __tensor_flatten__", SkipKind.UNSUPPORTED)
     names, context = w.__tensor_flatten__()
     return {name: getattr(w, name) for name in names}, context
 
@@ -189,7 +189,9 @@ def unflattened(w: Any) -> torch.Tensor:
         return w
     inner, context = flattened(w)
     if hidden := tensors_in(context, "context"):
-        raise Fault("context", f"__tensor_flatten__ leaves a tensor at {min(hidden)}, where tracing cannot replace it")
+        raise Fault(
+            Unportable.CONTEXT, f"__tensor_flatten__ leaves a tensor at {min(hidden)}, where tracing cannot replace it"
+        )
     rebuilt = type(w).__tensor_unflatten__(inner, context, w.shape, w.stride())
     require_alike("__tensor_unflatten__", rebuilt, w)
     return rebuilt
@@ -207,10 +209,10 @@ def beside_its_fake(w: torch.Tensor) -> torch.Tensor:
 
 
 def require_alike(what: str, got: torch.Tensor, original: torch.Tensor) -> None:
-    def metadata(t: torch.Tensor) -> dict[str, Any]:
+    def metadata(t: torch.Tensor) -> dict[Wrong, Any]:
         shape = [hint(size) for size in t.shape]
         strides = [hint(stride) for size, stride in zip(shape, t.stride()) if size != 1]
-        return {"shape": shape, "dtype": t.dtype, "strides": strides}
+        return {Wrong.SHAPE: shape, Wrong.DTYPE: t.dtype, Wrong.STRIDES: strides}
 
     for name, right in metadata(original).items():
         if (own := metadata(got)[name]) != right:

@@ -11,8 +11,8 @@ from opcheck.domain import Size
 from opcheck.spec import Spec
 from opcheck.strategies.calls import sample
 from opcheck.strategies.corners import corners
-from opcheck.strategies.inputs import plain_call
-from opcheck.strategies.sizes import plain_sizes
+from opcheck.strategies.inputs import simplest_call
+from opcheck.strategies.sizes import simplest_sizes
 from opcheck.subclass.survey import Survey
 
 Shape = tuple[int, ...]
@@ -36,7 +36,7 @@ class Inputs:
     def call(self, spec: Spec, shape: Shape, sizes: dict[str, int] | None = None, **scalars: str | None) -> Call:
         own = {size.name: length for size, length in zip(self.sizes, shape)}
         seed = 12 * self.random.randrange(2**16)
-        return plain_call(spec, plain_sizes(spec) | own | (sizes or {}), seed=seed).with_inputs(scalars)
+        return simplest_call(spec, simplest_sizes(spec) | own | (sizes or {}), seed=seed).with_inputs(scalars)
 
     def for_make(self, spec: Spec) -> Iterator[Call]:
         for layout in ("contiguous", "transposed", "padded", "stepped", "offset"):

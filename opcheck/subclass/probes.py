@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.base import Fault
+from opcheck.checks.endings import Fault
+from opcheck.checks.modes import Mode
+from opcheck.kinds import Wrong
 from opcheck.subclass.calls import named_call, product_dims, view_calls
 from opcheck.subclass.twin import (
     Maker,
@@ -79,17 +81,17 @@ def probe_write(recipe: Recipe, call: str, w: torch.Tensor, source: torch.Tensor
 def probe_product(
     recipe: Recipe, call: str, w: torch.Tensor, x: torch.Tensor, b: torch.Tensor | None, mode: str, after: str | None
 ) -> torch.Tensor:
-    maker, product = Maker(*recipe), named_call(call)
-    with torch.inference_mode(mode == "inference_tensors"):
+    maker, product, mode = Maker(*recipe), named_call(call), Mode(mode)
+    with torch.inference_mode(mode is Mode.INFERENCE_TENSORS):
         made, start = maker.twins(w)
         weight, twin = take_steps(maker, made, start, [after])
     summed, kept = (twin.shape[max(dim, -twin.dim())] if twin.dim() else 1 for dim in product_dims(call))
     x, b = fitted(x, summed, weight), None if b is None else fitted(b, kept, weight)
     wide = [None if t is None else widen(t.detach()).clone() for t in (twin, x, b)]
     expected = on_twin(product, *wide)
-    what = f"{call} under {mode}" if mode != "grad" else call
-    x = x.detach().requires_grad_(mode == "grad")
-    with blaming(what), {"grad": torch.enable_grad, "no_grad": torch.no_grad}.get(mode, torch.inference_mode)():
+    what = call if mode is Mode.GRAD else f"{call} under {mode}"
+    x = x.detach().requires_grad_(mode is Mode.GRAD)
+    with blaming(what), mode.entered():
         got = product(weight, x, b)
     require_metadata(what, got, expected, x.dtype)
     with blaming(f"the dense form of {what}", optional=False):
@@ -138,7 +140,7 @@ def take_steps(
         elif any(word in step for word in ("clone", "copy")):
             require_own_memory(what, got, w)
         if any(word in step for word in ("deepcopy", "load", "flatten")) and type(got) is not type(w):
-            raise Fault("type", f"{what} gives a {type(got).__name__}, not a {type(w).__name__}")
+            raise Fault(Wrong.TYPE, f"{what} gives a {type(got).__name__}, not a {type(w).__name__}")
         w, twin, done = got, expected, [*done, step]
     return w, twin
 
@@ -179,7 +181,9 @@ def require_possible_strides(what: str, view: Callable[..., Any], w: torch.Tenso
     if is_compact(w) and not is_compact(got):
         expected = view(torch.empty_strided(w.shape, w.stride()))
         if strides(got) != strides(expected):
-            raise Fault("strides", f"{what} has the strides {got.stride()}, and a dense view has {expected.stride()}")
+            raise Fault(
+                Wrong.STRIDES, f"{what} has the strides {got.stride()}, and a dense view has {expected.stride()}"
+            )
 
 
 def require_own_memory(what: str, got: torch.Tensor, original: torch.Tensor) -> None:
@@ -191,4 +195,4 @@ def require_own_memory(what: str, got: torch.Tensor, original: torch.Tensor) -> 
         return {pointer for part in vars(t).values() if isinstance(part, torch.Tensor) for pointer in storages(part)}
 
     if storages(got) and storages(got) <= storages(original):
-        raise Fault("aliasing", f"{what} shares all its memory with the tensor that it copied")
+        raise Fault(Wrong.ALIASING, f"{what} shares all its memory with the tensor that it copied")

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from opcheck.report import Report, Run, Tally
+from opcheck.findings import Gap, Run, Tally
+from opcheck.kinds import SkipKind
+from opcheck.outcome import Failed, Skipped
+from opcheck.report import Report
 from opcheck.reporting.terminal import finding_text
-from opcheck.reporting.text import counted, printable
-from opcheck.subclass.twin import UNSUPPORTED
+from opcheck.reporting.text import verdict
+from opcheck.text import printable
+
+_NOT_TRACEABLE = Skipped("tracing needs an op that raises NotImplementedError", SkipKind.UNSUPPORTED)
 
 
 @dataclass
@@ -21,6 +26,12 @@ class Support:
     refusals: Counter[str] = field(default_factory=Counter)
     unchecked: str = ""  # why it may never have run
     blocked: bool = False  # by another call that it is built from
+
+    def add(self, tally: Tally) -> None:
+        refusals = tally.skips_of(SkipKind.UNSUPPORTED)
+        self.passed += tally.passed
+        self.refusals += refusals
+        self.unchecked = self.unchecked or next(iter(tally.skips - refusals), "")
 
     @property
     def status(self) -> str:
@@ -42,12 +53,6 @@ class SubclassReport(Report):
     subclass: str = ""
     loss: float = 0.0  # of `make`, relative to the largest value
     support: dict[str, Support] = field(default_factory=dict)  # by call
-
-    @property
-    def ok(self) -> bool:
-        """No findings, and some op besides `make` really ran."""
-        ran = any(row.passed for row in self.support.values() if row.op != "make")
-        return ran and not self.findings and not any(run.interrupted or run.unchecked for run in self.runs)
 
     @property
     def leaks(self) -> bool:
@@ -74,39 +79,45 @@ class SubclassReport(Report):
         # The engine tells causes apart by their inputs. Here several inputs only show one handler's fault.
         run.findings = list({finding.check: finding for finding in reversed(run.findings)}.values())
         for finding in list(run.findings):
-            if finding.check in ("fake", "compile") and "NotImplementedError" in finding.message:
-                row.refusals["tracing needs an op that raises NotImplementedError"] += 1
+            if finding.check in ("fake", "compile") and _needs_an_unsupported_op(finding.failure):
                 run.findings.remove(finding)
-                run.tallies[finding.check] = Tally(skips=Counter({UNSUPPORTED: 1}))
-        # An unsupported op leaves the verdict alone, unlike an unconfirmed failure or a compiler that did not run.
-        if not (any(tally.failed for tally in run.tallies.values()) or "nothing was compiled" in run.unchecked):
-            run.unchecked = ""
-        for check, tally in run.tallies.items():
-            row.passed += tally.passed * (check != "leak")
-            for reason, count in tally.skips.items():
-                if reason.startswith(f"{UNSUPPORTED}: "):
-                    row.refusals[reason.removeprefix(f"{UNSUPPORTED}: ")] += count
-                elif check != "leak":
-                    row.unchecked = row.unchecked or reason
+                run.tallies[finding.check] = Tally()
+                run.tallies[finding.check].add(_NOT_TRACEABLE)
+        # A call that the subclass does not support is a row of the table, and no gap in the verdict.
+        if run.gap in (Gap.NOTHING_RAN, Gap.NOTHING_COMPARED):
+            run.gap, run.unchecked = None, ""
         # A leak leaves the results right, so later calls may still build on this one.
         row.faulty |= any(finding.check != "leak" for finding in run.findings)
+        for check, tally in run.tallies.items():
+            if check != "leak":
+                row.add(tally)
         if row.passed or run.findings or run.interrupted or run.unchecked:
             self._merge(run)
+
+    def conclude(self, out_of_time: bool) -> None:
+        """That `make` works says nothing about the subclass."""
+        if not self.runs or self.findings:
+            return
+        last = self.runs[-1]
+        if out_of_time:
+            last.cut_short = True
+            last.notes.append("The time budget ended the run. The calls that are not listed did not run.")
+        if not last.gap and not any(row.passed for row in self.support.values() if row.op != "make"):
+            last.gap = Gap.OUT_OF_TIME if out_of_time else Gap.NOTHING_RAN
+            last.unchecked = "the time budget ran out" if out_of_time else "the subclass supports none of these calls"
 
     def _merge(self, run: Run) -> None:
         if not (known := next((other for other in self.runs if other.op == run.op), None)):
             self.runs.append(run)
             return
         for check, tally in run.tallies.items():
-            total = known.tallies.setdefault(check, Tally())
-            total.passed += tally.passed
-            total.failed += tally.failed
-            total.skips += tally.skips
+            known.tallies.setdefault(check, Tally()).merge(tally)
         known.coverage.layouts += run.coverage.layouts
         known.coverage.dtypes += run.coverage.dtypes
         known.findings += run.findings
         known.notes += [note for note in run.notes if note not in known.notes]
-        known.unchecked, known.interrupted = known.unchecked or run.unchecked, run.interrupted
+        known.gap, known.unchecked = known.gap or run.gap, known.unchecked or run.unchecked
+        known.interrupted, known.cut_short = run.interrupted, run.cut_short
 
     def __str__(self) -> str:
         loss = f", which is lossy: make is off by up to {self.loss:.2%} of the largest value" if self.loss else ""
@@ -118,13 +129,9 @@ class SubclassReport(Report):
         lines += [f"  {note}" for note in dict.fromkeys(note for run in self.runs for note in run.notes)]
         lines += [f"  Known failure: [{finding.check}] {finding.op}: {finding.known}" for finding in self.known]
         lines += [f"  Stale: {entry}" for entry in self.stale]
-        return "\n\n".join([printable("\n".join(lines)), *map(finding_text, self.findings), self._verdict()])
+        return "\n\n".join([printable("\n".join(lines)), *map(finding_text, self.findings), verdict(self)])
 
-    def _verdict(self) -> str:
-        passed = counted(sum(row.passed for row in self.support.values()), "case")
-        if self.findings:
-            return f"FAILED: {counted(len(self.findings), 'finding')}; {passed} passed"
-        if self.ok:
-            return f"PASSED: no findings in {passed}"
-        reasons = [f"{run.op}: {run.unchecked}" for run in self.runs if run.unchecked]
-        return f"NOT CHECKED: {'; '.join(reasons) or 'the subclass supports none of these calls'}"
+
+def _needs_an_unsupported_op(failed: Failed) -> bool:
+    """The compiler wraps the subclass's exception in its own."""
+    return NotImplementedError.__name__ in failed.causes

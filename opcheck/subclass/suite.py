@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call
+from opcheck.checks.modes import Mode
 from opcheck.domain import OneOf, Size, Tensor, batch
 from opcheck.engine import Settings, run_spec
 from opcheck.spec import Spec, Tolerance
@@ -22,7 +23,6 @@ from opcheck.subclass.twin import is_arithmetic, largest
 
 VIEWS, COPIES, WRITES, PRODUCTS = calls.view_calls(), calls.copy_calls(), calls.write_calls(), calls.product_calls()
 OPS = tuple(dict.fromkeys(["make", *VIEWS, *COPIES, *WRITES, *PRODUCTS, "sequence"]))
-MODES = ("grad", "no_grad", "inference_mode", "inference_tensors")
 LEAKY = ("make", "t", "detach", "clone", "to", "copy_", "linear", "mm")  # checked for leaks; others share their code
 
 # Torch builds each of these calls from the others, so where one of those is faulty or missing, it would only repeat it.
@@ -61,8 +61,9 @@ class Suite:
             )
             run = run_spec(spec, settings, calls=given)
             self.report.add(op, call, run)
-            if run.interrupted or self.report.is_faulty("make"):
+            if run.interrupted or self.settings.ends.passed or self.report.is_faulty("make"):
                 break
+        self.report.conclude(out_of_time=self.settings.ends.passed)
         return self.report
 
     def plan(self, ops: Sequence[str]) -> Iterator[tuple[str, str, Spec, list[str], Iterable[Call]]]:
@@ -131,7 +132,7 @@ class Suite:
     def product(self, op: str, call: str) -> Spec:
         probe = functools.partial(probes.probe_product, self.recipe, call)
         return self.spec(
-            op, probe, self.operands(op, call, self.w) | {"mode": OneOf(*MODES), "after": self.leads(call)}
+            op, probe, self.operands(op, call, self.w) | {"mode": OneOf(*map(str, Mode)), "after": self.leads(call)}
         )
 
     def operands(self, op: str, call: str, w: Tensor) -> dict[str, Any]:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from opcheck.engine import Settings
 from opcheck.errors import UsageError
-from opcheck.isolation.choice import start_worker
-from opcheck.isolation.worker import Died, Subject
 from opcheck.spec import Spec
 from opcheck.subclass.twin import Maker, is_arithmetic, largest
 from opcheck.tensors import widen
+from opcheck.workers.limits import Died, OutOfTime
+from opcheck.workers.subject import Subject
 
 LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
 STYLES = ("shuffled", "random", "example")  # of values, the most varied first
@@ -60,20 +59,23 @@ def unlike_example(example: torch.Tensor, style: str, drawn: torch.Tensor, *rest
 def survey(make: Callable[..., Any], to_dense: Any, example: torch.Tensor, settings: Settings) -> Survey:
     """It runs in a worker, since `make` may crash on a shape that it was never meant for."""
     spec = Spec(make, args={"to_dense": to_dense})
-    worker, _ = start_worker(Subject(spec, settings.device), settings.isolation)
-    with contextlib.closing(worker):
-        try:
-            # As bytes: between processes, torch would send a tensor through shared memory.
-            data = example.contiguous().view(-1).view(torch.uint8).numpy()
-            [answer] = worker.stream(_survey, data, example.dtype, example.shape, timeout=10 * settings.timeout)
-        except Died as death:
-            raise UsageError(f"on a shape near the example's, make {death}") from None
+    # As bytes: between processes, torch would send a tensor through shared memory.
+    data = example.contiguous().view(-1).view(torch.uint8).numpy()
+    task = functools.partial(_survey, data, example.dtype, example.shape)
+    limits = replace(settings.limits, seconds=10 * settings.timeout)  # it calls `make` about a hundred times
+    try:
+        with settings.workers(spec) as workers:
+            [answer] = workers.new().run(task, limits)
+    except Died as death:
+        raise UsageError(f"on a shape near the example's, make {death}") from None
+    except OutOfTime:
+        raise UsageError("the time budget ran out before any call was checked") from None
     if isinstance(answer, str):
         raise UsageError(answer)
     return answer
 
 
-def _survey(subject: Subject, data: Any, dtype: torch.dtype, shape: torch.Size) -> Iterator[Survey | str]:
+def _survey(data: Any, dtype: torch.dtype, shape: torch.Size, subject: Subject) -> Iterator[Survey | str]:
     maker = Maker(subject.spec.op, subject.spec.args["to_dense"])
     try:
         yield _Surveyor(maker, torch.tensor(data).view(dtype).view(shape), subject.device).survey()

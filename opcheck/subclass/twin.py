@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.base import Fault, Outside, Skip
+from opcheck.checks.endings import Fault, Outside, Skip
+from opcheck.kinds import Raises, SkipKind, Wrong
 from opcheck.tensors import differs, is_plain, widen
-
-UNSUPPORTED = "not supported"
 
 
 class Maker:
@@ -96,11 +95,11 @@ def blaming(what: str, optional: bool = True) -> Iterator[None]:
         raise
     except Exception as error:
         if optional and (words := refusal(error)):
-            raise Skip(f"{UNSUPPORTED}: {words}") from error
+            raise Skip(words, SkipKind.UNSUPPORTED) from error
         text = "\n".join(line for line in str(error).strip().splitlines()[:6] if line.strip())[:700]
         if optional and isinstance(error, (AssertionError, ValueError)):
             text += "\nIf this call is not meant to work, raise NotImplementedError for it."
-        raise Fault(f"raises {type(error).__name__}", f"{what} raises {type(error).__name__}: {text}") from error
+        raise Fault(Raises.of(error), f"{what} raises {type(error).__name__}: {text}") from error
 
 
 def on_twin(function: Callable[..., Any], *args: Any) -> Any:
@@ -112,11 +111,11 @@ def on_twin(function: Callable[..., Any], *args: Any) -> Any:
 
 def require_metadata(what: str, got: Any, expected: torch.Tensor, dtype: torch.dtype | None) -> None:
     if not isinstance(got, torch.Tensor):
-        raise Fault("type", f"{what} gives a {type(got).__name__}, not a tensor")
+        raise Fault(Wrong.TYPE, f"{what} gives a {type(got).__name__}, not a tensor")
     for name, own, right in (
-        ("shape", list(got.shape), list(expected.shape)),
-        ("dtype", got.dtype, dtype or got.dtype),
-        ("device", got.device, expected.device),
+        (Wrong.SHAPE, list(got.shape), list(expected.shape)),
+        (Wrong.DTYPE, got.dtype, dtype or got.dtype),
+        (Wrong.DEVICE, got.device, expected.device),
     ):
         if own != right:
             raise Fault(name, f"{what} has the {name} {own}, and the dense form gives {right}")
@@ -124,10 +123,10 @@ def require_metadata(what: str, got: Any, expected: torch.Tensor, dtype: torch.d
 
 def require_values(what: str, got: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor | float) -> None:
     if got.shape != expected.shape:
-        raise Fault("shape", f"{what} holds values of shape {list(got.shape)}, expected {list(expected.shape)}")
+        raise Fault(Wrong.SHAPE, f"{what} holds values of shape {list(got.shape)}, expected {list(expected.shape)}")
     wrong = differs(got, expected.detach().to(got.device), bound)
     if wrong.any():
         index = tuple(wrong.nonzero()[0].tolist())
         own, right = (f"{tensor[index].item():.6g}" for tensor in (got, expected))
         count = f"{int(wrong.sum())} of {wrong.numel()} elements differ"
-        raise Fault("values", f"{what} has {own} at {list(index)}, and the dense form gives {right} ({count})")
+        raise Fault(Wrong.VALUES, f"{what} has {own} at {list(index)}, and the dense form gives {right} ({count})")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,9 +19,11 @@ from opcheck.errors import UsageError
 from opcheck.project import known
 from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
-from opcheck.sweep.entry import CHECKS, Sweeper, blank_run, checks_of
+from opcheck.sweep.entry import CHECKS, Sweeper, blank_run, checks_of, sweeper
 from opcheck.sweep.journal import Journal
-from opcheck.sweep.lanes import Lanes, Lost
+from opcheck.workers.fork import LEAVE_CUDA_ALONE
+from opcheck.workers.lanes import Lanes, Lost
+from opcheck.workers.limits import OutOfTime
 
 Progress = Callable[[Sequence[RunDigest], int], None]  # the runs so far, and how many there will be
 
@@ -34,31 +38,51 @@ class Sweep:
     ) -> None:
         if not checks_of(settings):
             raise UsageError(f"a sweep has only these checks: {', '.join(CHECKS)} (with --compile)")
-        self.settings, self.ops, self.max_calls, self.known_failures = settings, ops, max_calls, known_failures
-        key = torch.__version__, replace(settings, isolation="auto"), sorted(ops), max_calls, known_failures
+        self.ops, self.max_calls, self.known_failures = ops, max_calls, known_failures
+        self.ends = settings.ends
+        # The lanes have no deadline of their own: this process ends them, and an unfinished entry is run again.
+        self.settings = replace(settings, time_budget=None, deadline=None)
+        key = (
+            torch.__version__,
+            replace(self.settings, isolation="auto", jobs=1),
+            sorted(ops),
+            max_calls,
+            known_failures,
+        )
         self.journal = Journal(settings.folder, key)
+        self._names = list(dict.fromkeys(ops))  # all of the database's, once a lane has loaded it
+        self._done: dict[str, RunDigest] = {}
         self.resumed = 0
         self.complete = False  # every entry has been run to its end
 
-    def run(self, jobs: int, progress: Progress) -> list[RunDigest]:
-        """A run for each entry. After Ctrl-C, those that were not reached are marked as interrupted."""
-        done: dict[str, RunDigest] = {}
-        entries, lost = list(dict.fromkeys(self.ops)), False
-        preload(compiler=self.settings.compile)
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Lanes(jobs, self._start_lane)) as lanes:
-            entries = self._entries(lanes)
-            done |= {entry: run for entry in entries if (run := self.journal.read(entry))}
-            self.resumed = len(done)
-            progress([*done.values()], len(entries))
-            for entry, answer in lanes.map(entry for entry in entries if entry not in done):
-                if isinstance(answer, Lost):
-                    done[entry], lost = self._blank(entry, unchecked=answer.reason), True
-                else:
-                    done[entry] = answer
-                    self.journal.write(answer)
-                progress([*done.values()], len(entries))
-            self.complete = not lost
-        return [done.get(entry) or self._blank(entry, interrupted=True) for entry in entries or ["aten"]]
+    def run(self, progress: Progress) -> list[RunDigest]:
+        """A run for each entry. Those that Ctrl-C or the time budget left out are marked so."""
+        left_out: dict[str, Any] = {}
+        try:
+            with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
+                preload(compiler=self.settings.compile)
+            with contextlib.closing(Lanes(self.settings.jobs, self._start_lane, self.ends)) as lanes:
+                self._run_entries(lanes, progress)
+        except KeyboardInterrupt:
+            left_out = {"interrupted": True}
+        except OutOfTime:
+            left_out = {"cut_short": True, "unchecked": "the time budget ran out"}
+        return [self._done.get(entry) or self._blank(entry, **left_out) for entry in self._names or ["aten"]]
+
+    def _run_entries(self, lanes: Lanes, progress: Progress) -> None:
+        self._names, done = self._entries(lanes), self._done
+        done |= {entry: run for entry in self._names if (run := self.journal.read(entry))}
+        self.resumed = len(done)
+        progress([*done.values()], len(self._names))
+        lost_any = False
+        for entry, answer in lanes.map(entry for entry in self._names if entry not in done):
+            if isinstance(answer, Lost):
+                done[entry], lost_any = self._blank(entry, unchecked=answer.reason), True
+            else:
+                done[entry] = answer
+                self.journal.write(answer)
+            progress([*done.values()], len(self._names))
+        self.complete = not lost_any
 
     def _blank(self, entry: str, **fields: Any) -> RunDigest:
         return replace(digest_of(blank_run(entry, self.settings)), **fields)
@@ -76,8 +100,10 @@ class Sweep:
                 raise UsageError(f"torch {torch.__version__} has no OpInfo named {name!r}.{hint}")
         return list(dict.fromkeys(self.ops)) or names
 
-    def _start_lane(self) -> Callable[[str | None], Any]:
-        return functools.partial(self._answer, Sweeper(self.settings, self.max_calls))
+    @contextlib.contextmanager
+    def _start_lane(self) -> Iterator[Callable[[str | None], Any]]:
+        with sweeper(self.settings, self.max_calls) as own:
+            yield functools.partial(self._answer, own)
 
     def _answer(self, sweeper: Sweeper, entry: str | None) -> Any:
         if entry is None:

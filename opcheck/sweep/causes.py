@@ -6,8 +6,8 @@ import contextlib
 import re
 from typing import Any
 
-from opcheck.checks.base import Fault
-from opcheck.checks.fake import call_beside_fake
+from opcheck.checks.endings import Fault
+from opcheck.checks.fake import FakeFault, call_beside_fake
 from opcheck.checks.trial import Trial
 from opcheck.compat import TorchDispatchMode, fake_mode, op_name
 from opcheck.outcome import Failed
@@ -18,7 +18,7 @@ LABEL = "Cause: "  # begins the last line of a finding's message
 def cause(trial: Trial, check: str, failed: Failed) -> str:
     entry = trial.spec.name
     if check == "fake":
-        what = "raises" if failed.kind == "raises" else f"has the wrong {failed.kind}"
+        what = "raises" if failed.kind == FakeFault.RAISES else f"has the wrong {failed.kind}"
         return f"the fake of {_first_wrong_fake(trial) or entry} {what}"
     if failed.raised and not failed.fatal:
         first_sentence = re.split(r"\n|\. | \(", failed.raised.text)[0]

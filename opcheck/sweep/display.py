@@ -12,8 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
-from opcheck.reporting.text import STALE, counted, printable
+from opcheck.reporting.text import STALE
 from opcheck.sweep.causes import LABEL
+from opcheck.text import counted, printable
 
 
 @contextlib.contextmanager
@@ -49,7 +50,7 @@ def show(digest: Digest, resumed: int, console: Console) -> None:
 
 
 def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
-    first, finished = digest.runs[0], [run for run in digest.runs if not run.interrupted]
+    first, finished = digest.runs[0], [run for run in digest.runs if not (run.interrupted or run.cut_short)]
     earlier = f", {resumed} of them resumed from an interrupted run" if resumed else ""
     yield (
         f"aten of torch {first.torch} on {first.device}, seed {first.seed}: {_entries(len(finished))}{earlier}",
@@ -79,12 +80,14 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
 def _verdict(digest: Digest, causes: int) -> str:
     faulty, sound = len({finding.op for finding in digest.findings}), sum(run.ok for run in digest.runs)
     counts = f"{_entries(sound)} passed"
-    if unchecked := sum(bool(run.unchecked) for run in digest.runs):
+    if unchecked := sum(bool(run.unchecked) and not run.cut_short for run in digest.runs):
         counts += f", {unchecked} not checked"
     if faulty:
         counts = f"{_entries(faulty)} faulty, from {counted(causes, 'cause')}; {counts}"
     if left := sum(run.interrupted for run in digest.runs):
         return f"Interrupted: {counts}. Run the same command for the other {left}."
+    if left := sum(run.cut_short for run in digest.runs):
+        return f"Out of time: {counts}. Run the same command for the other {left}."
     return f"{'FAILED' if faulty else 'PASSED' if sound else 'NOT CHECKED'}: {counts}"
 
 

@@ -1,10 +1,11 @@
-"""One entry's run: a long-lived worker scans its calls, and the engine investigates the first failure of each check."""
+"""One entry's run: a long-lived worker runs its calls, and the first failure of each check is investigated."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,135 +13,137 @@ import torch
 
 from opcheck.case import Case
 from opcheck.case.store import Address
-from opcheck.engine import Settings
-from opcheck.engine.archive import Archive
-from opcheck.engine.execute import COMPILE_SECONDS, Executor
+from opcheck.checks.registry import BUILT_IN
+from opcheck.engine import Settings, verdict
+from opcheck.engine.archive import Archive, file_prefix
+from opcheck.engine.execute import Executor
 from opcheck.engine.investigate import UNCONFIRMED, Investigator
+from opcheck.engine.schedule import Scheduler
 from opcheck.errors import UsageError
 from opcheck.files import write_atomically
-from opcheck.isolation.choice import start_worker
-from opcheck.isolation.worker import Died, Subject
+from opcheck.findings import Finding, Gap, Run, Tally
+from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed, Outcome, Skipped
-from opcheck.report import Finding, Run, Tally
 from opcheck.source.spec_file import spec_from_source
 from opcheck.spec import Spec
 from opcheck.sweep import scan
 from opcheck.sweep.causes import LABEL
+from opcheck.sweep.scan import SampleStep
 from opcheck.targets import load_address
+from opcheck.workers.limits import Died
+from opcheck.workers.subject import Task
 
 CHECKS = ("layout", "fake", "compile")
-MAX_UNCONFIRMED = 3  # failures of one check that a fresh process does not repeat, before the check is given up
-IMPORT_SECONDS = 300.0  # a new worker has the database to load, and samples to make
+GRAPHS = 2  # for each entry, unless the settings say
 
 
 def checks_of(settings: Settings) -> list[str]:
-    return [check for check in CHECKS if check in settings.checks and (settings.compile or check != "compile")]
+    return [check.name for check in settings.checks_of(Spec(torch.clone)) if check.name in CHECKS]
 
 
 def blank_run(entry: str, settings: Settings) -> Run:
+    """Its spec only gives the name. Each sample has a spec of its own."""
     tallies = {check: Tally() for check in checks_of(settings)}
-    return Run(
-        Spec(torch.clone, name=entry), settings.device, settings.seed, tallies
-    )  # its samples have the real specs
+    return Run(Spec(torch.clone, name=entry), settings.device, settings.seed, tallies)
+
+
+@contextlib.contextmanager
+def sweeper(settings: Settings, max_calls: int | None) -> Iterator[Sweeper]:
+    with settings.workers(Spec(torch.clone)) as workers:
+        yield Sweeper(settings, max_calls, Executor(workers, settings.limits))
 
 
 class Sweeper:
-    def __init__(self, settings: Settings, max_calls: int | None) -> None:
-        self.settings, self.max_calls = settings, max_calls
-        self.worker, self.note = start_worker(Subject(Spec(torch.clone), settings.device), settings.isolation)
+    """Runs one entry after another, in the same worker."""
 
-    def ask(self, question: Any, *args: Any) -> list[Any]:
-        return list(self.worker.stream(question, *args, timeout=IMPORT_SECONDS))
+    def __init__(self, settings: Settings, max_calls: int | None, executor: Executor) -> None:
+        self.settings, self.max_calls, self.executor = settings, max_calls, executor
 
     def entries(self) -> list[str] | UsageError:
-        return self.ask(scan.entries)[0]
+        return _ask(self.executor, scan.entries)
 
     def run(self, entry: str) -> Run:
         settings = self.settings
+        graphs = (settings.max_graphs or GRAPHS) if settings.compile else 0
+        request = scan.Request(entry, settings.seed, self.max_calls, graphs)
+        outline = self._outline(request)
+        if outline.problem:  # an earlier entry may have damaged the worker, or its GPU context
+            self.executor.worker.close()
+            outline = self._outline(request)
         run = blank_run(entry, settings)
-        run.notes += filter(None, [self.note])
-        request = scan.Request(entry, settings.seed, self.max_calls, (settings.max_graphs or 2) * settings.compile)
-        if isinstance(planned := self._plan(request), str):
-            run.unchecked = planned
-            return run
-        steps, run.coverage = planned
-        self._search(run, request, steps)
-        if not run.findings and any(tally.skips[UNCONFIRMED.reason] for tally in run.tallies.values()):
-            run.unchecked = "some cases failed, but none could be confirmed"
-        elif not run.findings and not any(tally.passed for tally in run.tallies.values()):
-            run.unchecked = "; ".join(dict.fromkeys(reason for t in run.tallies.values() for reason in t.skips))
+        if outline.checks and outline.coverage:
+            run.coverage = outline.coverage
+            plan = _EntryPlan(run, request, outline.checks, settings)
+            Scheduler(plan, [self.executor]).run()
+            verdict.conclude(run, [BUILT_IN[check] for check in run.tallies], plan.evidence)
+        else:
+            run.gap, run.unchecked = Gap.NOTHING_RAN, outline.problem or f"it has no samples for {settings.device}"
+        run.notes += self.executor.workers.notes
         return run
 
-    def _plan(self, request: scan.Request, retry: bool = True) -> Any:
+    def _outline(self, request: scan.Request) -> scan.Outline:
         try:
-            [planned] = self.ask(scan.plan, request)
+            return _ask(self.executor, functools.partial(scan.outline, request))
         except Died as death:
-            planned = f"making its samples {death}"
-        # An earlier entry may have damaged the worker, or its GPU context.
-        if retry and isinstance(planned, str) and not planned.startswith(scan.NO_SAMPLES):
-            self.worker.close()
-            return self._plan(request, retry=False)
-        return planned
+            return scan.Outline(problem=f"making its samples {death}")
 
-    def _search(self, run: Run, request: scan.Request, steps: list[tuple[str, ...]]) -> None:
-        wanted, start = list(run.tallies), 0
-        while wanted and (failures := self._scan(run, request, steps, start, wanted)):
-            for position, check, failed in failures:
-                tally, start = run.tallies[check], position + 1
-                tally.add(self._investigate(run, request, position, check, failed))
-                if tally.failed or tally.skips[UNCONFIRMED.reason] >= MAX_UNCONFIRMED:
-                    wanted.remove(check)
-                if failed.fatal and tally.failed:  # every other check would meet it too, at the cost of a process
-                    return
 
-    def _scan(
-        self, run: Run, request: scan.Request, steps: list[tuple[str, ...]], start: int, wanted: list[str]
-    ) -> list[tuple[int, str, Failed]]:
-        """Count outcomes up to the next step that fails, and return its failures."""
-        failures, last = [], (start - 1, CHECKS[-1])
-        timeout = COMPILE_SECONDS if request.graphs else self.settings.timeout
-        if start:
-            self.ask(scan.plan, request)  # a new worker takes longer over this than any step may
-        try:
-            for position, check, outcome in self.worker.stream(scan.scan, request, start, wanted, timeout=timeout):
-                last = position, check
-                if isinstance(outcome, Failed):
-                    failures.append((position, check, outcome))
-                else:
-                    run.tallies[check].add(outcome)
-        except Died as death:
-            ahead = ((at, check) for at in range(start, len(steps)) for check in steps[at] if check in wanted)
-            culprit = next(
-                ((at, c) for at, c in ahead if (at, CHECKS.index(c)) > (last[0], CHECKS.index(last[1]))), None
-            )
-            failures += [(*culprit, Failed(death.kind, str(death)))] if culprit else []
-        if any(failed.fatal for *_, failed in failures):
-            self.worker.close()  # after a device error, every later call would look guilty
-        return failures
+def _ask(executor: Executor, task: Task) -> Any:
+    [answer] = executor.worker.run(task, replace(executor.limits, seconds=scan.IMPORT_SECONDS))
+    return answer
 
-    def _investigate(self, run: Run, request: scan.Request, position: int, check: str, failed: Failed) -> Outcome:
+
+class _EntryPlan:
+    """The `Plan` for one entry. A check stops at its first finding, since samples are much alike."""
+
+    def __init__(self, run: Run, request: scan.Request, checks: Sequence[tuple[str, ...]], settings: Settings) -> None:
+        self.run, self.request, self.checks, self.settings = run, request, checks, settings
+        self.wanted = set(run.tallies)
+        self.evidence = verdict.Evidence()
+
+    def stages(self) -> Iterator[Iterator[SampleStep]]:
+        yield (SampleStep(self.request, position, checks) for position, checks in enumerate(self.checks))
+
+    def revised(self, step: SampleStep) -> SampleStep | None:
+        checks = tuple(check for check in step.checks if check in self.wanted)
+        return replace(step, checks=checks) if checks else None
+
+    def record(self, step: SampleStep, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        self.evidence.add(dict(zip(step.checks, outcomes)))
+        for check, outcome in zip(step.checks, outcomes):
+            if isinstance(outcome, Failed):
+                outcome = self._investigate(step, check, outcome, executor)
+            tally = self.run.tallies[check]
+            tally.add(outcome)
+            if tally.failed or tally.skips_of(SkipKind.UNCONFIRMED).total() > verdict.TOLERATED_UNCONFIRMED:
+                self.wanted.discard(check)
+            if isinstance(outcome, Failed) and outcome.fatal:  # every other check would meet it too
+                self.wanted.clear()
+
+    def _investigate(self, step: SampleStep, check: str, failed: Failed, executor: Executor) -> Outcome:
         settings = self.settings
         try:
-            source, call, cause = self.ask(scan.export, request, position, check, failed)
+            source, call, cause = _ask(executor, functools.partial(scan.export, step, check, failed))
         except Died:
             return UNCONFIRMED
-        spec = self._saved_spec(request.entry, source)
+        spec = self._saved_spec(source)
 
         def keep(finding: Finding) -> None:
-            finding.advice = LABEL + cause  # the engine's advice is for those who can declare a limit
-            run.findings.append(finding)
-            run.notes += Archive(settings.folder, spec, settings.device).save(finding)
+            finding.advice = LABEL + cause  # a check's own advice is for those who can declare a limit
+            self.run.findings.append(finding)
 
-        worker, _ = start_worker(Subject(spec, settings.device), settings.isolation)
-        with contextlib.closing(worker):
-            investigator = Investigator(Executor(spec, worker, settings.timeout), settings.device, [check], keep)
-            outcome = investigator.investigate(Case(check, (call,)), failed)[1]
+        archive = Archive(settings.folder, spec, settings.device, self.run.notes)
+        with settings.workers(spec, [BUILT_IN[check]]) as workers:
+            investigator = Investigator(workers.subject, keep, archive.save)
+            _, outcome = investigator.investigate(Case(check, (call,)), failed, Executor(workers, settings.limits))
+        # Samples are small, so one that hits a limit only at its own size is no more than unconfirmed.
         return UNCONFIRMED if isinstance(outcome, Skipped) else outcome
 
-    def _saved_spec(self, entry: str, source: str) -> Spec:
-        """From a file, where workers, replays and repro scripts find the text of an op that is a lambda."""
+    def _saved_spec(self, source: str) -> Spec:
+        """From a file, where replays and repro scripts find the text of an op that is a lambda."""
+        entry = self.request.entry
         digest = hashlib.sha256(source.encode()).hexdigest()[:8]
-        path = self.settings.folder / f"{re.sub(r'[^A-Za-z0-9_]+', '_', entry).strip('_')}-{digest}-spec.py"
+        path = self.settings.folder / f"{file_prefix(entry)}-{digest}-spec.py"
         try:
             write_atomically(path, source)
         except OSError:  # saving the finding will say so

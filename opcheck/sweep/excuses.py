@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from opcheck.case import Dense, Layout
+from opcheck.checks.compile import CompileFault
 from opcheck.checks.trial import Trial
 from opcheck.compat import TorchDispatchMode, overloads, schema
+from opcheck.kinds import Wrong
 from opcheck.outcome import Failed
 from opcheck.tensors import is_plain, tensors_in
 
@@ -36,7 +38,7 @@ def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
         return None
     if check == "fake":
         return "the op depends on its data" if any(sign in failed.message for sign in _NEEDS_DATA) else None
-    if check == "compile" and failed.kind in ("graph break", "no fake"):
+    if failed.kind in (CompileFault.GRAPH_BREAK, CompileFault.NO_FAKE):
         return "Dynamo does not trace this call, and torch does not promise that it will"
     entry = trial.spec.name
     if entry in EXCEPTIONS:
@@ -45,7 +47,7 @@ def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
         return "the op addresses the storage, and not the elements"
     if failed.raised:
         return "the op states that it needs another layout" if _states_precondition(trial, failed.raised.text) else None
-    return "the op is random" if failed.kind == "values" and _draws_random_numbers(trial) else None
+    return "the op is random" if failed.kind == Wrong.VALUES and _draws_random_numbers(trial) else None
 
 
 def _addresses_storage(entry: str) -> bool:
@@ -74,7 +76,7 @@ def _returns_a_view(trial: Trial) -> bool:
     def storages(tree: Any) -> set[int]:
         return {t.untyped_storage().data_ptr() for t in tensors_in(tree).values() if is_plain(t)}
 
-    inputs = trial.inputs(trial.plain)
+    inputs = trial.inputs(trial.simplest_layouts)
     return bool(storages(trial.invoke(inputs)) & storages(inputs))
 
 

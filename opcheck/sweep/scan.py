@@ -1,4 +1,4 @@
-"""The worker's half: it holds the database, and runs an entry's calls through the engine's checks until one fails."""
+"""The worker's half of a sweep. Only workers hold the database, so a call is named by its position in its entry."""
 
 from __future__ import annotations
 
@@ -9,23 +9,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opcheck.case import Call, Case
+from opcheck.checks.base import Needs
 from opcheck.checks.compile import compilable
 from opcheck.checks.trial import Trial
-from opcheck.engine.execute import run_cases
+from opcheck.engine.steps import Cases
 from opcheck.errors import UsageError
-from opcheck.isolation.worker import Subject
+from opcheck.findings import Coverage
 from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped
-from opcheck.report import Coverage
 from opcheck.source.spec_file import spec_source
 from opcheck.sweep.causes import cause
 from opcheck.sweep.excuses import excuse, never_run
 from opcheck.sweep.samples import Sample, database, samples
+from opcheck.workers.subject import MoreTime, Subject
 
-NO_SAMPLES = "it has no samples"
+IMPORT_SECONDS = 300.0  # a new worker has the database to load, and samples to make
+CALLS_TO_CHOOSE_FROM = 100  # for compiling; choosing takes time in the square of this
 
 
 @dataclass(frozen=True)
 class Request:
+    """All that decides the calls of an entry."""
+
     entry: str
     seed: int
     max_calls: int | None
@@ -33,25 +37,78 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Step:
+class Outline:
+    """What the parent needs to know of an entry's calls."""
+
+    checks: Sequence[tuple[str, ...]] = ()  # for each call
+    coverage: Coverage | None = None
+    problem: str = ""  # why its samples cannot be made
+
+
+@dataclass(frozen=True)
+class _Planned:
     sample: Sample
     call: Call
     checks: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class SampleStep:
+    """The engine's `Step` for one call of an entry. A failure that is by design becomes a skip."""
+
+    request: Request
+    position: int
+    checks: tuple[str, ...]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(compiler="compile" in self.checks)
+
+    def __call__(self, subject: Subject) -> Iterator[Outcome | MoreTime]:
+        yield MoreTime(IMPORT_SECONDS)
+        planned = _calls(self.request, subject.device)[self.position]
+        yield Passed()  # a call that is outside the domain says so under each check
+        yield from _outcomes(planned, self.checks, subject.device)
+
+
 @functools.lru_cache(maxsize=1)
-def _steps(request: Request, device: str) -> list[Step]:
-    """The same in every process, so that a position in it names a call even after a crash."""
+def _calls(request: Request, device: str) -> list[_Planned]:
+    """The same in every process, so that a position names a call even after a crash."""
     given = samples(request.entry, device, request.seed)
-    steps = [Step(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
-    if request.max_calls and len(steps) > request.max_calls:
+    calls = [_Planned(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
+    if request.max_calls and len(calls) > request.max_calls:
         # At random, since an even step could meet the same layout of every sample.
-        steps = [steps[at] for at in sorted(random.Random(request.seed).sample(range(len(steps)), request.max_calls))]
-    if request.graphs and steps:
-        some = {id(step.call): step for step in steps[:: max(len(steps) // 100, 1)]}
-        chosen = itertools.islice(compilable(given[0].spec, [step.call for step in some.values()]), request.graphs)
-        steps += [replace(some[id(call)], checks=("layout", "compile")) for call in chosen]
-    return steps
+        positions = random.Random(request.seed).sample(range(len(calls)), request.max_calls)
+        calls = [calls[position] for position in sorted(positions)]
+    if request.graphs and calls:
+        some = {id(each.call): each for each in calls[:: max(len(calls) // CALLS_TO_CHOOSE_FROM, 1)]}
+        chosen = itertools.islice(compilable(given[0].spec, [each.call for each in some.values()]), request.graphs)
+        calls += [replace(some[id(call)], checks=("layout", "compile")) for call in chosen]
+    return calls
+
+
+def _outcomes(planned: _Planned, checks: Sequence[str], device: str) -> Iterator[Outcome]:
+    if not checks:
+        return
+    if reason := never_run(planned.sample.entry, checks[-1]):
+        yield from _outcomes(planned, checks[:-1], device)
+        yield Skipped(reason)
+        return
+    spec, call = planned.sample.spec, planned.call
+    outcomes = Cases(tuple(Case(check, (call,)) for check in checks), Needs())(Subject(spec, device))
+    domain = next(outcomes)
+    if isinstance(domain, Skipped):
+        yield from [domain] * len(checks)
+        return
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, Failed) and (reason := excuse(Trial(spec, call, device), checks[index], outcome)):
+            yield Skipped(reason)
+            yield from _outcomes(planned, checks[index + 1 :], device)  # which the failure would have blocked
+            return
+        yield outcome
+
+
+# The other tasks that a sweep gives its worker.
 
 
 def entries(subject: Subject) -> Iterator[list[str] | UsageError]:
@@ -61,53 +118,23 @@ def entries(subject: Subject) -> Iterator[list[str] | UsageError]:
         yield error
 
 
-def plan(subject: Subject, request: Request) -> Iterator[tuple[list[tuple[str, ...]], Coverage] | str]:
-    """The checks of each step and what the steps cover, or why there are none."""
+def outline(request: Request, subject: Subject) -> Iterator[Outline]:
     try:
-        steps = _steps(request, subject.device)
+        calls = _calls(request, subject.device)
     except Exception as error:
-        yield f"its samples cannot be made: {Raised.of(error).text}"[:300]
+        yield Outline(problem=f"its samples cannot be made: {Raised.of(error).text}"[:300])
         return
     coverage = Coverage()
-    for step in steps:
-        coverage.add(step.call)
-    yield ([step.checks for step in steps], coverage) if steps else f"{NO_SAMPLES} for {subject.device}"
+    for planned in calls:
+        coverage.add(planned.call)
+    yield Outline([planned.checks for planned in calls], coverage)
 
 
-def scan(subject: Subject, request: Request, start: int, wanted: Sequence[str]) -> Iterator[tuple[int, str, Outcome]]:
-    """The outcome of each wanted check of each step from `start`. It ends after a step that has failed."""
-    for position, step in enumerate(_steps(request, subject.device)[start:], start):
-        failed = False
-        for check, outcome in _outcomes(step, [check for check in step.checks if check in wanted], subject.device):
-            failed |= isinstance(outcome, Failed)
-            yield position, check, outcome
-        if failed:
-            return
-
-
-def _outcomes(step: Step, checks: list[str], device: str) -> Iterator[tuple[str, Outcome]]:
-    if not checks:
-        return
-    if reason := never_run(step.sample.entry, checks[-1]):
-        yield from _outcomes(step, checks[:-1], device)
-        yield checks[-1], Skipped(reason)
-        return
-    outcomes = run_cases(Subject(step.sample.spec, device), [Case(check, (step.call,)) for check in checks], None)
-    domain = next(outcomes)
-    for index, outcome in zip(range(len(checks)), outcomes if isinstance(domain, Passed) else itertools.repeat(domain)):
-        trial = Trial(step.sample.spec, step.call, device)
-        if isinstance(outcome, Failed) and (reason := excuse(trial, checks[index], outcome)):
-            yield checks[index], Skipped(reason)
-            yield from _outcomes(step, checks[index + 1 :], device)  # which the engine would hold back
-            return
-        yield checks[index], outcome
-
-
-def export(subject: Subject, request: Request, position: int, check: str, failed: Failed) -> Iterator[object]:
-    """A failing step for a process that has no database: its spec's source, its call, and the likely cause."""
-    step = _steps(request, subject.device)[position]
-    spec, call = step.sample.spec, step.call
+def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> Iterator[tuple[str, Call, str]]:
+    """A failing call for a process that has no database: its spec's source, the call, and the likely cause."""
+    planned = _calls(step.request, subject.device)[step.position]
+    spec, call = planned.sample.spec, planned.call
     likely = cause(Trial(spec, call, subject.device), check, failed)
-    if not failed.fatal and (check == "fake" or failed.raised):
-        spec, call = step.sample.resizable(call)
-    yield from (spec_source(spec, placeholders=True), call, likely)
+    if not failed.fatal and (check == "fake" or failed.raised):  # no value has a part in these, so sizes may shrink
+        spec, call = planned.sample.resizable(call)
+    yield spec_source(spec, placeholders=True), call, likely

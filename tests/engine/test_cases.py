@@ -121,7 +121,7 @@ def test_two_four_tensors(tensor):
 
 @given(strategies.calls(EVERYTHING))
 @settings(max_examples=10)
-def test_a_case_that_always_fails_shrinks_to_the_plainest(call):
+def test_a_case_that_always_fails_shrinks_to_the_simplest(call):
     smallest = shrink(EVERYTHING, Case("dense", (call, call), {"mode": "no_grad"}), lambda case: True)
     assert (len(smallest.calls), smallest.options) == (1, {})
     assert smallest.call.sizes == {"batch0": None, "batch1": None, "stack0": None, "m": 1, "k": 4}

@@ -12,7 +12,7 @@ import torch
 
 import opcheck
 from opcheck.engine import Settings, run_spec
-from opcheck.strategies.inputs import plain_call
+from opcheck.strategies.inputs import simplest_call
 
 PROGRAM = """
 import os, torch, opcheck
@@ -104,7 +104,7 @@ def test_a_slow_first_call_does_not_hide_a_hang(faulty):
 
     spec = opcheck.Spec(op, faulty.double, args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 3]))})
     settings = Settings(checks=["dense"], timeout=4, isolation="fork")
-    run = run_spec(spec, settings, calls=[plain_call(spec, {"n": n}) for n in (1, 3)])
+    run = run_spec(spec, settings, calls=[simplest_call(spec, {"n": n}) for n in (1, 3)])
     assert [(finding.kind, len(finding.args[0])) for finding in run.findings] == [("hang", 3)]
 
 
@@ -171,7 +171,9 @@ def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
         args={"x": opcheck.Tensor(opcheck.Size("n", example=1, choices=[1, 5000, 99_999]))},
         max_elements=10**6,
     )
-    run = run_spec(spec, Settings(checks=["dense"], timeout=5), calls=[plain_call(spec, {"n": n}) for n in (1, 99_999)])
+    run = run_spec(
+        spec, Settings(checks=["dense"], timeout=5), calls=[simplest_call(spec, {"n": n}) for n in (1, 99_999)]
+    )
     assert run.ok
     assert run.tallies["dense"].skips == {"the op or the reference is too slow at this size": 1}
 

@@ -13,7 +13,7 @@ from opcheck.reporting import digest
 from opcheck.reporting.formats import checked_paths, write_reports
 from opcheck.reporting.json import json_text
 from opcheck.reporting.junit import junit_text
-from opcheck.reporting.text import printable
+from opcheck.text import printable
 
 
 def test_json_has_a_row_for_each_op_and_check(report_of, digested):

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import signal
-import sys
 import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
-_PR_SET_PDEATHSIG = 1
+from opcheck.workers.child import die_with_parent
+from opcheck.workers.limits import Deadline
+from opcheck.workers.process import POLL_SECONDS
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,12 @@ def usable_cores() -> int:
 
 
 class Lanes:
-    """Each lane calls `start` once, and answers every request with the function that it returned."""
+    """Each lane enters `start()` once, and answers every request with the function that it gives."""
 
-    def __init__(self, count: int, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self.count, self.start = count, start
+    def __init__(
+        self, count: int, start: Callable[[], AbstractContextManager[Callable[[Any], Any]]], deadline: Deadline
+    ) -> None:
+        self.count, self.start, self.deadline = count, start, deadline
         self._processes: dict[Connection, Any] = {}
 
     def map(self, requests: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -48,7 +51,8 @@ class Lanes:
                 busy[lane] = waiting.popleft()
                 with contextlib.suppress(ConnectionError):  # receiving will fail too
                     lane.send(busy[lane])
-            ready = wait(list(busy))
+            self.deadline.enforce()
+            ready = wait(list(busy), POLL_SECONDS)
             for lane in [lane for lane in busy if lane in ready]:
                 try:
                     answer = lane.recv()
@@ -78,16 +82,16 @@ class Lanes:
 
     def _serve(self, connection: Connection, other_end: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent ends its lanes, once it has their results
+        die_with_parent()
         for inherited in (other_end, *self._processes):
             inherited.close()
         torch.set_num_threads(1)
         warnings.simplefilter("ignore")
         with contextlib.suppress(EOFError, ConnectionError):
             try:
-                answer = self.start()
-                while True:
-                    connection.send(answer(connection.recv()))
+                with self.start() as answer:
+                    while True:
+                        connection.send(answer(connection.recv()))
             except Exception:
                 connection.send(Lost(f"opcheck failed: {traceback.format_exc()[-1500:]}"))

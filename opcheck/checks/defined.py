@@ -1,0 +1,98 @@
+"""A check that a user wrote as one function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from opcheck.case import Case
+from opcheck.checks.base import Check
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.trial import Trial
+from opcheck.kinds import Kind, SkipKind
+from opcheck.outcome import Failed, Raised, last_user_frame
+from opcheck.source import lookup
+from opcheck.source.objects import Module
+from opcheck.source.script import Script
+
+
+class DefinedFault(Kind):
+    ASSERTION = "assertion"
+
+
+@dataclass(frozen=True)
+class PublicTrial:
+    """What a user's check is given: one call of the op. Repro scripts make the same object."""
+
+    op: Callable[..., Any]
+    reference: Callable[..., Any] | None
+    device: str
+    arguments: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]  # new args and kwargs, with their real strides
+
+
+class DefinedCheck(Check):
+    disqualifies_call = False  # so that adding a check never changes what the others run
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        self.name = function.__name__
+        self.if_never_run = f"the check {self.name} never ran"
+
+    def run(self, trial: Trial, case: Case) -> None:
+        spec = trial.spec
+        try:
+            self.function(PublicTrial(spec.op, spec.reference, trial.device, lambda: spec.arguments(trial.inputs())))
+        except Skip:
+            raise
+        except Exception as error:
+            raised = Raised.of(error)
+            if raised.is_device_error:
+                raise
+            if _op_raises(trial):
+                raise Skip("the op raises on this call", SkipKind.BLOCKED) from error
+            if isinstance(error, AssertionError):
+                raise Fault(DefinedFault.ASSERTION, f"fails {self.name}: {_complaint(error)}") from None
+            if self._raised_it(error):
+                reason = f"the check itself raises {type(error).__name__} at {raised.where}"
+                raise Skip(reason, SkipKind.COULD_NOT_RUN) from error
+            raise
+
+    def _raised_it(self, error: Exception) -> bool:
+        """Whether an error is a mistake in the check, for which the op must not be blamed."""
+        frame, code = last_user_frame(error), self.function.__code__
+        return frame is not None and (frame.filename, frame.name) == (code.co_filename, code.co_name)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        # The function's text is copied, since importing its module would import opcheck.
+        function = script.module.copy_or_placeholder(self.function)
+        uses_reference = script.spec.reference and "reference" in lookup.names_in(self.function.__code__)
+        reference = script.module.or_placeholder(script.spec.reference) if uses_reference else None
+        trial = f"{script.use(PublicTrial)}(op, {reference}, {script.device!r}, lambda: arguments(inputs()))"
+        return f"trial = {trial}\n{function}(trial)"
+
+    def source(self) -> str:
+        module = Module(movable=True)
+        place = lookup.global_name(self.function)
+        if place and lookup.is_importable(place[0]):
+            function = module.or_placeholder(self.function)  # so that `replay` sees later edits to it
+        else:
+            function = module.copy_or_placeholder(self.function)
+        module.imports["import opcheck"] = None
+        return "\n\n".join(filter(None, [module.head(), module.support(), f"opcheck.define_check({function})\n"]))
+
+
+def _op_raises(trial: Trial) -> bool:
+    """`dense` and `layout` report that, and a second finding would be noise."""
+    try:
+        trial.output  # noqa: B018
+    except Exception:
+        return True
+    return False
+
+
+def _complaint(error: AssertionError) -> str:
+    frame = last_user_frame(error)
+    message = Raised.of(error).text.partition(": ")[2]
+    return message or (frame and frame.line) or "an assertion does not hold"

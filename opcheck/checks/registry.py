@@ -1,0 +1,92 @@
+"""Every check by name: the built-in ones in the order in which they run, then those that users define."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import inspect
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, TypeVar
+
+from opcheck.checks.base import Check
+from opcheck.checks.compile import CompileCheck
+from opcheck.checks.defined import DefinedCheck
+from opcheck.checks.dense import DenseCheck
+from opcheck.checks.fake import FakeCheck
+from opcheck.checks.grad import GradCheck
+from opcheck.checks.layout import LayoutCheck
+from opcheck.checks.leak import LeakCheck
+from opcheck.checks.memory import MemoryCheck
+from opcheck.checks.modes import ModesCheck
+from opcheck.checks.schema import SchemaCheck
+from opcheck.checks.sparse import SparseCheck
+from opcheck.checks.state import StateCheck
+from opcheck.errors import UsageError, unknown
+
+ENTRY_POINT_GROUP = "opcheck.checks"
+Function = TypeVar("Function", bound=Callable[[Any], None])
+
+BUILT_IN: dict[str, Check] = {
+    check.name: check
+    for check in (
+        DenseCheck(),
+        LayoutCheck(),
+        SparseCheck(),
+        MemoryCheck(),
+        SchemaCheck(),
+        ModesCheck(),
+        FakeCheck(),
+        GradCheck(),
+        StateCheck(),
+        LeakCheck(),
+        CompileCheck(),
+    )
+}
+_defined: dict[str, Check] = {}
+
+
+def define_check(function: Function) -> Function:
+    """Add a check, named after the function, to every later run. It is returned as it is.
+
+    The function takes a trial, with `op`, `reference`, `device` and `arguments()`. An `AssertionError` is a finding,
+    and `opcheck.Skip("why")` leaves a call out. Defining a name again replaces the earlier check.
+    """
+    if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
+        raise UsageError(f"define_check takes a function that has a name, not {function!r}")
+    name = function.__name__
+    if name in BUILT_IN:
+        raise UsageError(f"{name!r} is a built-in check; give the function another name")
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise UsageError(f"the check {name} is a generator or a coroutine, so calling it would check nothing")
+    try:
+        inspect.signature(function).bind("trial")
+    except TypeError:
+        raise UsageError(f"the check {name} must take one argument, as in def {name}(trial)") from None
+    _defined[name] = DefinedCheck(function)
+    return function
+
+
+def all_checks() -> dict[str, Check]:
+    _load_entry_points()
+    return BUILT_IN | _defined
+
+
+def check_named(name: str) -> Check:
+    check = BUILT_IN.get(name) or all_checks().get(name)
+    if check is None:
+        raise unknown("check", name, all_checks())
+    return check
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    """An entry point names a function, or a module that defines checks as it is imported."""
+    for entry_point in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name):
+        try:
+            loaded = entry_point.load()
+            if not isinstance(loaded, ModuleType):
+                define_check(loaded)
+        except Exception as error:
+            place = f"{entry_point.name} = {entry_point.value} in {ENTRY_POINT_GROUP}"
+            raise UsageError(f"cannot load the entry point {place}: {type(error).__name__}: {error}") from None

@@ -1,0 +1,47 @@
+"""Choosing a few good calls for a costly check."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from opcheck.case import Call
+from opcheck.spec import Spec
+from opcheck.tensors import inexact, widen
+
+
+def most_varied(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
+    """Each next call is the one with most traits that no earlier one had."""
+    remaining = [(call, _traits(spec, call)) for call in calls]
+    seen: set[Hashable] = set()
+    while remaining:
+        best = max(range(len(remaining)), key=lambda index: len(remaining[index][1] - seen))
+        call, traits = remaining.pop(best)
+        if traits <= seen:  # every trait has had its turn, so another round begins
+            seen = set()
+        seen |= traits
+        yield call
+
+
+def _traits(spec: Spec, call: Call) -> set[Hashable]:
+    traits: set[Hashable] = {(name, repr(call.inputs[name])) for name in spec.scalars}
+    for name, tensor in call.tensors.items():
+        traits |= {tensor.dtype, (name, len(tensor.shape))}
+        for trait in tensor.traits:
+            traits.add((name, trait))
+            # Twice the weight: reordered dimensions are the one layout that a compiler keeps between ops.
+            if trait in ("transposed", "permuted"):
+                traits.add((name, trait, "again"))
+    for name, size in call.sizes.items():
+        if size is not None:  # sizes count as alike unless they differ in being 0 or 1, aligned, or long
+            traits.add((name, min(size, 2), size % 8 == 0, size > 100))
+    return traits
+
+
+def has_moderate_values(call: Call, limit: float = 64) -> bool:
+    """Whether every tensor has elements, none of them NaN or past `limit`. Products of such values do not overflow."""
+    for tensor in call.tensors.values():
+        if not tensor.numel:
+            return False
+        if inexact(tensor.dtype) and not (widen(tensor.tensor()).abs() <= limit).all():
+            return False
+    return True

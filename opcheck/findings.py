@@ -1,0 +1,195 @@
+"""What a run found, and what it covered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opcheck.case import Call, Case
+from opcheck.case.dense import dtype_name
+from opcheck.kinds import SkipKind
+from opcheck.outcome import Failed, Outcome, Passed
+from opcheck.spec import Spec
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One way in which a failing case differs from the simplest call, such as "x is transposed"."""
+
+    family: str  # a `Family`, or the name of a scalar argument or of a check's option
+    phrase: str
+    undo: Callable[[Case], Case]  # removes it from this case
+    avoid: Callable[[Call], Call] | None = None  # removes its whole family from any call
+    argument: str = ""
+
+
+@dataclass
+class Finding:
+    """One distinct cause of failure, at its smallest."""
+
+    spec: Spec = field(repr=False)
+    device: str
+    minimal: Case = field(repr=False)
+    failure: Failed = field(repr=False)
+    conditions: tuple[str, ...] = ()  # what it takes to fail, such as "x is transposed"
+    advice: str = ""
+    case: Path | None = None  # the saved case
+    script: Path | None = None  # the standalone repro
+    families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
+    known: str = ""  # the reason of the known failure that it matches
+
+    @property
+    def op(self) -> str:
+        return self.spec.title
+
+    @property
+    def check(self) -> str:
+        return self.minimal.check
+
+    @property
+    def kind(self) -> str:
+        return str(self.failure.kind)
+
+    @property
+    def when(self) -> str:
+        return f"Fails only when {' and '.join(self.conditions)}." if self.conditions else ""
+
+    @property
+    def message(self) -> str:
+        what = self.failure.message.removeprefix(f"{self.op} ")
+        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice]))
+
+    @cached_property
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.spec.arguments(self.spec.inputs(self.minimal.call, self.device), convert=False)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The smallest failing arguments, with their real strides and offsets, before any `convert`."""
+        return self._arguments[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._arguments[1]
+
+
+@dataclass
+class Tally:
+    """How the cases of one check went."""
+
+    passed: int = 0
+    failed: int = 0
+    skips: Counter[str] = field(default_factory=Counter)  # by reason
+    skip_kinds: dict[str, SkipKind] = field(default_factory=dict, repr=False)  # of each of those reasons
+
+    @property
+    def skipped(self) -> int:
+        return self.skips.total()
+
+    def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Passed):
+            self.passed += 1
+        elif isinstance(outcome, Failed):
+            self.failed += 1
+        else:
+            self.skips[outcome.reason] += 1
+            self.skip_kinds[outcome.reason] = outcome.kind
+
+    def skips_of(self, *kinds: SkipKind) -> Counter[str]:
+        return Counter({reason: count for reason, count in self.skips.items() if self.skip_kinds[reason] in kinds})
+
+    def merge(self, other: Tally) -> None:
+        self.passed += other.passed
+        self.failed += other.failed
+        self.skips += other.skips
+        self.skip_kinds |= other.skip_kinds
+
+
+@dataclass
+class Coverage:
+    """What the calls inside the domain reached."""
+
+    layouts: Counter[str] = field(default_factory=Counter)
+    dtypes: Counter[str] = field(default_factory=Counter)
+    sizes: dict[str, set[int]] = field(default_factory=dict)
+
+    def add(self, call: Call) -> None:
+        tensors = call.tensors.values()
+        self.layouts.update(list(dict.fromkeys(trait for tensor in tensors for trait in tensor.traits)))
+        self.dtypes.update(list(dict.fromkeys(dtype_name(tensor.dtype) for tensor in tensors)))
+        for name, size in call.sizes.items():
+            if size is not None:
+                self.sizes.setdefault(name, set()).add(size)
+
+
+class Gap(Enum):
+    """What a run without findings lacks for a pass."""
+
+    NOTHING_RAN = auto()  # the op refused every input, or every case was skipped
+    NOTHING_COMPARED = auto()
+    UNCONFIRMED_FAILURES = auto()
+    CHECK_NEVER_RAN = auto()  # one that the user asked for in particular
+    OUT_OF_TIME = auto()
+
+
+@dataclass
+class Run:
+    """One spec on one device."""
+
+    spec: Spec = field(repr=False)
+    device: str
+    seed: int
+    tallies: dict[str, Tally] = field(default_factory=dict)  # by check
+    coverage: Coverage = field(default_factory=Coverage, repr=False)
+    findings: list[Finding] = field(default_factory=list)
+    domain: list[str] = field(default_factory=list)  # as inferred from an example
+    notes: list[str] = field(default_factory=list)
+    gap: Gap | None = None  # why a run without findings is still no pass
+    unchecked: str = ""  # that gap in words
+    interrupted: bool = False
+    cut_short: bool = False  # by the time budget, and so no evidence that a known failure is gone
+    known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
+    replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
+
+    @property
+    def op(self) -> str:
+        return self.spec.title
+
+    @property
+    def ok(self) -> bool:
+        ran = bool(self.known) or any(tally.passed for tally in self.tallies.values())
+        return ran and not (self.findings or self.unchecked or self.interrupted)
+
+
+@dataclass
+class Runs:
+    """Several runs, judged together. `opcheck.Report` adds the ways to show them."""
+
+    runs: list[Run] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)  # known failures that no longer happen
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.findings]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.known]
+
+    @property
+    def ok(self) -> bool:
+        """No findings, and something really ran for every op."""
+        return bool(self.runs) and all(run.ok for run in self.runs)
+
+    @property
+    def exit_status(self) -> int:
+        if self.findings:
+            return 1
+        if self.ok:
+            return 0
+        return 130 if any(run.interrupted for run in self.runs) else 2

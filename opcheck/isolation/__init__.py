@@ -1,1 +1,0 @@
-"""Running the op in a process that it is free to crash."""

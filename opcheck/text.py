@@ -1,0 +1,18 @@
+"""Helpers for text that people read. Importing this does not import torch."""
+
+import shlex
+from pathlib import Path
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that a user's text cannot steer a terminal or end a comment."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shown_path(path: Path) -> str:
+    """Ready to paste into a shell."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

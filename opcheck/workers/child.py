@@ -1,0 +1,122 @@
+"""The side of a worker that runs the op."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from enum import Enum, auto
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from opcheck.workers.subject import Subject
+
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
+_M_PERTURB = -6  # from <malloc.h>
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
+_STACK_BYTES = 256 * 2**20  # Dynamo and Inductor recurse deeply
+_WATCH_SECONDS = 0.2
+
+serving = False  # whether this process is a worker
+_inherited_streams: list[Any] = []
+
+
+class Message(Enum):
+    """What a worker sends. Each comes with one value."""
+
+    ANSWER = auto()
+    DONE = auto()
+    ERROR = auto()  # of opcheck's own; the value is its traceback
+    MISSING_THREAD = auto()  # the op waits for one of the caller's threads, none of which survive a fork
+
+
+def detach(output: int) -> None:
+    """Cut a newly forked process off from its parent's terminal, signals and streams. It prints to `output`."""
+    os.setpgid(0, 0)  # Ctrl-C is for the parent, which then ends this group with any compilers in it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    die_with_parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    # The old streams may hold the parent's unflushed text, so they must never be flushed or collected here.
+    _inherited_streams.extend((sys.stdout, sys.stderr))
+    sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    faulthandler.enable(sys.stderr, all_threads=False)
+    warnings.simplefilter("ignore")
+    gc.freeze()  # scanning what was inherited would copy its pages
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(connection: Connection, subject: Subject | None = None, lost_threads: bool = False) -> NoReturn:
+    """Run tasks until the connection closes. `lost_threads` says that the parent had more threads than one."""
+    global serving
+    serving = True
+    try:
+        _prepare_for_the_op()
+        # A new thread has none of the forking thread's state: no grad or autocast mode, and no OpenMP team, whose
+        # threads did not survive the fork and would be waited for forever.
+        threading.stack_size(_STACK_BYTES)
+        # A signal that the op sends to its process must stop the op's own thread, or a later call would get the blame.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _CRASHES)
+        thread = threading.Thread(target=_run_tasks, args=(connection, subject))
+        thread.start()
+        while thread.is_alive():
+            thread.join(_WATCH_SECONDS if lost_threads else None)
+            if _waits_for_nobody(thread):
+                connection.send((Message.MISSING_THREAD, None))
+                break
+    finally:
+        os._exit(0)
+
+
+def _prepare_for_the_op() -> None:
+    logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        # New memory then holds 0x47 in every byte, so that a read of it fails the same way each time.
+        libc.mallopt(_M_PERTURB, 0xFF ^ 0x47)
+    with contextlib.suppress(OSError):  # where memory runs out all the same, Linux is to kill this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _waits_for_nobody(thread: threading.Thread) -> bool:
+    """Futures, queues and events all wait on a `Condition`, which only another thread can notify."""
+    frames = sys._current_frames()
+    is_alone = frames.keys() == {thread.ident, threading.get_ident()}
+    return is_alone and frames[thread.ident or 0].f_code is threading.Condition.wait.__code__
+
+
+def _run_tasks(connection: Connection, subject: Subject | None) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _CRASHES)
+    threading.stack_size(0)  # the op's own threads get the default again
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            task = connection.recv()
+            try:
+                for answer in task(subject):
+                    if isinstance(answer, Subject):  # a worker from a template gets its subject from a task
+                        subject = answer
+                    else:
+                        connection.send((Message.ANSWER, answer))
+                connection.send((Message.DONE, None))
+            except BaseException:
+                connection.send((Message.ERROR, traceback.format_exc()))

@@ -1,0 +1,199 @@
+"""The parent's handle on one child process: its answers, its output, its memory and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import signal
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import sendfds
+from typing import Any, Protocol
+
+import psutil
+import torch
+
+from opcheck.kinds import Fatal
+from opcheck.workers.child import Message
+from opcheck.workers.limits import Deadline, Died, Limits
+from opcheck.workers.subject import MoreTime, Subject
+
+POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
+KEPT_OUTPUT = 20_000  # bytes; enough for Python's stack after a crash, and the lines before it
+LOADING = Limits(seconds=300)  # a slow import must not be taken for a hang
+
+
+class WorkerError(RuntimeError):
+    """A task raised. The op's own errors are answers, so this is no verdict on the op."""
+
+
+class MissingThread(Exception):
+    """The op waits for a thread that its worker does not have."""
+
+
+class Leash(Protocol):
+    """The means to end a child, which need not be a child of this process."""
+
+    def kill(self) -> None: ...
+
+    def exit_code(self) -> int:
+        """Waits until the child is gone."""
+
+
+class Process:
+    def __init__(self, launch: Callable[[Connection, int], Leash], deadline: Deadline) -> None:
+        """`launch` starts the child, with its end of the connection and the descriptor that it is to print to."""
+        self.deadline = deadline
+        self.alive = True
+        self._connection, their_connection = multiprocessing.Pipe()
+        # A pipe and not a file, so that an op that prints without end cannot fill the disk.
+        self._output, their_output = multiprocessing.Pipe(duplex=False)
+        os.set_blocking(self._output.fileno(), False)
+        self._printed = b""
+        self._meter: psutil.Process | None = None
+        self._memory_at_start = 0
+        self._memory_limit = math.inf
+        self._took_too_much = False
+        with their_connection, their_output:
+            self._leash = launch(their_connection, their_output.fileno())
+
+    def send(self, request: Any, limits: Limits = LOADING) -> None:
+        self._memory_limit = limits.memory
+        with contextlib.suppress(ConnectionError):  # `answers` will find that the child is dead
+            self._connection.send(request)
+
+    def send_descriptor(self, descriptor: int) -> None:
+        with contextlib.suppress(ConnectionError), socket.socket(fileno=os.dup(self._connection.fileno())) as end:
+            end.setblocking(True)  # with a default timeout, the new socket object has just changed that
+            sendfds(end, [descriptor])
+
+    def answers(self, limits: Limits = LOADING) -> Iterator[Any]:
+        """What the oldest unanswered task yields. Unless all of it is read, the child is ended."""
+        done = False
+        seconds = limits.seconds
+        try:
+            while not done:
+                message, value = self._next_message(seconds)
+                seconds = limits.seconds
+                match message:
+                    case Message.ANSWER if isinstance(value, MoreTime):
+                        seconds = max(seconds, value.seconds)
+                    case Message.ANSWER:
+                        yield value
+                    case Message.DONE:
+                        done = True
+                    case Message.MISSING_THREAD:
+                        raise MissingThread
+                    case Message.ERROR:
+                        raise WorkerError(f"opcheck's worker failed:\n{value}")
+        finally:
+            if not done:
+                self.kill()
+
+    def ask(self, request: Any) -> list[Any]:
+        self.send(request)
+        return list(self.answers())
+
+    def has_answered(self) -> bool:
+        return self._connection.poll()
+
+    def get_ready(self) -> None:
+        """Start the subject's device. From here on, the child's growth counts against its limit."""
+        [pid] = self.ask(_start_device)
+        self._meter = psutil.Process(pid)
+        self._memory_at_start = self._meter.memory_info().rss
+        _watched.add(self)
+
+    def kill(self) -> None:
+        """It does not wait, since a process takes a while to let go of a GPU."""
+        if self.alive:
+            self.alive = False
+            _watched.discard(self)
+            self._leash.kill()
+            self._read_output()
+            self._connection.close()
+            self._output.close()
+
+    def join(self) -> int:
+        self.kill()
+        return self._leash.exit_code()
+
+    def _next_message(self, seconds: float) -> tuple[Message, Any]:
+        timeout = Deadline.after(seconds)
+        while True:
+            self.deadline.enforce()
+            _stop_runaways()
+            ready = wait([self._connection, self._output], min(POLL_SECONDS, seconds))
+            if self._connection in ready:
+                try:
+                    return self._connection.recv()
+                except (EOFError, OSError):
+                    raise self._death() from None
+            self._read_output()
+            if timeout.passed:
+                raise Died(Fatal.HANG, f"hangs: no answer in {seconds:g} seconds")
+
+    def _read_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._printed = (self._printed + os.read(self._output.fileno(), 2**20))[-KEPT_OUTPUT:]
+
+    def _death(self) -> Died:
+        code = self.join()
+        if self._took_too_much:
+            return Died(Fatal.OUT_OF_MEMORY, f"takes more than {self._memory_limit / 2**30:.2g} GiB of memory")
+        return Died(Fatal.CRASH, _describe_crash(code, self._printed.decode(errors="replace")))
+
+    def _stop_if_too_large(self) -> None:
+        assert self._meter is not None
+        with contextlib.suppress(psutil.Error):  # it has just died
+            if self._meter.memory_info().rss - self._memory_at_start > self._memory_limit:
+                self._took_too_much = True
+                self._leash.kill()
+
+
+# While the parent waits for one child, the others may be running cases too.
+_watched: weakref.WeakSet[Process] = weakref.WeakSet()
+_next_look = Deadline(0)
+os.register_at_fork(after_in_child=_watched.clear)
+
+
+def _stop_runaways() -> None:
+    global _next_look
+    if _next_look.passed:
+        _next_look = Deadline.after(POLL_SECONDS)
+        for process in list(_watched):
+            process._stop_if_too_large()
+
+
+def _start_device(subject: Subject) -> Iterator[int]:
+    start_device(subject.device)
+    yield os.getpid()
+
+
+def start_device(device: str) -> None:
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)
+    torch.zeros(1, device=device)  # this creates a GPU's context
+
+
+def kill_group(pid: int) -> None:
+    for kill in (os.killpg, os.kill):  # the second is for a child that has yet to make its group
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def _describe_crash(exit_code: int, output: str) -> str:
+    printed, _, stack = output.partition("Fatal Python error")  # which begins faulthandler's report
+    if exit_code < 0:
+        ending = f"kills its process with {signal.Signals(-exit_code).name}"
+    else:
+        ending = f"ends its process with status {exit_code}"
+    for line in map(str.strip, stack.splitlines()):
+        if line.startswith("File ") and "/torch/" not in line and "/ctypes/" not in line:
+            ending += f", at {line.removeprefix('File ')}"
+            break
+    return "\n".join([ending, *printed.strip().splitlines()[-2:]])[:800]

@@ -1,0 +1,68 @@
+"""A worker that is a clean process, to which the caller's op is sent. It can use a GPU whatever the caller has done."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from opcheck.source.namespace import Unreachable
+from opcheck.workers import module_state
+from opcheck.workers.limits import Deadline, Died
+from opcheck.workers.parcel import Import, Parcel, can_pack, pack
+from opcheck.workers.process import Process, WorkerError
+from opcheck.workers.spares import Surroundings, discard_spares, shared_spares
+from opcheck.workers.subject import Subject
+
+
+class Sender:
+    """Calling it gives a worker. With `import_script`, the worker imports the caller's script and is not sent it."""
+
+    def __init__(self, subject: Subject, jobs: int, deadline: Deadline, import_script: bool = False) -> None:
+        self.subject, self.jobs, self.import_script = subject, jobs, import_script
+        self.imports = pack(subject, import_script).imports
+        self.spares = shared_spares(self.imports, subject.device, deadline)
+        self.surroundings = Surroundings.here()
+        self.parcel: Parcel | None = None
+
+    def __call__(self) -> Process:
+        try:
+            process = self.spares.take()
+        except (Died, WorkerError):
+            discard_spares(self.subject.device)
+            raise
+        try:
+            self.spares.reserve(self.jobs - 1)
+            if self.parcel is None:
+                self.parcel = self._pack_for(process)
+            if problems := process.ask(functools.partial(_open, self.surroundings, self.parcel)):
+                raise Unreachable(problems[0])
+        except BaseException:
+            process.kill()
+            raise
+        return process
+
+    def _pack_for(self, process: Process) -> Parcel:
+        """The subject, with whatever the caller has changed in the modules that a fresh import gives."""
+        [fresh] = process.ask(functools.partial(_import_afresh, self.surroundings, self.imports))
+        changes = module_state.changes(fresh, can_pack)
+        return pack((self.subject, changes), self.import_script, changes.values())
+
+
+def _import_afresh(
+    surroundings: Surroundings, imports: Sequence[Import], _: object
+) -> Iterator[module_state.Fingerprints]:
+    surroundings.enter()
+    for each in imports:
+        each.load()
+    yield module_state.fingerprints()
+
+
+def _open(surroundings: Surroundings, parcel: Parcel, _: object) -> Iterator[Subject | str]:
+    surroundings.enter()
+    try:
+        subject, changes = parcel.open()
+    except Unreachable as error:
+        yield str(error)
+        return
+    module_state.apply(changes)
+    yield subject

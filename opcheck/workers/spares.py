@@ -1,0 +1,183 @@
+"""Workers that are started ahead of need, with the op's modules imported and the device running.
+
+They come from a second template that has done those imports. Some libraries start CUDA or threads on import, which no
+fork survives. Then each spare does the imports itself, while the worker before it is still in use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import NoReturn
+
+import torch
+
+from opcheck.workers import child
+from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
+from opcheck.workers.limits import Deadline, Died
+from opcheck.workers.parcel import Import
+from opcheck.workers.process import Process, start_device
+from opcheck.workers.template import Template, base_template, serve_forks
+
+# Each spare holds a CUDA context of about 0.5 GiB. One is kept at first, and one more each time that none was ready.
+MOST_SPARES = 4
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a clean process needs in order to be like the caller."""
+
+    folder: str
+    environment: dict[str, str]
+    path: list[str]
+    arguments: list[str]
+    default_dtype: torch.dtype
+    deterministic_mode: int
+    matmul_precision: str
+
+    @classmethod
+    def here(cls) -> Surroundings:
+        try:
+            precision = torch.get_float32_matmul_precision()
+        except RuntimeError:  # it was set for each back end apart
+            precision = "highest"
+        numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), precision
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics)
+
+    def enter(self) -> None:
+        os.chdir(self.folder)
+        os.environ.clear()
+        os.environ.update(self.environment | LEAVE_CUDA_ALONE)
+        sys.path[:] = self.path
+        sys.argv[:] = self.arguments
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_deterministic_debug_mode(self.deterministic_mode)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        torch.backends.cudnn.allow_tf32 = False  # by default cuDNN takes TF32 for some layouts and not for others
+
+
+class Spares:
+    def __init__(self, imports: Sequence[Import], device: str, deadline: Deadline) -> None:
+        self.imports, self.device, self.deadline = imports, device, deadline
+        self.surroundings = Surroundings.here()
+        self.wanted = 1
+        self.base = base_template(os.getpid())
+        self.waiting: deque[Process] = deque()
+        self.started: list[Process] = []
+        self.taken = 0
+        # The first worker does not wait for the second template, which may turn out to be of no use.
+        self._start_spare(self.base)
+        self.second = Template()
+        self.second_process = self.base.fork(deadline)
+        self.second_process.send(functools.partial(_become_template, self.surroundings, imports))
+        with self.second.their_end as end:
+            self.second_process.send_descriptor(end.fileno())
+
+    def take(self) -> Process:
+        """A process that has run nothing. It is given its subject next."""
+        if not self.waiting:
+            self._start_spare(self._source)
+        process = self.waiting.popleft()
+        if self.taken and not process.has_answered():
+            self.reserve(min(self.wanted + 1, MOST_SPARES))
+        self.taken += 1
+        list(process.answers())
+        self.reserve(self.wanted)
+        return process
+
+    def reserve(self, count: int) -> None:
+        """Keep at least this many spares."""
+        self.wanted = max(self.wanted, count)
+        while len(self.waiting) < self.wanted:
+            self._start_spare(self._source)
+
+    def close(self) -> None:
+        for process in self.started:
+            process.kill()
+        for process in self.started:
+            process.join()
+        self.second_process.join()  # last, since it reports the end of its children
+        self.second.close()
+
+    @functools.cached_property
+    def _source(self) -> Template:
+        with contextlib.suppress(Died):
+            [is_fit_to_fork] = self.second_process.answers()
+            if is_fit_to_fork:
+                return self.second
+        self.second_process.kill()
+        return self.base
+
+    def _start_spare(self, template: Template) -> None:
+        # All but the latest of the ended ones are long gone, so this does not wait. It frees their descriptors.
+        for ended in [process for process in self.started if not process.alive][:-MOST_SPARES]:
+            ended.join()
+            self.started.remove(ended)
+        process = template.fork(self.deadline)
+        process.send(child.serve)
+        process.send(functools.partial(_warm_up, self.surroundings, self.imports, self.device))
+        self.waiting.append(process)
+        self.started.append(process)
+
+
+def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str, _: object) -> Iterator[None]:
+    surroundings.enter()
+    for each in imports:
+        each.load()
+    start_device(device)
+    yield
+
+
+def _become_template(surroundings: Surroundings, imports: Sequence[Import], connection: Connection) -> NoReturn:
+    requests = recv_handle(connection)
+    torch.set_num_threads(1)
+    surroundings.enter()
+    for each in imports:
+        each.load()
+    connection.send((child.Message.ANSWER, threading.active_count() == 1 and not accelerator_started()))
+    connection.send((child.Message.DONE, None))
+    connection.close()
+    serve_forks(requests)
+
+
+_shared: ContextVar[dict[str, Spares] | None] = ContextVar("shared_spares", default=None)
+
+
+@contextlib.contextmanager
+def sharing_spares() -> Iterator[None]:
+    """The runs inside share their spares. When the outermost such block ends, none is left to hold GPU memory."""
+    if _shared.get() is not None:
+        yield
+        return
+    by_device: dict[str, Spares] = {}
+    token = _shared.set(by_device)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+        for spares in by_device.values():
+            spares.close()
+
+
+def shared_spares(imports: Sequence[Import], device: str, deadline: Deadline) -> Spares:
+    """The first subject's imports are the ones done ahead. Later subjects in the same block mostly have the same."""
+    by_device = _shared.get()
+    assert by_device is not None, "outside sharing_spares()"
+    if device not in by_device:
+        by_device[device] = Spares(imports, device, deadline)
+    return by_device[device]
+
+
+def discard_spares(device: str) -> None:
+    """For spares whose imports fail."""
+    if spares := (_shared.get() or {}).pop(device, None):
+        spares.close()

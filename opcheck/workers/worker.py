@@ -1,0 +1,161 @@
+"""Workers for one subject: choosing how their processes are made, and replacing one that has died."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from typing import Any, Self
+from unittest import mock
+
+from opcheck.compat import preload
+from opcheck.errors import UsageError
+from opcheck.source import lookup
+from opcheck.source.namespace import Unreachable
+from opcheck.workers import parcel
+from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started, fork_worker, has_accelerator
+from opcheck.workers.in_process import InProcess, with_own_modules
+from opcheck.workers.limits import Deadline, Died, Limits
+from opcheck.workers.process import MissingThread, Process, WorkerError
+from opcheck.workers.sent import Sender
+from opcheck.workers.spares import sharing_spares
+from opcheck.workers.subject import Subject, Task
+
+Launcher = Callable[[], Process | InProcess]
+
+
+class Isolation(StrEnum):
+    AUTO = "auto"
+    FORK = "fork"
+    TEMPLATE = "template"
+    NONE = "none"
+
+
+class Workers:
+    """A context manager that hands out workers, and ends them all when it exits."""
+
+    def __init__(
+        self, subject: Subject, isolation: Isolation, deadline: Deadline, jobs: int = 1, compiler: bool = False
+    ) -> None:
+        if parcel.importing:
+            raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
+        self.subject, self.deadline, self.jobs, self.compiler = subject, deadline, jobs, compiler
+        self.notes: list[str] = []  # for the report
+        self._ways = self._ways_to_isolate(isolation)
+        self._obstacle = "isolation is off"  # why the last way did not work
+        self._fork: Launcher = functools.partial(fork_worker, subject, deadline)
+        self._launch: Launcher | None = None
+        self._started: list[Process | InProcess] = []
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(sharing_spares())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            for process in self._started:
+                process.kill()
+
+    def new(self) -> Worker:
+        """A worker that has run nothing. Its process starts with its first task."""
+        return Worker(self)
+
+    def start_process(self) -> Process | InProcess:
+        if self._launch is None:
+            return self._start_first()
+        try:
+            return self._started_by(self._launch)
+        except (Died, WorkerError) as error:
+            raise UsageError(f"cannot start another process for the op: {_last_line(error)}") from None
+
+    def stop_forking(self) -> None:
+        """Go on to the next way. The workers that there are follow as each meets the missing thread."""
+        if self._launch is self._fork:
+            self._launch = None
+            self._obstacle = "it waits for one of the caller's threads"
+
+    def _ways_to_isolate(self, isolation: Isolation) -> Iterator[Callable[[], Launcher]]:
+        """The best first. It is lazy, so each condition is tested only once the ways before it have failed."""
+        if isolation is Isolation.NONE:
+            return
+        fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
+        if fork_first:
+            yield self._forker
+        yield functools.partial(Sender, self.subject, self.jobs, self.deadline)
+        if lookup.is_under_main_guard():
+            yield functools.partial(Sender, self.subject, self.jobs, self.deadline, import_script=True)
+        if not fork_first and not accelerator_started():
+            yield self._forker
+
+    def _forker(self) -> Launcher:
+        with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
+            preload(self.compiler)
+        return self._fork
+
+    def _start_first(self) -> Process | InProcess:
+        for way in self._ways:
+            try:
+                launch = way()
+                process = self._started_by(launch)
+            except Unreachable as error:
+                self._obstacle = f"no other process can be given {error}"
+            except (Died, WorkerError) as error:
+                self._obstacle = f"loading it in another process failed ({_last_line(error)})"
+            else:
+                self._launch = launch
+                return process
+        self.notes.append(f"The op ran in this process, where a crash or a hang would end the run: {self._obstacle}.")
+        self._launch = functools.partial(InProcess, with_own_modules(self.subject), self.deadline)
+        return self._launch()
+
+    def _started_by(self, launch: Launcher) -> Process | InProcess:
+        process = launch()
+        self._started = [*(other for other in self._started if other.alive), process]
+        process.get_ready()
+        return process
+
+
+class Worker:
+    """Runs one task at a time. When its process has died, the next task starts another."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._process: Process | InProcess | None = None
+
+    def start(self) -> Process | InProcess:
+        if self._process is None or not self._process.alive:
+            self._process = self._workers.start_process()
+        return self._process
+
+    def send(self, task: Task, limits: Limits) -> None:
+        """Begin a task, so that it runs while the caller does something else."""
+        self._task = task
+        self.start().send(task, limits)
+
+    def receive(self, limits: Limits) -> Iterator[Any]:
+        """The answers of that task. Raises `Died` where they end early."""
+        assert self._process is not None
+        received = 0
+        try:
+            for answer in self._process.answers(limits):
+                received += 1
+                yield answer
+        except MissingThread:
+            self._workers.stop_forking()
+            yield from itertools.islice(self.run(self._task, limits), received, None)
+
+    def run(self, task: Task, limits: Limits) -> Iterator[Any]:
+        self.send(task, limits)
+        return self.receive(limits)
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
