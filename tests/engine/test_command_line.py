@@ -124,6 +124,8 @@ def test_bad_input(args, text, cause, cli, project):
         ('"shape": [1, 1]', '"shape": [1, 2]', "has 1 values"),
         ('"float32"', '"__import__"', "missing or unknown"),
         ('"check": "dense"', '"check": "dnese"', "Did you mean 'dense'"),
+        ('"options": {}', '"options": {"mode": "no_grad"}', "unknown option of the dense check 'mode'"),
+        ('"layout": {}', '"layout": {"ofset": 1}', "at calls.0.inputs.x.layout.ofset"),
         ('"name": "wrong"', '"name": "torch"', "unknown spec"),
         ('"name": "wrong"', '"name": "right"', "does not fit"),
     ],
@@ -134,6 +136,13 @@ def test_a_bad_case_is_refused(old, new, cause, saved, cli):
     status, printed = cli("replay", saved)
     assert (status, printed.count("\n")) == (2, 1), printed
     assert cause in printed
+
+
+def test_a_misspelt_mode_is_named_by_replay_and_by_the_next_run(saved, cli):
+    text = saved.read_text().replace('"check": "dense"', '"check": "modes"')
+    saved.write_text(text.replace('"options": {}', '"options": {"mode": "nograd"}'))
+    for command in (["replay", saved], ["run", "mine.py", "--max-examples", 1]):
+        assert "unknown mode 'nograd'. Did you mean 'no_grad'?" in cli(*command)[1]
 
 
 def test_modules_of_the_users_named_like_ours_do_not_get_in_the_way(python, project):

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -72,15 +73,6 @@ def test_an_op_typed_into_a_notebook_reaches_a_clean_process(python):
     assert done.stdout.startswith("started\n['crash'] "), done.stderr
 
 
-def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so():
-    @torch.library.custom_op("local::double", mutates_args=())
-    def double(x: torch.Tensor) -> torch.Tensor:
-        return x * 2
-
-    report = opcheck.check(double, (torch.randn(4),), isolation="template", max_examples=5)
-    assert "The op ran in this process" in str(report)
-
-
 def test_a_hang_is_a_finding_and_no_worker_is_left(faulty):
     opcheck.check(faulty.double, (torch.randn(4),), max_examples=1)  # this starts the template, where one is used
     before = children()
@@ -137,10 +129,12 @@ slow = Spec(op, torch.neg, args={"x": Tensor(2)})
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_the_worker_ends_with_its_parent_and_ctrl_c_keeps_the_findings(how, project):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("isolation", ["fork", "template"])
+def test_the_worker_ends_with_its_parent_and_an_interrupt_keeps_the_findings(how, isolation, project):
     (project / "slow.py").write_text(SLOW_SPEC)
     command = [sys.executable, "-m", "opcheck", "run", "slow.py", "--max-examples", "5", "--json", "report.json"]
+    command += ["--isolation", isolation]
 
     def restore_ctrl_c():  # a shell's background jobs ignore it
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -149,12 +143,13 @@ def test_the_worker_ends_with_its_parent_and_ctrl_c_keeps_the_findings(how, proj
         while not (project / "pid").exists():
             assert parent.poll() is None
             time.sleep(0.05)
+        family = [process.pid for process in psutil.Process(parent.pid).children(recursive=True)]
         parent.send_signal(how)
         printed = parent.stdout.read()
     for _ in range(200):
-        time.sleep(0.05 * alive((project / "pid").read_text()))
-    assert not alive((project / "pid").read_text())
-    if how == signal.SIGINT:
+        time.sleep(0.05 * any(map(alive, family)))
+    assert int((project / "pid").read_text()) in family and not any(map(alive, family))
+    if how != signal.SIGKILL:
         assert parent.returncode == 1
         assert "[dense] wrong" in printed
         assert '"op": "wrong"' in (project / "report.json").read_text()
@@ -178,6 +173,6 @@ def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
     assert run.tallies["dense"].skips == {"the op or the reference is too slow at this size": 1}
 
 
-def test_a_lambda_that_was_rebuilt_in_a_clean_process_compiles():
+def test_a_lambda_that_was_sent_to_a_clean_process_compiles():
     options = {"isolation": "template", "compile": True, "checks": ["compile"], "max_examples": 1}
     assert opcheck.check(lambda x: x.t(), (torch.randn(2, 3),), **options).runs[0].tallies["compile"].passed == 1

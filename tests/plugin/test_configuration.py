@@ -86,6 +86,11 @@ def test_how_the_file_was_saved_does_not_matter(load, saved):
         ('["dense", "leak", "grad"]', "[]", "checks must be a list that is not empty"),
         ("seed = 4", "max_graphs = 1", "max-graphs is set twice"),
         ("[[tool.opcheck.known-failures]]", "[tool.opcheck.known-failures]", "head each entry with [["),
+        ('"values"', '"vlaues"', "known failure 1: unknown kind 'vlaues'. Did you mean 'values'?"),
+        ("tool.opcheck", "tool.OpCheck", "has a table [tool.OpCheck], which opcheck does not read"),
+        ("tool.opcheck", "tools.op-check", "has a table [tools.op-check]"),
+        pytest.param("seed = 4", "seed = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="nested"),
+        ("seed = 4", "jobs = 0", "jobs must be a whole number of at least 1, not 0"),
         ("seed = 4", "seed 4", "is not valid TOML: Expected '=' after a key in a key/value pair (at line 2"),
     ],
 )

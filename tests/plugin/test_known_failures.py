@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opcheck import UsageError
+from opcheck import OneOf, Spec, UsageError
+from opcheck.findings import Run
 from opcheck.project import known, pyproject
 from opcheck.project.config import Config
 from opcheck.project.known import KnownFailure
@@ -107,8 +108,29 @@ def test_only_a_search_that_could_have_met_an_entry_makes_it_stale():
     clean = RunDigest("my::op", "cuda", 0, "2.13", tallies={"dense": TallyDigest(passed=5)})
     assert known.stale(entries, [clean]) == ["[dense] my::op on cuda: why"]
     assert not known.stale(entries, [clean, replace(clean, findings=[SimpleNamespace(**FINDING)])])
-    for other in ({"device": "cpu"}, {"op": "x"}, {"replayed": True}, {"interrupted": True}, {"tallies": {}}):
+    for other in (
+        {"device": "cpu"},
+        {"op": "x"},
+        {"replayed": True},
+        {"cut_short": True},
+        {"interrupted": True},
+        {"tallies": {}},
+    ):
         assert not known.stale(entries, [replace(clean, **other)])
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({"depends-on": ["layout", "eps"]}, None),
+        ({"depends-on": "layuot"}, "unknown depends-on 'layuot'. Did you mean 'layout'?"),
+        ({"check": "finite"}, "unknown check 'finite'"),
+    ],
+)
+def test_a_run_names_what_only_it_can_tell_is_misspelt(change, note):
+    run = Run(Spec(print, args={"eps": OneOf(0.1, 0.0)}, name="my::op"), "cpu", 0)
+    known.set_apart(run, [KnownFailure.of(ENTRY | change)])
+    assert note in run.notes[0] if note else not run.notes
 
 
 OLD = 'op = "old"\ncheck = "grad"\nreason = "r"\n'

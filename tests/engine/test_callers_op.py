@@ -1,0 +1,174 @@
+"""A worker runs the op that the caller has, whether it is forked, imported or sent by value."""
+
+import importlib
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import opcheck
+from opcheck import Spec, Tensor
+from opcheck.engine import Settings, run_spec
+
+IN_PROCESS = "The op ran in this process"
+
+
+def in_a_clean_process(op, factor, checks=("dense",)):
+    spec = Spec(op, lambda x: x * factor, args={"x": Tensor(3, values=["normal"])})
+    return run_spec(spec, Settings(isolation="template", checks=checks, max_examples=2))
+
+
+@pytest.fixture
+def module(project, request):
+    def imported(source):
+        (project / "configurable.py").write_text(source)
+        sys.path.insert(0, str(project))
+        request.addfinalizer(lambda: sys.modules.pop("configurable"))
+        return importlib.import_module("configurable")
+
+    return imported
+
+
+LIBRARY = """
+import ctypes, dataclasses, torch
+
+FACTOR, TABLE, WEIGHT = 1, {"factor": 1}, torch.randn(())
+_library, _loaded = None, False
+
+@dataclasses.dataclass
+class Options:
+    factor: int = 1
+    shared = 1
+
+OPTIONS = Options()
+
+def helper():
+    return 1
+
+def load():
+    global _library, _loaded
+    if not _loaded:
+        _library, _loaded = ctypes.CDLL(None), True
+    return _library.abs(-1)
+
+def op(x):
+    return x * FACTOR * TABLE["factor"] * OPTIONS.factor * Options.shared * helper() * load() * WEIGHT
+"""
+
+
+def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
+    library = module(LIBRARY)
+    library.op(torch.ones(3))
+    library.FACTOR, library.TABLE["factor"], library.OPTIONS.factor, library.Options.shared = 2, 3, 5, 7
+    library.helper = lambda: 11
+    run = in_a_clean_process(library.op, 2 * 3 * 5 * 7 * 11 * library.WEIGHT.item())
+    assert run.ok and not run.notes, (run.findings, run.notes)
+
+
+def test_a_file_that_was_edited_since_its_import_is_not_what_runs(module, project):
+    library = module("def op(x):\n    return x * 2\n")
+    (project / "configurable.py").write_text("def op(x):\n    return x * 300\n")
+    run = in_a_clean_process(library.op, 2)
+    assert run.ok and not run.notes
+
+
+def test_a_local_custom_op_goes_with_its_fake_and_its_backward():
+    @torch.library.custom_op("sent::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x.contiguous() * 2
+
+    double.register_fake(lambda x: x.new_empty(x.shape))
+    double.register_autograd(lambda ctx, grad: grad * 3)
+    run = in_a_clean_process(lambda x: torch.ops.sent.double(x), 2, checks=["dense", "fake", "grad"])
+    assert [finding.check for finding in run.findings] == ["grad"]
+    assert run.tallies["fake"].passed and not run.notes
+
+
+def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so(monkeypatch):
+    monkeypatch.setattr("opcheck.workers.worker.accelerator_started", lambda: True)
+    twos = (2 for _ in iter(int, 1))
+    run = in_a_clean_process(lambda x: x * next(twos), 2)
+    assert run.ok and IN_PROCESS in run.notes[0] and "generator" in run.notes[0]
+
+
+@pytest.mark.slow
+def test_a_script_that_configures_its_op(project, python, standalone):
+    (project / "configured.py").write_text(
+        "import torch, opcheck\n"
+        "factor = 2\n"
+        "def configure(value):\n    global factor\n    factor = value\n"
+        "def op(x):\n    return factor * x\n"
+        "configure(3)\n"
+        "report = opcheck.check(\n"
+        "    op, (torch.randn(4, 5),), reference=lambda x: 2 * x, isolation='template', raise_exception=False\n)\n"
+        "print(report.ok, report.findings[0].script)\n"
+    )
+    ok, script = python("configured.py").stdout.split()
+    assert ok == "False"
+    assert "AssertionError" in standalone(script).stderr
+
+
+@pytest.mark.slow
+def test_a_script_with_a_main_guard_is_imported_where_its_op_cannot_be_sent(project, python):
+    (project / "guarded.py").write_text("""
+import os, torch, opcheck
+library = torch.library.Library("guarded", "DEF")
+library.define("double(Tensor x) -> Tensor")
+library.impl("double", lambda x: x * factor if x.numel() else os.abort(), "CPU")
+factor = 1
+if __name__ == "__main__":
+    import opcheck.workers.worker
+    opcheck.workers.worker.accelerator_started = lambda: True
+    factor = 2
+    options = {"isolation": "template", "checks": ["dense"], "raise_exception": False}
+    report = opcheck.check(torch.ops.guarded.double, (torch.randn(4),), reference=lambda x: 2 * x, **options)
+    print([finding.kind for finding in report.findings])
+""")
+    done = python("guarded.py")
+    assert done.stdout == "['crash']\n", done.stderr
+
+
+@pytest.mark.slow
+def test_a_default_socket_timeout_does_no_harm(python):
+    code = "import socket, torch, opcheck; socket.setdefaulttimeout(0.01); "
+    code += "print(opcheck.check(torch.relu, (torch.randn(4, 5),), max_examples=5, isolation='template'))"
+    done = python("-c", code)
+    assert "PASSED" in done.stdout and IN_PROCESS not in done.stdout, done.stderr
+
+
+POOL = ThreadPoolExecutor(1)
+
+
+def uses_a_pool(x):
+    return x * POOL.submit(int, 2).result()
+
+
+def passes(op):
+    op(torch.ones(3))  # the thread is then running, and a fork has lost it
+    options = {"timeout": 2, "max_examples": 5, "checks": ["dense"], "isolation": "fork"}
+    return str(opcheck.check(op, (torch.randn(8, 16),), reference=lambda x: 2 * x, **options))
+
+
+def test_a_thread_pool_is_not_a_hang():
+    assert IN_PROCESS not in passes(uses_a_pool)
+    with ThreadPoolExecutor(1) as pool:
+        assert IN_PROCESS not in passes(lambda x: x * pool.submit(int, 2).result())
+
+
+def test_an_op_that_needs_a_thread_of_the_callers_own_runs_beside_it():
+    requests = queue.SimpleQueue()
+    thread = threading.Thread(target=lambda: [reply.put(2) for reply in iter(requests.get, None)])
+    thread.start()
+
+    def op(x):
+        requests.put(reply := queue.Queue())
+        return x * reply.get()
+
+    try:
+        assert IN_PROCESS in passes(op)
+    finally:
+        requests.put(None)
+        thread.join()

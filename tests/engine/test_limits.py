@@ -1,0 +1,128 @@
+"""An op cannot take the run, the disk or the machine with it. A run can be given more workers, or less time."""
+
+import os
+import time
+
+import pytest
+import torch
+
+import opcheck
+from opcheck import Size, Spec, Tensor
+from opcheck.engine import Settings, run_spec
+from opcheck.strategies.inputs import simplest_call
+
+
+def double(x):
+    return x * 2
+
+
+def on_three_rows(misbehave, **settings):
+    def op(x):
+        if len(x) == 3:
+            misbehave()
+        return x * 2
+
+    spec = Spec(op, double, args={"x": Tensor(Size("n", example=1, choices=[1, 3]), values=["counting"])})
+    calls = [simplest_call(spec, {"n": n}) for n in (1, 3)]
+    return run_spec(spec, Settings(checks=["dense"], **settings), calls=calls)
+
+
+@pytest.mark.parametrize("error", [pytest.fail.Exception, KeyboardInterrupt, SystemExit, GeneratorExit])
+def test_any_exception_of_the_op_is_reported(error):
+    def op(x):
+        if not x.is_contiguous():
+            raise error("strided")
+        return 2 * x
+
+    report = opcheck.check(op, (torch.randn(8, 16),), reference=double, max_examples=10, raise_exception=False)
+    assert [finding.kind for finding in report.findings] == [f"raises {error.__name__}"]
+    assert "strided" in str(report)
+
+
+def test_what_an_op_prints_without_end_goes_to_no_file():
+    def babble():
+        while not os.path.isfile("/proc/self/fd/1"):
+            print("x" * 10**5)
+
+    assert [finding.kind for finding in on_three_rows(babble, timeout=1).findings] == ["hang"]
+
+
+def test_the_last_lines_before_a_crash_are_kept():
+    def last_words():
+        print("x\n" * 10**6 + "out of tiles")
+        os.abort()
+
+    assert on_three_rows(last_words).findings[0].failure.message.endswith("x\nout of tiles")
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr("opcheck.engine.settings.memory_for_each", lambda jobs: 2**29)
+
+
+def test_an_op_that_allocates_without_end_is_stopped(little_memory):
+    def hoard():
+        kept = []
+        while len(kept) < 400:  # 4 GB, should the limit fail
+            kept.append(torch.ones(2_500_000))
+
+    (finding,) = on_three_rows(hoard).findings
+    assert (finding.kind, len(finding.args[0])) == ("out of memory", 3)
+    assert "takes more than 0.5 GiB of memory" in finding.message
+
+
+def test_an_op_that_needs_much_memory_for_a_large_call_is_no_runaway(little_memory):
+    def hungry(x):
+        kept = torch.ones(len(x), 2**18)  # 1 MiB for each element
+        time.sleep(0.2)
+        return x * 2 * kept[:, 0]
+
+    spec = Spec(hungry, double, args={"x": Tensor(Size("n", example=1, choices=[1, 200, 800]))})
+    run = run_spec(spec, Settings(checks=["dense"]), calls=[simplest_call(spec, {"n": n}) for n in (1, 800)])
+    assert run.ok and "Calls of 800 elements or more were left out" in run.notes[0]
+
+
+@pytest.mark.parametrize("name", ["drops_tail", "segfaults", "caches_by_address"])
+def test_jobs_do_not_change_the_findings(name, faulty):
+    def outcome(jobs):
+        options = {"jobs": jobs, "folder": f"saved_{jobs}", "max_examples": 40, "raise_exception": False}
+        report = opcheck.check(getattr(faulty, name), (torch.ones(8, 16),), reference=faulty.double, **options)
+        return [(finding.check, finding.conditions, finding.minimal.call.describe()) for finding in report.findings]
+
+    assert outcome(1) == outcome(3) != []
+
+
+def test_jobs_run_at_the_same_time(tmp_path):
+    def meets_the_others(x):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        while len(list(tmp_path.glob("*.pid"))) < 3:
+            time.sleep(0.01)
+        return x * 2
+
+    spec = Spec(meets_the_others, double, args={"x": Tensor(Size("n", min=1))})
+    assert run_spec(spec, Settings(checks=["dense"], max_examples=6, jobs=3)).ok
+
+
+@pytest.mark.slow
+def test_a_time_budget_ends_an_endless_search_with_a_true_report():
+    report = opcheck.check(double, (torch.randn(4, 8),), reference=double, max_examples=10**7, time_budget=15)
+    (run,) = report.runs
+    assert run.cut_short and run.tallies["leak"].passed
+    assert f"The time budget ended the run, with {run.tallies['dense'].passed} of 10000000 calls" in str(report)
+
+
+def test_a_call_that_the_time_budget_cuts_off_is_no_pass():
+    run = on_three_rows(lambda: time.sleep(10**4), timeout=10**4, time_budget=3)
+    assert not run.ok and not run.findings
+    assert run.unchecked.startswith("the time budget ran out")
+
+
+def test_a_budget_that_is_spent_on_inference_is_no_pass():
+    with pytest.raises(opcheck.UsageError, match="NOT CHECKED: double: the time budget ran out"):
+        opcheck.check(double, (torch.randn(4),), time_budget=1e-9)
+
+
+@pytest.mark.parametrize("option", [{"jobs": 0}, {"jobs": 1.5}, {"time_budget": 0}, {"time_budget": "60"}])
+def test_a_wrong_value_is_refused(option):
+    with pytest.raises(opcheck.UsageError, match=f"{next(iter(option))} must be"):
+        opcheck.check(double, (torch.randn(4),), **option)

@@ -1,0 +1,142 @@
+"""Searching, shrinking and telling causes apart, with a rule in place of the op and of its worker."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import opcheck.engine
+from opcheck import Size, Spec, Tensor
+from opcheck.checks.compile import CompileFault
+from opcheck.checks.memory import MemoryFault
+from opcheck.checks.registry import BUILT_IN
+from opcheck.engine import Settings
+from opcheck.engine.schedule import Scheduler
+from opcheck.engine.search import Search
+from opcheck.kinds import Fatal, Wrong
+from opcheck.outcome import Failed, Passed
+from opcheck.strategies.corners import corners
+
+SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, dtypes=[torch.float32, torch.float16])
+
+
+class Pretending:
+    """An executor for which a case fails with the kind that `rule(case, x)` gives, if it gives one."""
+
+    def __init__(self, search, rule, fresh_rule, log):
+        self.subject, self.limits = search.subject, search.settings.limits
+        self.search, self.rule, self.fresh_rule, self.log = search, rule, fresh_rule or rule, log
+
+    def outcome(self, rule, case):
+        kind = rule(case, case.call.tensors["x"])
+        self.log.append((case, kind))
+        return Failed(kind, "fails") if kind else Passed()
+
+    def run(self, case):
+        return self.outcome(self.rule, case)
+
+    def run_fresh(self, case):
+        return self.outcome(self.fresh_rule, case)
+
+    def fresh(self):
+        return contextlib.nullcontext(Pretending(self.search, self.fresh_rule, None, self.log))
+
+    def submit(self, step):
+        self.step = step
+
+    def collect(self):
+        return [self.run(case) for case in self.step.cases]
+
+    def abandon(self):
+        pass
+
+
+@pytest.fixture
+def search(tmp_path):
+    def run(rule, checks, fresh_rule=None, jobs=1, **settings):
+        plan = Search(SPEC, Settings(checks=checks, folder=tmp_path, max_examples=40, **settings), corners(SPEC, 0))
+        plan.investigator.on_finding = []  # nothing is saved
+        run.log = []
+        Scheduler(plan, [Pretending(plan, rule, fresh_rule, run.log) for _ in range(jobs)]).run()
+        return plan.concluded()
+
+    return run
+
+
+def found(run):
+    return [(finding.check, finding.kind, finding.conditions) for finding in run.findings]
+
+
+def is_transposed(x):
+    return "transposed" in x.traits and min(x.shape) > 1
+
+
+def test_one_cause_that_fails_three_checks_is_one_finding(search):
+    run = search(lambda case, x: is_transposed(x) and Wrong.VALUES, ["dense", "layout", "grad"])
+    assert found(run) == [("layout", "values", ("x is transposed",))]
+    assert run.findings[0].args[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_two_causes_are_two_findings(search, jobs):
+    def rule(case, x):
+        return Fatal.CRASH if x.dtype == torch.float16 else is_transposed(x) and Wrong.VALUES
+
+    assert found(search(rule, ["dense"], jobs=jobs)) == [
+        ("dense", "values", ("x is transposed",)),
+        ("dense", "crash", ("the dtype is float16",)),
+    ]
+
+
+def test_the_search_keeps_clear_of_a_known_crash(search):
+    run = search(lambda case, x: x.traits != ("contiguous",) and Fatal.CRASH, ["dense"])
+    assert (run.tallies["dense"].failed, run.tallies["dense"].passed) == (1, 39)
+
+
+def test_the_check_that_says_most_gets_the_finding(search):
+    def rule(case, x):
+        return MemoryFault.READ if case.check == "memory" else Wrong.VALUES
+
+    assert found(search(rule, ["dense", "memory"])) == [("memory", "read", ())]
+    assert found(search(rule, ["dense"])) == [("dense", "values", ())]
+
+
+def test_a_failure_that_needs_an_earlier_call_becomes_a_sequence(search):
+    def in_a_used_worker(case, x):
+        return case.check == "dense" and x.dtype == torch.float16 and Wrong.VALUES
+
+    def in_a_fresh_one(case, x):
+        return any(call.tensors["x"].dtype != x.dtype for call in case.calls) and Wrong.VALUES
+
+    (finding,) = search(in_a_used_worker, ["dense", "state"], in_a_fresh_one).findings
+    assert (finding.check, len(finding.minimal.calls)) == ("state", 2)
+    assert "it follows the earlier call shown" in finding.conditions
+
+
+def test_failures_that_never_come_back_are_neither_findings_nor_a_pass(search):
+    run = search(lambda case, x: x.traits != ("contiguous",) and Wrong.VALUES, ["dense"], lambda case, x: None)
+    assert not run.findings and not run.ok
+
+
+def test_a_wrong_fake_explains_wrong_compiled_code_but_not_a_graph_break(search):
+    for kind, checks in [(Wrong.VALUES, ["fake"]), (CompileFault.GRAPH_BREAK, ["fake", "compile"])]:
+
+        def rule(case, x, kind=kind):
+            return kind if case.check == "compile" else case.check == "fake" and is_transposed(x) and Wrong.STRIDES
+
+        assert [finding.check for finding in search(rule, ["fake", "compile"], compile=True).findings] == checks
+
+
+def test_nothing_more_is_compiled_once_compiled_code_is_wrong(search):
+    run = search(lambda case, x: case.check == "compile" and Wrong.VALUES, ["grad", "compile"], compile=True)
+    assert (run.tallies["compile"].failed, run.tallies["compile"].passed) == (1, 0)
+    assert not any("compiled" in case.options for case, _ in search.log)
+
+
+def test_the_engine_names_no_check_and_no_option():
+    # "compile" is also the name of a setting.
+    names = {*BUILT_IN, *(option for check in BUILT_IN.values() for option in check.options)} - {"compile"}
+    for path in Path(opcheck.engine.__file__).parent.rglob("*.py"):
+        assert not names & {*re.findall(r'"(\w+)"', path.read_text())}, path
