@@ -27,12 +27,8 @@ def op(x):
 REPLACEMENTS = 12
 
 
-def answer(subject):
-    yield subject.device
-
-
 def replacements(op):
-    """From one worker's death to the next one's first answer, with no time in between for spares to get ready."""
+    """From one worker's death until the next has the op and a running GPU. The spares get no rest in between."""
     from opcheck import Spec
     from opcheck.engine import Settings
 
@@ -42,7 +38,7 @@ def replacements(op):
         for _ in range(1 + REPLACEMENTS):
             start = time.perf_counter()
             worker.close()
-            list(worker.run(importlib.import_module("workers").answer, settings.limits))
+            worker.start()
             seconds.append(time.perf_counter() - start)
     assert not workers.notes, workers.notes
     first, *later = seconds

@@ -14,7 +14,7 @@ PASSED = Passed()
 
 
 def skip(kind):
-    return Skipped("lorem", SkipKind[kind])
+    return Skipped(f"lorem {list(SkipKind).index(SkipKind[kind])}", SkipKind[kind])
 
 
 def concluded(calls, empty_calls=(), reference=torch.clone):
@@ -65,4 +65,6 @@ def test_without_a_reference_the_comparison_is_that_of_modes():
 def test_a_pass_with_doubts_says_so():
     run = concluded([{"dense": PASSED}, {"dense": skip("UNCONFIRMED")}, *[{"dense": skip("OUTSIDE")}] * 3])
     assert run.ok
-    assert run.notes == ["A failure in dense could not be reproduced. The op may have a race.", "On 3 of 5 calls lorem"]
+    race, refusals = run.notes
+    assert race == "A failure in dense could not be reproduced. The op may have a race."
+    assert refusals == f"On 3 of 5 calls {skip('OUTSIDE')}"

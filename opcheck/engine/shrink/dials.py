@@ -24,6 +24,7 @@ CallDial = Sequence[Edit]  # a dial that changes one call
 
 MOST_BLOCKS = 8  # a long sequence of calls loses them in blocks, until it is this short
 FEW_CALLS = 3  # up to this many calls are also shrunk one by one
+ABSENT = 0  # as a cap on sizes: optional dimensions go, and the others become as small as they can
 # A fault that goes by the remainder of a size is kept by few steps down, but by one of these.
 TILE_EDGES = sorted({1, 2, 3, *(2**power + extra for power in range(2, 24) for extra in (0, 1))})
 
@@ -74,7 +75,7 @@ def _without_calls(start: int, stop: int, case: Case) -> Case:
 
 def _call_rounds(spec: Spec, current: Callable[[], list[Call]]) -> Iterator[list[CallDial]]:
     yield _changing(current(), [[partial(edits.with_simplest_layouts, spec)]])
-    yield _changing(current(), [[partial(_capped, spec, list(spec.sizes), cap, False) for cap in (1, 2, 3)]])
+    yield _changing(current(), [[partial(_capped, spec, list(spec.sizes), cap, False) for cap in (ABSENT, 2, 3)]])
     yield _changing(current(), [[partial(edits.with_dtype, spec, dtype=spec.dtypes[0])]])
     # What matters may lie anywhere in a tensor, so it is cropped from each side.
     for candidates, from_end in itertools.product((_tile_edges_below, _every_size_below), (False, True)):
@@ -136,10 +137,12 @@ def _size_dial(
 ) -> CallDial:
     size, value = spec.sizes[names[0]], _largest(names[0], calls)
     caps = list(candidates(size, value))
-    # A cap of 1 also removes an optional dimension, and makes a size of 0 into 1, which is the more ordinary.
+    # A size of 0 is raised too, since 1 is the more ordinary.
     present = [call.sizes[names[0]] for call in calls if call.sizes[names[0]] is not None]
-    if present and (size.optional or 0 in present) and 1 not in caps:
-        caps.insert(0, 1)
+    if 0 in present and not caps:
+        caps.append(1)
+    if present and size.optional:
+        caps.insert(0, ABSENT)
     return [partial(_capped, spec, names, cap, from_end) for cap in caps]
 
 
@@ -149,10 +152,11 @@ def _capped(spec: Spec, names: Sequence[str], cap: int, from_end: bool, call: Ca
         size, value = spec.sizes[name], call.sizes[name]
         if value is None:
             continue
-        if cap == 1 and size.optional:
+        largest = size.nearest(max(cap, 1))
+        if cap == ABSENT and size.optional:
             changes[name] = None
-        elif value > size.nearest(cap) or value == 0:
-            changes[name] = size.nearest(cap)
+        elif value > largest or value == 0:
+            changes[name] = largest
     return edits.resized(spec, call, changes, from_end)
 
 
