@@ -58,11 +58,11 @@ def illegal_access():
     """The whole verdict: inference, the search, shrinking and confirming."""
     import torch
 
-    import opcheck
+    from opcheck import check
 
     op, example = importlib.import_module("triton_ops").reads_far_away, (torch.randn(8, 32, device="cuda"),)
     start = time.perf_counter()
-    (finding,) = opcheck.check(op, example, reference=lambda x: x * 2, raise_exception=False).findings
+    (finding,) = check(op, example, reference=lambda x: x * 2, raise_exception=False).findings
     return f"{time.perf_counter() - start:.1f} s to a {finding.kind} at {list(finding.args[0].shape)}"
 
 

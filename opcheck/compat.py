@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib
 import inspect
 import logging
 import re
@@ -24,6 +25,7 @@ from torch.utils._pytree import tree_map_only
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
 
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
+COMPILER_MODULE = "torch._inductor.compile_fx"  # it takes a second to import
 
 
 def op_name(op: Any) -> str:
@@ -204,14 +206,13 @@ def _no_garbage_collection() -> Iterator[None]:
 @_no_garbage_collection()
 def preload(compiler: bool) -> None:
     """Do torch's lazy imports once, before forking, so that no child repeats them."""
-    import torch._dynamo
-
+    importlib.import_module("torch._dynamo")
     with mock.patch.object(logging.Logger, "handle"):  # torch's trace records would end up in a test's output
         x = (mode := fake_mode()).from_tensor(torch.empty(4, 6, device="meta").t(), static_shapes=False)
         with mode, CustomOpWatcher(lambda op, args, kwargs: op(*args, **kwargs)):
             (x + 1).new_empty(x.shape[0] // 2, 3).t().contiguous()
     if compiler:
-        import torch._inductor.compile_fx
+        importlib.import_module(COMPILER_MODULE)
 
 
 @contextlib.contextmanager

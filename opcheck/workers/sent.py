@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
+from opcheck.compat import COMPILER_MODULE
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import module_state
 from opcheck.workers.limits import Deadline, Died
@@ -17,10 +18,13 @@ from opcheck.workers.subject import Subject
 class Sender:
     """Calling it gives a worker. With `import_script`, the worker imports the caller's script and is not sent it."""
 
-    def __init__(self, subject: Subject, jobs: int, deadline: Deadline, import_script: bool = False) -> None:
+    def __init__(
+        self, subject: Subject, jobs: int, deadline: Deadline, compiler: bool, import_script: bool = False
+    ) -> None:
         self.subject, self.jobs, self.import_script = subject, jobs, import_script
         self.imports = pack(subject, import_script).imports
-        self.spares = shared_spares(self.imports, subject.device, deadline)
+        ahead = [*self.imports, Import(COMPILER_MODULE)] if compiler else self.imports
+        self.spares = shared_spares(ahead, subject.device, deadline)
         self.surroundings = Surroundings.here()
         self.parcel: Parcel | None = None
 

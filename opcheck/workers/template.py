@@ -103,7 +103,7 @@ def base_template(owner: int) -> Template:
 
 
 def main(descriptor: int) -> NoReturn:
-    preload(compiler=True)
+    preload(compiler=False)
     if importlib.util.find_spec("triton"):
         preload_triton()
     serve_forks(descriptor)

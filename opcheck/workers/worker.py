@@ -85,9 +85,10 @@ class Workers:
         fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
         if fork_first:
             yield self._forker
-        yield functools.partial(Sender, self.subject, self.jobs, self.deadline)
+        sender = functools.partial(Sender, self.subject, self.jobs, self.deadline, self.compiler)
+        yield sender
         if lookup.is_under_main_guard():
-            yield functools.partial(Sender, self.subject, self.jobs, self.deadline, import_script=True)
+            yield functools.partial(sender, import_script=True)
         if not fork_first and not accelerator_started():
             yield self._forker
 
