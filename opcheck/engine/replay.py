@@ -17,7 +17,7 @@ from opcheck.engine.steps import Cases
 from opcheck.errors import UsageError
 from opcheck.findings import Finding, Run, Tally
 from opcheck.interrupts import sigterm_as_interrupt
-from opcheck.outcome import Failed, Outcome
+from opcheck.outcome import Failed, Outcome, Skipped
 from opcheck.targets import import_file, load_address
 from opcheck.workers.subject import Subject
 
@@ -84,3 +84,5 @@ class _Replay:
         evidence = verdict.Evidence()
         evidence.add({case.check: outcome})
         verdict.conclude(run, self.subject.checks, evidence)
+        if isinstance(outcome, Skipped):
+            run.unchecked = str(outcome)  # a verdict sums up many cases, and leaves out what was raised

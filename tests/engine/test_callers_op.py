@@ -59,6 +59,7 @@ def op(x):
 """
 
 
+@pytest.mark.slow
 def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
     library = module(LIBRARY)
     library.op(torch.ones(3))
@@ -152,6 +153,7 @@ def passes(op):
     return str(opcheck.check(op, (torch.randn(8, 16),), reference=lambda x: 2 * x, **options))
 
 
+@pytest.mark.slow
 def test_a_thread_pool_is_not_a_hang():
     assert IN_PROCESS not in passes(uses_a_pool)
     with ThreadPoolExecutor(1) as pool:

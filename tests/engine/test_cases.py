@@ -119,6 +119,7 @@ def test_two_four_tensors(tensor):
     assert ((tensor != 0).reshape(-1, 4).sum(-1) <= 2).all()
 
 
+@pytest.mark.slow
 @given(strategies.calls(EVERYTHING))
 @settings(max_examples=10)
 def test_a_case_that_always_fails_shrinks_to_the_simplest(call):

@@ -31,6 +31,7 @@ def check(op, **options):
     return opcheck.check(op, (torch.randn(8, 16),), raise_exception=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "by", "kind"), FAULTS)
 def test_a_fault_is_found_once_and_stops_failing_when_mended(name, by, kind, faulty, standalone, cli, monkeypatch):
     op = getattr(faulty, name)
@@ -48,12 +49,14 @@ def test_a_fault_is_found_once_and_stops_failing_when_mended(name, by, kind, fau
     assert check(op, reference=faulty.double).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "by", "kind"), [fault for fault in FAULTS if fault[1] != "dense"])
 def test_these_faults_need_no_reference(name, by, kind, faulty):
     report = check(getattr(faulty, name))
     assert (by, kind) in [(finding.check, finding.kind) for finding in report.findings], report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("breaks_the_graph", "graph break"), ("specialises", "recompiles")])
 def test_compile_faults(name, kind, faulty, standalone, monkeypatch):
     options = {"reference": faulty.double, "compile": True, "max_examples": 10}
@@ -78,6 +81,7 @@ def test_a_wrong_gradient_is_found_by_finite_differences_without_a_reference():
     assert [(f.check, f.kind) for f in check(Square.apply).findings] == [("grad", "slope")]
 
 
+@pytest.mark.slow
 def test_a_cache_keyed_without_a_scalar_is_found_without_a_reference():
     tables = {}
 
@@ -89,6 +93,7 @@ def test_a_cache_keyed_without_a_scalar_is_found_without_a_reference():
     assert len({call.inputs["by"] for call in finding.minimal.calls}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [lambda x: x * 2, None])
 def test_a_buffer_that_only_one_shape_shares_is_found(reference):
     buffers = {}
@@ -118,6 +123,7 @@ def test_a_random_op_has_its_shapes_compared_and_not_its_values():
     assert check(lambda x: torch.rand_like(x)[..., :1], reference=lambda x: x / 2).findings[0].kind == "shape"
 
 
+@pytest.mark.slow
 def test_a_mutation_that_the_reference_shares_is_compared_and_not_reported():
     def scale_(x):
         x.mul_(2)
@@ -130,6 +136,7 @@ def test_a_mutation_that_the_reference_shares_is_compared_and_not_reported():
     assert [f.check for f in check(lambda x: x.mul_(2), reference=lambda x: x * 2).findings] == ["schema"]
 
 
+@pytest.mark.slow
 def test_a_backward_around_one_torch_call_is_still_the_users():
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
@@ -138,6 +145,7 @@ def test_a_backward_around_one_torch_call_is_still_the_users():
     assert [f.check for f in check(Double.apply, reference=lambda x: x + x).findings] == ["grad"]
 
 
+@pytest.mark.slow
 def test_an_erratic_op_does_not_widen_its_own_tolerance():
     report = check(lambda x: x + time.perf_counter_ns() // 1000 % 7, dtypes=[torch.float32], max_examples=10)
     assert "random=True" in str(report)

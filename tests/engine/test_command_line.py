@@ -60,6 +60,7 @@ def test_specs_that_share_a_name_or_a_list_all_run_and_replay(specs, cli, projec
     assert cli("replay", ".opcheck")[0] == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_the_import_of_torch_is_not_lost(python):
     program = (
         "import os, signal, sys, opcheck.cli\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -145,6 +146,7 @@ def test_a_misspelt_mode_is_named_by_replay_and_by_the_next_run(saved, cli):
         assert "unknown mode 'nograd'. Did you mean 'no_grad'?" in cli(*command)[1]
 
 
+@pytest.mark.slow
 def test_modules_of_the_users_named_like_ours_do_not_get_in_the_way(python, project):
     (project / "impl.py").write_text("def twice(x):\n    return x + x\n")
     (project / "specs.py").write_text(

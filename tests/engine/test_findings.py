@@ -16,6 +16,7 @@ def findings(op, reference, **options):
     return opcheck.check(op, (torch.randn(32, 64),), reference=reference, raise_exception=False, **options).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("wrong_when_transposed", (2, 2)), ("wrong_on_one_value", (1, 1))])
 def test_faults_shrink_to_their_smallest_input_on_19_of_20_seeds(name, size, faulty, project):
     shapes = []
@@ -32,17 +33,20 @@ def test_a_threshold_is_found_exactly(faulty):
     assert finding.args[0].shape == (33,)
 
 
+@pytest.mark.slow
 def test_a_finding_names_the_difference_from_a_passing_input(faulty):
     (finding,) = findings(faulty.wrong_when_transposed, faulty.double)
     assert "Fails only when x is transposed." in finding.message
     assert finding.args[0].stride() == (1, 2)
 
 
+@pytest.mark.slow
 def test_two_causes_give_two_findings(faulty):
     found = findings(faulty.two_faults, faulty.double)
     assert sorted((finding.check, finding.kind) for finding in found) == [("dense", "crash"), ("layout", "values")]
 
 
+@pytest.mark.slow
 def test_a_refusal_comes_with_the_line_that_declares_it(faulty):
     def contiguous_only(x):
         if not x.is_contiguous():
@@ -57,6 +61,7 @@ def test_a_refusal_comes_with_the_line_that_declares_it(faulty):
     assert "looks like an accident" in finding.message
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run(faulty, project):
     def run(seed, folder):
         report = opcheck.check(
@@ -76,6 +81,7 @@ def test_the_same_seed_gives_the_same_run(faulty, project):
     assert run(3, project / "a") == run(3, project / "b") != run(4, project / "c")
 
 
+@pytest.mark.slow
 def test_a_saved_failure_runs_first(faulty):
     assert not findings(faulty.segfaults, faulty.double, max_examples=1)
     assert findings(faulty.segfaults, faulty.double)
@@ -103,6 +109,7 @@ def test_the_caller_is_left_as_it_was(isolation):
     assert x.grad is None
 
 
+@pytest.mark.slow
 def test_a_message_stays_text_in_the_script(faulty, standalone, project):
     text = '"""\'\'\'\r\x0c\x1b[2J\nopen("ran", "w")'
     (finding,) = findings(faulty.ignores_strides, faulty.double, name=f"../{text}")
@@ -111,6 +118,7 @@ def test_a_message_stays_text_in_the_script(faulty, standalone, project):
     assert all(line.startswith("#") for line in finding.script.read_text().splitlines() if '"ran"' in line)
 
 
+@pytest.mark.slow
 def test_the_repro_script(faulty):
     (finding,) = findings(faulty.wrong_when_transposed, faulty.double)
     text = finding.script.read_text(encoding="utf-8").replace("±", "+/-")
@@ -175,6 +183,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_script_sets_up_an_op_as_its_program_did(python, standalone, project):
     (project / "program.py").write_text(GUARDED)
     script = python("program.py").stdout.strip()

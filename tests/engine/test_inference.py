@@ -103,6 +103,7 @@ def test_a_kernel_that_checks_nothing_is_not_given_mismatched_sizes():
     assert dims(spec, "a")[-1] == dims(spec, "b")[-1]
 
 
+@pytest.mark.slow
 def test_a_huge_example_is_searched_at_small_sizes(faulty):
     huge = torch.zeros(1).expand(10_000, 10_000)
     report = opcheck.check(faulty.drops_tail, (huge,), reference=faulty.double, raise_exception=False)
@@ -163,6 +164,7 @@ def test_a_run_that_checked_nothing_is_no_pass():
         opcheck.check(torch.neg, (torch.ones(2),), checks=["sparse"])
 
 
+@pytest.mark.slow
 def test_a_reference_that_ignores_a_buffer_or_a_count_does_not_set_them_free():
     def add_into(a, b, out):
         out.copy_(a + b)
@@ -175,6 +177,7 @@ def test_a_reference_that_ignores_a_buffer_or_a_count_does_not_set_them_free():
     assert spec.params["n"] == dims(spec, "x")[-1]
 
 
+@pytest.mark.slow
 def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_at_fault():
     def branches(x):
         return x.relu() if x.numel() else None
@@ -187,6 +190,7 @@ def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_
     assert finding.args[0].numel() == 0
 
 
+@pytest.mark.slow
 def test_float32_parameters_beside_a_half_input_are_drawn():
     def reference(x, weight, bias):
         assert x.dim() == 2 and weight.dtype == bias.dtype and weight.dtype in (x.dtype, torch.float32)
@@ -200,6 +204,7 @@ def test_float32_parameters_beside_a_half_input_are_drawn():
     assert [finding.kind for finding in report.findings] == ["dtype"]
 
 
+@pytest.mark.slow
 def test_a_default_that_both_sides_use_is_varied():
     def op(x, negate=False, ignored=False, inplace=False):
         return x * (3 if ignored else 2) * (-1 if negate and x.is_contiguous() else 1)

@@ -43,6 +43,7 @@ def alive(pid):
     return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "isolation"),
     [("file", "fork"), ("file", "template"), ("-c", "fork"), ("-c", "template"), ("stdin", "fork")],
@@ -63,6 +64,7 @@ def test_a_crash_is_survived_from_a_program_without_a_main_guard(
         assert repro.returncode == -signal.SIGABRT
 
 
+@pytest.mark.slow
 def test_an_op_typed_into_a_notebook_reaches_a_clean_process(python):
     # IPython keeps each cell in `In` and in linecache, and runs it in a __main__ that has no file.
     kernel = (
@@ -73,6 +75,7 @@ def test_an_op_typed_into_a_notebook_reaches_a_clean_process(python):
     assert done.stdout.startswith("started\n['crash'] "), done.stderr
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_finding_and_no_worker_is_left(faulty):
     opcheck.check(faulty.double, (torch.randn(4),), max_examples=1)  # this starts the template, where one is used
     before = children()
@@ -84,6 +87,7 @@ def test_a_hang_is_a_finding_and_no_worker_is_left(faulty):
     assert children() == before
 
 
+@pytest.mark.slow
 def test_a_slow_first_call_does_not_hide_a_hang(faulty):
     warmed = []
 
@@ -129,6 +133,7 @@ slow = Spec(op, torch.neg, args={"x": Tensor(2)})
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("isolation", ["fork", "template"])
 def test_the_worker_ends_with_its_parent_and_an_interrupt_keeps_the_findings(how, isolation, project):
@@ -155,6 +160,7 @@ def test_the_worker_ends_with_its_parent_and_an_interrupt_keeps_the_findings(how
         assert '"op": "wrong"' in (project / "report.json").read_text()
 
 
+@pytest.mark.slow
 def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
     def slow(x):
         time.sleep(x.numel() / 2000)

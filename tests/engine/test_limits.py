@@ -39,6 +39,7 @@ def test_any_exception_of_the_op_is_reported(error):
     assert "strided" in str(report)
 
 
+@pytest.mark.slow
 def test_what_an_op_prints_without_end_goes_to_no_file():
     def babble():
         while not os.path.isfile("/proc/self/fd/1"):
@@ -82,6 +83,7 @@ def test_an_op_that_needs_much_memory_for_a_large_call_is_no_runaway(little_memo
     assert run.ok and "Calls of 800 elements or more were left out" in run.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["drops_tail", "segfaults", "caches_by_address"])
 def test_jobs_do_not_change_the_findings(name, faulty):
     def outcome(jobs):
@@ -111,6 +113,7 @@ def test_a_time_budget_ends_an_endless_search_with_a_true_report():
     assert f"The time budget ended the run, with {run.tallies['dense'].passed} of 10000000 calls" in str(report)
 
 
+@pytest.mark.slow
 def test_a_call_that_the_time_budget_cuts_off_is_no_pass():
     run = on_three_rows(lambda: time.sleep(10**4), timeout=10**4, time_budget=3)
     assert not run.ok and not run.findings

@@ -41,6 +41,7 @@ def test_a_result_that_hides_its_indices_may_take_the_last_of_equals():
     assert check(op, 3, reference=lambda x, k: mask(x, x.topk(k).indices)).ok
 
 
+@pytest.mark.slow
 def test_top_k_may_not_take_one_of_equals_twice():
     def op(x, k):
         values = x.topk(k).values
@@ -51,6 +52,7 @@ def test_top_k_may_not_take_one_of_equals_twice():
     assert finding.args[0].unique().numel() < finding.args[0].numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stable", [True, False])
 def test_only_a_stable_sort_promises_an_order(stable):
     assert check(scrambled_order, reference=lambda x: x.argsort(dim=-1, descending=True, stable=stable)).ok != stable
@@ -68,6 +70,7 @@ def test_dropout_passes_however_rarely_it_drops(p):
     assert bool(report.runs[0].tallies["dense"].passed) == (p == 0)
 
 
+@pytest.mark.slow
 def test_numbers_that_are_drawn_and_not_used_hide_no_fault():
     def op(x, p):
         return dropout(x.as_strided((x.numel(),), (1,)).view(x.shape), p)

@@ -24,6 +24,7 @@ def both(x):
 X = torch.linspace(-2, 2, 24).view(4, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "example", "reference", "by", "says"),
     [
@@ -50,6 +51,7 @@ def test_it_is_found_and_its_script_fails_until_it_is_mended(
     assert opcheck.check(op, (example,), reference=reference).ok
 
 
+@pytest.mark.slow
 def test_a_value_that_a_graph_has_kept_is_found():
     @torch.compiler.assume_constant_result
     def peak(x):

@@ -40,6 +40,7 @@ def drops_one_term_of_many(a, b):
     return (a[:, :kept].float() @ b[:kept].float()).to(a.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multilinear", [True, False])
 def test_rounding_twice_passes_and_a_half_accumulator_fails(multilinear):
     assert product(split_k, multilinear).ok
@@ -50,6 +51,7 @@ def test_one_dropped_term_shows_in_a_multilinear_op():
     assert product(drops_one_term_of_many, multilinear=True).findings[0].args[0].shape == (1, 251)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "reference", "right"),
     [

@@ -94,6 +94,7 @@ def test_sizes_that_an_op_never_compares_stay_together_without_a_reference(causa
     assert tensors["k"].dims[-2] == tensors["v"].dims[-2]
 
 
+@pytest.mark.slow
 def test_saved_cases_do_not_change_which_findings_a_seed_gives():
     def drops_tail(x):
         return x[:, : x.shape[1] // 16 * 16 or None].sum(-1)
@@ -103,6 +104,7 @@ def test_saved_cases_do_not_change_which_findings_a_seed_gives():
     assert first == second == ["dense"]
 
 
+@pytest.mark.slow
 def test_an_op_that_hangs_on_many_inputs_does_not_cost_a_timeout_for_each(tmp_path):
     def op(x):
         while x.shape != (8, 8) or not x.is_contiguous():

@@ -1,5 +1,7 @@
 """`opcheck.check` inside ordinary tests."""
 
+import pytest
+
 TESTS = """
 import pytest
 import torch
@@ -41,6 +43,7 @@ def test_bad_marker():
 """
 
 
+@pytest.mark.slow
 def test_check_takes_the_options_and_fails_in_the_callers_frame(project):
     project.write("test_ops.py", TESTS)
     ran = project.pytest("--opcheck-seed=5")

@@ -26,6 +26,7 @@ def test_inferred(rows):
 """
 
 
+@pytest.mark.slow
 def test_from_written_to_stale(project):
     project.write_specs(more=CHECKING, strided="double_by_rows")
     before = (project.path / "pyproject.toml").read_text()
@@ -51,6 +52,7 @@ def test_from_written_to_stale(project):
     assert "Stale: [layout] double_by_rows on cpu" in changed.output
 
 
+@pytest.mark.slow
 def test_the_command_line_and_plain_python_honour_them(project):
     project.write_specs(strided="double_by_rows")
     assert project.command("run", "test_specs.py", "--write-known").ret == 1

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 
 from opcheck.plugin.recorder import SEARCHED, Recorder
@@ -52,6 +53,7 @@ def test_shift():
 """
 
 
+@pytest.mark.slow
 def test_recording_finds_a_stride_fault_with_no_edit(project_with_gpus, device):
     project = project_with_gpus
     (project.path / "pyproject.toml").unlink()
@@ -64,6 +66,7 @@ def test_recording_finds_a_stride_fault_with_no_edit(project_with_gpus, device):
     ran.result.stdout.fnmatch_lines(["*ops that no test called*", "shop::forgotten"], consecutive=True)
 
 
+@pytest.mark.slow
 def test_a_namespace_in_which_nothing_is_searched_fails(project):
     project.write("shop.py", OPS)
     project.write("test_shop.py", TESTS.format(device="cpu"))

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 CHECKING = """
 import torch
 from kernels import *
@@ -14,6 +16,7 @@ def test_inferred():
 """
 
 
+@pytest.mark.slow
 def test_cases_follow_the_project_to_another_clone(project, monkeypatch, tmp_path):
     project.write_specs("specs.py", strided="double_by_rows")
     project.write("search.py", CHECKING)
@@ -35,6 +38,7 @@ def test_cases_follow_the_project_to_another_clone(project, monkeypatch, tmp_pat
     assert list(project.pytest().outcomes.values()) == ["passed"] * 3
 
 
+@pytest.mark.slow
 def test_a_case_is_known_by_its_name_and_a_damaged_one_is_an_error(project):
     project.write("cases/scale-dense-0123abcd.json", '{"version": 1, "op": "scale", "check": "de')
     project.write("cases/weights-final-0123abcd.json", '{"version": 1}')
@@ -44,6 +48,7 @@ def test_a_case_is_known_by_its_name_and_a_damaged_one_is_an_error(project):
     assert "weights" not in ran.output
 
 
+@pytest.mark.slow
 def test_an_op_for_gpus_only_is_skipped_elsewhere(project):
     project.write_specs("specs.py", strided="double_by_rows")
     (finding,) = project.pytest("specs.py").report["findings"]

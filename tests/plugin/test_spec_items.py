@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 
+@pytest.mark.slow
 def test_items_fail_alike_with_and_without_workers(project):
     project.write_specs(right="double", strided="double_by_rows", crashing="double_or_crash", _private="double")
     alone = project.pytest()
@@ -39,6 +40,7 @@ def test_items_fail_alike_with_and_without_workers(project):
     }
 
 
+@pytest.mark.slow
 def test_options_reach_the_engine_and_the_command_line_agrees(project):
     project.write_specs(strided="double_by_rows", right="double")
     ran = project.pytest("-x", "--opcheck-seed=7", "--opcheck-max-examples=16", "-k", "dense")
@@ -54,6 +56,7 @@ def test_options_reach_the_engine_and_the_command_line_agrees(project):
     assert by_hand["findings"] == ran.report["findings"]
 
 
+@pytest.mark.slow
 def test_compilation_and_devices_add_items(project):
     project.configure('skip = ["leak"]')
     project.write_specs(right="double")
@@ -64,6 +67,7 @@ def test_compilation_and_devices_add_items(project):
     assert not [name for name in ids if "leak" in name or (name.startswith("gpu") and "cpu" in name)]
 
 
+@pytest.mark.slow
 def test_the_compile_item_finds_a_graph_break(project):
     project.configure("max-examples = 4\ncompile = true")
     breaking = "def breaks(x):\n    torch._dynamo.graph_break()\n    return x + x\n"
@@ -73,6 +77,7 @@ def test_the_compile_item_finds_a_graph_break(project):
     assert [finding["kind"] for finding in ran.report["findings"]] == ["graph break"]
 
 
+@pytest.mark.slow
 def test_what_checks_nothing_does_not_pass(project):
     project.configure('max-examples = 8\nchecks = ["dense", "sparse"]\ndevices = ["cpu", "cuda"]')
     project.write_specs(more="hopeless = Spec(double, lambda x: 1 / 0, args=ARGS)", right="double")
@@ -84,6 +89,7 @@ def test_what_checks_nothing_does_not_pass(project):
     assert ran.report["ok"] is False
 
 
+@pytest.mark.slow
 def test_a_remote_worker_needs_no_shared_disk(project, tmp_path):
     """The worker has a copy of the project, and is not asked for it afterwards. The controller never imports torch."""
     project.write_specs(strided="double_by_rows")
@@ -121,11 +127,13 @@ def test_a_gpu_gets_its_own_items_and_its_cases_replay_on_the_cpu(project_with_g
     assert replayed.having("failed") == {"replay[layout-cpu]", "replay[layout-cuda]"}
 
 
+@pytest.mark.slow
 def test_a_spec_in_a_class_is_warned_of(project):
     project.write_specs(more="class TestIt:\n    inner = Spec(double, args=ARGS)")
     assert "the spec inner does not run" in project.pytest("--collect-only").output
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_findings_in_the_reports(project):
     interrupting = (
         "import os, signal, time\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nPYTEST = os.getpid()\n"

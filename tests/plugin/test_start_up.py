@@ -68,6 +68,7 @@ def test_bad_settings_are_refused_before_any_test(project, table, options, messa
     assert "Traceback" not in ran.output
 
 
+@pytest.mark.slow
 def test_a_gpu_job_cannot_go_green_on_skips(project):
     project.write("test_it.py", "import pytest\n@pytest.mark.skip('no GPU')\ndef test_it(): pass")
     ran = project.pytest("--opcheck-require-gpu")

@@ -25,6 +25,7 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_two_four_tensor_passes(check, device):
     example = impl.prune_2_4(torch.randn(16, 32, device=device).half())
     report = check(impl.to_sparse_semi_structured, example, compile=True, max_graphs=1)
@@ -36,6 +37,7 @@ def test_the_two_four_tensor_passes(check, device):
     assert sum(run.tallies["compile"].passed for run in report.runs if "compile" in run.tallies) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("levels", "dtype"), [(127, torch.bfloat16), (7, torch.float32)])
 def test_a_quantized_subclass_raises_no_false_alarm(check, levels, dtype):
     make = functools.partial(wrappers.quantized, levels=levels)
@@ -75,6 +77,7 @@ PLANTED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "op", "others"), PLANTED)
 def test_a_planted_fault_is_one_finding_that_names_its_op(check, fault, op, others):
     report = check(functools.partial(wrappers.quantized, fault=fault), ops=[op, *others])

@@ -65,6 +65,7 @@ def test_an_op_that_takes_odder_strides_has_no_precondition(sweep):
     assert list(found(sweep("--ops", "mistakes_a_layout")[1])) == ["mistakes_a_layout"]
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_findings_and_the_sweep_goes_on(sweep):
     result, report = sweep("--ops", "crashes", "hangs", "sound", "--jobs", "1", "--timeout", "1.5")
     assert found(report) == {"crashes": ("layout", "crash"), "hangs": ("layout", "hang")}, result.stdout
@@ -77,6 +78,7 @@ def test_one_entry_does_not_cost_the_next_its_verdict(sweep, first):
     assert "2 entries passed" in result.stdout
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path):
     arguments = "--ops", "wrong_fake", "interrupts_once", "sound", "--jobs", "1"
     (tmp_path / "marker").write_text(str(os.getpid()))
@@ -122,6 +124,7 @@ def test_a_missing_dependency_says_what_to_install(sweep, monkeypatch):
         sweep("--ops", "add")
 
 
+@pytest.mark.slow
 def test_torchs_own_database_through_template_workers(tmp_path, device):
     ops = "div.floor_rounding", "view", "as_strided", "nn.functional.dropout", "empty_like", "mm"
     command = [sys.executable, "-m", "opcheck", "sweep", "aten", "--ops", *ops, "--device", device, "--jobs", "1"]
