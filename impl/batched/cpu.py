@@ -1,4 +1,4 @@
-"""CPU implementations. They are always deterministic.
+"""Implementations in torch's own ops, for the CPU and for GPUs that cannot run our kernels. They are deterministic.
 
 With the whole batch's rows in one list, the product is a weighted `embedding_bag`: vectorised, parallel over rows,
 and accumulating halves in float32.
@@ -40,9 +40,9 @@ def bmm_csr(crow: Tensor, col: Tensor, values: Tensor, dense: Tensor, rows: int,
             f"they must rise from 0 to nnz = {nnz} and never fall"
         )
     _check_range("column", col, depth)
-    matrix = torch.arange(batch)[:, None]
+    matrix = torch.arange(batch, device=dense.device)[:, None]
     table, lookups = _as_table(dense, matrix, col.long())
-    offsets = torch.cat(((crow[:, :-1] + matrix * nnz).flatten(), torch.tensor([batch * nnz])))
+    offsets = torch.cat(((crow[:, :-1] + matrix * nnz).flatten(), matrix.new_full((1,), batch * nnz)))
     return _sum_rows(table, lookups.flatten(), values.flatten(), offsets, (batch, rows, width))
 
 

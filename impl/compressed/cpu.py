@@ -1,4 +1,7 @@
-"""The CPU conversion. It works through the input in pieces that stay in cache, so no mask of it all is ever made."""
+"""The CPU conversion. It works through the input in pieces that stay in cache, so no mask of it all is ever made.
+
+It also serves GPUs that cannot run our kernels.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,8 +22,8 @@ def compress(dense: Tensor, by_columns: bool, blocksize: Sequence[int]) -> Parts
     batch, (lines, slots) = dense.shape[:-2], format.lines_and_slots(dense.shape)
     positions, values = _kept_slots(format.view(dense), format.blocksize)
 
-    first_lines = torch.arange(math.prod(batch))[:, None] * lines
-    offsets = torch.searchsorted(positions, (first_lines + torch.arange(lines + 1)) * slots)
+    first_lines = torch.arange(math.prod(batch), device=dense.device)[:, None] * lines
+    offsets = torch.searchsorted(positions, (first_lines + torch.arange(lines + 1, device=dense.device)) * slots)
     compressed = offsets - offsets[:, :1]
     counts = compressed[:, -1]
     nnz, differing = int(counts[0]), (counts != counts[0]).nonzero()

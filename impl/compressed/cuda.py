@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from impl.compressed import cpu
 from impl.compressed.format import Format, Parts
 from impl.compressed.plan import COMPARE, TENSORS, THREADS, plan
-from impl.cuda import device_info
+from impl.cuda import device_info, runs_kernels
 
 _COPIES_FOR_A_THREAD = 4
 
@@ -26,6 +27,8 @@ _mailbox = _Mailbox()
 
 
 def compress(dense: Tensor, by_columns: bool, blocksize: Sequence[int]) -> Parts:
+    if not runs_kernels(dense.device):
+        return cpu.compress(dense, by_columns, blocksize)
     format, shape, dtype = Format(by_columns, tuple(blocksize)), dense.shape, dense.dtype
     format.check(shape, dtype)
     if not dense.numel():

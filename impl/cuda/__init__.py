@@ -6,5 +6,6 @@ Importing this package needs neither a GPU nor NVRTC.
 from impl.cuda.compiler import CompileError
 from impl.cuda.driver import DeviceInfo, DriverError, device_info
 from impl.cuda.kernel import Kernel
+from impl.cuda.support import runs_kernels, warn_of_fallback
 
-__all__ = ["CompileError", "DeviceInfo", "DriverError", "Kernel", "device_info"]
+__all__ = ["CompileError", "DeviceInfo", "DriverError", "Kernel", "device_info", "runs_kernels", "warn_of_fallback"]

@@ -1,4 +1,4 @@
-"""Cubins on disk. The cache only ever saves time: whatever is wrong with it, the caller compiles again."""
+"""Machine code on disk. The cache only ever saves time: whatever is wrong with it, the caller compiles again."""
 
 import contextlib
 import hashlib

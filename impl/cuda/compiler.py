@@ -12,13 +12,13 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 
 class CompileError(RuntimeError):
-    """NVRTC is missing, or it rejected a source."""
+    """A compiler is missing, or it rejected a source."""
 
 
 def compile_cubin(source: Path, architecture: str, defines: Mapping[str, object]) -> bytes:
     """The machine code of `source` for a real architecture such as "sm_90a", from the cache if it is there."""
     text = source.read_text(encoding="utf-8")
-    headers = _read_headers(text, source.parent, {})
+    headers = read_headers(text, source.parent, {})
     options = [
         f"--gpu-architecture={architecture}",
         "--std=c++17",
@@ -41,13 +41,18 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def _read_headers(text: str, folder: Path, found: dict[str, str]) -> dict[str, str]:
+def supported_capabilities() -> set[tuple[int, int]]:
+    _, architectures = _nvrtc().nvrtcGetSupportedArchs()
+    return {divmod(number, 10) for number in architectures}
+
+
+def read_headers(text: str, folder: Path, found: dict[str, str]) -> dict[str, str]:
     """Every file that `text` includes, directly or not. NVRTC sees only these, so the cache key misses none."""
     for name in _INCLUDE.findall(text):
         if name not in found:
             path = folder / name
             found[name] = path.read_text(encoding="utf-8")
-            _read_headers(found[name], path.parent, found)
+            read_headers(found[name], path.parent, found)
     return found
 
 
