@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import impl
 from impl.cuda import device_info
-from impl.semi_structured.hardware import has_sparse_cores
+from impl.semi_structured.hardware import has_product_kernel
 from impl.semi_structured.kernels.launch import prepare
 from impl.semi_structured.kernels.plan import Plan
 from impl.semi_structured.kernels.variants import MMA_VARIANTS, WGMMA_VARIANTS, Wgmma
@@ -68,20 +68,23 @@ def dense_int8(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor, b: Bias) -> Re
     return linear.int(), linear.relu().int(), (y.double() @ w.double()).int()
 
 
+def forced_plan(x: torch.Tensor, index: int, split: int) -> Plan | None:
+    """A plan for this variant, or None if the device or the shape rules it out. `split` 0 asks for paired blocks."""
+    variant = VARIANTS[index]
+    if not (
+        x.numel() and has_product_kernel(x.device, x.dtype) and variant.runs_on(device_info(x.device.index), x.dtype)
+    ):
+        return None
+    if isinstance(variant, Wgmma) and split == 0:
+        return Plan(variant, paired=len(x) >= variant.rows)
+    return Plan(variant, split if isinstance(variant, Wgmma) and variant.can_split(split) else 1)
+
+
 @torch.library.custom_op("opcheck_specs::planned_linear", mutates_args=())
 def planned_linear(x: torch.Tensor, packed: list[torch.Tensor], features: int, index: int, split: int) -> torch.Tensor:
-    """The product on one kernel variant, whatever the shape. `split` 0 asks for paired blocks.
-
-    Where the device or the shape rules the variant out, the usual choice runs.
-    """
-    variant, rows = VARIANTS[index], len(x)
-    if features and x.numel() and has_sparse_cores(x.device, x.dtype):
-        gpu, plan = device_info(x.device.index), Plan(variant)
-        if isinstance(variant, Wgmma):
-            split_plan = Plan(variant, split) if split and variant.can_split(split) else plan
-            plan = Plan(variant, paired=True) if not split and rows >= variant.rows else split_plan
-        if variant.shared_bytes(x.dtype) <= gpu.shared_bytes and (gpu.capability == (9, 0) or variant in MMA_VARIANTS):
-            return prepare(x.shape, features, x.dtype, x.device, plan)(x, packed[0], packed[1], None, None, 1.0)
+    """The product on one kernel variant, whatever the shape. Where that cannot run, the usual choice does."""
+    if features and (plan := forced_plan(x, index, split)):
+        return prepare(x.shape, features, x.dtype, x.device, plan)(x, packed[0], packed[1], None, None, 1.0)
     return torch.ops.impl.semi_structured_linear(x, packed, [features, x.shape[1]], "native")
 
 

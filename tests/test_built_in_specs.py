@@ -9,7 +9,7 @@ from opcheck.targets import built_in, load
 pytestmark = pytest.mark.opcheck(max_examples=40)
 
 # Checks that have nothing to look at are left out, so that any skip is news. No spec returns a native sparse tensor.
-WITHOUT_GRADIENTS = ("copies_", "int8_", "kernels_")
+WITHOUT_GRADIENTS = ("copies_", "int8_", "kernels_", "layer_float8")
 
 for _name in built_in():
     (_spec,) = load(_name)

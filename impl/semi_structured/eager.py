@@ -1,4 +1,4 @@
-"""A short cut for plain inference on a GPU, where the dispatcher and the checks would cost more than the kernel.
+"""A short cut for plain eager calls, where the dispatcher and the checks would cost more than the kernel.
 
 It takes only calls that are valid and that nothing is watching. All others go to the op, which reports errors.
 """
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from impl.semi_structured.epilogue import result_dtype
-from impl.semi_structured.hardware import has_sparse_cores
-from impl.semi_structured.kernels.launch import Product, prepare
+from impl.dispatch import is_plain_cuda_call
+from impl.semi_structured import fallback, ops
+from impl.semi_structured.backends import BACKENDS
+from impl.semi_structured.epilogue import Product, result_dtype
+from impl.semi_structured.format import FLOAT8
 from impl.semi_structured.tensor import SemiStructuredTensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -20,20 +22,47 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: bool = False) -> Tensor | None:
     """`activation(x @ weight.T + bias)`, or with `weight` as it is if `flip`. None if the call must go the long way."""
-    if type(weight) is not SemiStructuredTensor or weight.backend != "native" or weight.transposed != flip:
+    if type(weight) is not SemiStructuredTensor or weight.transposed != flip:
         return None
-    values = weight.packed_values  # type: ignore[attr-defined]
-    if type(values) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or _is_watched():
-        return None
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    ):
+    packed, backend = weight.packed(), weight.backend
+    if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or _is_watched():
         return None
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.device)
     product = _product(
-        x.shape, x.dtype, x.device, weight.shape, values.dtype, values.device, flip, bias_kind, activation
+        x.shape, x.dtype, x.device, backend, weight.shape, weight.dtype, weight.device, flip, bias_kind, activation
     )
-    return product and product(x, values, weight.packed_metadata, bias, activation, 1.0)  # type: ignore[attr-defined]
+    if product is None:
+        return None
+    if torch.is_grad_enabled():
+        if weight.requires_grad:
+            return None
+        if x.requires_grad or (bias is not None and bias.requires_grad):
+            return None if activation else _ThroughFrozenWeight.apply(x, bias, product, packed, backend)
+    return product(x, *packed, bias, activation, 1.0)
+
+
+class _ThroughFrozenWeight(torch.autograd.Function):
+    """The op's own derivative, for a fraction of its host time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, product: Product, packed: list, backend: str) -> Tensor:
+        ctx.save_for_backward(*packed)
+        ctx.backend, ctx.columns = backend, x.shape[-1]
+        return product(x, *packed, bias, None, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        shape, (x_needs_it, bias_needs_it, *_) = (grad.shape[-1], ctx.columns), ctx.needs_input_grad
+        grad_x = _times_weight(grad, ctx.saved_tensors, shape, ctx.backend) if x_needs_it else None
+        return grad_x, grad.sum_to_size(shape[0]) if bias_needs_it else None, None, None, None
+
+
+def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], shape: tuple[int, int], backend: str) -> Tensor:
+    """The transpose of a 2:4 matrix is not 2:4, so this product is a dense one."""
+    (rows, columns), dtype = shape, grad.dtype
+    if is_plain_cuda_call(grad) and columns <= fallback.slab_rows(rows, dtype, grad.device):
+        return grad @ BACKENDS[backend].unpack(packed, shape, dtype, range(rows), range(columns))
+    return ops.linear(grad, packed, shape, backend, True)
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -47,10 +76,7 @@ def is_transformed() -> bool:
 
 def _is_watched() -> bool:
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
-        or is_transformed()
-        or torch.autograd.profiler._is_profiler_enabled
+        torch._C._len_torch_dispatch_stack() or is_transformed() or torch.autograd.profiler._is_profiler_enabled
     )
 
 
@@ -59,6 +85,7 @@ def _product(
     x_shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
+    backend: str,
     weight_shape: torch.Size,
     weight_dtype: torch.dtype,
     weight_device: torch.device,
@@ -66,7 +93,7 @@ def _product(
     bias_kind: tuple | None,
     activation: str | None,
 ) -> Product | None:
-    if len(weight_shape) != 2 or (dtype, device) != (weight_dtype, weight_device):
+    if len(weight_shape) != 2 or (dtype, device) != (weight_dtype, weight_device) or dtype == FLOAT8:
         return None
     features, columns = reversed(weight_shape) if flip else weight_shape
     is_valid = (
@@ -74,6 +101,6 @@ def _product(
         and bias_kind in (None, ((features,), result_dtype(dtype), device))
         and (dtype.is_floating_point or activation in (None, "relu"))
     )
-    if not (is_valid and features and x_shape.numel() and has_sparse_cores(device, dtype)):
+    if not (is_valid and features and x_shape.numel() and device.type in ("cpu", "cuda")):
         return None
-    return prepare(x_shape, features, dtype, device)
+    return BACKENDS[backend].prepare(x_shape, features, dtype, device)

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# A prepared product: a function of x, the weight's packed tensors, the bias, the activation and alpha.
+Product = Callable[..., Tensor]
+Scales = tuple[Tensor, Tensor]  # of a float8 product: for the rows of x, and for those of the weight
+
 # In the order of the enum in kernels/common.cuh.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda y: y,

@@ -1,9 +1,10 @@
-"""The slower path, for products that sparse tensor cores cannot do.
+"""The slower path, for products that no kernel of ours does.
 
 It expands one slab of the weight at a time and multiplies densely. Each slab gives whole output features, so a
-result is rounded once, and a large weight is never dense all at once.
+result is rounded once. No dense copy outlives the call.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from impl.semi_structured.epilogue import finish, result_dtype
 
-_SLAB_ENTRIES = 1 << 22
+# A slab should stay in the CPU's cache. A GPU gains more from one large product, so there it only bounds memory.
+_SLAB_ENTRIES = 1 << 20
+_GPU_SLAB_BYTES = 1 << 29
 _SLAB_MULTIPLE = 128  # back ends unpack from multiples of this
 
 
@@ -30,15 +33,31 @@ def linear(
     out = y.view(-1, features)
     working = _working_dtype(x, plain=bias is None and activation is None and alpha == 1)
     x = x.reshape(len(out), x.shape[-1]).to(working)
-    step = max(1, _SLAB_ENTRIES // max(1, x.shape[1]) // _SLAB_MULTIPLE) * _SLAB_MULTIPLE
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    step = slab_rows(x.shape[1], working, x.device)
+    with _without_autocast(x.device):
         for start in range(0, features, step):
             stop = min(start + step, features)
-            product = x @ slab_of(range(start, stop)).to(working).t()
+            slab = slab_of(range(start, stop)).to(working).t()
+            if working == y.dtype and x.is_cuda and bias is None and activation is None and alpha == 1:
+                torch.mm(x, slab, out=out[:, start:stop])
+                continue
+            product = x @ slab
             if not y.is_floating_point():
                 product = product.long().int()  # wraps around, as the tensor cores do
             out[:, start:stop] = finish(product, None if bias is None else bias[start:stop], activation, alpha)
     return y
+
+
+def slab_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
+    """How many rows of this length are expanded at a time."""
+    entries = _GPU_SLAB_BYTES // dtype.itemsize if device.type == "cuda" else _SLAB_ENTRIES
+    return max(1, entries // max(1, columns) // _SLAB_MULTIPLE) * _SLAB_MULTIPLE
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    if torch._C._is_any_autocast_enabled():
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _working_dtype(x: Tensor, plain: bool) -> torch.dtype:

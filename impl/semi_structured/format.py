@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-DTYPES = (torch.float16, torch.bfloat16, torch.int8, torch.float32, torch.float64)
+FLOAT8 = torch.float8_e4m3fn
+DTYPES = (torch.float16, torch.bfloat16, torch.int8, torch.float32, torch.float64, FLOAT8)
+SCALED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # what a float8 product can give, and stand in for
 LEADING_PAIR = 0b0100  # the positions code of a group that keeps its entries 0 and 1
 
 
@@ -13,6 +15,8 @@ def prune_2_4(dense: Tensor) -> Tensor:
     Among equals the earlier entry stays. A NaN counts as the largest, so pruning never hides one.
     """
     _check_groups(dense, "prune_2_4")
+    if dense.dtype == FLOAT8:  # which has few of torch's ops
+        return prune_2_4(dense.half()).to(FLOAT8)
     groups = _groups(dense.detach())
     # A wider integer type, because the magnitude of int8's -128 does not fit in int8.
     magnitudes = (groups if dense.is_floating_point() or dense.is_complex() else groups.long()).abs()
@@ -42,7 +46,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 def check_pattern(dense: Tensor) -> None:
     """Refuses a matrix that is not 2:4. For a valid one, a single flag is all that leaves the device."""
-    counts = (_groups(dense) != 0).sum(-1, dtype=torch.uint8)
+    counts = _is_nonzero(_groups(dense)).sum(-1, dtype=torch.uint8)
     crowded = counts > 2
     if dense.is_meta or not crowded.any():
         return
@@ -59,22 +63,35 @@ def compress(dense: Tensor) -> tuple[Tensor, Tensor]:
 
     The tensor cores need first < second, so a group with fewer than two non-zeros keeps zeros as well.
     """
-    a, b, c, d = _groups(dense).unbind(-1)
-    has_a, has_b, has_c, has_d = a != 0, b != 0, c != 0, d != 0
+    a, b, c, d = _groups(movable(dense)).unbind(-1)
+    has_a, has_b, has_c, has_d = _is_nonzero(_groups(dense)).unbind(-1)
     first_is_c = has_c & has_d
     first_is_b = ~has_a & has_b & (has_c | has_d)
     first = torch.where(first_is_c, c, torch.where(first_is_b, b, a))
     second = torch.where(has_d, d, torch.where(has_c, c, b))
     positions = 2 * first_is_c.byte() + first_is_b.byte() + 4 * (1 + has_d.byte() + (has_c | has_d).byte())
-    return torch.stack((first, second), dim=-1).flatten(-2), positions
+    return torch.stack((first, second), dim=-1).flatten(-2).view(dense.dtype), positions
 
 
 def expand(values: Tensor, positions: Tensor) -> Tensor:
     """The inverse of `compress`."""
-    pairs, codes = values.unflatten(-1, (positions.shape[-1], 2)), positions.unsqueeze(-1)
+    pairs, codes = movable(values).unflatten(-1, (positions.shape[-1], 2)), positions.unsqueeze(-1)
     place = torch.arange(4, dtype=torch.uint8, device=values.device)
     second = torch.where(codes >> 2 == place, pairs[..., 1:], 0)
-    return torch.where(codes & 3 == place, pairs[..., :1], second).flatten(-2)
+    return torch.where(codes & 3 == place, pairs[..., :1], second).flatten(-2).view(values.dtype)
+
+
+def quantize_rows(dense: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., K) -> e4m3 values, and float32 scales (..., 1) that take each row's largest magnitude to e4m3's."""
+    wide = dense.float()
+    largest = wide.abs().amax(-1, keepdim=True) if wide.shape[-1] else wide.new_zeros(*wide.shape[:-1], 1)
+    scale = (largest * (1 / torch.finfo(FLOAT8).max)).clamp(min=torch.finfo(torch.float32).tiny)
+    return (wide / scale).to(FLOAT8), scale
+
+
+def movable(tensor: Tensor) -> Tensor:
+    """A view that torch can pad and select from on every device, which float8 is not."""
+    return tensor.view(torch.uint8) if tensor.dtype == FLOAT8 else tensor
 
 
 def join_nibbles(positions: Tensor) -> Tensor:
@@ -85,6 +102,10 @@ def join_nibbles(positions: Tensor) -> Tensor:
 
 def split_nibbles(joined: Tensor) -> Tensor:
     return torch.stack((joined & 15, joined >> 4), dim=-1).flatten(-2)
+
+
+def _is_nonzero(dense: Tensor) -> Tensor:
+    return (movable(dense) & 0x7F if dense.dtype == FLOAT8 else dense) != 0  # the mask drops the sign of a zero
 
 
 def _groups(dense: Tensor) -> Tensor:

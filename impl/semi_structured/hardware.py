@@ -1,26 +1,36 @@
 """Where sparse tensor cores can be used."""
 
 import functools
-import warnings
 
 import torch
+
+from impl.cuda import runs_kernels, warn_of_fallback
+from impl.semi_structured.format import FLOAT8
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
 
 
 def has_sparse_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    if dtype == FLOAT8:
+        return device.type == "cuda" and _is_at_least(device, (8, 9), "float8 tensor cores")
     return dtype in KERNEL_DTYPES and _is_recent_gpu(device)
 
 
-@functools.cache  # which also makes the warning appear once
+def has_product_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether our own kernels can use those cores."""
+    return has_sparse_cores(device, dtype) and runs_kernels(device)
+
+
 def _is_recent_gpu(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip:
+    return device.type == "cuda" and _is_at_least(device, (8, 0), "sparse tensor cores")
+
+
+@functools.cache
+def _is_at_least(device: torch.device, needed: tuple[int, int], feature: str) -> bool:
+    if torch.version.hip:
+        warn_of_fallback(device, f"it uses NVIDIA's {feature}, and this is a ROCm build of torch")
         return False
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        warnings.warn(
-            f"{device} is sm_{major}{minor}, and sparse tensor cores need sm_80 or later: "
-            "2:4 products will be correct, but slower than dense ones",
-            stacklevel=2,
-        )
-    return major >= 8
+    capability = torch.cuda.get_device_capability(device)
+    if capability < needed:
+        warn_of_fallback(device, "this GPU is sm_{}{}, and {} need sm_{}{}".format(*capability, feature, *needed))
+    return capability >= needed

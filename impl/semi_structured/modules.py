@@ -1,12 +1,22 @@
-"""Making the linear layers of a model 2:4 sparse."""
+"""Making the linear layers of a model 2:4 sparse, and dense again."""
 
+import logging
+import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from impl.semi_structured.backends import find_backend
-from impl.semi_structured.format import DTYPES, prune_2_4
+from impl.semi_structured.format import DTYPES, FLOAT8, SCALED_DTYPES, prune_2_4
+from impl.semi_structured.layers import is_conv1d, is_linear, update_class
 from impl.semi_structured.tensor import SemiStructuredTensor, to_sparse_semi_structured
+
+_log = logging.getLogger("impl")
+_TRAINABLE = "_trainable_when_dense"  # an attribute of a layer: the names of the parameters that were frozen here
+_NOT_CHOSEN, _ALREADY_SPARSE = "`where` left it out", "it is 2:4 already"
 
 
 def sparsify(
@@ -14,46 +24,145 @@ def sparsify(
     *,
     prune: bool = True,
     backend: str = "native",
-    where: Callable[[str, nn.Linear], bool] | None = None,
+    where: Callable[[str, Any], bool] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """Gives the `nn.Linear` layers of `model` frozen 2:4 weights, in place, and returns `model`.
+    """Gives the `nn.Linear` and transformers' `Conv1D` layers of `model` frozen 2:4 weights, in place, and returns it.
 
-    `where(name, layer)` picks the layers. By default it is all that can be 2:4: `in_features` is a multiple of 4,
-    and the weight is a plain parameter that no other kind of module shares. With `prune=False` the weights must
-    be 2:4 already. If any layer is refused, none is changed.
+    `where(name, layer)` picks the layers. By default it is all that can be 2:4: the number of input features is a
+    multiple of 4, and the weight is a plain parameter that no other kind of module shares. With `prune=False` the
+    weights must be 2:4 already. If any layer is refused, none is changed.
+
+    With `dtype=torch.float8_e4m3fn` the layers compute in float8, and still take and give the model's dtype.
+    The logger "impl" says which layers were converted and which skipped, and converting none is a warning.
     """
-    find_backend(backend)
-    used_elsewhere = {
-        id(parameter)
-        for module in model.modules()
-        if not isinstance(module, nn.Linear)
-        for parameter in module.parameters(recurse=False)
-    }
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear)
-        and not isinstance(layer.weight, SemiStructuredTensor)
-        and (where(name, layer) if where else _can_be_sparse(layer) and id(layer.weight) not in used_elsewhere)
-    }
+    backend = _backend_for(dtype, backend)
+    layers, skipped = _choose_layers(model, where, backend)
     converted: dict[int, nn.Parameter] = {}  # by identity, so that tied weights stay tied
     for name, layer in layers.items():
         if id(layer.weight) not in converted:
             converted[id(layer.weight)] = _convert(name, layer, prune, backend)
+    _report(list(layers), skipped)  # first, since a filter may turn its warning into an error
     for layer, weight in [(layer, converted[id(layer.weight)]) for layer in layers.values()]:
-        layer.weight = weight
+        replace_parameter(layer, "weight", weight)
     return model
 
 
-def _can_be_sparse(layer: nn.Linear) -> bool:
-    return type(layer.weight) is nn.Parameter and layer.in_features % 4 == 0 and layer.weight.dtype in DTYPES
+def densify(model: nn.Module) -> nn.Module:
+    """Gives every 2:4 parameter of `model` its dense form, in place, and returns `model`.
+
+    Pruned entries stay zero. A weight that was trainable before `sparsify` is trainable again.
+    """
+    places = defaultdict(list)  # of each weight, which may be tied
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(parameter, SemiStructuredTensor):
+                places[id(parameter)].append((module, name))
+    for owners in places.values():  # one at a time, so that each packed weight is freed before the next grows
+        sparse = getattr(*owners[0])
+        dense = nn.Parameter(sparse.detach().to_dense().contiguous(), is_trainable_when_dense(*owners[0]))
+        for module, name in owners:
+            replace_parameter(module, name, dense)
+    return model
 
 
-def _convert(name: str, layer: nn.Linear, prune: bool, backend: str) -> nn.Parameter:
+def replace_parameter(module: nn.Module, name: str, new: nn.Parameter) -> None:
+    """Also updates the module's class, and remembers whether a parameter that turns sparse was trainable."""
+    frozen_here = set(getattr(module, _TRAINABLE, ())) - {name}
+    if isinstance(new, SemiStructuredTensor) and is_trainable_when_dense(module, name):
+        frozen_here.add(name)
+    setattr(module, name, new)
+    update_class(module)
+    if frozen_here:
+        setattr(module, _TRAINABLE, tuple(frozen_here))
+    else:
+        vars(module).pop(_TRAINABLE, None)
+
+
+def is_trainable_when_dense(module: nn.Module, name: str) -> bool:
+    return getattr(module, name).requires_grad or name in getattr(module, _TRAINABLE, ())
+
+
+def _backend_for(dtype: torch.dtype | None, backend: str) -> str:
+    find_backend(backend)
+    if dtype is None:
+        return backend
+    if dtype != FLOAT8:
+        raise ValueError(f"sparsify's dtype can be {FLOAT8} or None, got {dtype}; for another, call model.to(dtype)")
+    if backend == "cusparselt":
+        raise ValueError(f"dtype {FLOAT8} runs on our own kernels, not on the back end 'cusparselt'")
+    return "float8"
+
+
+def _choose_layers(
+    model: nn.Module, where: Callable[[str, Any], bool] | None, backend: str
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The layers to convert, and why each other linear layer is skipped."""
+    used_elsewhere = {
+        id(parameter)
+        for module in model.modules()
+        if not is_linear(module)
+        for parameter in module.parameters(recurse=False)
+    }
+    layers, skipped = {}, {}
+    for name, layer in model.named_modules():
+        if not is_linear(layer):
+            continue
+        reason: str | None
+        if isinstance(layer.weight, SemiStructuredTensor):
+            reason = _ALREADY_SPARSE
+        elif where:
+            reason = None if where(name, layer) else _NOT_CHOSEN
+        else:
+            reason = _obstacle(layer, backend, used_elsewhere)
+        if reason:
+            skipped[name] = reason
+        else:
+            layers[name] = layer
+    return layers, skipped
+
+
+def _obstacle(layer: Any, backend: str, used_elsewhere: set[int]) -> str | None:
+    if type(layer.weight) is not nn.Parameter:
+        return "its weight is computed or lazy, not a plain parameter"
+    if id(layer.weight) in used_elsewhere:
+        return "its weight is shared with another kind of module"
+    if (columns := _by_output_feature(layer).shape[-1]) % 4:
+        return f"its {columns} input features are no multiple of 4"
+    if layer.weight.dtype not in (SCALED_DTYPES if backend == "float8" else DTYPES) or layer.weight.dtype == FLOAT8:
+        return f"its weight is {layer.weight.dtype}"
+    return None
+
+
+def _by_output_feature(layer: Any) -> Tensor:
+    weight = layer.weight.detach()
+    return weight.t() if is_conv1d(layer) else weight
+
+
+def _convert(name: str, layer: Any, prune: bool, backend: str) -> nn.Parameter:
     try:
         if type(layer.weight) is not nn.Parameter:
             raise ValueError("its weight is computed or lazy, not a plain parameter")
-        dense = prune_2_4(layer.weight.detach()) if prune else layer.weight
-        return nn.Parameter(to_sparse_semi_structured(dense, backend=backend, check=not prune), requires_grad=False)
+        dense = _by_output_feature(layer)
+        sparse = to_sparse_semi_structured(prune_2_4(dense) if prune else dense, backend=backend, check=not prune)
+        return nn.Parameter(sparse.t() if is_conv1d(layer) else sparse, requires_grad=False)
     except ValueError as error:
         raise ValueError(f"cannot sparsify layer {name!r}: {error}") from None
+
+
+def _report(converted: list[str], skipped: dict[str, str]) -> None:
+    names_by_reason = defaultdict(list)
+    for name, reason in skipped.items():
+        names_by_reason[reason].append(name)
+    skips = [f"skipped {_listed(names)}: {reason}" for reason, names in names_by_reason.items()]
+    if not converted:
+        causes = "; ".join(skips) or "the model has no nn.Linear or Conv1D layer"
+        warnings.warn(f"sparsify converted no layer: {causes}", stacklevel=3)
+        return
+    _log.info("sparsify converted %s", _listed(converted))
+    for reason, line in zip(names_by_reason, skips):
+        _log.log(logging.INFO if reason in (_NOT_CHOSEN, _ALREADY_SPARSE) else logging.WARNING, "sparsify %s", line)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names))

@@ -1,5 +1,6 @@
 """The `torch.library` ops on packed tensors: schemas, validation, fakes and the backward."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,8 @@ from torch import DispatchKey, Tensor
 
 from impl.semi_structured import fallback
 from impl.semi_structured.backends import find_backend
-from impl.semi_structured.epilogue import ACTIVATIONS, activation_gradient, result_dtype
-from impl.semi_structured.format import check_dtype
-from impl.semi_structured.hardware import has_sparse_cores
+from impl.semi_structured.epilogue import ACTIVATIONS, Product, activation_gradient, result_dtype
+from impl.semi_structured.format import FLOAT8, check_dtype
 
 _library = torch.library.Library("impl", "FRAGMENT")
 _library.define(
@@ -22,8 +22,18 @@ _library.define(
     "semi_structured_unpack(Tensor[] packed, SymInt[] shape, str backend, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_library.define(
+    "semi_structured_inference(Tensor x, Tensor[] packed, SymInt features, SymInt columns, str backend, "
+    "Tensor? bias=None, str? activation=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
 linear = torch.ops.impl.semi_structured_linear.default
+inference = torch.ops.impl.semi_structured_inference.default
 unpack = torch.ops.impl.semi_structured_unpack.default
+
+_kind_of = operator.attrgetter("shape", "dtype", "device")
+_checked_products: dict[tuple, Product | None] = {}
+_MOST_CHECKED_PRODUCTS = 4096
 
 
 def _linear(
@@ -41,8 +51,8 @@ def _linear(
     library, dtype = find_backend(backend), x.dtype
     rows, columns = shape = shape[0], shape[1]
     library.check(packed, shape, dtype)
-    if not transposed and rows and x.numel() and has_sparse_cores(x.device, dtype):
-        return library.linear(x, packed, shape, bias, activation, alpha)
+    if not transposed and rows and x.numel() and (product := library.prepare(x.shape, rows, dtype, x.device)):
+        return product(x, *packed, bias, activation, alpha)
 
     def slab_of(some: range) -> Tensor:
         if transposed:
@@ -80,14 +90,9 @@ def _check_linear(
     features, depth = reversed(shape) if transposed else shape
     dtype, device = x.dtype, x.device
     check_dtype(dtype)
-    if x.dim() == 0 or x.shape[-1] != depth:
-        raise RuntimeError(
-            f"shapes cannot be multiplied: the 2:4 weight ({features} x {depth}) takes {depth} input features, "
-            f"and the dense operand has shape {tuple(x.shape)}"
-        )
-    for tensor in packed:
-        if tensor.device != device:
-            raise RuntimeError(f"expected one device, but the 2:4 weight is on {tensor.device}, the input on {device}")
+    if dtype == FLOAT8:
+        raise RuntimeError(f"a product in {FLOAT8} needs scales: call impl.scaled_linear")
+    check_operands(x, packed, features, depth)
     if bias is not None:
         if bias.shape != (features,):
             raise RuntimeError(f"the bias must have shape ({features},), got {tuple(bias.shape)}")
@@ -100,6 +105,46 @@ def _check_linear(
     if dtype == torch.int8 and (activation not in (None, "relu") or alpha != 1):
         raise ValueError(f"an int8 product takes only 'relu' and alpha 1, got {activation!r} and alpha {alpha}")
     return features
+
+
+def check_operands(x: Tensor, packed: Sequence[Tensor], features: int, depth: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != depth:
+        raise RuntimeError(
+            f"shapes cannot be multiplied: the 2:4 weight ({features} x {depth}) takes {depth} input features, "
+            f"and the dense operand has shape {tuple(x.shape)}"
+        )
+    for part in packed:
+        if part.device != x.device:
+            raise RuntimeError(f"expected one device, but the 2:4 weight is on {part.device}, the input on {x.device}")
+
+
+def _inference(
+    x: Tensor,
+    packed: Sequence[Tensor],
+    features: int,
+    columns: int,
+    backend: str,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """`_linear` with no derivative, for compiled graphs. It checks only the first call of each kind."""
+    tensors = (*packed, x) if bias is None else (*packed, x, bias)
+    kind = (features, columns, backend, activation, *map(_kind_of, tensors))
+    product = _checked_products.get(kind)
+    if product and all(map(Tensor.is_contiguous, packed)):
+        return product(x, *packed, bias, activation, 1.0)
+    y = _linear(x, packed, (features, columns), backend, False, bias, activation)
+    if x.numel() and features:
+        if len(_checked_products) >= _MOST_CHECKED_PRODUCTS:
+            _checked_products.clear()
+        _checked_products[kind] = find_backend(backend).prepare(x.shape, features, x.dtype, x.device)
+    return y
+
+
+def _fake_inference(
+    x: Tensor, packed: Sequence[Tensor], features: int, columns: int, backend: str, *epilogue: Any
+) -> Tensor:
+    return _fake_linear(x, packed, (features, columns), backend, False, *epilogue)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -123,7 +168,8 @@ def _unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, dtype:
     library, (rows, columns) = find_backend(backend), shape
     library.check(packed, (rows, columns), dtype)
     dense = library.unpack(packed, (rows, columns), dtype, range(rows), range(columns))
-    return _fake_unpack(packed, shape, backend, dtype).copy_(dense)
+    is_fresh = dense._base is None and dense.stride() == (columns, 1)  # and not a view of a padded matrix
+    return dense if is_fresh else _fake_unpack(packed, shape, backend, dtype).copy_(dense)
 
 
 def _fake_unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, dtype: torch.dtype) -> Tensor:
@@ -131,7 +177,7 @@ def _fake_unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, d
 
 
 def _bypass_autograd(device_key: DispatchKey, autograd_key: str) -> None:
-    """Spares a call that needs no gradient a second trip through the dispatcher. Compiled graphs make such calls."""
+    """Spares a call that needs no gradient a second trip through the dispatcher. Training graphs make such calls."""
     with_autograd = torch.library.get_kernel(linear, autograd_key)
 
     def kernel(keys: Any, *arguments: Any) -> Tensor:
@@ -150,3 +196,6 @@ torch.library.register_fake(unpack, _fake_unpack, lib=_library)
 torch.library.register_autograd(linear, _backward, setup_context=_save_for_backward, lib=_library)
 _bypass_autograd(DispatchKey.CPU, "AutogradCPU")
 _bypass_autograd(DispatchKey.CUDA, "AutogradCUDA")
+_library.impl("semi_structured_inference", _inference, "CompositeExplicitAutograd")
+_library.impl("semi_structured_inference", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(inference, _fake_inference, lib=_library)

@@ -29,17 +29,45 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
 @register(FUNCTIONS, functional.linear)
 def _fused_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Any:
     """Takes `F.linear` whole, before torch splits it into a transpose, a product and an addition."""
-    is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and (y := eager.try_linear(input, weight, bias, activation)) is not None:
-        return y
-    if not _can_skip_aten(input, weight) or weight.dim() != 2 or not (bias is None or _is_fusable(bias, weight)):
+    return _whole_linear(input, weight, bias, activation, flip=False)
+
+
+@register(FUNCTIONS, torch.addmm)
+def _whole_addmm(*operands: Any, **options: Any) -> Any:
+    """The form in which transformers' Conv1D calls its weight."""
+    if options or len(operands) != 3 or not all(isinstance(operand, Tensor) for operand in operands):
         return NotImplemented
-    return (torch.ops.impl.sparse_linear.default if is_compiling else _open_weight)(input, weight, bias, activation)
+    bias, x, weight = operands
+    return _whole_linear(x, weight, bias, None, flip=True) if x.dim() == 2 else NotImplemented
+
+
+def _whole_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: bool) -> Any:
+    """`activation(x @ weight.T + bias)`, or with `weight` as it is if `flip`. It may decline."""
+    if not isinstance(weight, SemiStructuredTensor):
+        return NotImplemented
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
+        if weight.dtype != torch.get_autocast_dtype(weight.device.type):
+            return NotImplemented  # aten converts the weight
+        x, bias = autocast(x, weight.dtype), autocast(bias, weight.dtype)
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and (y := eager.try_linear(x, weight, bias, activation, flip)) is not None:
+        return y
+    if not _can_skip_aten(x, weight) or weight.dim() != 2 or not (bias is None or _is_fusable(bias, weight, flip)):
+        return NotImplemented
+    if is_compiling:
+        return NotImplemented if flip else torch.ops.impl.sparse_linear.default(x, weight, bias, activation)
+    return _apply(x, weight, flip, bias, activation)
+
+
+def autocast(operand: Any, dtype: torch.dtype) -> Any:
+    """What autocast does to an operand of a product."""
+    is_eligible = isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != torch.float64
+    return operand.to(dtype) if is_eligible else operand
 
 
 @register(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _whole_matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
-    if options or torch.compiler.is_compiling():
+    if options or torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         return NotImplemented
     if (y := eager.try_linear(input, other, None, None, flip=True)) is not None:
         return y
@@ -52,12 +80,11 @@ def _open_weight(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 
 
 def _can_skip_aten(dense: Any, weight: Any) -> bool:
-    """Whether nothing is wanted of aten's layers: the weight's own gradient, autocast, or a transform."""
+    """Whether nothing is wanted of aten's layers: the weight's own gradient, or a transform."""
     return (
         isinstance(weight, SemiStructuredTensor)
         and isinstance(dense, Tensor)
         and not (weight.requires_grad and torch.is_grad_enabled())
-        and not torch._C._is_any_autocast_enabled()
         and (torch.compiler.is_compiling() or not eager.is_transformed())
     )
 

@@ -20,7 +20,7 @@ class SemiStructuredTensor(Tensor):
     backend: str
     transposed: bool
 
-    # Filled in by products.py and views.py. A function may decline a call by returning NotImplemented.
+    # Filled in by products.py, views.py and storage.py. A function may decline a call by returning NotImplemented.
     FUNCTIONS: ClassVar[dict[Callable, Callable]] = {}
     HANDLERS: ClassVar[dict[Any, Callable]] = {}
 
@@ -47,17 +47,23 @@ class SemiStructuredTensor(Tensor):
     ) -> None:
         self.backend = backend
         self.transposed = transposed
+        self._context = backend, transposed, dtype  # every call of a compiled graph asks for it, twice
         for name, tensor in zip(BACKENDS[backend].INNER_TENSORS, packed):
             setattr(self, name, tensor)
 
+    def packed(self) -> list[Tensor]:
+        return [getattr(self, name) for name in BACKENDS[self.backend].INNER_TENSORS]
+
     def operands(self) -> tuple[list[Tensor], list[int], str]:
-        """The packed tensors, the shape of the matrix that was packed, and the back end: what the ops take."""
+        """The packed tensors, the shape of the matrix that was packed, and the back end: what the ops take.
+
+        Code that Dynamo traces calls this and `packed` on the class, since it does not look inside a tensor's methods.
+        """
         rows, columns = self.shape[-2:]
-        packed = [getattr(self, name) for name in BACKENDS[self.backend].INNER_TENSORS]
-        return packed, [columns, rows] if self.transposed else [rows, columns], self.backend
+        return SemiStructuredTensor.packed(self), [columns, rows] if self.transposed else [rows, columns], self.backend
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, bool, torch.dtype]]:
-        return list(BACKENDS[self.backend].INNER_TENSORS), (self.backend, self.transposed, self.dtype)
+        return list(BACKENDS[self.backend].INNER_TENSORS), self._context
 
     @staticmethod
     def __tensor_unflatten__(
@@ -71,7 +77,7 @@ class SemiStructuredTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         """What a compiled graph may depend on, for torch's cache of them."""
-        return f"{self!r} {self.stride()} {[(tensor.shape, tensor.dtype) for tensor in self.operands()[0]]}"
+        return f"{self!r} {self.stride()} {[(tensor.shape, tensor.dtype) for tensor in self.packed()]}"
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
@@ -101,17 +107,13 @@ class SemiStructuredTensor(Tensor):
             f"backend={self.backend!r}, transposed={self.transposed}, requires_grad={self.requires_grad})"
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
-        from impl.semi_structured import storage  # which needs this class
-
-        return storage.rebuild, (storage.stored_form(self),)
-
 
 def to_sparse_semi_structured(dense: Tensor, *, backend: str = "native", check: bool = True) -> SemiStructuredTensor:
     """Packs a 2:4 matrix on its own device. The result is detached, and `.to_dense()` gives the values back.
 
-    `backend` is "native" (our kernels) or "cusparselt". Checking the pattern reads one flag back from the device;
-    with `check=False` nothing synchronizes, and a group with more than two non-zeros loses some.
+    `backend` is "native" (our kernels), "cusparselt", or "float8" (our kernels, on values rounded to e4m3).
+    Checking the pattern reads one flag back from the device; with `check=False` nothing synchronizes, and a group
+    with more than two non-zeros loses some.
     """
     library = find_backend(backend)
     if isinstance(dense, SemiStructuredTensor):

@@ -1,13 +1,14 @@
 """The packed form that our kernels read: one copy serves `mma.sp` and `wgmma.sp`.
 
-The matrix is padded to whole tiles of 64 rows by 64 columns (128 for int8). A row of tiles is a *panel*; panels
-follow one another, so a kernel streams each from consecutive addresses. A tile has four *strips* of 16 rows.
+The matrix is padded to whole tiles of 64 rows by 64 columns (128 for one-byte values). A row of tiles is a *panel*;
+panels follow one another, so a kernel streams each from consecutive addresses. A tile has four *strips* of 16 rows.
 
 A tensor core gives one thread the results of its rows g and g + 8. We put the strip's rows 2g and 2g + 1 there,
 so that the thread holds two neighbours of the output and stores them at once, with no transpose.
 
 Values lie in blocks of 8 rows by 16 bytes, which `ldmatrix` and `wgmma` both read without bank conflicts.
 Metadata lies in the order of the threads that hand it to the tensor core. A tile takes two instructions (*steps*).
+kernels/tiles.h gives the same order as formulas.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from impl.semi_structured.format import LEADING_PAIR, compress, expand, join_nibbles, split_nibbles
+from impl.semi_structured.format import LEADING_PAIR, compress, expand, join_nibbles, movable, split_nibbles
 
 TILE_ROWS = 64
 
@@ -46,14 +47,14 @@ _FLOAT_ORDERS = (
     _Order({"block": 4, "value": 8}, _VALUES),
     _Order({"step": 2, "half": 2, "byte": 2}, "panel tile strip pair step half parity byte"),
 )
-_INT8_ORDERS = (
+_BYTE_ORDERS = (
     _Order({"block": 4, "value": 16}, _VALUES),
     _Order({"step": 2, "half": 2, "byte": 4}, "panel tile strip pair half parity step byte"),
 )
 
 
 def tile_columns(dtype: torch.dtype) -> int:
-    return 128 if dtype == torch.int8 else 64
+    return 128 if dtype.itemsize == 1 else 64
 
 
 def tile_counts(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
@@ -63,14 +64,28 @@ def tile_counts(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
 
 def pack(dense: Tensor) -> tuple[Tensor, Tensor]:
     """A 2:4 matrix -> flat values and flat uint8 metadata."""
-    rows, columns = dense.shape
-    panels, depth = tile_counts(rows, columns, dense.dtype)
-    extra_rows, extra_columns = panels * TILE_ROWS - rows, depth * tile_columns(dense.dtype) - columns
     values, positions = compress(dense)
-    values = pad(values, (0, extra_columns // 2, 0, extra_rows))
-    metadata = join_nibbles(pad(positions, (0, extra_columns // 4, 0, extra_rows), value=LEADING_PAIR))
-    value_order, metadata_order = _orders(dense.dtype)
-    return value_order.apply(values, panels, depth), metadata_order.apply(metadata, panels, depth)
+    return arrange(values, join_nibbles(positions))
+
+
+def arrange(values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Packs the kept values (N, K/2) and their positions, two groups to a byte."""
+    rows, dtype = len(values), values.dtype
+    panels, depth = tile_counts(rows, 2 * values.shape[1], dtype)
+    extra_rows, columns = panels * TILE_ROWS - rows, depth * tile_columns(dtype)
+    values = pad(movable(values), (0, columns // 2 - values.shape[1], 0, extra_rows))
+    positions = pad(positions, (0, columns // 8 - positions.shape[1], 0, extra_rows), value=0x11 * LEADING_PAIR)
+    value_order, metadata_order = _orders(dtype)
+    return value_order.apply(values, panels, depth).view(dtype), metadata_order.apply(positions, panels, depth)
+
+
+def by_rows(values: Tensor, metadata: Tensor, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The inverse of `arrange`."""
+    (rows, columns), counts = shape, tile_counts(*shape, values.dtype)
+    value_order, metadata_order = _orders(values.dtype)
+    kept = value_order.undo(values, *counts, slice(None), slice(None))[:rows, : columns // 2]
+    positions = metadata_order.undo(metadata, *counts, slice(None), slice(None))[:rows, : -(-columns // 8)]
+    return kept.contiguous(), positions.contiguous()
 
 
 def unpack(values: Tensor, metadata: Tensor, shape: tuple[int, int], rows: range, columns: range) -> Tensor:
@@ -84,4 +99,4 @@ def unpack(values: Tensor, metadata: Tensor, shape: tuple[int, int], rows: range
 
 
 def _orders(dtype: torch.dtype) -> tuple[_Order, _Order]:
-    return _INT8_ORDERS if dtype == torch.int8 else _FLOAT_ORDERS
+    return _BYTE_ORDERS if dtype.itemsize == 1 else _FLOAT_ORDERS

@@ -130,7 +130,7 @@ def _to_dense(self: SemiStructuredTensor, dtype: torch.dtype | None = None, *, m
 
 @register(HANDLERS, aten.clone.default)
 def _clone(self: SemiStructuredTensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
-    return _copy_of(self, [tensor.clone() for tensor in self.operands()[0]], self.dtype, memory_format)
+    return _copy_of(self, [tensor.clone() for tensor in self.packed()], self.dtype, memory_format)
 
 
 @register(HANDLERS, aten._to_copy.default)
@@ -181,8 +181,8 @@ def _copy_into(self: Tensor, source: Tensor, non_blocking: bool = False) -> Tens
         packed = _converted(source, self.backend, self.device, self.dtype)
     else:
         dense = (_unpack(source) if is_sparse else source).to(self.device, self.dtype).expand(self.shape)
-        packed = to_sparse_semi_structured(dense.t() if self.transposed else dense, backend=self.backend).operands()[0]
-    for old, new in zip(self.operands()[0], packed):
+        packed = to_sparse_semi_structured(dense.t() if self.transposed else dense, backend=self.backend).packed()
+    for old, new in zip(self.packed(), packed):
         old.copy_(new)
         torch.autograd.graph.increment_version(old)  # autograd saved these, and does not see writes made from here
     return self
@@ -191,7 +191,7 @@ def _copy_into(self: Tensor, source: Tensor, non_blocking: bool = False) -> Tens
 @register(FUNCTIONS, Tensor.share_memory_)
 def _share_memory(self: SemiStructuredTensor) -> Tensor:
     """torch alone would read the wrapper's storage, which does not exist."""
-    for tensor in self.operands()[0]:
+    for tensor in self.packed():
         tensor.share_memory_()
     return self
 

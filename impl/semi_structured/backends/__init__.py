@@ -1,4 +1,4 @@
-"""The back ends. Each is a module that owns a packed form, and multiplies by it on sparse tensor cores."""
+"""The back ends. Each is a module that owns a packed form, and multiplies by it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from impl.semi_structured.backends import cusparselt, native
+from impl.semi_structured.backends import cusparselt, float8, native
+from impl.semi_structured.epilogue import Product
 
 Shape = tuple[int, int]
 
@@ -19,25 +20,22 @@ class Backend(Protocol):
     def unpack(self, packed: Sequence[Tensor], shape: Shape, dtype: torch.dtype, rows: range, columns: range) -> Tensor:
         """A block of the dense matrix, starting at multiples of 128."""
 
+    def to_stored(self, packed: Sequence[Tensor], shape: Shape, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The tensors of the stored form, which storage.py describes."""
+
+    def from_stored(self, stored: dict[str, Tensor]) -> list[Tensor]: ...
+
     def convert(self, packed: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor] | None:
         """A copy for another device or dtype, or None if that takes packing again."""
 
     def check(self, packed: Sequence[Tensor], shape: Shape, dtype: torch.dtype) -> None:
         """Refuses tensors that `pack` cannot have made from such a matrix."""
 
-    def linear(
-        self,
-        x: Tensor,
-        packed: Sequence[Tensor],
-        shape: Shape,
-        bias: Tensor | None,
-        activation: str | None,
-        alpha: float,
-    ) -> Tensor:
-        """For non-empty operands of a device and dtype that have sparse tensor cores."""
+    def prepare(self, x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+        """The product for non-empty operands of this kind, or None if it takes the slower path."""
 
 
-BACKENDS: dict[str, Backend] = {"native": native, "cusparselt": cusparselt}
+BACKENDS: dict[str, Backend] = {"native": native, "cusparselt": cusparselt, "float8": float8}
 
 
 def find_backend(name: str) -> Backend:

@@ -4,6 +4,7 @@ Its packed form is private to the library and to a GPU. Where the library cannot
 float32), the one inner tensor holds the bytes of our own tiles instead, so a weight keeps its back end as it moves.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from impl.semi_structured import tiles
-from impl.semi_structured.epilogue import finish, result_dtype
+from impl.semi_structured.backends import native
+from impl.semi_structured.epilogue import Product, finish, result_dtype
+from impl.semi_structured.format import FLOAT8, compress, expand, join_nibbles, split_nibbles
 from impl.semi_structured.hardware import has_sparse_cores
 
 INNER_TENSORS: tuple[str, ...] = ("compressed",)
@@ -22,6 +25,8 @@ _IDENTITY_ROWS = 2048
 
 
 def pack(dense: Tensor) -> list[Tensor]:
+    if dense.dtype == FLOAT8:
+        raise ValueError(f"a 2:4 weight of dtype {FLOAT8} needs the default back end, 'native'")
     if not _uses_library(dense.device, dense.dtype, dense.numel()):
         values, metadata = tiles.pack(dense)
         return [torch.cat((values.view(torch.uint8), metadata))]
@@ -37,12 +42,25 @@ def unpack(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype,
     (compressed,) = packed
     if not _uses_library(compressed.device, dtype, shape[0] * shape[1]):
         value_bytes = _tile_entries(shape, dtype) // 2 * dtype.itemsize
-        return tiles.unpack(compressed[:value_bytes].view(dtype), compressed[value_bytes:], shape, rows, columns)
+        return native.unpack(
+            (compressed[:value_bytes].view(dtype), compressed[value_bytes:]), shape, dtype, rows, columns
+        )
     blocks = [
         _read_columns(compressed, shape, dtype, columns[start : start + _IDENTITY_ROWS])
         for start in range(0, len(columns), _IDENTITY_ROWS)
     ]
     return torch.cat(blocks).t()[rows.start : rows.stop]
+
+
+def to_stored(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) -> dict[str, Tensor]:
+    values, positions = compress(unpack(packed, shape, dtype, range(shape[0]), range(shape[1])))
+    return {"values": values, "positions": join_nibbles(positions)}
+
+
+def from_stored(stored: dict[str, Tensor]) -> list[Tensor]:
+    """The library packs only from a dense matrix."""
+    values = stored["values"]
+    return pack(expand(values, split_nibbles(stored["positions"])[:, : values.shape[1] // 2]))
 
 
 def convert(packed: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor] | None:
@@ -60,15 +78,14 @@ def check(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) 
         )
 
 
-def linear(
-    x: Tensor,
-    packed: Sequence[Tensor],
-    shape: tuple[int, int],
-    bias: Tensor | None,
-    activation: str | None,
-    alpha: float,
+def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    return functools.partial(_linear, (features, x_shape[-1])) if has_sparse_cores(device, dtype) else None
+
+
+def _linear(
+    shape: tuple[int, int], x: Tensor, compressed: Tensor, bias: Tensor | None, activation: str | None, alpha: float
 ) -> Tensor:
-    product = _multiply(x.reshape(-1, shape[1]), packed[0], shape)
+    product = _multiply(x.reshape(-1, shape[1]), compressed, shape)
     y = x.new_empty((*x.shape[:-1], shape[0]), dtype=product.dtype)
     if product.is_floating_point() and (activation or alpha != 1):
         product = product.float()

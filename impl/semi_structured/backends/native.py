@@ -1,12 +1,16 @@
 """The default back end: our own kernels, on a packed form that is the same on every device."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from impl.semi_structured import tiles
-from impl.semi_structured.kernels.launch import linear as linear
+from impl.semi_structured.epilogue import Product, finish
+from impl.semi_structured.hardware import has_product_kernel
+from impl.semi_structured.kernels import cpu, launch
+from impl.semi_structured.kernels.unpack import unpack as unpack_block
 
 INNER_TENSORS: tuple[str, ...] = ("packed_values", "packed_metadata")
 
@@ -17,7 +21,16 @@ def pack(dense: Tensor) -> list[Tensor]:
 
 def unpack(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype, rows: range, columns: range) -> Tensor:
     values, metadata = packed
-    return tiles.unpack(values, metadata, shape, rows, columns)
+    return unpack_block(values, metadata, shape, rows, columns)
+
+
+def to_stored(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) -> dict[str, Tensor]:
+    values, positions = tiles.by_rows(packed[0], packed[1], shape)
+    return {"values": values, "positions": positions}
+
+
+def from_stored(stored: dict[str, Tensor]) -> list[Tensor]:
+    return list(tiles.arrange(stored["values"], stored["positions"]))
 
 
 def convert(packed: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor] | None:
@@ -35,3 +48,23 @@ def check(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) 
     got = (values.shape, values.dtype, metadata.shape, metadata.dtype)
     if got != expected or not (values.is_contiguous() and metadata.is_contiguous()):
         raise RuntimeError(f"a 2:4 weight of shape {shape} needs contiguous values and metadata {expected}, got {got}")
+
+
+def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    if has_product_kernel(device, dtype):
+        return launch.prepare(x_shape, features, dtype, device)
+    if cpu.can_multiply(x_shape[:-1].numel(), dtype, device):
+        return functools.partial(_on_cpu, features)
+    return None
+
+
+def _on_cpu(
+    features: int,
+    x: Tensor,
+    values: Tensor,
+    metadata: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    alpha: float,
+) -> Tensor:
+    return finish(cpu.multiply(x, values, metadata, features), bias, activation, alpha).to(x.dtype)

@@ -1,1 +1,1 @@
-"""The CUDA kernels, the rule that chooses among them, and their launch."""
+"""The kernels for GPUs and for the CPU, the rule that chooses among them, and their launch."""

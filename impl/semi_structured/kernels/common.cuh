@@ -1,23 +1,22 @@
-// What both kernels share: the element type, the sizes of the packed form (see tiles.py), and the epilogue.
-// Defined by the launcher: DTYPE.
+// What both product kernels share: the number types, the sizes of the packed form (see tiles.py), and the epilogue.
+// Defined by the launcher: DTYPE, of both operands, and RESULT.
 #pragma once
-
-#define FLOAT16 0
-#define BFLOAT16 1
-#define INT8 2
+#include "numbers.cuh"
+#include "overlap.cuh"
 
 #if DTYPE == INT8
 using Sum = int;
-using Result = int;
 #define SUM_CONSTRAINT "+r"
 #else
 using Sum = float;
-using Result = unsigned short;  // the bits of a half, so that no CUDA header is needed
 #define SUM_CONSTRAINT "+f"
 #endif
 
+using Result = RESULT;
+
+constexpr bool HAS_BYTE_OPERANDS = DTYPE == INT8 || DTYPE == FLOAT8;
 constexpr int TILE_DEPTH_BYTES = 128;  // of each row of x that one tile multiplies
-constexpr int TILE_COLUMNS = DTYPE == INT8 ? 128 : 64;
+constexpr int TILE_COLUMNS = HAS_BYTE_OPERANDS ? 128 : 64;
 constexpr int STRIP_VALUE_BYTES = 1024;
 constexpr int STRIP_METADATA_BYTES = 2 * TILE_COLUMNS;
 constexpr int TILE_VALUE_BYTES = 4 * STRIP_VALUE_BYTES;
@@ -33,59 +32,13 @@ __device__ inline unsigned shared_address(const void* pointer) { return __cvta_g
 // reads it from the threads 2s and 2s + 1 of each four.
 struct alignas(STRIP_METADATA_BYTES / 32) Metadata {
   unsigned words[STRIP_METADATA_BYTES / 128];
-  __device__ unsigned word(int step) const { return words[DTYPE == INT8 ? step : 0]; }
-  __device__ static constexpr int selector(int step) { return DTYPE == INT8 ? 0 : step; }
+  __device__ unsigned word(int step) const { return words[HAS_BYTE_OPERANDS ? step : 0]; }
+  __device__ static constexpr int selector(int step) { return HAS_BYTE_OPERANDS ? 0 : step; }
 };
-
-// On Hopper a kernel starts while the one before it in the stream drains. Until `await_earlier_kernels` it may only
-// prefetch into L2, which stays right even if the earlier kernel is still writing those bytes.
-__device__ inline void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-__device__ inline void prefetch(const char* source, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#endif
-}
-
-__device__ inline Sum widen(Result value) {
-#if DTYPE == FLOAT16
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
-  return wide;
-#elif DTYPE == BFLOAT16
-  return __uint_as_float(unsigned(value) << 16);
-#else
-  return value;
-#endif
-}
 
 struct alignas(2 * sizeof(Result)) ResultPair {
   Result first, second;
 };
-
-__device__ inline ResultPair narrow(Sum first, Sum second) {
-#if DTYPE == INT8
-  return {first, second};
-#else
-  unsigned both;
-#if DTYPE == FLOAT16
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(first), "f"(second));
-#else
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(first), "f"(second));
-#endif
-  return reinterpret_cast<ResultPair&>(both);
-#endif
-}
 
 // Hides a value from the optimizer, which would otherwise copy a whole loop for each way that a test of it can go.
 __device__ inline int opaque(int value) {
@@ -103,6 +56,12 @@ struct alignas(16) Fragment {
   }
 };
 
+// What float8 sums are multiplied by: a factor for each row of x, and one for each feature. A step of 0 repeats one.
+struct Scales {
+  const float *x, *weight;
+  int x_step, weight_step;
+};
+
 // The contiguous (rows, features) result.
 struct Output {
   Result* y;
@@ -111,12 +70,14 @@ struct Output {
   int rows, features;
   float alpha;
   int activation;
+  Scales scales;
 
   // A warp finishes and stores one strip: 16 features from `first_feature`, 8 * COUNT rows from `first_row`.
   template <int COUNT>
   __device__ void store(Fragment (&fragments)[COUNT], int first_feature, int first_row) const {
     const int lane = threadIdx.x % 32;
     const int feature = first_feature + lane / 4 * 2, row = first_row + lane % 4 * 2;
+    if constexpr (DTYPE == FLOAT8) scale(fragments, feature, first_row);
     if (feature >= features) return;
     const bool has_second = feature + 1 < features;
     const Sum biases[2] = {bias ? widen(bias[feature * bias_stride]) : Sum(0),
@@ -132,6 +93,25 @@ struct Output {
       write<RUN>(fragments, place, left, opaque(has_second));
 #pragma unroll
       for (int i = RUN; i < COUNT; ++i) fragments[i - RUN] = fragments[i];
+    }
+  }
+
+  // Each lane loads the scale of one row in 32 and hands it to the lanes that hold that row, so the whole warp calls.
+  template <int COUNT>
+  __device__ void scale(Fragment (&fragments)[COUNT], int feature, int first_row) const {
+    const int lane = threadIdx.x % 32;
+    float of_feature[2], of_row[ceil_div(COUNT, 4)];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) of_feature[i] = scales.weight[min(feature + i, features - 1) * scales.weight_step];
+#pragma unroll
+    for (int i = 0; i < ceil_div(COUNT, 4); ++i)
+      of_row[i] = scales.x[min(first_row + 32 * i + lane, rows - 1) * scales.x_step];
+#pragma unroll
+    for (int i = 0; i < 2 * COUNT; ++i) {
+      const float factor = __shfl_sync(~0u, of_row[i / 8], i % 8 / 2 * 8 + lane % 4 * 2 + i % 2);
+      Sum(&sums)[4] = fragments[i / 2].sums;
+      sums[i % 2] = sums[i % 2] * of_feature[0] * factor;
+      sums[i % 2 + 2] = sums[i % 2 + 2] * of_feature[1] * factor;
     }
   }
 
@@ -161,7 +141,9 @@ struct Output {
       for (int i = 0; i < 2 * COUNT; ++i) {
         const int row = i / 2 * 8 + i % 2;
         const Sum(&sums)[4] = fragments[i / 2].sums;
-        put(row, corner + (long long)row * features, narrow(sums[i % 2], sums[i % 2 + 2]));
+        ResultPair pair;
+        narrow(sums[i % 2], sums[i % 2 + 2], pair.first, pair.second);
+        put(row, corner + (long long)row * features, pair);
       }
     };
     if (opaque(features) % 2 == 0 && rows_left >= 8 * COUNT - 6) {

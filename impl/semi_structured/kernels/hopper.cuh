@@ -123,6 +123,9 @@ __device__ inline unsigned long long describe(const void* start, int depth_strid
 #elif DTYPE == BFLOAT16
 #define DEPTH_AND_TYPES "k32.f32.bf16.bf16"
 #define OPTIONS ", 1, 1, 1, 0, 0"
+#elif DTYPE == FLOAT8
+#define DEPTH_AND_TYPES "k64.f32.e4m3.e4m3"
+#define OPTIONS ", 1, 1, 1"
 #else
 #define DEPTH_AND_TYPES "k64.s32.s8.s8"
 #define OPTIONS ", 1"

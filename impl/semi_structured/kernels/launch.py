@@ -1,14 +1,13 @@
-"""Runs a product on our kernels."""
+"""Runs a product on our CUDA kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from impl.cuda import DeviceInfo, device_info
 from impl.cuda.driver import tensor_map
-from impl.semi_structured.epilogue import ACTIVATIONS, result_dtype
+from impl.semi_structured.epilogue import ACTIVATIONS, Product, Scales, result_dtype
 from impl.semi_structured.kernels.plan import Plan, choose, patch_count
 from impl.semi_structured.kernels.variants import Wgmma, kernel_for
 from impl.semi_structured.tiles import tile_columns
@@ -17,28 +16,21 @@ _ALIGNMENT = 16  # bytes; both kernels copy in pieces of this size
 _BAND_FEATURES = 2048  # about as many as the rows that one wave of large patches covers
 _MAX_SIZE = 2**31 - 1024  # each size is an int in the kernels, though offsets are not
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
-
-Product = Callable[[Tensor, Tensor, Tensor, Tensor | None, str | None, float], Tensor]
-
-
-def linear(
-    x: Tensor,
-    packed: Sequence[Tensor],
-    shape: tuple[int, int],
-    bias: Tensor | None,
-    activation: str | None,
-    alpha: float,
-) -> Tensor:
-    values, metadata = packed
-    return prepare(x.shape, shape[0], x.dtype, x.device)(x, values, metadata, bias, activation, alpha)
+_NO_SCALES = (0, 0, 0, 0)
 
 
 @functools.lru_cache(maxsize=4096)
 def prepare(
-    x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, plan: Plan | None = None
+    x_shape: torch.Size,
+    features: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    plan: Plan | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Product:
     """Works out all that the sizes decide, and returns a function of x, values, metadata, bias, activation and alpha.
 
+    For float8 the function also takes the scales, and `out_dtype` must be given.
     A `plan` overrides the choice by shape, so that tests can reach every variant.
     """
     rows, columns, index, size = x_shape[:-1].numel(), x_shape[-1], device.index, dtype.itemsize
@@ -46,25 +38,35 @@ def prepare(
         raise RuntimeError(f"each size of a 2:4 product is limited to {_MAX_SIZE}, got {rows} x {columns} x {features}")
     plan = plan or choose(rows, features, columns, dtype, device_info(index))
     variant, pair = plan.variant, 2 if plan.paired else 1
-    launch, shared = kernel_for(variant, dtype).launch, variant.shared_bytes(dtype)
+    y_shape, y_dtype = (*x_shape[:-1], features), out_dtype or result_dtype(dtype)
+    launch, shared = kernel_for(variant, dtype, y_dtype).launch, variant.shared_bytes(dtype)
     grid, block = _grid(plan, rows, features, dtype, device_info(index)), (variant.threads, 1, 1)
     cluster, band = (pair, plan.split, 1), _BAND_FEATURES // (pair * variant.block_features)
     box = (min(rows, variant.block_rows // pair), tile_columns(dtype))
-    y_shape, y_dtype = (*x_shape[:-1], features), result_dtype(dtype)
     has_whole_pieces, is_wgmma = columns * size % _ALIGNMENT == 0, isinstance(variant, Wgmma)
 
     def product(
-        x: Tensor, values: Tensor, metadata: Tensor, bias: Tensor | None, activation: str | None, alpha: float
+        x: Tensor,
+        values: Tensor,
+        metadata: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        alpha: float,
+        scales: Scales | None = None,
     ) -> Tensor:
         stride = columns
         if not (has_whole_pieces and x.is_contiguous()) or x.data_ptr() % _ALIGNMENT:
-            x, stride = _aligned_rows(x)
+            x, stride = aligned_rows(x)
         if (values.data_ptr() | metadata.data_ptr()) % _ALIGNMENT:
             values, metadata = values.clone(), metadata.clone()
         y = x.new_empty(*y_shape) if y_dtype is dtype else x.new_empty(*y_shape, dtype=y_dtype)
         bias_address, bias_stride = (0, 0) if bias is None else (bias.data_ptr(), bias.stride()[0])
         tensors = (values.data_ptr(), metadata.data_ptr(), y.data_ptr(), bias_address, bias_stride)
-        scalars = (rows, features, columns, alpha, _ACTIVATION_CODES[activation])
+        scaling = _NO_SCALES
+        if scales:
+            x_scale, weight_scale = scales[0].contiguous(), scales[1].contiguous()
+            scaling = x_scale.data_ptr(), weight_scale.data_ptr(), x_scale.numel() > 1, weight_scale.numel() > 1
+        scalars = (rows, features, columns, alpha, _ACTIVATION_CODES[activation], *scaling)
         if is_wgmma:
             x_map = tensor_map(index, x.data_ptr(), size, (rows, columns), stride, box)
             launch(index, grid, block, x_map, *tensors, *scalars, band, shared=shared, cluster=cluster)
@@ -83,7 +85,7 @@ def _grid(plan: Plan, rows: int, features: int, dtype: torch.dtype, device: Devi
     return (max(2, blocks - blocks % 2) if plan.paired else blocks), plan.split, 1
 
 
-def _aligned_rows(x: Tensor) -> tuple[Tensor, int]:
+def aligned_rows(x: Tensor) -> tuple[Tensor, int]:
     """x, or a copy if the kernels cannot read it in place, and the elements from one of its rows to the next."""
     columns, piece = x.shape[-1], _ALIGNMENT // x.element_size()
     x = x if x.dim() == 2 else x.reshape(-1, columns)

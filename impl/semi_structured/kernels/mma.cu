@@ -77,6 +77,8 @@ __device__ inline void load_matrices(unsigned (&to)[4], const char* row) {
 #define SHAPE_AND_TYPES "m16n8k32.row.col.f32.f16.f16.f32"
 #elif DTYPE == BFLOAT16
 #define SHAPE_AND_TYPES "m16n8k32.row.col.f32.bf16.bf16.f32"
+#elif DTYPE == FLOAT8
+#define SHAPE_AND_TYPES "m16n8k64.row.col.f32.e4m3.e4m3.f32"
 #else
 #define SHAPE_AND_TYPES "m16n8k64.row.col.s32.s8.s8.s32"
 #endif
@@ -134,7 +136,8 @@ __device__ inline void add_teams_and_store(Fragment (&fragments)[STRIPS][OCTETS]
 extern "C" __global__ void __launch_bounds__(THREADS)
     sparse_mma(const char* x, long long x_stride, const char* values, const char* metadata, Result* y,
                const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
-               int activation) {
+               int activation, const float* x_scale, const float* weight_scale, int x_scale_step,
+               int weight_scale_step) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
@@ -178,7 +181,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     vacant = current, current = current + 1 == STAGES ? 0 : current + 1;
   }
 
-  const Output output{y, bias, bias_stride, rows, features, alpha, activation};
+  const Scales scales{x_scale, weight_scale, x_scale_step, weight_scale_step};
+  const Output output{y, bias, bias_stride, rows, features, alpha, activation, scales};
   if constexpr (TEAMS > 1) {
     add_teams_and_store(fragments, shared, output, 16 * strip, first_row);
   } else {

@@ -24,7 +24,7 @@ def choose(rows: int, features: int, columns: int, dtype: torch.dtype, device: D
     if rows <= FEW_ROWS or device.capability != (9, 0):
         return Plan(_choose_mma(rows, features, dtype, device))
     _, depth = tile_counts(features, columns, dtype)
-    plans = _wgmma_plans(rows, features, depth, device)
+    plans = _wgmma_plans(rows, features, depth, dtype, device)
     return min(plans, key=lambda plan: _estimated_cycles(plan, rows, features, depth, dtype, device))
 
 
@@ -34,7 +34,7 @@ def _choose_mma(rows: int, features: int, dtype: torch.dtype, device: DeviceInfo
     for variant in (narrow, *by_rows) if leaves_multiprocessors_idle else by_rows:
         # Twice a block's rows still pays where the next variant has far fewer blocks.
         most_rows = variant.block_rows if variant.block_rows <= FEW_ROWS else 2 * variant.block_rows
-        if rows <= most_rows and variant.shared_bytes(dtype) <= device.shared_bytes:
+        if rows <= most_rows and variant.runs_on(device, dtype):
             return variant
     return by_rows[-1]
 
@@ -43,8 +43,10 @@ def patch_count(variant: Mma | Wgmma, rows: int, features: int) -> int:
     return -(-rows // variant.block_rows) * -(-features // variant.block_features)
 
 
-def _wgmma_plans(rows: int, features: int, depth: int, device: DeviceInfo) -> Iterator[Plan]:
+def _wgmma_plans(rows: int, features: int, depth: int, dtype: torch.dtype, device: DeviceInfo) -> Iterator[Plan]:
     for variant in WGMMA_VARIANTS:
+        if not variant.runs_on(device, dtype):
+            continue
         patches = patch_count(variant, rows, features)
         # Pairs are slower to start but draw less power, which is what limits a long product.
         is_long = patches >= _WAVES_FOR_PAIRS * device.multiprocessors

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 import torch
 
-from impl.cuda import Kernel
+from impl.cuda import DeviceInfo, Kernel
+from impl.semi_structured.epilogue import result_dtype
+from impl.semi_structured.format import FLOAT8
 from impl.semi_structured.hardware import KERNEL_DTYPES
 from impl.semi_structured.tiles import tile_columns
 
 _HERE = Path(__file__).parent
-# values, metadata, y, bias and its stride; rows, features, columns; alpha, activation
-_SHARED_PARAMETERS = "PPPPqiiifi"
+# values, metadata, y, bias and its stride; rows, features, columns; alpha, activation; the scales and their steps
+_SHARED_PARAMETERS = "PPPPqiiifiPPii"
+_OPERAND_DTYPES = (*KERNEL_DTYPES, FLOAT8)  # in the order of numbers.cuh
+CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.int32: "int", torch.float32: "float"}
+EXACT_TILES = 8
 
 
 class Mma(NamedTuple):
@@ -40,6 +45,9 @@ class Mma(NamedTuple):
     def shared_bytes(self, dtype: torch.dtype) -> int:
         return self.stages * self.teams * tile_bytes(self, dtype)
 
+    def runs_on(self, gpu: DeviceInfo, dtype: torch.dtype) -> bool:
+        return self.shared_bytes(dtype) <= gpu.shared_bytes
+
 
 class Wgmma(NamedTuple):
     """The definitions that wgmma.cu takes."""
@@ -63,6 +71,10 @@ class Wgmma(NamedTuple):
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
         return self.stages * (tile_bytes(self, dtype) + 16)  # and two barriers
+
+    def runs_on(self, gpu: DeviceInfo, dtype: torch.dtype) -> bool:
+        has_registers = dtype != FLOAT8 or self.panels * self.rows <= 256  # float8 sums take half as many again
+        return gpu.capability == (9, 0) and self.shared_bytes(dtype) <= gpu.shared_bytes and has_registers
 
     def can_split(self, split: int) -> bool:
         """Whether the ring has room for every block's sums of one block's share, in runs of 32 rows."""
@@ -98,13 +110,24 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype) -> Kernel:
-    defines = {"DTYPE": KERNEL_DTYPES.index(dtype)} | {name.upper(): size for name, size in variant._asdict().items()}
+def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype) -> Kernel:
+    defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": EXACT_TILES}
+    defines |= {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
-        return Kernel(_HERE / "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}", defines, overlapping=True)
-    parameters = f"128s{_SHARED_PARAMETERS}i"
-    return Kernel(_HERE / "wgmma.cu", "sparse_wgmma", parameters, defines, architectures=["sm_90a"], overlapping=True)
+        source, name, parameters = "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}"
+        architectures = ["sm_89" if dtype == FLOAT8 else "sm_80", "sm_90a"]
+    else:
+        source, name, parameters = "wgmma.cu", "sparse_wgmma", f"128s{_SHARED_PARAMETERS}i"
+        architectures = ["sm_90a"]
+    return Kernel(_HERE / source, name, parameters, defines, architectures=architectures, overlapping=True)
 
 
 def kernel_variants() -> list[Kernel]:
-    return [kernel_for(variant, dtype) for variant in (*MMA_VARIANTS, *WGMMA_VARIANTS) for dtype in KERNEL_DTYPES]
+    """Every variant for halves and int8. For float8, each kernel and each type of result."""
+    variants = (*MMA_VARIANTS, *WGMMA_VARIANTS)
+    return [
+        *(kernel_for(variant, dtype, result_dtype(dtype)) for variant in variants for dtype in KERNEL_DTYPES),
+        kernel_for(MMA_VARIANTS[0], FLOAT8, torch.float32),
+        kernel_for(WGMMA_VARIANTS[0], FLOAT8, torch.float16),
+        kernel_for(WGMMA_VARIANTS[-2], FLOAT8, torch.bfloat16),
+    ]

@@ -20,7 +20,7 @@ constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before t
 
 // Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
 // ones a consumer starts each tile before the last is done, at the price of holding one more stage.
-constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= 256;
+constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
 static_assert(BLOCK_PANELS <= 4, "each panel has a producer warp");
 
 struct Ring {
@@ -122,7 +122,7 @@ __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMa
 using Accumulators = Fragment[PANELS][OCTETS];
 
 __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
-                         int warp_panel) {
+                         int warp_panel, int tiles) {
   // Each thread has read metadata, and says so itself. The other block of a pair writes only x, which warps read whole.
   const bool signals_other_block = schedule.pair > 1 && threadIdx.x % 32 == 0;
   const auto release = [&](int stage) {
@@ -159,15 +159,48 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
   for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
   // Two tiles a turn, so that one still running keeps its metadata in a register of its own.
 #pragma unroll 1
-  for (int tile = schedule.first_tile; tile < schedule.end_tile; tile += 2) {
+  for (int left = tiles; left > 0; left -= 2) {
     multiply_tile();
-    if (tile + 1 == schedule.end_tile) break;
+    if (left == 1) break;
     multiply_tile();
   }
   await_steps<0>();
   if (running >= 0) release(running);
 #pragma unroll
   for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
+}
+
+// Adds or subtracts the two bfloat16 in `halves`. It is opaque so that the compiler keeps no widened copies of them.
+__device__ inline void add_halves(Sum* pair, unsigned halves, int sign) {
+  asm volatile("" : "+r"(halves));
+  pair[0] += sign * __uint_as_float(halves << 16);
+  pair[1] += sign * __uint_as_float(halves & 0xffff0000);
+}
+
+// Tensor cores keep only about 14 bits of a float8 sum, so a large sum swallows small terms. Every few tiles we move
+// the leading 16 bits of each sum to a register that it shares with its neighbour, and only the remainder runs on.
+// A second set of whole floats would not fit beside the largest patch.
+__device__ void multiply_float8(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
+                                int warp_panel) {
+  constexpr int PAIRS = PANELS * OCTETS * 2;
+  const auto pair_at = [&](int i) { return fragments[i / 2 / OCTETS][i / 2 % OCTETS].sums + i % 2 * 2; };
+  unsigned set_aside[PAIRS] = {};
+  // Consumers pause at different tiles, so that one of them keeps the tensor cores busy.
+  int tiles = EXACT_TILES - warp_panel / PANELS * EXACT_TILES / CONSUMERS;
+#pragma unroll 1
+  for (int left = schedule.end_tile - schedule.first_tile;; tiles = EXACT_TILES) {
+    multiply(fragments, shared, schedule, cursor, warp_panel, min(tiles, left));
+    left -= tiles;
+    if (left <= 0) break;
+#pragma unroll
+    for (int i = 0; i < PAIRS; ++i) {
+      add_halves(pair_at(i), set_aside[i], 1);
+      set_aside[i] = __byte_perm(__float_as_uint(pair_at(i)[0]), __float_as_uint(pair_at(i)[1]), 0x7632);
+      add_halves(pair_at(i), set_aside[i], -1);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < PAIRS; ++i) add_halves(pair_at(i), set_aside[i], 1);
 }
 
 // Each block of a split owns a run of the fragments: it receives everyone's sums of those, and stores their totals.
@@ -208,7 +241,8 @@ __device__ void consume(Shared& shared, const Schedule& schedule, const Output& 
     const Patch patch = schedule.patch(index);
     const int first_feature = (patch.first_panel + warp_panel) * 64 + warp % 4 * 16;
     Accumulators fragments = {};
-    multiply(fragments, shared, schedule, cursor, warp_panel);
+    if constexpr (DTYPE == FLOAT8 && EXACT_TILES > 0) multiply_float8(fragments, shared, schedule, cursor, warp_panel);
+    else multiply(fragments, shared, schedule, cursor, warp_panel, schedule.end_tile - schedule.first_tile);
     if (schedule.split > 1) {
       add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
     } else {
@@ -223,7 +257,8 @@ __device__ void consume(Shared& shared, const Schedule& schedule, const Output& 
 extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 1024 ? 2 : 1)
     sparse_wgmma(const __grid_constant__ TensorMap x, const char* values, const char* metadata, Result* y,
                  const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
-                 int activation, int band) {
+                 int activation, const float* x_scale, const float* weight_scale, int x_scale_step,
+                 int weight_scale_step, int band) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Schedule schedule(rows, features, columns, band);
@@ -251,7 +286,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 10
     if (schedule.split > 1) meet_cluster(), meet_cluster();  // as the consumers do while they add up
   } else {
     if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation}, warp);
+    const Scales scales{x_scale, weight_scale, x_scale_step, weight_scale_step};
+    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation, scales}, warp);
   }
   if (schedule.pair > 1) meet_cluster();  // the other block may still be signalling this one
 }
