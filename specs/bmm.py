@@ -5,6 +5,9 @@ from typing import Any
 import torch
 
 import impl
+from impl.batched import cuda
+from impl.batched.plan import Strips
+from impl.cuda import device_info
 from opcheck import OneOf, Size, SparseTensor, Spec, Tensor
 
 
@@ -23,6 +26,41 @@ def dense_bmm(sparse: torch.Tensor, dense: torch.Tensor, *, deterministic: bool 
     return torch.bmm(sparse.to(wide).to_dense(), dense.to(wide)).to(dense.dtype)
 
 
+LAYOUTS = (
+    Strips(staged=True, lanes=8, vectors=2, threads=256, chunks=1),
+    Strips(staged=True, lanes=2, vectors=1, threads=64, chunks=3),
+    Strips(staged=False, lanes=16, vectors=2, threads=128, chunks=2),
+)
+
+
+@torch.library.custom_op("opcheck_specs::bmm_in_strips", mutates_args=())
+def bmm_in_strips(parts: list[torch.Tensor], dense: torch.Tensor, rows: int, flag: bool, index: int) -> torch.Tensor:
+    """The product on the two kernels that only large operands reach by themselves. `flag` says "coalesced"."""
+    layout, is_coo = LAYOUTS[index], len(parts) == 2
+    arguments: tuple = (*parts, dense, rows, flag, False) if is_coo else (*parts, dense, rows, False)
+    if not (dense.is_cuda and dense.numel() and rows):
+        return (torch.ops.impl.bmm_coo if is_coo else torch.ops.impl.bmm_csr)(*arguments)
+    if dense.shape[1] * layout.lanes * layout.vectors * 16 > device_info(dense.device.index).shared_bytes:
+        layout = layout._replace(staged=False)
+    return cuda.bmm_coo(*arguments, strips=layout) if is_coo else cuda.bmm_csr(*arguments, strips=layout)
+
+
+@bmm_in_strips.register_fake
+def _(parts: list[torch.Tensor], dense: torch.Tensor, rows: int, flag: bool, index: int) -> torch.Tensor:
+    return dense.new_empty(dense.shape[0], rows, dense.shape[2])
+
+
+def on_every_layout(operand: Any, dense: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    sparse, extent = operand
+    parts = [part for part in sparse if isinstance(part, torch.Tensor)]
+    is_coalesced = isinstance(sparse, impl.BatchedCOO) and sparse.coalesced
+    return tuple(bmm_in_strips(parts, dense, extent.shape[1], is_coalesced, index) for index in range(len(LAYOUTS)))
+
+
+def once_for_every_layout(sparse: torch.Tensor, dense: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(dense_bmm(sparse, dense) for _ in LAYOUTS)
+
+
 b, m, k, n = Size("b", example=3), Size("m"), Size("k"), Size("n")
 
 bmm = Spec(
@@ -31,5 +69,16 @@ bmm = Spec(
     args={"sparse": SparseTensor(b, m, k, formats=("coo", "csr"), convert=wrapped), "dense": Tensor(b, k, n)},
     kwargs={"deterministic": OneOf(False, True)},
     dtypes=(torch.float32, torch.float16, torch.bfloat16, torch.float64),
+    multilinear=True,
+)
+
+kernels_bmm = Spec(
+    on_every_layout,
+    once_for_every_layout,
+    args={
+        "sparse": SparseTensor(b, m, k, formats=("coo", "csr"), convert=wrapped, grad=False),
+        "dense": Tensor(b, k, n, grad=False),
+    },
+    dtypes=bmm.dtypes,
     multilinear=True,
 )

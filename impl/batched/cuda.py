@@ -1,16 +1,41 @@
-"""Launches the kernels of `product.cu` and `sampled.cu`. Nothing here waits for the device."""
+"""Launches the kernels of `product.cu`, `strips.cu` and `sampled.cu`. Nothing here waits for the device.
+
+On a GPU that cannot run them, the code for the CPU runs there instead.
+"""
 
 import torch
 from torch import Tensor
 
-from impl.batched import validation
-from impl.batched.plan import OPERANDS, SAMPLED_PROBLEM, THREADS, Kind, divide_up, plan, sampled_kernel, vector_width
+from impl.batched import cpu, validation
+from impl.batched.plan import (
+    OPERANDS,
+    SAMPLED_PROBLEM,
+    STRIP_OPERANDS,
+    THREADS,
+    Kind,
+    Strips,
+    divide_up,
+    plan,
+    sampled_kernel,
+    vector_width,
+)
+from impl.cuda import runs_kernels
 
 _BLOCK = (THREADS, 1, 1)
 _READS_WORTH_A_LAUNCH = 1 << 22
 
 
-def bmm_coo(indices: Tensor, values: Tensor, dense: Tensor, rows: int, coalesced: bool, deterministic: bool) -> Tensor:
+def bmm_coo(
+    indices: Tensor,
+    values: Tensor,
+    dense: Tensor,
+    rows: int,
+    coalesced: bool,
+    deterministic: bool,
+    strips: Strips | None = None,
+) -> Tensor:
+    if not runs_kernels(dense.device):
+        return cpu.bmm_coo(indices, values, dense, rows, coalesced, deterministic)
     validation.check_coo(indices, values, dense, rows)
     nnz = values.numel()
     # The kernel's own grouping orders a row by atomics, and counts in 32 bits.
@@ -21,16 +46,28 @@ def bmm_coo(indices: Tensor, values: Tensor, dense: Tensor, rows: int, coalesced
     address, (outer, inner), dtype = indices.data_ptr(), indices.stride(), indices.dtype
     columns = address + 2 * outer * dtype.itemsize
     sparse = (address, outer, inner, columns, 0, inner, values.data_ptr(), 0, *values.stride())
-    return _multiply("SortedCoo" if coalesced else "UnsortedCoo", sparse, dtype, nnz, dense, rows)
+    return _multiply("SortedCoo" if coalesced else "UnsortedCoo", sparse, dtype, nnz, dense, rows, strips)
 
 
-def bmm_csr(crow: Tensor, col: Tensor, values: Tensor, dense: Tensor, rows: int, deterministic: bool) -> Tensor:
+def bmm_csr(
+    crow: Tensor,
+    col: Tensor,
+    values: Tensor,
+    dense: Tensor,
+    rows: int,
+    deterministic: bool,
+    strips: Strips | None = None,
+) -> Tensor:
+    if not runs_kernels(dense.device):
+        return cpu.bmm_csr(crow, col, values, dense, rows, deterministic)
     validation.check_csr(crow, col, values, dense, rows)
     sparse = (crow.data_ptr(), *crow.stride(), col.data_ptr(), *col.stride(), values.data_ptr(), *values.stride())
-    return _multiply("Csr", sparse, col.dtype, values.numel(), dense, rows)
+    return _multiply("Csr", sparse, col.dtype, values.numel(), dense, rows, strips)
 
 
 def sampled_bmm(indices: Tensor, left: Tensor, right: Tensor, coalesced: bool, deterministic: bool) -> Tensor:
+    if not runs_kernels(left.device):
+        return cpu.sampled_bmm(indices, left, right, coalesced, deterministic)
     validation.check_sampled(indices, left, right)
     (batch, rows, columns), nnz = left.shape, indices.shape[1]
     out = left.new_empty(nnz)
@@ -45,16 +82,27 @@ def sampled_bmm(indices: Tensor, left: Tensor, right: Tensor, coalesced: bool, d
     return out
 
 
-def _multiply(kind: Kind, sparse: tuple[int, ...], index: torch.dtype, nnz: int, dense: Tensor, rows: int) -> Tensor:
+def _multiply(
+    kind: Kind, sparse: tuple[int, ...], index: torch.dtype, nnz: int, dense: Tensor, rows: int, strips: Strips | None
+) -> Tensor:
     shape, strides = dense.shape, dense.stride()
     # A strided row is read an element at a time. Once each is read twice on average, a copy costs less.
     if strides[2] > 1 and nnz >= 2 * shape[0] * shape[1] and nnz * shape[2] >= _READS_WORTH_A_LAUNCH:
         dense = dense.contiguous()
         strides = dense.stride()
     address, device = dense.data_ptr(), dense.get_device()
-    kernel, grid, sizes, words = plan(kind, index, nnz, rows, shape, strides, address % 16, dense.dtype, device)
+    kernel, grid, sizes, words, second = plan(
+        kind, index, nnz, rows, shape, strides, address % 16, dense.dtype, device, strips
+    )
     out = dense.new_empty(shape[0], rows, shape[2])
     workspace = dense.new_zeros(words, dtype=torch.int32) if words else out  # a stand-in that the kernel ignores
-    operands = OPERANDS.pack(*sparse, address, *strides, out.data_ptr(), workspace.data_ptr())
+    ranges = entries = 0
+    if second:
+        lists = dense.new_empty(second.list_bytes, dtype=torch.uint8)
+        ranges, entries = lists.data_ptr(), lists.data_ptr() + second.entries_at
+    operands = OPERANDS.pack(*sparse, address, *strides, out.data_ptr(), workspace.data_ptr(), ranges, entries)
     kernel.launch(device, grid, _BLOCK, operands + sizes)
+    if second:
+        operands = STRIP_OPERANDS.pack(address, *strides, out.data_ptr(), ranges, entries)
+        second.kernel.launch(device, second.grid, second.block, operands + second.sizes, shared=second.shared)
     return out if shape[1] else out.zero_()

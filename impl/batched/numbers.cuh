@@ -36,6 +36,13 @@ struct alignas(sizeof(Scalar) * WIDTH) Vector {
   Scalar at[WIDTH];
 };
 
+__device__ inline Vector rounded(const Sum (&sum)[WIDTH]) {
+  Vector vector;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) vector.at[i] = Scalar(sum[i]);
+  return vector;
+}
+
 template <class T>
 struct Strided2 {
   const T* data;

@@ -9,13 +9,14 @@ from typing import Literal, NamedTuple, get_args
 import torch
 
 from impl.batched.validation import INDEX_DTYPES
-from impl.cuda import Kernel, device_info
+from impl.cuda import DeviceInfo, Kernel, device_info
 
 Kind = Literal["SortedCoo", "UnsortedCoo", "Csr"]  # the structs of rows.cuh
 
 THREADS = 256
 # The `Problem` of rows.cuh: what changes with each call, then what follows from the sizes.
-OPERANDS, _SIZES = struct.Struct("15q"), struct.Struct("16q")
+OPERANDS, _SIZES = struct.Struct("17q"), struct.Struct("17q")
+STRIP_OPERANDS, _STRIP_SIZES = struct.Struct("7q"), struct.Struct("6q")  # likewise for strips.cu
 SAMPLED_PROBLEM = struct.Struct("18q")
 
 _SCALARS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
@@ -25,11 +26,32 @@ _GROUPING_COUNTERS = 96
 _WIDEST_UNSPLIT = 1 << 15  # up to this K, one thread block is quick enough for a full row of distinct entries
 
 
+class Strips(NamedTuple):
+    """How strips.cu shares out a large product."""
+
+    staged: bool
+    lanes: int
+    vectors: int
+    threads: int
+    chunks: int  # blocks that share out the rows of one matrix, for each strip
+
+
+class SecondPass(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared: int
+    sizes: bytes
+    entries_at: int  # in the lists, after the ranges; in bytes
+    list_bytes: int
+
+
 class Plan(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int, int]
     sizes: bytes
     workspace: int  # zeroed 32-bit words
+    second_pass: SecondPass | None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,8 +65,12 @@ def plan(
     address: int,
     dtype: torch.dtype,
     device: int,
+    layout: Strips | None = None,
 ) -> Plan:
-    """`shape`, `strides`, `address` (modulo 16) and `dtype` are the dense operand's."""
+    """`shape`, `strides`, `address` (modulo 16) and `dtype` are the dense operand's.
+
+    A `layout` overrides the choice by size, so that tests can reach strips.cu with small operands.
+    """
     batch, depth, columns = shape
     resident = _BLOCKS_PER_PROCESSOR * device_info(device).multiprocessors
     width = vector_width(address, strides, columns, dtype.itemsize)
@@ -78,15 +104,45 @@ def plan(
     tile_rows = min(passes * THREADS // tile_lanes, THREADS)
     tiles = divide_up(all_rows, tile_rows) * tiles_across
 
+    second_pass = None
+    layout = layout or choose_strips(nnz, batch, rows, depth, vectors, width * dtype.itemsize, device_info(device))
+    if layout:
+        second_pass = _second_pass(layout, nnz, batch, rows, depth, vectors, width, dtype)
+        tiles = min(divide_up(all_rows + nnz, THREADS), 2 * resident)
+
     sizes = _SIZES.pack(
         *(batch, rows, depth, vectors, nnz, nnz // batch if kind == "Csr" and batch else 0),
         *(entry_blocks, row_blocks),
         *(long_row, groups, strips, partials_at, arrivals_at),
-        *(tile_rows, tile_lanes, tiles_across),
+        *(tile_rows, tile_lanes, tiles_across, tiles),
     )
     multiplying = groups * strips + tiles if all_rows and vectors and depth else 0  # else it only checks the indices
-    kernel = _product_kernel(kind, dtype, index, width, short_rows)
-    return Plan(kernel, (blocks[kind] + multiplying, 1, 1), sizes, workspace)
+    kernel = _product_kernel(kind, dtype, index, width, short_rows and not layout, layout is not None)
+    return Plan(kernel, (blocks[kind] + multiplying, 1, 1), sizes, workspace, second_pass)
+
+
+def choose_strips(
+    nnz: int, batch: int, rows: int, depth: int, vectors: int, vector_bytes: int, gpu: DeviceInfo
+) -> Strips | None:
+    """None if one kernel is faster."""
+    return None
+
+
+def _second_pass(
+    layout: Strips, nnz: int, batch: int, rows: int, depth: int, vectors: int, width: int, dtype: torch.dtype
+) -> SecondPass:
+    strip_vectors = layout.lanes * layout.vectors
+    strips = divide_up(vectors, strip_vectors)
+    entries_at = 16 * divide_up(batch * rows, 2)
+    return SecondPass(
+        kernel=_strips_kernel(dtype, width, layout.staged, layout.lanes, layout.vectors),
+        grid=(batch * strips * layout.chunks, 1, 1),
+        block=(layout.threads, 1, 1),
+        shared=depth * strip_vectors * width * dtype.itemsize if layout.staged else 0,
+        sizes=_STRIP_SIZES.pack(rows, depth, vectors, strips, layout.chunks, divide_up(rows, layout.chunks)),
+        entries_at=entries_at,
+        list_bytes=entries_at + nnz * 2 * max(4, dtype.itemsize),
+    )
 
 
 def vector_width(address: int, strides: tuple[int, ...], columns: int, itemsize: int) -> int:
@@ -102,10 +158,20 @@ def divide_up(count: int, size: int) -> int:
 
 
 @functools.cache
-def _product_kernel(kind: Kind, dtype: torch.dtype, index: torch.dtype, width: int, short_rows: bool) -> Kernel:
+def _product_kernel(
+    kind: Kind, dtype: torch.dtype, index: torch.dtype, width: int, short_rows: bool, listing: bool
+) -> Kernel:
     vectors, entries = (2, 2) if short_rows else (1, 4)
-    defines = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, **_number_types(dtype, index, width)}
+    defines = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, "LISTING": listing}
+    defines |= _number_types(dtype, index, width)
     return Kernel(Path(__file__).with_name("product.cu"), "product", f"{OPERANDS.size + _SIZES.size}s", defines)
+
+
+@functools.cache
+def _strips_kernel(dtype: torch.dtype, width: int, staged: bool, lanes: int, vectors: int) -> Kernel:
+    defines = {"STAGED": staged, "LANES": lanes, "VECTORS": vectors, **_number_types(dtype, torch.int32, width)}
+    parameters = f"{STRIP_OPERANDS.size + _STRIP_SIZES.size}s"
+    return Kernel(Path(__file__).with_name("strips.cu"), "multiply_strips", parameters, defines)
 
 
 @functools.cache
@@ -123,5 +189,6 @@ def kernel_variants() -> Iterator[Kernel]:
     for number, dtype in enumerate(_SCALARS):
         for turn, kind in enumerate(get_args(Kind), number):
             width = max(1, 16 // dtype.itemsize >> turn % 3 * 2)
-            yield _product_kernel(kind, dtype, INDEX_DTYPES[turn % 2], width, number % 2 == 0)
+            yield _product_kernel(kind, dtype, INDEX_DTYPES[turn % 2], width, number % 2 == 0, turn % 4 == 3)
+        yield _strips_kernel(dtype, 16 // dtype.itemsize, number > 0, 16 >> number, 1 + number % 2)
         yield sampled_kernel(dtype, INDEX_DTYPES[number % 2], 16 // dtype.itemsize >> number % 2)

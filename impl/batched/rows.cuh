@@ -9,7 +9,7 @@
 // A failed assertion does not stop other threads at once, so all of these are safe on any indices.
 #pragma once
 
-#include "numbers.cuh"
+#include "lists.cuh"
 
 constexpr int THREADS = 256;
 
@@ -21,12 +21,15 @@ struct Problem {
   Dense dense;
   Vector* out;
   int* workspace;  // zeroed
+  Range* ranges;   // these two only for a large product
+  Entry* entries;
   i64 batch, rows, depth, vectors;  // B, M, K and N / WIDTH
   i64 nnz, nnz_each;                // of the whole batch; of one CSR matrix, or 0 for COO
   i64 entry_blocks, row_blocks;     // how many blocks make a preparing pass over the entries, and over the rows
   i64 long_row, long_row_groups, strips;
   i64 partials_at, arrivals_at;  // in the workspace, for rows that go in pieces; both 0 if none may
   i64 tile_rows, tile_lanes, tiles_across;
+  i64 listing_blocks;
 };
 
 struct Span {

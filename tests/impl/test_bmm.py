@@ -14,6 +14,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impl import BatchedCOO, BatchedCSR, bmm, traceable
+from impl.batched import cuda
+from impl.batched.plan import Strips
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
@@ -126,6 +128,33 @@ def test_extreme_shapes(device, kind, shape, nnz, columns):
 def test_more_work_than_the_device_holds_at_once(kind):
     sparse = scattered(kind, (4000, 200, 8), 500, device="cuda")
     assert_product(sparse, integers(4000, 8, 12, device="cuda"))
+
+
+STRIPS = [
+    Strips(staged=True, lanes=8, vectors=1, threads=1024, chunks=1),
+    Strips(staged=True, lanes=8, vectors=2, threads=256, chunks=2),
+    Strips(staged=True, lanes=2, vectors=1, threads=64, chunks=3),
+    Strips(staged=True, lanes=32, vectors=1, threads=512, chunks=1),
+    Strips(staged=False, lanes=16, vectors=2, threads=128, chunks=7),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("strips", STRIPS, ids=lambda strips: "-".join(map(str, strips)))
+def test_strips_with_tails_and_long_rows(kind, strips):
+    lengths = torch.tensor([7, 0, 8, 9, 513, 33, 1, 0, 512, 64, 2] * 7)
+    rows = torch.stack([torch.repeat_interleave(order) for order in (lengths, lengths.flip(0), lengths.roll(3))])
+    cases = [(torch.float32, 132, "contiguous"), (torch.bfloat16, 72, "padded"), (torch.float64, 67, "stepped")]
+    for dtype, columns, layout in cases:
+        sparse = operand(kind, (3, len(lengths), 50), rows, dtype, "cuda", layouts=(layout, layout))
+        dense = laid_out(integers(3, 50, columns, dtype=dtype, device="cuda"), layout)
+        if kind == "csr":
+            got = cuda.bmm_csr(*sparse[:3], dense, len(lengths), False, strips)
+        else:
+            got = cuda.bmm_coo(*sparse[:2], dense, len(lengths), sparse.coalesced, False, strips)
+        assert torch.equal(got, (to_dense(sparse) @ dense.double()).to(dtype))
+        got.fill_(77)  # or the next result, in the same memory, could be right without being written
 
 
 @pytest.mark.gpu
