@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import io
 import linecache
+import marshal
 import operator
 import pickle
 import sys
@@ -16,7 +17,7 @@ import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -146,12 +147,14 @@ class _Packer(cloudpickle.Pickler):
             return self._module(value)
         if isinstance(value, FunctionType | type):
             return self._code(value)
+        if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which Triton and tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, OpOverload | OpOverloadPacket):
             return _find_op, (str(value), self._what_registers(value), sorted(torch.ops.loaded_libraries))
         if isinstance(value, CustomOpDef):
             return self._custom_op(value)
         if place := self._importable_place(value):
-            return getattr, place
+            return _attribute, place
         if compat.is_triton_kernel(value):
             return compat.triton_kernel_recipe(value)
         if type(value) is ThreadPoolExecutor:
@@ -242,7 +245,7 @@ class _Packer(cloudpickle.Pickler):
             # Another module, or the script, may have added a fake or a backward since.
             home = getattr(compat.python_kernel(op), "__module__", None)
             added = {key: each for key, each in registrations.items() if getattr(each, "__module__", home) != home}
-            return getattr, place, added, None, None, compat.register_again
+            return _attribute, place, added, None, None, compat.register_again
         return *compat.custom_op_recipe(op), registrations, None, None, compat.register_again
 
     def _what_registers(self, op: OpOverload | OpOverloadPacket) -> list[Any]:

@@ -1,10 +1,14 @@
 """A worker runs the op that the caller has, whether it is forked, imported or sent by value."""
 
+import functools
 import importlib
+import operator
 import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +18,14 @@ from opcheck import Spec, Tensor
 from opcheck.engine import Settings, run_spec
 
 IN_PROCESS = "The op ran in this process"
+# Otherwise an op that cannot be sent would quietly be forked.
+AS_ON_A_GPU = "import opcheck.workers.worker; opcheck.workers.worker.accelerator_started = lambda: True\n"
 
 
 def in_a_clean_process(op, factor, checks=("dense",)):
     spec = Spec(op, lambda x: x * factor, args={"x": Tensor(3, values=["normal"])})
-    return run_spec(spec, Settings(isolation="template", checks=checks, max_examples=2))
+    with mock.patch("opcheck.workers.worker.accelerator_started", lambda: True):
+        return run_spec(spec, Settings(isolation="template", checks=checks, max_examples=2))
 
 
 @pytest.fixture
@@ -60,6 +67,31 @@ def op(x):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "op",
+    [
+        torch.clone,
+        torch.Tensor.clone,
+        torch.ops.aten.clone,
+        torch.ops.aten.clone.default,
+        operator.pos,
+        operator.methodcaller("clone"),
+        functools.partial(torch.mul, other=1),
+        torch.nn.Sequential(torch.nn.Identity()),
+        torch.nn.Identity().forward,
+    ],
+    ids=lambda op: type(op).__name__,
+)
+def test_every_sort_of_callable_can_be_sent(op):
+    run = in_a_clean_process(op, 1)
+    assert run.ok and not run.notes, run.notes
+
+
+def test_a_custom_op_of_a_module_is_imported(faulty):
+    run = in_a_clean_process(faulty.flat_backward, 2)
+    assert run.ok and not run.notes, run.notes
+
+
 def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
     library = module(LIBRARY)
     library.op(torch.ones(3))
@@ -88,8 +120,25 @@ def test_a_local_custom_op_goes_with_its_fake_and_its_backward():
     assert run.tallies["fake"].passed and not run.notes
 
 
-def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr("opcheck.workers.worker.accelerator_started", lambda: True)
+def test_code_that_is_sent_by_value_keeps_its_file():
+    def op(x):
+        raise ValueError("never works")
+
+    (finding,) = in_a_clean_process(op, 1).findings
+    assert f"at test_callers_op.py:{op.__code__.co_firstlineno + 1} in op" in finding.message
+
+
+@pytest.mark.slow
+def test_a_subclass_that_a_script_defines_reaches_a_clean_process(project, python):
+    wrappers = (Path(__file__).parents[1] / "subclass" / "wrappers.py").read_text()
+    options = "isolation='template', ops=['t', 'save', 'safe load', 'linear'], max_examples=5"
+    run = f"print(opcheck.check_subclass(exact, torch.randn(8, 16), {options}))"
+    (project / "own.py").write_text("\n".join([wrappers, AS_ON_A_GPU, run]))
+    done = python("own.py")
+    assert "PASSED" in done.stdout and IN_PROCESS not in done.stdout, done.stdout + done.stderr
+
+
+def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so():
     twos = (2 for _ in iter(int, 1))
     run = in_a_clean_process(lambda x: x * next(twos), 2)
     assert run.ok and IN_PROCESS in run.notes[0] and "generator" in run.notes[0]
@@ -98,7 +147,7 @@ def test_an_op_that_no_other_process_can_reach_runs_here_and_the_report_says_so(
 @pytest.mark.slow
 def test_a_script_that_configures_its_op(project, python, standalone):
     (project / "configured.py").write_text(
-        "import torch, opcheck\n"
+        f"import torch, opcheck\n{AS_ON_A_GPU}"
         "factor = 2\n"
         "def configure(value):\n    global factor\n    factor = value\n"
         "def op(x):\n    return factor * x\n"
@@ -134,7 +183,7 @@ if __name__ == "__main__":
 
 @pytest.mark.slow
 def test_a_default_socket_timeout_does_no_harm(python):
-    code = "import socket, torch, opcheck; socket.setdefaulttimeout(0.01); "
+    code = AS_ON_A_GPU + "import socket, torch, opcheck; socket.setdefaulttimeout(0.01); "
     code += "print(opcheck.check(torch.relu, (torch.randn(4, 5),), max_examples=5, isolation='template'))"
     done = python("-c", code)
     assert "PASSED" in done.stdout and IN_PROCESS not in done.stdout, done.stderr
