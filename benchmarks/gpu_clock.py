@@ -1,5 +1,6 @@
 """Times contenders in turns on a GPU: in a CUDA graph, which leaves out the host, or by the wall clock."""
 
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-ROUNDS = 7
+ROUNDS = 11
 ROTATED_BYTES = 400e6  # several times the L2 of any GPU
 
 Call = Callable[[], object]
@@ -28,8 +29,13 @@ def check(name: str, got: Tensor, expected: Tensor, limit: float) -> None:
 
 
 def take_turns(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
-    """Median microseconds. The contenders alternate, so that they share the GPU's clock and temperature."""
-    results = [{name: timer() for name, timer in timers.items()} for _ in range(1 + rounds)]
+    """Median microseconds. The contenders take turns, so that they share the GPU's clock and temperature.
+
+    The order changes with each round, because a GPU at its power limit slows down some time after the work that
+    drew the power.
+    """
+    orders = [random.sample(list(timers), len(timers)) for _ in range(1 + rounds)]
+    results = [{name: timers[name]() for name in order} for order in orders]
     return {name: median(times[name] for times in results[1:]) for name in timers}
 
 

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Looked up once, because small calls ask these questions every time.
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_functorch_transform = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
 
 
 def is_plain_cuda_call(*tensors: Tensor) -> bool:
@@ -19,13 +23,17 @@ def is_plain_cuda_call(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_neg() or tensor.is_conj():
             return False
-    return tensors[-1].is_cuda and not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    )
+    return tensors[-1].is_cuda and not (is_watched() or torch._C._is_torch_function_mode_enabled())
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or the profiler wants to see each op."""
+    return bool(_count_dispatch_modes() or is_transformed() or profiler._is_profiler_enabled)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. They know only aten's ops."""
+    return _has_functorch_transform() or forward_ad._current_level >= 0 or _is_tracing()
 
 
 def is_inside_compile() -> bool:

@@ -6,7 +6,7 @@ import torch
 
 import impl
 from impl.batched import cuda
-from impl.batched.plan import Strips
+from impl.batched.strips import Strips
 from impl.cuda import device_info
 from opcheck import OneOf, Size, SparseTensor, Spec, Tensor
 
@@ -42,7 +42,8 @@ def bmm_in_strips(parts: list[torch.Tensor], dense: torch.Tensor, rows: int, fla
         return (torch.ops.impl.bmm_coo if is_coo else torch.ops.impl.bmm_csr)(*arguments)
     if dense.shape[1] * layout.lanes * layout.vectors * 16 > device_info(dense.device.index).shared_bytes:
         layout = layout._replace(staged=False)
-    return cuda.bmm_coo(*arguments, strips=layout) if is_coo else cuda.bmm_csr(*arguments, strips=layout)
+    launch: Any = cuda.bmm_coo if is_coo else cuda.bmm_csr
+    return launch(*arguments, layout)
 
 
 @bmm_in_strips.register_fake

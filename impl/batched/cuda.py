@@ -13,12 +13,11 @@ from impl.batched.plan import (
     STRIP_OPERANDS,
     THREADS,
     Kind,
-    Strips,
-    divide_up,
     plan,
     sampled_kernel,
     vector_width,
 )
+from impl.batched.strips import Strips, divide_up
 from impl.cuda import runs_kernels
 
 _BLOCK = (THREADS, 1, 1)
@@ -91,18 +90,18 @@ def _multiply(
         dense = dense.contiguous()
         strides = dense.stride()
     address, device = dense.data_ptr(), dense.get_device()
-    kernel, grid, sizes, words, second = plan(
+    launch, sizes, new_result, words, second = plan(
         kind, index, nnz, rows, shape, strides, address % 16, dense.dtype, device, strips
     )
-    out = dense.new_empty(shape[0], rows, shape[2])
-    workspace = dense.new_zeros(words, dtype=torch.int32) if words else out  # a stand-in that the kernel ignores
-    ranges = entries = 0
-    if second:
-        lists = dense.new_empty(second.list_bytes, dtype=torch.uint8)
-        ranges, entries = lists.data_ptr(), lists.data_ptr() + second.entries_at
-    operands = OPERANDS.pack(*sparse, address, *strides, out.data_ptr(), workspace.data_ptr(), ranges, entries)
-    kernel.launch(device, grid, _BLOCK, operands + sizes)
-    if second:
-        operands = STRIP_OPERANDS.pack(address, *strides, out.data_ptr(), ranges, entries)
-        second.kernel.launch(device, second.grid, second.block, operands + second.sizes, shared=second.shared)
-    return out if shape[1] else out.zero_()
+    out = new_result()
+    operands = (address, *strides, out.data_ptr())
+    workspace = dense.new_zeros(words, dtype=torch.int32) if words else None
+    workspace_address = 0 if workspace is None else workspace.data_ptr()
+    if second is None:
+        launch(OPERANDS.pack(*sparse, *operands, workspace_address, 0, 0) + sizes)
+        return out if shape[1] else out.zero_()
+    lists = second.new_lists()
+    ranges_and_entries = lists.data_ptr(), lists.data_ptr() + second.entries_at
+    launch(OPERANDS.pack(*sparse, *operands, workspace_address, *ranges_and_entries) + sizes)
+    second.launch(STRIP_OPERANDS.pack(*operands, *ranges_and_entries) + second.sizes)
+    return out

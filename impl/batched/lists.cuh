@@ -3,12 +3,12 @@
 
 #include "numbers.cuh"
 
-// The entries of a row. A negative `begin` marks a long row, which the first kernel has multiplied itself.
+// The positions of a row's entries.
 struct alignas(8) Range {
-  int begin, count;
+  int begin, end;
 };
 
 struct alignas(2 * sizeof(Sum)) Entry {
-  int column;  // always in range
+  int column;
   Sum value;
 };

@@ -2,54 +2,44 @@
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import torch
+from torch import Tensor
 
+from impl.batched.strips import Sizes, Strips, choose_strips, divide_up
 from impl.batched.validation import INDEX_DTYPES
-from impl.cuda import DeviceInfo, Kernel, device_info
+from impl.cuda import Kernel, Launch, allocator, device_info
 
 Kind = Literal["SortedCoo", "UnsortedCoo", "Csr"]  # the structs of rows.cuh
 
 THREADS = 256
 # The `Problem` of rows.cuh: what changes with each call, then what follows from the sizes.
-OPERANDS, _SIZES = struct.Struct("17q"), struct.Struct("17q")
-STRIP_OPERANDS, _STRIP_SIZES = struct.Struct("7q"), struct.Struct("6q")  # likewise for strips.cu
+OPERANDS, _SIZES = struct.Struct("17q"), struct.Struct("16q")
+STRIP_OPERANDS, _STRIP_SIZES = struct.Struct("7q"), struct.Struct("7q")  # likewise for strips.cu
 SAMPLED_PROBLEM = struct.Struct("18q")
 
 _SCALARS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
 _INDICES = {torch.int32: "int", torch.int64: "i64"}
 _BLOCKS_PER_PROCESSOR = 4  # the kernel's launch bounds
 _GROUPING_COUNTERS = 96
+_MOST_LISTED = 2**31 - 2**16  # lists.cuh counts in 32 bits, and a loop may step past the end
 _WIDEST_UNSPLIT = 1 << 15  # up to this K, one thread block is quick enough for a full row of distinct entries
 
 
-class Strips(NamedTuple):
-    """How strips.cu shares out a large product."""
-
-    staged: bool
-    lanes: int
-    vectors: int
-    threads: int
-    chunks: int  # blocks that share out the rows of one matrix, for each strip
-
-
 class SecondPass(NamedTuple):
-    kernel: Kernel
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    shared: int
+    launch: Launch
     sizes: bytes
+    new_lists: Callable[[], Tensor]
     entries_at: int  # in the lists, after the ranges; in bytes
-    list_bytes: int
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
-    grid: tuple[int, int, int]
+    launch: Launch
     sizes: bytes
+    new_result: Callable[[], Tensor]
     workspace: int  # zeroed 32-bit words
     second_pass: SecondPass | None
 
@@ -105,43 +95,36 @@ def plan(
     tiles = divide_up(all_rows, tile_rows) * tiles_across
 
     second_pass = None
-    layout = layout or choose_strips(nnz, batch, rows, depth, vectors, width * dtype.itemsize, device_info(device))
-    if layout:
-        second_pass = _second_pass(layout, nnz, batch, rows, depth, vectors, width, dtype)
-        tiles = min(divide_up(all_rows + nnz, THREADS), 2 * resident)
+    if nnz and all_rows and vectors and depth and max(nnz, all_rows, depth) < _MOST_LISTED:
+        product = Sizes(batch, rows, depth, nnz, vectors, width * dtype.itemsize)
+        if layout := layout or choose_strips(product, device_info(device)):
+            second_pass, tiles = _second_pass(layout, product, long_row, dtype, device), 0
 
     sizes = _SIZES.pack(
         *(batch, rows, depth, vectors, nnz, nnz // batch if kind == "Csr" and batch else 0),
         *(entry_blocks, row_blocks),
         *(long_row, groups, strips, partials_at, arrivals_at),
-        *(tile_rows, tile_lanes, tiles_across, tiles),
+        *(tile_rows, tile_lanes, tiles_across),
     )
     multiplying = groups * strips + tiles if all_rows and vectors and depth else 0  # else it only checks the indices
-    kernel = _product_kernel(kind, dtype, index, width, short_rows and not layout, layout is not None)
-    return Plan(kernel, (blocks[kind] + multiplying, 1, 1), sizes, workspace, second_pass)
+    is_listing = second_pass is not None
+    kernel = _product_kernel(kind, dtype, index, width, short_rows and not is_listing, is_listing)
+    launch = kernel.bind(device, (blocks[kind] + multiplying, 1, 1), (THREADS, 1, 1))
+    return Plan(launch, sizes, allocator((batch, rows, columns), dtype, device), workspace, second_pass)
 
 
-def choose_strips(
-    nnz: int, batch: int, rows: int, depth: int, vectors: int, vector_bytes: int, gpu: DeviceInfo
-) -> Strips | None:
-    """None if one kernel is faster."""
-    return None
-
-
-def _second_pass(
-    layout: Strips, nnz: int, batch: int, rows: int, depth: int, vectors: int, width: int, dtype: torch.dtype
-) -> SecondPass:
+def _second_pass(layout: Strips, product: Sizes, long_row: int, dtype: torch.dtype, device: int) -> SecondPass:
+    batch, rows, depth, nnz, vectors, vector_bytes = product
     strip_vectors = layout.lanes * layout.vectors
     strips = divide_up(vectors, strip_vectors)
+    kernel = _strips_kernel(dtype, vector_bytes // dtype.itemsize, layout.staged, layout.lanes, layout.vectors)
+    shared = depth * strip_vectors * vector_bytes if layout.staged else 0
     entries_at = 16 * divide_up(batch * rows, 2)
     return SecondPass(
-        kernel=_strips_kernel(dtype, width, layout.staged, layout.lanes, layout.vectors),
-        grid=(batch * strips * layout.chunks, 1, 1),
-        block=(layout.threads, 1, 1),
-        shared=depth * strip_vectors * width * dtype.itemsize if layout.staged else 0,
-        sizes=_STRIP_SIZES.pack(rows, depth, vectors, strips, layout.chunks, divide_up(rows, layout.chunks)),
+        launch=kernel.bind(device, (batch * strips * layout.chunks, 1, 1), (layout.threads, 1, 1), shared),
+        sizes=_STRIP_SIZES.pack(rows, depth, vectors, strips, layout.chunks, divide_up(rows, layout.chunks), long_row),
+        new_lists=allocator([entries_at + nnz * 2 * max(4, dtype.itemsize)], torch.uint8, device),
         entries_at=entries_at,
-        list_bytes=entries_at + nnz * 2 * max(4, dtype.itemsize),
     )
 
 
@@ -153,16 +136,12 @@ def vector_width(address: int, strides: tuple[int, ...], columns: int, itemsize:
     return multiples & -multiples
 
 
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 @functools.cache
 def _product_kernel(
     kind: Kind, dtype: torch.dtype, index: torch.dtype, width: int, short_rows: bool, listing: bool
 ) -> Kernel:
     vectors, entries = (2, 2) if short_rows else (1, 4)
-    defines = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, "LISTING": listing}
+    defines: dict[str, object] = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, "LISTING": listing}
     defines |= _number_types(dtype, index, width)
     return Kernel(Path(__file__).with_name("product.cu"), "product", f"{OPERANDS.size + _SIZES.size}s", defines)
 

@@ -2,7 +2,7 @@
 //
 // The grid has three parts: blocks that prepare the indices (rows.cuh), blocks that share out the rows with more than
 // `long_row` entries, and blocks that each multiply a tile of the other rows. In a large product, where the launcher
-// sets LISTING, the third part only lists those rows for `strips.cu`.
+// sets LISTING, `strips.cu` takes the place of the third part. It runs only if every index has passed its check.
 //
 // The launcher defines ROWS, the kind of operand, and how much a thread loads before it needs a result:
 // VECTORS vectors from each of the dense rows that ENTRIES entries select.
@@ -69,20 +69,6 @@ __device__ void multiply_tile(const Problem& p, unsigned tile, Span* spans) {
     accumulate<VECTORS, ENTRIES>(p, span, 1, first_vector + lane, lanes, sums);
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) store(p, first_row + row, first_vector + lane + v * lanes, sums[v]);
-  }
-}
-
-// Rows come first, since their searches take longest.
-__device__ void list_rows_and_entries(const Problem& p, i64 block, i64 blocks) {
-  FOR_SHARE(row, p.batch * p.rows, block, blocks) {
-    const Span span = Rows::find(p, row);
-    const i64 begin = span.matrix * p.nnz_each + span.begin, count = span.end - span.begin;
-    p.ranges[row] = count > p.long_row ? Range{-1, 0} : Range{int(begin), int(count)};
-  }
-  FOR_SHARE(position, p.nnz, blocks - 1 - block, blocks) {
-    const i64 matrix = p.nnz_each ? unsigned(position) / unsigned(p.nnz_each) : 0;
-    const i64 entry = Rows::entry(p, position - matrix * p.nnz_each), column = p.columns(matrix, entry);
-    p.entries[position] = {in_range(column, p.depth) ? int(column) : 0, p.values(matrix, entry)};
   }
 }
 
@@ -160,7 +146,7 @@ __device__ void multiply_long_rows(const Problem& p, unsigned block, Span* spans
   __shared__ i64 rows[THREADS];
   const i64 group = block / unsigned(p.strips), strip = block % unsigned(p.strips);
   const i64 position = (group + threadIdx.x * p.long_row_groups) * p.long_row;
-  const i64 row = position < p.nnz ? Rows::row_at(p, position) : -1;
+  const i64 row = position < p.nnz && Rows::may_be_long(p, position) ? Rows::row_at(p, position) : -1;
   bool taken = false;
   if (in_range(row, p.batch * p.rows)) {
     const Span span = spans[threadIdx.x] = Rows::find(p, row);
@@ -181,6 +167,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) product(const Problem p
   const i64 block = Rows::prepare(p), long_row_blocks = p.long_row_groups * p.strips;
   if (block < 0) return;
   if (block < long_row_blocks) multiply_long_rows(p, block, spans);
-  else if (LISTING) list_rows_and_entries(p, block - long_row_blocks, p.listing_blocks);
-  else multiply_tile(p, block - long_row_blocks, spans);
+  else if (!LISTING) multiply_tile(p, block - long_row_blocks, spans);
 }

@@ -3,8 +3,10 @@
 // Each kind offers:
 //   prepare(p)          Run by every block. The first blocks of the grid check the indices, and group them if need
 //                       be; they get a negative result. The others get their number among the multiplying blocks.
+//                       If LISTING, the first blocks also write the lists of lists.cuh.
 //   find(p, row)        The positions that hold the row's entries; for CSR, counted within its matrix.
 //   row_at(p, position) The row that holds a position, counted through the whole batch.
+//   may_be_long(p, position)  False if that row surely has at most `long_row` entries. It is cheaper than `find`.
 //   entry(p, position)  Where the column and value for a position are stored.
 // A failed assertion does not stop other threads at once, so all of these are safe on any indices.
 #pragma once
@@ -29,7 +31,6 @@ struct Problem {
   i64 long_row, long_row_groups, strips;
   i64 partials_at, arrivals_at;  // in the workspace, for rows that go in pieces; both 0 if none may
   i64 tile_rows, tile_lanes, tiles_across;
-  i64 listing_blocks;
 };
 
 struct Span {
@@ -48,18 +49,51 @@ struct Coo {
     return in_range(p.row_indices(0, entry), p.batch) & in_range(p.row_indices(1, entry), p.rows) &
            in_range(p.columns(0, entry), p.depth);
   }
+
+  static __device__ Entry listed(const Problem& p, i64 entry) { return {int(p.columns(0, entry)), p.values(0, entry)}; }
 };
 
 struct SortedCoo : Coo {
   static __device__ i64 prepare(const Problem& p) {
-    if (blockIdx.x < p.entry_blocks) {
-      FOR_SHARE(entry, p.nnz, blockIdx.x, p.entry_blocks) {
-        assert(is_valid(p, entry) && "impl.bmm: an index is out of range");
-        bool sorted = entry == 0 || !is_valid(p, entry - 1) || row_of(p, entry - 1) <= row_of(p, entry);
-        assert(sorted && "impl.bmm: the sparse operand is marked as coalesced, but its entries are not sorted");
+    if (blockIdx.x >= p.entry_blocks) return blockIdx.x - p.entry_blocks;
+    // The last row ends at a position past the entries. Warps stay whole, for `list_border`.
+    FOR_SHARE(entry, p.nnz ? (p.nnz + 32) / 32 * 32 : 0, blockIdx.x, p.entry_blocks) {
+      // Reading a neighbour at each end, instead of branching, lets all these loads be in flight together.
+      const i64 own = min(entry, p.nnz - 1), previous = max(min(entry, p.nnz) - 1, 0LL), all_rows = p.batch * p.rows;
+      const i64 own_row = row_of(p, own), previous_row = row_of(p, previous);
+      const bool valid = is_valid(p, own), both_valid = valid & is_valid(p, previous);
+      if (LISTING) {
+        const Entry mine = listed(p, own);
+        if (entry < p.nnz) p.entries[entry] = mine;
+        const i64 before = entry == 0 ? -1 : previous_row, after = entry >= p.nnz ? all_rows : own_row;
+        list_border(p, entry, before, both_valid && entry <= p.nnz ? after : before);
       }
+      assert(valid && "impl.bmm: an index is out of range");
+      const bool sorted = !both_valid || previous_row <= own_row;
+      assert(sorted && "impl.bmm: the sparse operand is marked as coalesced, but its entries are not sorted");
     }
-    return blockIdx.x - p.entry_blocks;
+    return -1;
+  }
+
+  // Row `before` ends at this entry and row `after` begins, unless they are the same. The rows between are empty.
+  static __device__ void list_border(const Problem& p, int entry, int before, int after) {
+    constexpr int SHORT_GAP = 32;
+    const bool is_border = before < after, is_long_gap = is_border && after - before > SHORT_GAP;
+    if (is_border && before >= 0) p.ranges[before].end = entry;
+    if (is_border && after < p.batch * p.rows) p.ranges[after].begin = entry;
+    for (int row = before + 1; is_border && !is_long_gap && row < after; ++row) p.ranges[row] = {};
+    for (unsigned lanes = __ballot_sync(~0u, is_long_gap); lanes; lanes &= lanes - 1) {
+      const int owner = __ffs(lanes) - 1, end = __shfl_sync(~0u, after, owner);
+      for (int row = __shfl_sync(~0u, before, owner) + 1 + threadIdx.x % 32; row < end; row += 32) p.ranges[row] = {};
+    }
+  }
+
+  // A long row reaches at least half of `long_row` to one side.
+  static __device__ bool may_be_long(const Problem& p, i64 position) {
+    const i64 row = row_of(p, position), reach = p.long_row / 2;
+    const i64 earlier = position >= reach ? row_of(p, position - reach) : -1;
+    const i64 later = position + reach < p.nnz ? row_of(p, position + reach) : -1;
+    return earlier == row || later == row;
   }
 
   static __device__ Span find(const Problem& p, i64 row) {
@@ -145,6 +179,7 @@ struct UnsortedCoo : Coo {
     __syncthreads();
     FOR_SHARE(row, p.batch * p.rows, block, p.row_blocks) {
       begins(p)[row] = block_begin + begin;
+      if (LISTING) p.ranges[row] = {block_begin + begin, block_begin + begin + lengths(p)[row]};
       begin += lengths(p)[row];
     }
   }
@@ -152,8 +187,13 @@ struct UnsortedCoo : Coo {
   static __device__ bool place(const Problem& p, i64 block) {
     bool valid = true;
     FOR_SHARE(entry, p.nnz, block, p.entry_blocks) {
-      if (is_valid(p, entry)) order(p)[begins(p)[row_of(p, entry)] + ranks(p)[entry]] = entry;
-      else valid = false;
+      if (!is_valid(p, entry)) {
+        valid = false;
+        continue;
+      }
+      const int position = begins(p)[row_of(p, entry)] + ranks(p)[entry];
+      order(p)[position] = entry;
+      if (LISTING) p.entries[position] = listed(p, entry);
     }
     return valid;
   }
@@ -163,6 +203,7 @@ struct UnsortedCoo : Coo {
     return {row / p.rows, begin, begin + lengths(p)[row]};
   }
 
+  static __device__ bool may_be_long(const Problem&, i64) { return true; }
   static __device__ i64 row_at(const Problem& p, i64 position) { return row_of(p, entry(p, position)); }
   static __device__ i64 entry(const Problem& p, i64 position) { return order(p)[position]; }
 };
@@ -171,7 +212,8 @@ struct Csr {
   static __device__ i64 prepare(const Problem& p) {
     if (blockIdx.x < p.entry_blocks) {
       FOR_SHARE(position, p.nnz, blockIdx.x, p.entry_blocks) {
-        i64 column = p.columns(position / p.nnz_each, position % p.nnz_each);
+        const i64 matrix = position / p.nnz_each, entry = position % p.nnz_each, column = p.columns(matrix, entry);
+        if (LISTING) p.entries[position] = {int(column), p.values(matrix, entry)};
         assert(in_range(column, p.depth) && "impl.bmm: a column index is out of range");
       }
     } else if (blockIdx.x < p.entry_blocks + p.row_blocks) {
@@ -179,6 +221,10 @@ struct Csr {
         i64 matrix = index / (p.rows + 1), row = index % (p.rows + 1), offset = p.row_indices(matrix, row);
         bool valid = (row == 0 ? offset == 0 : offset >= p.row_indices(matrix, row - 1)) &&
                      (row < p.rows || offset == p.nnz_each);
+        if (LISTING && row < p.rows) {
+          const i64 base = matrix * p.nnz_each;
+          p.ranges[matrix * p.rows + row] = {int(base + offset), int(base + p.row_indices(matrix, row + 1))};
+        }
         assert(valid && "impl.bmm: crow_indices are out of range: they must rise from 0 to nnz and never fall");
       }
     }
@@ -202,5 +248,6 @@ struct Csr {
     return matrix * p.rows + low;
   }
 
+  static __device__ bool may_be_long(const Problem&, i64) { return true; }
   static __device__ i64 entry(const Problem&, i64 position) { return position; }
 };

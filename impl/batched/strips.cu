@@ -17,17 +17,27 @@ struct Problem {
   const Entry* entries;
   i64 rows, depth, vectors;  // M, K and N / WIDTH
   i64 strips, chunks, chunk_rows;
+  i64 long_row;  // the first kernel has multiplied the rows with more entries
+};
+
+// The entries of a row. A negative `count` marks one that is not this block's to store.
+struct Row {
+  int begin, count;
+
+  __device__ Row(const Problem& p, Range range) : begin(range.begin), count(range.end - range.begin) {
+    if (count > p.long_row) count = -1;
+  }
 };
 
 // A thread's share of BATCH entries of a row. The others come from its neighbours, which spares a load for each.
 struct Batch {
   Entry held[HELD];
 
-  __device__ Batch(const Problem& p, Range range, int done) {
+  __device__ Batch(const Problem& p, Row row, int done) {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const int position = done + i * LANES + threadIdx.x % LANES;
-      held[i] = position < range.count ? p.entries[range.begin + position] : Entry{};
+      held[i] = position < row.count ? p.entries[row.begin + position] : Entry{};
     }
   }
 
@@ -100,24 +110,26 @@ extern "C" __global__ void __launch_bounds__(1024, 1) multiply_strips(const __gr
   const unsigned chunk = blockIdx.x % unsigned(p.chunks), strip_index = blockIdx.x / unsigned(p.chunks);
   const Strip strip{p, strip_index / unsigned(p.strips), strip_index % unsigned(p.strips) * i64(STRIP)};
   const int step = blockDim.x / LANES, end_row = min((chunk + 1) * p.chunk_rows, p.rows);
-  const auto range_of = [&](int row) { return row < end_row ? p.ranges[strip.matrix * p.rows + row] : Range{-1, 0}; };
+  const auto range_of = [&](int row) { return row < end_row ? p.ranges[strip.matrix * p.rows + row] : Range{1, 0}; };
 
   // A row's range is loaded two turns ahead and its first entries one, so that no turn waits for either.
   int row = chunk * p.chunk_rows + threadIdx.x / LANES;
-  Range range = range_of(row), next_range = range_of(row + step);
-  Batch batch(p, range, 0);
+  Row current(p, range_of(row));
+  Range next_range = range_of(row + step);
+  Batch batch(p, current, 0);
   if (STAGED) strip.stage();
 
   for (; __any_sync(~0u, row < end_row); row += step) {
     const Range later_range = range_of(row + 2 * step);
-    const Batch next_rows_batch(p, next_range, 0);
+    const Row next(p, next_range);
+    const Batch next_rows_batch(p, next, 0);
     Sum sums[VECTORS][WIDTH] = {};
-    for (int done = 0; __any_sync(~0u, done < range.count); done += BATCH) {
-      const Batch following(p, range, done + BATCH);
-      accumulate(strip, batch, range.count - done, sums);
+    for (int done = 0; __any_sync(~0u, done < current.count); done += BATCH) {
+      const Batch following(p, current, done + BATCH);
+      accumulate(strip, batch, current.count - done, sums);
       batch = following;
     }
-    if (range.begin >= 0) store(strip, row, sums);
-    range = next_range, next_range = later_range, batch = next_rows_batch;
+    if (current.count >= 0) store(strip, row, sums);
+    current = next, next_range = later_range, batch = next_rows_batch;
   }
 }

@@ -14,7 +14,7 @@ from impl.cuda import driver
 from impl.cuda.compiler import compile_cubin
 
 Dimensions = tuple[int, int, int]
-Launcher = Callable[[Dimensions, Dimensions, Dimensions, int, tuple], None]
+Launch = Callable[..., None]
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count; padded for what follows it.
 _LAUNCH_CONFIG = "@7IPPI12x"
@@ -23,9 +23,15 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttribu
 _NO_CLUSTER = (1, 1, 1)
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.launchers: dict[int, Launcher] = {}
+class _ArgumentBlock(threading.local):
+    """A launch's configuration and arguments, as the driver reads them. It is reused, so each thread has its own."""
+
+    def __init__(self, parameters: list[str]) -> None:
+        ends = [struct.calcsize(_LAUNCH_CONFIG + "".join(parameters[:count])) for count in range(len(parameters) + 1)]
+        memory = ctypes.create_string_buffer(ends[-1])
+        addresses = [ctypes.addressof(memory) + end - struct.calcsize(code) for end, code in zip(ends[1:], parameters)]
+        context = ctypes.c_void_p()  # where the driver says which is current
+        self.parts = memory, (ctypes.c_void_p * len(addresses))(*addresses), context, ctypes.byref(context)
 
 
 class Kernel:
@@ -58,7 +64,8 @@ class Kernel:
         self.architectures = tuple(architectures)
         self.overlapping = overlapping
         self._functions: dict[int, ctypes.c_void_p] = {}
-        self._thread = _ThreadState()
+        self._block = _ArgumentBlock(self.parameters)
+        self._bound = functools.lru_cache(maxsize=256)(self.bind)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.defines.items())})"
@@ -76,31 +83,26 @@ class Kernel:
         cluster: Dimensions = _NO_CLUSTER,
     ) -> None:
         """Queues the kernel on torch's current stream of the device with this index. It never synchronizes."""
-        launchers = self._thread.launchers
-        launcher = launchers.get(device) or launchers.setdefault(device, self._make_launcher(device))
-        launcher(grid, block, cluster, shared, arguments)
+        self._bound(device, grid, block, shared, cluster)(*arguments)
 
-    def _make_launcher(self, device: int) -> Launcher:
-        """Does all that can be done ahead. The argument block is reused, so each thread has its own launcher."""
+    def bind(
+        self, device: int, grid: Dimensions, block: Dimensions, shared: int = 0, cluster: Dimensions = _NO_CLUSTER
+    ) -> Launch:
+        """`launch` as a function of the kernel's arguments alone, with all that can be done ahead done."""
         info = driver.device_info(device)
         if device not in self._functions:
             self._functions[device] = driver.load_function(self.cubin(info.architecture), self.name, device)
-        function = self._functions[device]
+        function, argument_block = self._functions[device], self._block
 
         layout = struct.Struct(_LAUNCH_CONFIG + "".join(self.parameters))
-        memory = ctypes.create_string_buffer(layout.size)
-        addresses = [ctypes.addressof(memory) + offset for offset in self._parameter_offsets()]
-        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        overlapping = self.overlapping and info.capability >= (9, 0)
-
-        context, current = driver.primary_context(device).value, ctypes.c_void_p()
-        current_address = ctypes.byref(current)
+        pack, sizes = layout.pack_into, (0, *grid, *block, shared)  # from offset 0
+        attributes, count, _ = _launch_attributes(self.overlapping and info.capability >= (9, 0), cluster)
+        context, current_stream = driver.primary_context(device).value, torch._C._cuda_getCurrentRawStream
         get_context, launch_kernel = driver.library().cuCtxGetCurrent, driver.library().cuLaunchKernelEx
-        current_stream, pack = torch._C._cuda_getCurrentRawStream, layout.pack_into
 
-        def launcher(grid: Dimensions, block: Dimensions, cluster: Dimensions, shared: int, arguments: tuple) -> None:
-            attributes, count, _alive = _launch_attributes(overlapping, cluster)
-            pack(memory, 0, *grid, *block, shared, current_stream(device), attributes, count, *arguments)
+        def launch(*arguments: object) -> None:
+            memory, pointers, current, current_address = argument_block.parts
+            pack(memory, *sizes, current_stream(device), attributes, count, *arguments)
             get_context(current_address)
             if current.value == context:
                 status = launch_kernel(memory, function, pointers, None)
@@ -110,13 +112,7 @@ class Kernel:
             if status:
                 raise driver.error(status, f"launching {self!r} on grid {grid}, block {block}")
 
-        return launcher
-
-    def _parameter_offsets(self) -> list[int]:
-        return [
-            struct.calcsize(_LAUNCH_CONFIG + "".join(self.parameters[: index + 1])) - struct.calcsize(code)
-            for index, code in enumerate(self.parameters)
-        ]
+        return launch
 
 
 @functools.cache

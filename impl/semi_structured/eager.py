@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from impl.dispatch import is_plain_cuda_call
+from impl.dispatch import is_inside_compile, is_watched
 from impl.semi_structured import fallback, ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.epilogue import Product, result_dtype
@@ -25,7 +24,7 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
     if type(weight) is not SemiStructuredTensor or weight.transposed != flip:
         return None
     packed, backend = weight.packed(), weight.backend
-    if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or _is_watched():
+    if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or is_watched():
         return None
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.device)
     product = _product(
@@ -37,7 +36,7 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
         if weight.requires_grad:
             return None
         if x.requires_grad or (bias is not None and bias.requires_grad):
-            return None if activation else _ThroughFrozenWeight.apply(x, bias, product, packed, backend)
+            return None if activation else _through_frozen_weight(x, bias, product, packed, backend)
     return product(x, *packed, bias, activation, 1.0)
 
 
@@ -52,32 +51,28 @@ class _ThroughFrozenWeight(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        shape, (x_needs_it, bias_needs_it, *_) = (grad.shape[-1], ctx.columns), ctx.needs_input_grad
-        grad_x = _times_weight(grad, ctx.saved_tensors, shape, ctx.backend) if x_needs_it else None
-        return grad_x, grad.sum_to_size(shape[0]) if bias_needs_it else None, None, None, None
+        shape, needed = (grad.shape[-1], ctx.columns), ctx.needs_input_grad
+        grad_x = _times_weight(grad, ctx.saved_tensors, shape, ctx.backend) if needed[0] else None
+        return grad_x, grad.sum_to_size(shape[0]) if needed[1] else None, None, None, None
+
+
+# The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
+_through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
 
 
 def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], shape: tuple[int, int], backend: str) -> Tensor:
     """The transpose of a 2:4 matrix is not 2:4, so this product is a dense one."""
     (rows, columns), dtype = shape, grad.dtype
-    if is_plain_cuda_call(grad) and columns <= fallback.slab_rows(rows, dtype, grad.device):
-        return grad @ BACKENDS[backend].unpack(packed, shape, dtype, range(rows), range(columns))
+    is_one_slab = rows * columns * dtype.itemsize <= fallback.GPU_SLAB_BYTES
+    # With a second derivative to come, autograd would keep the dense copy.
+    is_final = not (torch.is_grad_enabled() or is_inside_compile() or is_watched())
+    if is_one_slab and is_final and type(grad) is Tensor and grad.is_cuda:
+        return torch.matmul(grad, BACKENDS[backend].unpack(packed, shape, dtype, range(rows), range(columns)))
     return ops.linear(grad, packed, shape, backend, True)
 
 
 def _is_plain(tensor: Any) -> bool:
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. They know only aten's ops."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
-
-
-def _is_watched() -> bool:
-    return bool(
-        torch._C._len_torch_dispatch_stack() or is_transformed() or torch.autograd.profiler._is_profiler_enabled
-    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from impl.semi_structured import ops
+from impl.semi_structured import inference, ops
 from impl.semi_structured.products import autocast
 from impl.semi_structured.tensor import SemiStructuredTensor
 
@@ -27,7 +27,7 @@ def is_conv1d(module: nn.Module) -> bool:
 def update_class(module: nn.Module) -> None:
     """Call it when a module's weight has turned sparse or dense. A layer with a `forward` of its own keeps it."""
     is_sparse = isinstance(getattr(module, "weight", None), SemiStructuredTensor)
-    kind = type(module)
+    kind: Any = type(module)
     if is_sparse and kind.forward is nn.Linear.forward:
         module.__class__ = _sparse_class(kind, False)
     elif is_sparse and is_conv1d(module) and kind.forward.__qualname__ == "Conv1D.forward":
@@ -62,7 +62,7 @@ def _sparse_class(dense_class: type[nn.Module], weight_is_transposed: bool) -> t
     return type(dense_class.__name__, (_SparseLayer, dense_class), attributes)
 
 
-def _new_layer(dense_class: type[nn.Module], weight_is_transposed: bool) -> nn.Module:
+def _new_layer(dense_class: Any, weight_is_transposed: bool) -> nn.Module:
     """Pickled models name this function."""
     return object.__new__(_sparse_class(dense_class, weight_is_transposed))
 
@@ -82,4 +82,4 @@ def _opened_linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor |
     packed, shape, backend = SemiStructuredTensor.operands(weight)
     if torch.is_grad_enabled():
         return ops.linear(x, packed, shape, backend, False, bias)
-    return ops.inference(x, packed, *shape, backend, bias)
+    return inference.linear(x, packed, *shape, backend, bias)

@@ -48,10 +48,12 @@ def write(path: Path, contents: list[Named]) -> None:
     for names, tensor, persistent in contents:
         parts = {key: _own_copy(part) for key, part in _parts(names[0], tensor).items()}
         tensors |= parts
-        form = (tensor.backend, tensor.transposed) if isinstance(tensor, SemiStructuredTensor) else (None, False)
+        backend, transposed = None, False
+        if isinstance(tensor, SemiStructuredTensor):
+            backend, transposed = tensor.backend, tensor.transposed
         checksums = {key: _checksum(part) for key, part in parts.items()}
         dtype = str(tensor.dtype).removeprefix("torch.")
-        manifest.append(Entry(names, list(tensor.shape), dtype, persistent, *form, checksums)._asdict())
+        manifest.append(Entry(names, list(tensor.shape), dtype, persistent, backend, transposed, checksums)._asdict())
     text = json.dumps(manifest)
     metadata = {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text, _CHECKSUM_KEY: str(zlib.crc32(text.encode()))}
     with tempfile.TemporaryDirectory(dir=path.parent) as private:

@@ -1,6 +1,5 @@
 """The `torch.library` ops on packed tensors: schemas, validation, fakes and the backward."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import DispatchKey, Tensor
 
 from impl.semi_structured import fallback
 from impl.semi_structured.backends import find_backend
-from impl.semi_structured.epilogue import ACTIVATIONS, Product, activation_gradient, result_dtype
+from impl.semi_structured.epilogue import ACTIVATIONS, activation_gradient, result_dtype
 from impl.semi_structured.format import FLOAT8, check_dtype
 
 _library = torch.library.Library("impl", "FRAGMENT")
@@ -22,21 +21,11 @@ _library.define(
     "semi_structured_unpack(Tensor[] packed, SymInt[] shape, str backend, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_library.define(
-    "semi_structured_inference(Tensor x, Tensor[] packed, SymInt features, SymInt columns, str backend, "
-    "Tensor? bias=None, str? activation=None) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
 linear = torch.ops.impl.semi_structured_linear.default
-inference = torch.ops.impl.semi_structured_inference.default
 unpack = torch.ops.impl.semi_structured_unpack.default
 
-_kind_of = operator.attrgetter("shape", "dtype", "device")
-_checked_products: dict[tuple, Product | None] = {}
-_MOST_CHECKED_PRODUCTS = 4096
 
-
-def _linear(
+def run_linear(
     x: Tensor,
     packed: Sequence[Tensor],
     shape: Sequence[int],
@@ -62,7 +51,7 @@ def _linear(
     return fallback.linear(x, slab_of, features, bias, activation, alpha)
 
 
-def _fake_linear(
+def fake_linear(
     x: Tensor,
     packed: Sequence[Tensor],
     shape: Sequence[int],
@@ -118,35 +107,6 @@ def check_operands(x: Tensor, packed: Sequence[Tensor], features: int, depth: in
             raise RuntimeError(f"expected one device, but the 2:4 weight is on {part.device}, the input on {x.device}")
 
 
-def _inference(
-    x: Tensor,
-    packed: Sequence[Tensor],
-    features: int,
-    columns: int,
-    backend: str,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-) -> Tensor:
-    """`_linear` with no derivative, for compiled graphs. It checks only the first call of each kind."""
-    tensors = (*packed, x) if bias is None else (*packed, x, bias)
-    kind = (features, columns, backend, activation, *map(_kind_of, tensors))
-    product = _checked_products.get(kind)
-    if product and all(map(Tensor.is_contiguous, packed)):
-        return product(x, *packed, bias, activation, 1.0)
-    y = _linear(x, packed, (features, columns), backend, False, bias, activation)
-    if x.numel() and features:
-        if len(_checked_products) >= _MOST_CHECKED_PRODUCTS:
-            _checked_products.clear()
-        _checked_products[kind] = find_backend(backend).prepare(x.shape, features, x.dtype, x.device)
-    return y
-
-
-def _fake_inference(
-    x: Tensor, packed: Sequence[Tensor], features: int, columns: int, backend: str, *epilogue: Any
-) -> Tensor:
-    return _fake_linear(x, packed, (features, columns), backend, False, *epilogue)
-
-
 def _save_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, packed, ctx.shape, ctx.backend, ctx.transposed, bias, ctx.activation, ctx.alpha = inputs
     ctx.has_bias = bias is not None
@@ -183,19 +143,16 @@ def _bypass_autograd(device_key: DispatchKey, autograd_key: str) -> None:
     def kernel(keys: Any, *arguments: Any) -> Tensor:
         is_last_stop = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == device_key
         if is_last_stop and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return _linear(*arguments)
+            return run_linear(*arguments)
         return with_autograd.call_boxed(keys, *arguments)
 
     _library.impl("semi_structured_linear", kernel, autograd_key, with_keyset=True)
 
 
-_library.impl("semi_structured_linear", _linear, "CompositeExplicitAutograd")
+_library.impl("semi_structured_linear", run_linear, "CompositeExplicitAutograd")
 _library.impl("semi_structured_unpack", _unpack, "CompositeExplicitAutograd")
-torch.library.register_fake(linear, _fake_linear, lib=_library)
+torch.library.register_fake(linear, fake_linear, lib=_library)
 torch.library.register_fake(unpack, _fake_unpack, lib=_library)
 torch.library.register_autograd(linear, _backward, setup_context=_save_for_backward, lib=_library)
 _bypass_autograd(DispatchKey.CPU, "AutogradCPU")
 _bypass_autograd(DispatchKey.CUDA, "AutogradCUDA")
-_library.impl("semi_structured_inference", _inference, "CompositeExplicitAutograd")
-_library.impl("semi_structured_inference", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake(inference, _fake_inference, lib=_library)

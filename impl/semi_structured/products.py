@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from impl.dispatch import is_transformed
 from impl.semi_structured import eager, ops
 from impl.semi_structured.epilogue import ACTIVATIONS, result_dtype
 from impl.semi_structured.tensor import SemiStructuredTensor, register, unsupported
@@ -85,7 +86,7 @@ def _can_skip_aten(dense: Any, weight: Any) -> bool:
         isinstance(weight, SemiStructuredTensor)
         and isinstance(dense, Tensor)
         and not (weight.requires_grad and torch.is_grad_enabled())
-        and (torch.compiler.is_compiling() or not eager.is_transformed())
+        and (torch.compiler.is_compiling() or not is_transformed())
     )
 
 

@@ -34,7 +34,7 @@ def stored_form(tensor: SemiStructuredTensor) -> dict[str, Any]:
     }
 
 
-def rebuild(stored: dict[str, Any]) -> Tensor:
+def rebuild(stored: dict[str, Any]) -> Any:
     """Packs the matrix anew, on the device that `torch.load` chose for its tensors."""
     if stored.get("version") != VERSION:
         raise ValueError(

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from impl import BatchedCOO, BatchedCSR, bmm, traceable
 from impl.batched import cuda
-from impl.batched.plan import Strips
+from impl.batched.strips import Sizes, Strips, choose_strips
+from impl.cuda import DeviceInfo
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
@@ -143,7 +144,7 @@ STRIPS = [
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("strips", STRIPS, ids=lambda strips: "-".join(map(str, strips)))
 def test_strips_with_tails_and_long_rows(kind, strips):
-    lengths = torch.tensor([7, 0, 8, 9, 513, 33, 1, 0, 512, 64, 2] * 7)
+    lengths = torch.tensor([7, 0, 8, 9, 513, 33, 1, 0, 512, 64, 2] * 7 + [0] * 70 + [3] + [0] * 31)
     rows = torch.stack([torch.repeat_interleave(order) for order in (lengths, lengths.flip(0), lengths.roll(3))])
     cases = [(torch.float32, 132, "contiguous"), (torch.bfloat16, 72, "padded"), (torch.float64, 67, "stepped")]
     for dtype, columns, layout in cases:
@@ -155,6 +156,23 @@ def test_strips_with_tails_and_long_rows(kind, strips):
             got = cuda.bmm_coo(*sparse[:2], dense, len(lengths), sparse.coalesced, False, strips)
         assert torch.equal(got, (to_dense(sparse) @ dense.double()).to(dtype))
         got.fill_(77)  # or the next result, in the same memory, could be right without being written
+
+
+@given(*[st.integers(1, 5000)] * 3, st.integers(1, 10**8), st.integers(1, 3000), st.sampled_from([2, 4, 8, 16]))
+def test_every_size_gets_strips_that_the_gpu_can_run(batch, rows, depth, nnz, vectors, vector_bytes):
+    for gpu in (DeviceInfo((9, 0), 132, 232448), DeviceInfo((7, 5), 40, 65536)):
+        if strips := choose_strips(Sizes(batch, rows, depth, nnz, vectors, vector_bytes), gpu):
+            assert strips.threads % 32 == 0 and strips.threads % (strips.lanes * strips.vectors) == 0
+            assert not strips.staged or depth * strips.lanes * strips.vectors * vector_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("side", "each"), [(1100, 300), (200, 9000), (1000, 40_000)])
+def test_large_products_on_the_strips_that_are_chosen(kind, dtype, side, each):
+    sparse = scattered(kind, (8, side, side), each, dtype=dtype, device="cuda")
+    assert_product(sparse, integers(8, side, 1064, dtype=dtype, device="cuda"))
 
 
 @pytest.mark.gpu
@@ -371,20 +389,21 @@ from impl import BatchedCOO, BatchedCSR, bmm
 with torch.device("{device}"):
     coo = lambda indices, coalesced: BatchedCOO(torch.tensor(indices), torch.ones(2), (2, 2, 2), coalesced)
     csr = lambda crow, col: BatchedCSR(torch.tensor([crow] * 2), torch.tensor([col] * 2), torch.ones(2, 2), (2, 2, 2))
-    bmm({sparse}, torch.ones(2, 2, 4)).cpu()
+    bmm({sparse}, torch.ones(2, 2, {columns})).cpu()
 """
 
 
 @pytest.mark.parametrize(("sparse", "message"), BAD_INDICES.items())
 def test_bad_indices_raise_at_once_on_the_cpu(sparse, message):
     with pytest.raises((IndexError, ValueError), match=message):
-        exec(BAD_PROGRAM.format(device="cpu", sparse=sparse), {})
+        exec(BAD_PROGRAM.format(device="cpu", sparse=sparse, columns=4), {})
 
 
 @pytest.mark.gpu
-def test_bad_indices_trip_a_device_assertion():
+@pytest.mark.parametrize("columns", [4, 2**21], ids=["one kernel", "two kernels"])
+def test_bad_indices_trip_a_device_assertion(columns):
     def run(sparse):  # an assertion ruins the CUDA context, so each needs a process
-        program = BAD_PROGRAM.format(device="cuda", sparse=sparse)
+        program = BAD_PROGRAM.format(device="cuda", sparse=sparse, columns=columns)
         return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120).stderr
 
     with ThreadPoolExecutor() as pool:

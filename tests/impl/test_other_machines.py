@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import impl
 from impl.cuda import CompileError, Kernel, compiler, runs_kernels, support
-from impl.semi_structured import eager, hardware, ops
+from impl.semi_structured import eager, hardware, inference
 from impl.semi_structured.format import FLOAT8
-from impl.semi_structured.kernels import cpu
+from impl.semi_structured.kernels import cpu, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
@@ -33,9 +33,9 @@ def caught(monkeypatch):
     """The warnings of a process that has not yet looked at its machine."""
 
     def forget():
-        for cached in (runs_kernels, hardware._is_at_least, eager._product, cpu.library):
+        for cached in (runs_kernels, hardware._is_at_least, eager._product, cpu.library, unpack.prepare):
             cached.cache_clear()
-        ops._checked_products.clear()
+        inference._checked_products.clear()
 
     forget()
     monkeypatch.setattr(support, "_warned_devices", set())
@@ -87,7 +87,7 @@ def test_an_ampere_gpu_falls_back_only_for_float8(caught, monkeypatch):
 def test_every_op_falls_back(reason, caught, monkeypatch):
     matrices = torch.eye(4, device="cuda").repeat(3, 1, 1).mul(2)
     monkeypatch.setattr(*MACHINES[reason])
-    monkeypatch.setattr(Kernel, "launch", lambda *_, **__: pytest.fail("a kernel was launched"))
+    monkeypatch.setattr(Kernel, "bind", lambda *_, **__: pytest.fail("a kernel was launched"))
     check_2_4_products("cuda")
     for dtype in (torch.float32, torch.bfloat16):
         dense = whole_numbers(3, 4, 5, device="cuda", dtype=dtype).requires_grad_()

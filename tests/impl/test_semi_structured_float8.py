@@ -19,9 +19,9 @@ from impl.cuda import device_info
 from impl.semi_structured import tiles
 from impl.semi_structured.format import FLOAT8, SCALED_DTYPES, quantize_rows
 from impl.semi_structured.hardware import has_product_kernel
+from impl.semi_structured.kernels import quantize
 from impl.semi_structured.kernels.launch import prepare
 from impl.semi_structured.kernels.plan import Plan
-from impl.semi_structured.kernels.quantize import quantize
 from impl.semi_structured.kernels.variants import MMA_VARIANTS, WGMMA_VARIANTS, Wgmma
 
 
@@ -114,11 +114,12 @@ def test_variant_with_tails(variant):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(16, 14336, 4096), (256, 4096, 4100), (3000, 5000, 2052)])
-def test_chosen_plan_on_large_operands(shape):
+@pytest.mark.parametrize("shape", [(16, 14336, 4096), (256, 4096, 4100), (3000, 5000, 1024), (3000, 5000, 8324)])
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.float16], ids=str)
+def test_chosen_plan_on_large_operands(shape, out_dtype):
     x, weight, *others = operands(shape[:1], *shape[1:], "cuda")
-    got = impl.scaled_linear(x, impl.to_sparse_semi_structured(weight), *others, torch.float32)
-    assert torch.equal(got.double(), reference(x, weight, *others))
+    got = impl.scaled_linear(x, impl.to_sparse_semi_structured(weight), *others, out_dtype)
+    assert torch.equal(got, reference(x, weight, *others).to(out_dtype))
 
 
 @pytest.mark.gpu
@@ -130,7 +131,8 @@ def test_the_rounding_kernel_gives_torchs_bits(dtype, shape):
     rows[0], rows[1, 2], rows[2, 3] = 0, float("nan"), float("inf")
     rows[3] *= torch.finfo(dtype).smallest_normal
     for x in (room[..., 1:-8], room[..., 1:-8].contiguous()):
-        (rounded, scale), (expected, expected_scale) = quantize(x), quantize_rows(x)
+        rounded, scale = quantize.prepare(x.shape, dtype, x.device)(x)
+        expected, expected_scale = quantize_rows(x)
         torch.testing.assert_close(
             (rounded.float(), scale), (expected.float(), expected_scale), rtol=0, atol=0, equal_nan=True
         )

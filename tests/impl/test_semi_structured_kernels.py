@@ -100,7 +100,8 @@ def test_persistent_blocks_take_many_patches(variant):
     skip_unless_runnable(variant, torch.float16)
     features = 2048 + 3 * variant.block_features + 2  # a second, narrower band
     rows = 300 * variant.block_features // features * variant.rows + 5
-    check_plans([Plan(variant), Plan(variant, paired=True)], rows, features, 196, torch.float16)
+    for columns in (196, 512, 644):  # with 8 tiles or more, a patch's results are stored during the next
+        check_plans([Plan(variant), Plan(variant, paired=True)], rows, features, columns, torch.float16)
 
 
 @pytest.mark.gpu

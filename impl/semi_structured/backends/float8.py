@@ -15,8 +15,7 @@ from impl.semi_structured.backends import native
 from impl.semi_structured.epilogue import Product, Scales, finish
 from impl.semi_structured.format import FLOAT8, SCALED_DTYPES, quantize_rows
 from impl.semi_structured.hardware import has_product_kernel
-from impl.semi_structured.kernels import cpu, launch
-from impl.semi_structured.kernels.quantize import quantize
+from impl.semi_structured.kernels import cpu, launch, quantize
 
 INNER_TENSORS: tuple[str, ...] = (*native.INNER_TENSORS, "scale")
 
@@ -59,6 +58,7 @@ def check(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype) 
 
 
 def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    round_rows = quantize.prepare(x_shape, dtype, device)
     scaled_product = prepare_scaled(x_shape, features, dtype, device)
 
     def product(
@@ -70,7 +70,7 @@ def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torc
         activation: str | None,
         alpha: float,
     ) -> Tensor:
-        rounded, x_scale = quantize(x)
+        rounded, x_scale = round_rows(x)
         return scaled_product(rounded, values, metadata, bias, activation, alpha, (x_scale, scale))
 
     return product

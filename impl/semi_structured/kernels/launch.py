@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from impl.cuda import DeviceInfo, device_info
+from impl.cuda import DeviceInfo, allocator, device_info
 from impl.cuda.driver import tensor_map
 from impl.semi_structured.epilogue import ACTIVATIONS, Product, Scales, result_dtype
 from impl.semi_structured.kernels.plan import Plan, choose, patch_count
@@ -38,10 +38,12 @@ def prepare(
         raise RuntimeError(f"each size of a 2:4 product is limited to {_MAX_SIZE}, got {rows} x {columns} x {features}")
     plan = plan or choose(rows, features, columns, dtype, device_info(index))
     variant, pair = plan.variant, 2 if plan.paired else 1
-    y_shape, y_dtype = (*x_shape[:-1], features), out_dtype or result_dtype(dtype)
-    launch, shared = kernel_for(variant, dtype, y_dtype).launch, variant.shared_bytes(dtype)
+    y_dtype = out_dtype or result_dtype(dtype)
+    new_y = allocator((*x_shape[:-1], features), y_dtype, index)
     grid, block = _grid(plan, rows, features, dtype, device_info(index)), (variant.threads, 1, 1)
-    cluster, band = (pair, plan.split, 1), _BAND_FEATURES // (pair * variant.block_features)
+    shared, cluster = variant.shared_bytes(dtype), (pair, plan.split, 1)
+    launch = kernel_for(variant, dtype, y_dtype).bind(index, grid, block, shared, cluster)
+    band = _BAND_FEATURES // (pair * variant.block_features)
     box = (min(rows, variant.block_rows // pair), tile_columns(dtype))
     has_whole_pieces, is_wgmma = columns * size % _ALIGNMENT == 0, isinstance(variant, Wgmma)
 
@@ -54,24 +56,25 @@ def prepare(
         alpha: float,
         scales: Scales | None = None,
     ) -> Tensor:
-        stride = columns
-        if not (has_whole_pieces and x.is_contiguous()) or x.data_ptr() % _ALIGNMENT:
+        values_address, metadata_address = values.data_ptr(), metadata.data_ptr()
+        if (values_address | metadata_address) % _ALIGNMENT:
+            return product(x, values.clone(), metadata.clone(), bias, activation, alpha, scales)
+        x_address, stride = x.data_ptr(), columns
+        if not (has_whole_pieces and x.is_contiguous()) or x_address % _ALIGNMENT:
             x, stride = aligned_rows(x)
-        if (values.data_ptr() | metadata.data_ptr()) % _ALIGNMENT:
-            values, metadata = values.clone(), metadata.clone()
-        y = x.new_empty(*y_shape) if y_dtype is dtype else x.new_empty(*y_shape, dtype=y_dtype)
+            x_address = x.data_ptr()
+        y = new_y()
         bias_address, bias_stride = (0, 0) if bias is None else (bias.data_ptr(), bias.stride()[0])
-        tensors = (values.data_ptr(), metadata.data_ptr(), y.data_ptr(), bias_address, bias_stride)
+        tensors = (values_address, metadata_address, y.data_ptr(), bias_address, bias_stride)
         scaling = _NO_SCALES
         if scales:
             x_scale, weight_scale = scales[0].contiguous(), scales[1].contiguous()
             scaling = x_scale.data_ptr(), weight_scale.data_ptr(), x_scale.numel() > 1, weight_scale.numel() > 1
         scalars = (rows, features, columns, alpha, _ACTIVATION_CODES[activation], *scaling)
         if is_wgmma:
-            x_map = tensor_map(index, x.data_ptr(), size, (rows, columns), stride, box)
-            launch(index, grid, block, x_map, *tensors, *scalars, band, shared=shared, cluster=cluster)
+            launch(tensor_map(index, x_address, size, (rows, columns), stride, box), *tensors, *scalars, band)
         else:
-            launch(index, grid, block, x.data_ptr(), stride * size, *tensors, *scalars, shared=shared)
+            launch(x_address, stride * size, *tensors, *scalars)
         return y
 
     return product

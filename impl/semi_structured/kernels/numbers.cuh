@@ -42,3 +42,13 @@ __device__ inline void narrow(float a, float b, BFloat16& first, BFloat16& secon
       : "=h"(first.bits), "=h"(second.bits)
       : "f"(a), "f"(b));
 }
+
+template <class Narrow>
+__device__ unsigned pair_bits(Narrow first, Narrow second) {
+  unsigned both;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(both) : "h"(first.bits), "h"(second.bits));
+  return both;
+}
+
+__device__ inline int2 pair_bits(int first, int second) { return {first, second}; }
+__device__ inline float2 pair_bits(float first, float second) { return {first, second}; }

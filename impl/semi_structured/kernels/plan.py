@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from impl.cuda import DeviceInfo
+from impl.semi_structured.format import FLOAT8
 from impl.semi_structured.kernels.variants import MMA_VARIANTS, WGMMA_VARIANTS, Mma, Wgmma, tile_bytes
 from impl.semi_structured.tiles import tile_counts
 
@@ -21,7 +22,8 @@ class Plan(NamedTuple):
 
 
 def choose(rows: int, features: int, columns: int, dtype: torch.dtype, device: DeviceInfo) -> Plan:
-    if rows <= FEW_ROWS or device.capability != (9, 0):
+    # Hopper's `mma.sp` has no float8 form: the assembler widens each operand first, which takes longer than reading it.
+    if device.capability != (9, 0) or (rows <= FEW_ROWS and dtype != FLOAT8):
         return Plan(_choose_mma(rows, features, dtype, device))
     _, depth = tile_counts(features, columns, dtype)
     plans = _wgmma_plans(rows, features, depth, dtype, device)

@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 _SHARED_PARAMETERS = "PPPPqiiifiPPii"
 _OPERAND_DTYPES = (*KERNEL_DTYPES, FLOAT8)  # in the order of numbers.cuh
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.int32: "int", torch.float32: "float"}
-EXACT_TILES = 8
+EXACT_TILES = 16
 
 
 class Mma(NamedTuple):
@@ -112,6 +112,7 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 @functools.lru_cache(maxsize=None, typed=True)
 def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype) -> Kernel:
     defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": EXACT_TILES}
+    defines |= {"DEFER": 1, "PLAIN": 1, "STAGGER": 0, "PREFETCH": 0}
     defines |= {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
         source, name, parameters = "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}"

@@ -20,7 +20,9 @@ constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before t
 
 // Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
 // ones a consumer starts each tile before the last is done, at the price of holding one more stage.
-constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
+constexpr bool IS_LARGE = CONSUMERS >= 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
+constexpr int STORING_TILES = 8;
+constexpr bool DEFERS_STORES = DEFER && IS_LARGE && CONSUMERS == 2 && PANELS * ROWS <= 256 && sizeof(Result) == 2;
 static_assert(BLOCK_PANELS <= 4, "each panel has a producer warp");
 
 struct Ring {
@@ -181,14 +183,14 @@ __device__ inline void add_halves(Sum* pair, unsigned halves, int sign) {
 // the leading 16 bits of each sum to a register that it shares with its neighbour, and only the remainder runs on.
 // A second set of whole floats would not fit beside the largest patch.
 __device__ void multiply_float8(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
-                                int warp_panel) {
+                                int warp_panel, int done) {
   constexpr int PAIRS = PANELS * OCTETS * 2;
   const auto pair_at = [&](int i) { return fragments[i / 2 / OCTETS][i / 2 % OCTETS].sums + i % 2 * 2; };
   unsigned set_aside[PAIRS] = {};
   // Consumers pause at different tiles, so that one of them keeps the tensor cores busy.
-  int tiles = EXACT_TILES - warp_panel / PANELS * EXACT_TILES / CONSUMERS;
+  int tiles = EXACT_TILES - STAGGER * warp_panel / PANELS * EXACT_TILES / CONSUMERS - done;
 #pragma unroll 1
-  for (int left = schedule.end_tile - schedule.first_tile;; tiles = EXACT_TILES) {
+  for (int left = schedule.end_tile - schedule.first_tile - done;; tiles = EXACT_TILES) {
     multiply(fragments, shared, schedule, cursor, warp_panel, min(tiles, left));
     left -= tiles;
     if (left <= 0) break;
@@ -199,6 +201,7 @@ __device__ void multiply_float8(Accumulators& fragments, Shared& shared, const S
       add_halves(pair_at(i), set_aside[i], -1);
     }
   }
+  if (!STAGGER && schedule.end_tile - schedule.first_tile <= EXACT_TILES) return;
 #pragma unroll
   for (int i = 0; i < PAIRS; ++i) add_halves(pair_at(i), set_aside[i], 1);
 }
@@ -233,22 +236,68 @@ __device__ void add_parts_and_store(Accumulators& fragments, Shared& shared, con
   }
 }
 
+// All blocks end their patches together, and L2 takes microseconds over so many writes. So the results of a patch
+// wait in registers, and leave a few at a time between the first tiles of the next.
+struct HeldResults {
+  PairBits pairs[PANELS][2 * OCTETS];
+  int first_feature, first_row;
+
+  __device__ void take(Accumulators& fragments, const Output& output, int feature, int row) {
+    first_feature = feature, first_row = row;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) output.round(fragments[panel], feature + 64 * panel, row, pairs[panel]);
+  }
+
+  __device__ void store_share(const Output& output, int share) const {
+    constexpr int EACH = 2 * OCTETS / STORING_TILES;
+#pragma unroll
+    for (int i = 0; i < STORING_TILES * PANELS; ++i)
+      if (i / PANELS == share)
+        output.put(pairs[i % PANELS], i / PANELS * EACH, EACH, first_feature + i % PANELS * 64, first_row);
+  }
+};
+
+__device__ void store(Accumulators& fragments, const Output& output, bool is_plain, int first_feature, int first_row) {
+#pragma unroll
+  for (int panel = 0; panel < PANELS; ++panel, first_feature += 64) {
+    if (is_plain) {
+      PairBits pairs[2 * OCTETS];
+      output.round(fragments[panel], first_feature, first_row, pairs);
+      output.put(pairs, 0, 2 * OCTETS, first_feature, first_row);
+    } else {
+      output.store(fragments[panel], first_feature, first_row);
+    }
+  }
+}
+
 __device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, int warp) {
-  const int warp_panel = warp / 4 * PANELS;
+  const int warp_panel = warp / 4 * PANELS, tiles = schedule.end_tile - schedule.first_tile;
   Cursor cursor;
+  HeldResults held = {};
+  bool is_holding = false;
 #pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
-    const int first_feature = (patch.first_panel + warp_panel) * 64 + warp % 4 * 16;
+    const int first_panel = patch.first_panel + warp_panel, first_feature = first_panel * 64 + warp % 4 * 16;
     Accumulators fragments = {};
-    if constexpr (DTYPE == FLOAT8 && EXACT_TILES > 0) multiply_float8(fragments, shared, schedule, cursor, warp_panel);
-    else multiply(fragments, shared, schedule, cursor, warp_panel, schedule.end_tile - schedule.first_tile);
-    if (schedule.split > 1) {
-      add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
+    int done = 0;
+#pragma unroll 1
+    for (; is_holding && done < STORING_TILES; ++done) {
+      multiply(fragments, shared, schedule, cursor, warp_panel, 1);
+      held.store_share(output, done);
+    }
+    if constexpr (DTYPE == FLOAT8 && PREFETCH) output.prefetch_scales<ROWS>(first_feature, patch.first_row);
+    if constexpr (DTYPE == FLOAT8 && EXACT_TILES > 0) multiply_float8(fragments, shared, schedule, cursor, warp_panel, done);
+    else multiply(fragments, shared, schedule, cursor, warp_panel, tiles - done);
+    if (schedule.split > 1) return add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
+
+    const bool is_plain = PLAIN && output.is_plain((first_panel + PANELS) * 64, patch.first_row + ROWS);
+    is_holding = DEFERS_STORES && is_plain && tiles >= STORING_TILES && index + schedule.stride() < schedule.count();
+    if (is_holding) {
+      held.take(fragments, output, first_feature, patch.first_row);
     } else {
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel)
-        output.store(fragments[panel], first_feature + 64 * panel, patch.first_row);
+      store(fragments, output, is_plain, first_feature, patch.first_row);
+      held = {};
     }
   }
 }
@@ -279,13 +328,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 10
   await_earlier_kernels();
 
   if (producer >= 0) {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
     if (producer < BLOCK_PANELS && is_elected()) produce(shared, schedule, x, values, metadata, producer);
     __syncwarp();
     if (producer == 0) let_next_kernel_start();
     if (schedule.split > 1) meet_cluster(), meet_cluster();  // as the consumers do while they add up
   } else {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
     const Scales scales{x_scale, weight_scale, x_scale_step, weight_scale_step};
     consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation, scales}, warp);
   }
