@@ -33,6 +33,7 @@ from opcheck.workers.module_state import is_users
 SCRIPT_NAME = "__opcheck_main__"
 importing = False  # a module that runs opcheck as it is imported must not start workers of its own
 
+_CACHED_FUNCTION = type(functools.cache(print))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
@@ -157,6 +158,8 @@ class _Packer(cloudpickle.Pickler):
             return _attribute, place
         if compat.is_triton_kernel(value):
             return compat.triton_kernel_recipe(value)
+        if type(value) is _CACHED_FUNCTION:
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
         if type(value) is ThreadPoolExecutor:
             return ThreadPoolExecutor, (value._max_workers,)
         if type(value) in _LOCKS:
@@ -175,6 +178,9 @@ class _Packer(cloudpickle.Pickler):
             return _attribute, (torch, name.removeprefix("torch."))
         if not self._can_import(module):
             raise Unreachable(f"the module {name}")
+        if name not in sys.modules and "." in name:  # a compiled extension's submodule is only an attribute
+            parent, _, attribute = name.rpartition(".")
+            return _attribute, (sys.modules[parent], attribute)
         if name == "__main__":
             found = Import(SCRIPT_NAME, lookup.file_of(module))
         else:
@@ -289,6 +295,10 @@ def _is_at_its_name(value: Any, module: ModuleType | None) -> bool:
 
 def _attribute(owner: Any, dotted_name: str) -> Any:
     return operator.attrgetter(dotted_name)(owner)
+
+
+def _with_cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _module_scope(name: str, about: dict[str, Any]) -> dict[str, Any]:

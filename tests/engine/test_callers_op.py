@@ -87,6 +87,25 @@ def test_every_sort_of_callable_can_be_sent(op):
     assert run.ok and not run.notes, run.notes
 
 
+def test_local_code_goes_with_its_decorators():
+    @functools.cache
+    def power_of_two(exponent):
+        return 2 * power_of_two(exponent - 1) if exponent else 1
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * power_of_two(1)
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return grad * 2
+
+    run = in_a_clean_process(Double.apply, 2, checks=["dense", "grad"])
+    assert run.ok and not run.notes, run.notes
+
+
 def test_a_custom_op_of_a_module_is_imported(faulty):
     run = in_a_clean_process(faulty.flat_backward, 2)
     assert run.ok and not run.notes, run.notes
