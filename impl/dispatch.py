@@ -28,7 +28,7 @@ def is_plain_cuda_call(*tensors: Tensor) -> bool:
 
 def is_watched() -> bool:
     """Whether a dispatch mode, a transform or the profiler wants to see each op."""
-    return bool(_count_dispatch_modes() or is_transformed() or profiler._is_profiler_enabled)
+    return _count_dispatch_modes() > 0 or profiler._is_profiler_enabled or is_transformed()
 
 
 def is_transformed() -> bool:

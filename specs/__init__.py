@@ -17,6 +17,7 @@ BUILT_IN = {
     "copies_2_4": "specs.semi_structured",
     "int8_2_4": "specs.semi_structured",
     "kernels_2_4": "specs.semi_structured",
+    "kernels_transposed": "specs.semi_structured",
     "scaled_linear": "specs.float8",
     "layer_float8": "specs.float8",
     "copies_float8": "specs.float8",

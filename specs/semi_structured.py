@@ -17,6 +17,7 @@ from opcheck import OneOf, Size, Spec, Tensor, batch
 Results = tuple[torch.Tensor, ...]
 Bias = torch.Tensor | None
 VARIANTS = (*MMA_VARIANTS, *WGMMA_VARIANTS)
+TRANSPOSING = [index for index, variant in enumerate(VARIANTS) if isinstance(variant, Wgmma) and variant.can_transpose]
 WITH_INFINITY = ("infinite", "special_rows", "masked")  # kinds of values
 
 
@@ -103,6 +104,32 @@ def once_for_every_variant(x: torch.Tensor, w: torch.Tensor, split: int) -> Resu
     return tuple(y.clone() for _ in VARIANTS)
 
 
+@torch.library.custom_op("opcheck_specs::planned_transposed", mutates_args=())
+def planned_transposed(
+    y: torch.Tensor, packed: list[torch.Tensor], columns: int, index: int, split: int
+) -> torch.Tensor:
+    """The same for `y @ W`."""
+    if columns and (plan := forced_plan(y, index, split)):
+        product = prepare(y.shape, columns, y.dtype, y.device, plan, transposed=True)
+        return product(y, packed[0], packed[1], None, None, 1.0)
+    return torch.ops.impl.semi_structured_linear(y, packed, [y.shape[1], columns], "native", True)
+
+
+@planned_transposed.register_fake
+def _(y: torch.Tensor, packed: list[torch.Tensor], columns: int, index: int, split: int) -> torch.Tensor:
+    return y.new_empty((y.shape[0], columns))
+
+
+def on_every_transposing_variant(y: torch.Tensor, w: impl.SemiStructuredTensor, split: int) -> Results:
+    packed = [getattr(w, name) for name in ("packed_values", "packed_metadata")]
+    return tuple(planned_transposed(y, packed, w.shape[1], index, split) for index in TRANSPOSING)
+
+
+def once_for_every_transposing_variant(y: torch.Tensor, w: torch.Tensor, split: int) -> Results:
+    product = y @ w
+    return tuple(product.clone() for _ in TRANSPOSING)
+
+
 def to_cusparselt(dense: torch.Tensor) -> torch.Tensor:
     return impl.to_sparse_semi_structured(dense, backend="cusparselt")
 
@@ -150,6 +177,13 @@ kernels_2_4 = Spec(
     once_for_every_variant,
     args={"x": x, "w": w, "split": OneOf(1, 0, 2, 3, 4, 8)},
     dtypes=(torch.float16, torch.bfloat16, torch.int8),
+    multilinear=True,
+)
+kernels_transposed = Spec(
+    on_every_transposing_variant,
+    once_for_every_transposing_variant,
+    args={"y": y, "w": w, "split": OneOf(1, 0, 2, 3, 4, 8)},
+    dtypes=(torch.float16, torch.bfloat16),
     multilinear=True,
 )
 

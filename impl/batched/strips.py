@@ -5,10 +5,10 @@ from typing import NamedTuple
 from impl.cuda import DeviceInfo
 
 # These come from timing every layout on an H100.
-_LEAST_WORK = 1 << 22  # in vectors; with less, the host's time for a second launch outweighs the gain
+_LEAST_WORK = 6_000_000  # in vectors; with less, the host's time for a second launch outweighs the gain
 _LEAST_VECTORS = 8  # in a dense row; the narrowest strip would leave lanes idle on fewer
 _READS_WORTH_STAGING = 12  # of each dense row, by one block
-_READS_FROM_L1 = 32  # with as many entries in a row, the rows of a block find each other's dense rows in L1
+_READS_FROM_L1 = 32  # with as many entries in a row, a narrow strip is read mostly from L1
 _RESIDENT_THREADS = 1024  # on a multiprocessor, by the kernel's registers
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -46,10 +46,9 @@ def _staged(product: Sizes, gpu: DeviceInfo) -> Strips | None:
         strip_bytes = product.depth * strip_vectors * product.vector_bytes
         return (gpu.shared_bytes + _RESERVED_BYTES) // (strip_bytes + _RESERVED_BYTES)
 
-    # A wide strip reads the entries less often, but with two blocks one can multiply while the other stages.
-    lanes, vectors = (8, 2) if product.vector_bytes == 16 else (16, 2)
-    if lanes == 8 and (blocks_that_fit(16) < 2 or product.vectors <= 8):
-        vectors = 1
+    # A wide strip reads the entries less often. Any strip spans all the banks of shared memory, or nearly.
+    lanes = 8 if product.vector_bytes == 16 else 16
+    vectors = 1 if lanes == 8 and (product.vectors <= 8 or not blocks_that_fit(16)) else 2
     resident = blocks_that_fit(lanes * vectors)
     strips = product.batch * divide_up(product.vectors, lanes * vectors)
     chunks = max(1, gpu.multiprocessors // strips)
@@ -62,10 +61,12 @@ def _staged(product: Sizes, gpu: DeviceInfo) -> Strips | None:
 
 
 def _unstaged(product: Sizes) -> Strips:
-    has_long_rows = product.nnz >= _READS_FROM_L1 * product.batch * product.rows
-    if product.vectors <= 8 or (has_long_rows and product.vector_bytes == 16):
-        return Strips(False, 8, 1, 256, divide_up(product.rows, 64))
-    return Strips(False, 8 if product.vectors <= 16 else 16, 2, 128, divide_up(product.rows, 40))
+    row_entries = product.nnz / (product.batch * product.rows)
+    is_narrow = product.vectors <= 16 or (row_entries >= _READS_FROM_L1 and product.vector_bytes == 16)
+    vectors = 1 if product.vectors <= 8 else 2
+    # Small blocks keep few matrices in the cache at a time. With hardly any entries, starting them costs more.
+    block_rows = 16 if row_entries >= 2 and vectors == 2 else 40
+    return Strips(False, 8 if is_narrow else 16, vectors, 128, divide_up(product.rows, block_rows))
 
 
 def divide_up(count: int, size: int) -> int:

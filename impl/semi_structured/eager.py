@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from impl.dispatch import is_inside_compile, is_watched
-from impl.semi_structured import fallback, ops
+from impl.semi_structured import ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.epilogue import Product, result_dtype
 from impl.semi_structured.format import FLOAT8
@@ -51,24 +51,27 @@ class _ThroughFrozenWeight(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        shape, needed = (grad.shape[-1], ctx.columns), ctx.needs_input_grad
-        grad_x = _times_weight(grad, ctx.saved_tensors, shape, ctx.backend) if needed[0] else None
-        return grad_x, grad.sum_to_size(shape[0]) if needed[1] else None, None, None, None
+        needed = ctx.needs_input_grad
+        grad_x = _times_weight(grad, ctx.saved_tensors, ctx.columns, ctx.backend) if needed[0] else None
+        return grad_x, grad.sum_to_size(grad.shape[-1]) if needed[1] else None, None, None, None
 
 
 # The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
 _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
 
 
-def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], shape: tuple[int, int], backend: str) -> Tensor:
-    """The transpose of a 2:4 matrix is not 2:4, so this product is a dense one."""
-    (rows, columns), dtype = shape, grad.dtype
-    is_one_slab = rows * columns * dtype.itemsize <= fallback.GPU_SLAB_BYTES
-    # With a second derivative to come, autograd would keep the dense copy.
-    is_final = not (torch.is_grad_enabled() or is_inside_compile() or is_watched())
-    if is_one_slab and is_final and type(grad) is Tensor and grad.is_cuda:
-        return torch.matmul(grad, BACKENDS[backend].unpack(packed, shape, dtype, range(rows), range(columns)))
-    return ops.linear(grad, packed, shape, backend, True)
+def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], columns: int, backend: str) -> Tensor:
+    needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
+    if not needs_the_op and (product := _transposed_product(grad.shape, columns, grad.dtype, grad.device, backend)):
+        return product(grad, *packed, None, None, 1.0)
+    return ops.linear(grad, packed, (grad.shape[-1], columns), backend, True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _transposed_product(
+    x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, backend: str
+) -> Product | None:
+    return BACKENDS[backend].prepare_transposed(x_shape, features, dtype, device)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -14,7 +14,7 @@ from impl.semi_structured.epilogue import finish, result_dtype
 
 # A slab should stay in the CPU's cache. A GPU gains more from one large product, so there it only bounds memory.
 _SLAB_ENTRIES = 1 << 20
-GPU_SLAB_BYTES = 1 << 29
+_GPU_SLAB_BYTES = 1 << 29
 _SLAB_MULTIPLE = 128  # back ends unpack from multiples of this
 
 
@@ -50,7 +50,7 @@ def linear(
 
 def slab_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
     """How many rows of this length are expanded at a time."""
-    entries = GPU_SLAB_BYTES // dtype.itemsize if device.type == "cuda" else _SLAB_ENTRIES
+    entries = _GPU_SLAB_BYTES // dtype.itemsize if device.type == "cuda" else _SLAB_ENTRIES
     return max(1, entries // max(1, columns) // _SLAB_MULTIPLE) * _SLAB_MULTIPLE
 
 

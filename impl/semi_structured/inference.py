@@ -27,7 +27,7 @@ def _run(
     x: Tensor, packed: Sequence[Tensor], features: int, columns: int, backend: str, bias: Tensor | None = None
 ) -> Tensor:
     """`x @ W.T + bias`. Only the first call of each kind is checked: `packed` must come from one 2:4 weight."""
-    kind: tuple = x.shape, x.dtype, x.device, packed[0].nbytes, packed[0].is_cuda, features, columns, backend
+    kind: tuple = x.shape, x.dtype, x.device, packed[0].nbytes, packed[0].get_device(), features, columns, backend
     if bias is not None:
         kind += bias.shape, bias.dtype, bias.device
     if product := _checked_products.get(kind):
@@ -52,9 +52,12 @@ def _skip_dispatcher(op: Any) -> None:
     """
     dispatch = op._op
 
-    def call(x: Tensor, packed: Sequence[Tensor], *arguments: Any, **options: Any) -> Tensor:
-        is_plain = type(x) is Tensor and type(packed[0]) is Tensor and not (x.is_neg() or is_watched())
-        return (_run if is_plain else dispatch)(x, packed, *arguments, **options)
+    def call(
+        x: Tensor, packed: Sequence[Tensor], features: int, columns: int, backend: str, bias: Tensor | None = None
+    ) -> Tensor:
+        if type(x) is Tensor and type(packed[0]) is Tensor and not (x.is_neg() or is_watched()):
+            return _run(x, packed, features, columns, backend, bias)
+        return dispatch(x, packed, features, columns, backend, bias)
 
     op._op = call
 

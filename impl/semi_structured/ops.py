@@ -40,7 +40,8 @@ def run_linear(
     library, dtype = find_backend(backend), x.dtype
     rows, columns = shape = shape[0], shape[1]
     library.check(packed, shape, dtype)
-    if not transposed and rows and x.numel() and (product := library.prepare(x.shape, rows, dtype, x.device)):
+    prepare = library.prepare_transposed if transposed else library.prepare
+    if features and x.numel() and (product := prepare(x.shape, features, dtype, x.device)):
         return product(x, *packed, bias, activation, alpha)
 
     def slab_of(some: range) -> Tensor:

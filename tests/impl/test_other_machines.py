@@ -33,7 +33,14 @@ def caught(monkeypatch):
     """The warnings of a process that has not yet looked at its machine."""
 
     def forget():
-        for cached in (runs_kernels, hardware._is_at_least, eager._product, cpu.library, unpack.prepare):
+        for cached in (
+            runs_kernels,
+            hardware._is_at_least,
+            eager._product,
+            eager._transposed_product,
+            cpu.library,
+            unpack.prepare,
+        ):
             cached.cache_clear()
         inference._checked_products.clear()
 

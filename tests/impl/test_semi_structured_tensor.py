@@ -173,7 +173,7 @@ def test_first_and_second_derivatives(activation):
 @backends
 def test_slower_path_in_several_slabs(device, backend, monkeypatch):
     monkeypatch.setattr(fallback, "_SLAB_ENTRIES", 1)
-    monkeypatch.setattr(fallback, "GPU_SLAB_BYTES", 1)
+    monkeypatch.setattr(fallback, "_GPU_SLAB_BYTES", 1)
     for dtype in DTYPES:
         new = maker(device, dtype)
         dense = prune_2_4(new(300, 260))

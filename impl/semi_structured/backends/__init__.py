@@ -34,6 +34,11 @@ class Backend(Protocol):
     def prepare(self, x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
         """The product for non-empty operands of this kind, or None if it takes the slower path."""
 
+    def prepare_transposed(
+        self, x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device
+    ) -> Product | None:
+        """The same for `x @ W`, which sums along the weight's rows."""
+
 
 BACKENDS: dict[str, Backend] = {"native": native, "cusparselt": cusparselt, "float8": float8}
 

@@ -82,6 +82,10 @@ def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torc
     return functools.partial(_linear, (features, x_shape[-1])) if has_sparse_cores(device, dtype) else None
 
 
+def prepare_transposed(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    return None
+
+
 def _linear(
     shape: tuple[int, int], x: Tensor, compressed: Tensor, bias: Tensor | None, activation: str | None, alpha: float
 ) -> Tensor:

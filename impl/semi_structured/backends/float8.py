@@ -76,6 +76,10 @@ def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torc
     return product
 
 
+def prepare_transposed(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    return None
+
+
 def prepare_scaled(x_shape: torch.Size, features: int, out_dtype: torch.dtype, device: torch.device) -> Product:
     """The product of an e4m3 input and weight, as a function like that of `launch.prepare`."""
     if features and x_shape.numel() and has_product_kernel(device, FLOAT8):

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from impl.cuda import device_info
 from impl.semi_structured import tiles
 from impl.semi_structured.epilogue import Product, finish
 from impl.semi_structured.hardware import has_product_kernel
-from impl.semi_structured.kernels import cpu, launch
+from impl.semi_structured.kernels import cpu, launch, plan
 from impl.semi_structured.kernels.unpack import unpack as unpack_block
 
 INNER_TENSORS: tuple[str, ...] = ("packed_values", "packed_metadata")
@@ -55,6 +56,12 @@ def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torc
         return launch.prepare(x_shape, features, dtype, device)
     if cpu.can_multiply(x_shape[:-1].numel(), dtype, device):
         return functools.partial(_on_cpu, features)
+    return None
+
+
+def prepare_transposed(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device) -> Product | None:
+    if has_product_kernel(device, dtype) and plan.transposes(x_shape[:-1].numel(), dtype, device_info(device.index)):
+        return launch.prepare(x_shape, features, dtype, device, transposed=True)
     return None
 
 

@@ -40,9 +40,6 @@ struct alignas(2 * sizeof(Result)) ResultPair {
   Result first, second;
 };
 
-// The same as one word. The compiler would store a long-lived pair of halves one half at a time.
-using PairBits = decltype(pair_bits(Result(), Result()));
-
 // Hides a value from the optimizer, which would otherwise copy a whole loop for each way that a test of it can go.
 __device__ inline int opaque(int value) {
   asm volatile("" : "+r"(value));
@@ -99,47 +96,30 @@ struct Output {
     }
   }
 
-  // Whether a block of the output needs no activation and no test of bounds, so that `round` and `put` can store it.
+  // Whether the output up to here needs no activation and no test of bounds.
   __device__ bool is_plain(int end_feature, int end_row) const {
     return activation == IDENTITY && features % 2 == 0 && end_feature <= features && end_row <= rows;
   }
 
-  // The results of a plain strip, for the thread's rows in order.
+  // `store` for a plain strip. It is unrolled, which spares the moves: they are most of the instructions of `store`.
   template <int COUNT>
-  __device__ void round(Fragment (&fragments)[COUNT], int first_feature, int first_row,
-                        PairBits (&pairs)[2 * COUNT]) const {
-    const int feature = first_feature + threadIdx.x % 32 / 4 * 2;
+  __device__ void store_plain(Fragment (&fragments)[COUNT], int first_feature, int first_row) const {
+    const int lane = threadIdx.x % 32, feature = first_feature + lane / 4 * 2;
     const Sum biases[2] = {bias ? widen(bias[feature * bias_stride]) : Sum(0),
                            bias ? widen(bias[(feature + 1) * bias_stride]) : Sum(0)};
     if constexpr (DTYPE == FLOAT8) scale(fragments, feature, first_row);
+    Result* const corner = y + (long long)(first_row + lane % 4 * 2) * features + feature;
+    const unsigned stride = opaque(features);  // or the compiler would keep every row's offset in registers
 #pragma unroll
     for (int i = 0; i < 2 * COUNT; ++i) {
       const Sum(&sums)[4] = fragments[i / 2].sums;
-      ResultPair pair;
-      narrow(biased(sums[i % 2], biases[0]), biased(sums[i % 2 + 2], biases[1]), pair.first, pair.second);
-      pairs[i] = pair_bits(pair.first, pair.second);
+      Result first, second;
+      narrow(biased(sums[i % 2], biases[0]), biased(sums[i % 2 + 2], biases[1]), first, second);
+      store_pair(corner + (unsigned long long)(i / 2 * 8 + i % 2) * stride, first, second);
     }
   }
 
-  // Stores `count` of those, from `first` on.
-  __device__ void put(const PairBits* pairs, int first, int count, int first_feature, int first_row) const {
-    const int lane = threadIdx.x % 32;
-    Result* const corner = y + (long long)(first_row + lane % 4 * 2) * features + first_feature + lane / 4 * 2;
-    const unsigned stride = opaque(features);  // or the compiler would keep every row's offset in registers
-#pragma unroll
-    for (int i = first; i < first + count; ++i)
-      *reinterpret_cast<PairBits*>(corner + (unsigned long long)(i / 2 * 8 + i % 2) * stride) = pairs[i];
-  }
-
   __device__ Sum biased(Sum sum, Sum bias) const { return (DTYPE == INT8 ? Sum(1) : Sum(alpha)) * sum + bias; }
-
-  template <int ROW_COUNT>
-  __device__ void prefetch_scales(int first_feature, int first_row) const {
-    const int lane = threadIdx.x % 32;
-    const float* place = lane < 2 ? scales.weight + min(first_feature + 8 * lane, features - 1) * scales.weight_step
-                                  : scales.x + min(first_row + min(32 * (lane - 2), ROW_COUNT - 1), rows - 1) * scales.x_step;
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(place));
-  }
 
   // Each lane loads the scale of one row in 32 and hands it to the lanes that hold that row, so the whole warp calls.
   template <int COUNT>

@@ -27,22 +27,23 @@ def prepare(
     device: torch.device,
     plan: Plan | None = None,
     out_dtype: torch.dtype | None = None,
+    transposed: bool = False,
 ) -> Product:
     """Works out all that the sizes decide, and returns a function of x, values, metadata, bias, activation and alpha.
 
-    For float8 the function also takes the scales, and `out_dtype` must be given.
+    For float8 the function also takes the scales, and `out_dtype` must be given. If `transposed`, it gives `x @ W`.
     A `plan` overrides the choice by shape, so that tests can reach every variant.
     """
     rows, columns, index, size = x_shape[:-1].numel(), x_shape[-1], device.index, dtype.itemsize
     if max(rows, features, columns) > _MAX_SIZE:
         raise RuntimeError(f"each size of a 2:4 product is limited to {_MAX_SIZE}, got {rows} x {columns} x {features}")
-    plan = plan or choose(rows, features, columns, dtype, device_info(index))
+    plan = plan or choose(rows, features, columns, dtype, device_info(index), transposed)
     variant, pair = plan.variant, 2 if plan.paired else 1
     y_dtype = out_dtype or result_dtype(dtype)
     new_y = allocator((*x_shape[:-1], features), y_dtype, index)
     grid, block = _grid(plan, rows, features, dtype, device_info(index)), (variant.threads, 1, 1)
     shared, cluster = variant.shared_bytes(dtype), (pair, plan.split, 1)
-    launch = kernel_for(variant, dtype, y_dtype).bind(index, grid, block, shared, cluster)
+    launch = kernel_for(variant, dtype, y_dtype, transposed).bind(index, grid, block, shared, cluster)
     band = _BAND_FEATURES // (pair * variant.block_features)
     box = (min(rows, variant.block_rows // pair), tile_columns(dtype))
     has_whole_pieces, is_wgmma = columns * size % _ALIGNMENT == 0, isinstance(variant, Wgmma)
@@ -83,8 +84,7 @@ def prepare(
 def _grid(plan: Plan, rows: int, features: int, dtype: torch.dtype, device: DeviceInfo) -> tuple[int, int, int]:
     blocks = patch_count(plan.variant, rows, features)
     if isinstance(plan.variant, Wgmma) and plan.split == 1:  # persistent: as many blocks as are resident at once
-        fits_twice = 2 * plan.variant.shared_bytes(dtype) < device.shared_bytes - 1024
-        blocks = min(blocks, device.multiprocessors * (2 if fits_twice else 1))
+        blocks = min(blocks, device.multiprocessors * plan.variant.resident(dtype))
     return (max(2, blocks - blocks % 2) if plan.paired else blocks), plan.split, 1
 
 

@@ -12,7 +12,8 @@ from impl.semi_structured.tiles import tile_counts
 
 FEW_ROWS = 16
 _SPLITS = (2, 3, 4, 8)
-_WAVES_FOR_PAIRS = 4
+_WAVES_FOR_PAIRS = 3
+_MOST_TRANSPOSED_ROWS = 4096
 
 
 class Plan(NamedTuple):
@@ -21,13 +22,20 @@ class Plan(NamedTuple):
     paired: bool = False  # two blocks load x for each other; needs a full patch of rows, and no split
 
 
-def choose(rows: int, features: int, columns: int, dtype: torch.dtype, device: DeviceInfo) -> Plan:
+def choose(
+    rows: int, features: int, columns: int, dtype: torch.dtype, device: DeviceInfo, transposed: bool = False
+) -> Plan:
     # Hopper's `mma.sp` has no float8 form: the assembler widens each operand first, which takes longer than reading it.
-    if device.capability != (9, 0) or (rows <= FEW_ROWS and dtype != FLOAT8):
+    if device.capability != (9, 0) or (rows <= FEW_ROWS and dtype != FLOAT8 and not transposed):
         return Plan(_choose_mma(rows, features, dtype, device))
     _, depth = tile_counts(features, columns, dtype)
-    plans = _wgmma_plans(rows, features, depth, dtype, device)
-    return min(plans, key=lambda plan: _estimated_cycles(plan, rows, features, depth, dtype, device))
+    plans = _wgmma_plans(rows, features, depth, dtype, device, transposed)
+    return min(plans, key=lambda plan: _estimated_cycles(plan, rows, features, depth, dtype, device, transposed))
+
+
+def transposes(rows: int, dtype: torch.dtype, device: DeviceInfo) -> bool:
+    """Whether wgmma.cu should do `x @ W`. With many rows, unpacking the weight once for cuBLAS costs less."""
+    return device.capability == (9, 0) and dtype in (torch.float16, torch.bfloat16) and rows <= _MOST_TRANSPOSED_ROWS
 
 
 def _choose_mma(rows: int, features: int, dtype: torch.dtype, device: DeviceInfo) -> Mma:
@@ -45,9 +53,11 @@ def patch_count(variant: Mma | Wgmma, rows: int, features: int) -> int:
     return -(-rows // variant.block_rows) * -(-features // variant.block_features)
 
 
-def _wgmma_plans(rows: int, features: int, depth: int, dtype: torch.dtype, device: DeviceInfo) -> Iterator[Plan]:
+def _wgmma_plans(
+    rows: int, features: int, depth: int, dtype: torch.dtype, device: DeviceInfo, transposed: bool
+) -> Iterator[Plan]:
     for variant in WGMMA_VARIANTS:
-        if not variant.runs_on(device, dtype):
+        if not variant.runs_on(device, dtype) or (transposed and not variant.can_transpose):
             continue
         patches = patch_count(variant, rows, features)
         # Pairs are slower to start but draw less power, which is what limits a long product.
@@ -60,7 +70,9 @@ def _wgmma_plans(rows: int, features: int, depth: int, dtype: torch.dtype, devic
                 yield Plan(variant, split)
 
 
-def _estimated_cycles(plan: Plan, rows: int, features: int, depth: int, dtype: torch.dtype, gpu: DeviceInfo) -> float:
+def _estimated_cycles(
+    plan: Plan, rows: int, features: int, depth: int, dtype: torch.dtype, gpu: DeviceInfo, transposed: bool
+) -> float:
     """Only the order of the estimates matters. The constants are fitted to timings on an H100."""
     variant, split = plan.variant, plan.split
     blocks = patch_count(variant, rows, features) * split
@@ -70,6 +82,8 @@ def _estimated_cycles(plan: Plan, rows: int, features: int, depth: int, dtype: t
     # Shared memory is the bottleneck of `wgmma.sp`: it reads x again for every panel, at 128 bytes a cycle.
     weight_bytes = tile_bytes(variant, dtype) - 128 * variant.block_rows
     tile = area / 64 + weight_bytes / 56 + tile_bytes(variant, dtype) / 256 + 50
+    if transposed:
+        tile += area / 128 + 150
     crowding = 1 + 0.5 * blocks / (waves * gpu.multiprocessors)
     multiplying = waves * -(-depth // split) * tile * crowding
     streaming = features * depth * weight_bytes / variant.block_features / 1150

@@ -18,6 +18,7 @@ _SHARED_PARAMETERS = "PPPPqiiifiPPii"
 _OPERAND_DTYPES = (*KERNEL_DTYPES, FLOAT8)  # in the order of numbers.cuh
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.int32: "int", torch.float32: "float"}
 EXACT_TILES = 16
+_HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each block takes 1 KiB more than it asks for
 
 
 class Mma(NamedTuple):
@@ -76,6 +77,15 @@ class Wgmma(NamedTuple):
         has_registers = dtype != FLOAT8 or self.panels * self.rows <= 256  # float8 sums take half as many again
         return gpu.capability == (9, 0) and self.shared_bytes(dtype) <= gpu.shared_bytes and has_registers
 
+    def resident(self, dtype: torch.dtype) -> int:
+        """How many blocks share a multiprocessor, if each thread is to have 64 registers or more."""
+        return max(1, min(_HOPPER_SHARED_BYTES // (self.shared_bytes(dtype) + 1024), 1024 // self.threads))
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether it has the registers to expand the weight into."""
+        return self.panels == 1 and (self.consumers == 1 or self.resident(torch.float16) == 1)
+
     def can_split(self, split: int) -> bool:
         """Whether the ring has room for every block's sums of one block's share, in runs of 32 rows."""
         runs = self.panels * self.rows // 32
@@ -110,9 +120,9 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype) -> Kernel:
+def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False) -> Kernel:
     defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": EXACT_TILES}
-    defines |= {"DEFER": 1, "PLAIN": 1, "STAGGER": 0, "PREFETCH": 0}
+    defines |= {"STAGGER": 2, "PRE": 8, "STREAM": 0}
     defines |= {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
         source, name, parameters = "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}"
@@ -120,14 +130,17 @@ def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype)
     else:
         source, name, parameters = "wgmma.cu", "sparse_wgmma", f"128s{_SHARED_PARAMETERS}i"
         architectures = ["sm_90a"]
+        defines |= {"RESIDENT": variant.resident(dtype), "TRANSPOSED": transposed}
     return Kernel(_HERE / source, name, parameters, defines, architectures=architectures, overlapping=True)
 
 
 def kernel_variants() -> list[Kernel]:
-    """Every variant for halves and int8. For float8, each kernel and each type of result."""
+    """Every variant for halves and int8. For float8 and the transposed product, a sample."""
     variants = (*MMA_VARIANTS, *WGMMA_VARIANTS)
     return [
         *(kernel_for(variant, dtype, result_dtype(dtype)) for variant in variants for dtype in KERNEL_DTYPES),
+        kernel_for(WGMMA_VARIANTS[0], torch.float16, torch.float16, transposed=True),
+        kernel_for(WGMMA_VARIANTS[-2], torch.bfloat16, torch.bfloat16, transposed=True),
         kernel_for(MMA_VARIANTS[0], FLOAT8, torch.float32),
         kernel_for(WGMMA_VARIANTS[0], FLOAT8, torch.float16),
         kernel_for(WGMMA_VARIANTS[-2], FLOAT8, torch.bfloat16),

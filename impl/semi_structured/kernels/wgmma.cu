@@ -8,21 +8,23 @@
 //   y > 1   that many blocks share out the depth of one patch, and add up through each other's shared memory.
 //           The grid then has a cluster for every patch.
 //
-// Defined by the launcher: a warpgroup computes PANELS panels by ROWS rows; CONSUMERS; STAGES.
+// If TRANSPOSED, it computes y = x W instead (see transposed.cuh). A "panel" is then a column of the weight's tiles.
+//
+// Defined by the launcher: a warpgroup computes PANELS panels by ROWS rows; CONSUMERS; STAGES; TRANSPOSED; and
+// RESIDENT, the blocks that a multiprocessor holds.
 #include "hopper.cuh"
+#include "transposed.cuh"
 
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS;
 constexpr int BLOCK_PANELS = CONSUMERS * PANELS;
 constexpr int OCTETS = ROWS / 8;
 
 constexpr int THREADS = CONSUMER_THREADS + 128;
-constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before this one ends
+constexpr int PREFETCHED_TILES = PRE;  // of each panel, while the kernel before this one ends
 
 // Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
 // ones a consumer starts each tile before the last is done, at the price of holding one more stage.
-constexpr bool IS_LARGE = CONSUMERS >= 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
-constexpr int STORING_TILES = 8;
-constexpr bool DEFERS_STORES = DEFER && IS_LARGE && CONSUMERS == 2 && PANELS * ROWS <= 256 && sizeof(Result) == 2;
+constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
 static_assert(BLOCK_PANELS <= 4, "each panel has a producer warp");
 
 struct Ring {
@@ -79,15 +81,16 @@ struct Schedule {
 
   // Panels past the end repeat the last one, so that their metadata is valid. They are never stored.
   __device__ long long tile_index(int panel, int tile) const {
-    return (long long)min(panel, panels - 1) * depth + tile;
+    return (long long)min(panel, panels - 1) * (TRANSPOSED ? 1 : depth) + (long long)tile * tile_step();
   }
+  __device__ int tile_step() const { return TRANSPOSED ? panels : 1; }
 };
 
 __device__ void prefetch_weight(const Schedule& schedule, const char* values, const char* metadata, int panel) {
   const Patch patch = schedule.patch(schedule.first());
   const long long at = schedule.tile_index(patch.first_panel + panel, schedule.first_tile);
   const int tiles = min(PREFETCHED_TILES, schedule.end_tile - schedule.first_tile);
-  if (patch.first_row > 0 || tiles == 0) return;
+  if (TRANSPOSED || patch.first_row > 0 || tiles == 0) return;
   prefetch(values + at * TILE_VALUE_BYTES, tiles * TILE_VALUE_BYTES);
   prefetch(metadata + at * TILE_METADATA_BYTES, tiles * TILE_METADATA_BYTES);
 }
@@ -103,7 +106,7 @@ __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMa
     const Patch patch = schedule.patch(index);
     long long at = schedule.tile_index(patch.first_panel + panel, schedule.first_tile);
 #pragma unroll 1
-    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, ++at, cursor.advance()) {
+    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, at += schedule.tile_step(), cursor.advance()) {
       Barrier& filled = shared.filled[cursor.stage];
       shared.emptied[cursor.stage].wait(cursor.parity ^ 1);
       filled.arrive_expecting(TILE_VALUE_BYTES + TILE_METADATA_BYTES + x_bytes);
@@ -123,6 +126,26 @@ __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMa
 
 using Accumulators = Fragment[PANELS][OCTETS];
 
+// Starts the tensor cores on the tile in one stage.
+__device__ inline void start_tile(Accumulators& fragments, const Ring& ring, int stage, int warp_panel) {
+  const auto* const values = ring.values[stage] + warp_panel;
+  const auto* const metadata = ring.metadata[stage] + warp_panel;
+#if TRANSPOSED
+  static_assert(PANELS == 1, "a second panel's operands would not fit in the registers");
+  start_transposed_tile(fragments[0], values[0], metadata[0], ring.x[stage]);
+#else
+  Metadata positions[PANELS];
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) positions[i] = metadata[i][threadIdx.x % 128];
+  begin_steps();
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) start_step<0>(fragments[i], values[i], positions[i], ring.x[stage]);
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) start_step<1>(fragments[i], values[i], positions[i], ring.x[stage]);
+#endif
+  commit_steps();
+}
+
 __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
                          int warp_panel, int tiles) {
   // Each thread has read metadata, and says so itself. The other block of a pair writes only x, which warps read whole.
@@ -133,19 +156,8 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
   };
   int running = -1;  // the stage that the tensor cores may still be reading
   const auto multiply_tile = [&] {
-    const auto& values = shared.ring.values[cursor.stage];
-    const char* const x = shared.ring.x[cursor.stage];
     shared.filled[cursor.stage].wait(cursor.parity);
-    Metadata positions[PANELS];
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i)
-      positions[i] = shared.ring.metadata[cursor.stage][warp_panel + i][threadIdx.x % 128];
-    begin_steps();
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i) start_step<0>(fragments[i], values[warp_panel + i], positions[i], x);
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i) start_step<1>(fragments[i], values[warp_panel + i], positions[i], x);
-    commit_steps();
+    start_tile(fragments, shared.ring, cursor.stage, warp_panel);
     if constexpr (IS_LARGE) {
       await_steps<0>();
       release(cursor.stage);
@@ -183,27 +195,26 @@ __device__ inline void add_halves(Sum* pair, unsigned halves, int sign) {
 // the leading 16 bits of each sum to a register that it shares with its neighbour, and only the remainder runs on.
 // A second set of whole floats would not fit beside the largest patch.
 __device__ void multiply_float8(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
-                                int warp_panel, int done) {
+                                int warp_panel) {
   constexpr int PAIRS = PANELS * OCTETS * 2;
   const auto pair_at = [&](int i) { return fragments[i / 2 / OCTETS][i / 2 % OCTETS].sums + i % 2 * 2; };
-  unsigned set_aside[PAIRS] = {};
-  // Consumers pause at different tiles, so that one of them keeps the tensor cores busy.
-  int tiles = EXACT_TILES - STAGGER * warp_panel / PANELS * EXACT_TILES / CONSUMERS - done;
+  int left = schedule.end_tile - schedule.first_tile;
+  // In a long sum the consumers pause at different tiles, so that one of them keeps the tensor cores busy.
+  const bool pauses_early = left > STAGGER * EXACT_TILES && warp_panel > 0;
+  const int first_tiles = min(left, pauses_early ? EXACT_TILES / 2 : EXACT_TILES);
+  multiply(fragments, shared, schedule, cursor, warp_panel, first_tiles);
 #pragma unroll 1
-  for (int left = schedule.end_tile - schedule.first_tile - done;; tiles = EXACT_TILES) {
-    multiply(fragments, shared, schedule, cursor, warp_panel, min(tiles, left));
-    left -= tiles;
-    if (left <= 0) break;
+  for (left -= first_tiles; left > 0; left -= EXACT_TILES) {
+    unsigned set_aside[PAIRS];
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
-      add_halves(pair_at(i), set_aside[i], 1);
       set_aside[i] = __byte_perm(__float_as_uint(pair_at(i)[0]), __float_as_uint(pair_at(i)[1]), 0x7632);
       add_halves(pair_at(i), set_aside[i], -1);
     }
-  }
-  if (!STAGGER && schedule.end_tile - schedule.first_tile <= EXACT_TILES) return;
+    multiply(fragments, shared, schedule, cursor, warp_panel, min(left, EXACT_TILES));
 #pragma unroll
-  for (int i = 0; i < PAIRS; ++i) add_halves(pair_at(i), set_aside[i], 1);
+    for (int i = 0; i < PAIRS; ++i) add_halves(pair_at(i), set_aside[i], 1);
+  }
 }
 
 // Each block of a split owns a run of the fragments: it receives everyone's sums of those, and stores their totals.
@@ -236,74 +247,31 @@ __device__ void add_parts_and_store(Accumulators& fragments, Shared& shared, con
   }
 }
 
-// All blocks end their patches together, and L2 takes microseconds over so many writes. So the results of a patch
-// wait in registers, and leave a few at a time between the first tiles of the next.
-struct HeldResults {
-  PairBits pairs[PANELS][2 * OCTETS];
-  int first_feature, first_row;
-
-  __device__ void take(Accumulators& fragments, const Output& output, int feature, int row) {
-    first_feature = feature, first_row = row;
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) output.round(fragments[panel], feature + 64 * panel, row, pairs[panel]);
-  }
-
-  __device__ void store_share(const Output& output, int share) const {
-    constexpr int EACH = 2 * OCTETS / STORING_TILES;
-#pragma unroll
-    for (int i = 0; i < STORING_TILES * PANELS; ++i)
-      if (i / PANELS == share)
-        output.put(pairs[i % PANELS], i / PANELS * EACH, EACH, first_feature + i % PANELS * 64, first_row);
-  }
-};
-
-__device__ void store(Accumulators& fragments, const Output& output, bool is_plain, int first_feature, int first_row) {
-#pragma unroll
-  for (int panel = 0; panel < PANELS; ++panel, first_feature += 64) {
-    if (is_plain) {
-      PairBits pairs[2 * OCTETS];
-      output.round(fragments[panel], first_feature, first_row, pairs);
-      output.put(pairs, 0, 2 * OCTETS, first_feature, first_row);
-    } else {
-      output.store(fragments[panel], first_feature, first_row);
-    }
-  }
-}
-
 __device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, int warp) {
-  const int warp_panel = warp / 4 * PANELS, tiles = schedule.end_tile - schedule.first_tile;
+  const int warp_panel = warp / 4 * PANELS;
   Cursor cursor;
-  HeldResults held = {};
-  bool is_holding = false;
 #pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
-    const int first_panel = patch.first_panel + warp_panel, first_feature = first_panel * 64 + warp % 4 * 16;
+    const int first_feature = (patch.first_panel + warp_panel) * 64 + warp % 4 * 16;
     Accumulators fragments = {};
-    int done = 0;
-#pragma unroll 1
-    for (; is_holding && done < STORING_TILES; ++done) {
-      multiply(fragments, shared, schedule, cursor, warp_panel, 1);
-      held.store_share(output, done);
+    if constexpr (DTYPE == FLOAT8) multiply_float8(fragments, shared, schedule, cursor, warp_panel);
+    else multiply(fragments, shared, schedule, cursor, warp_panel, schedule.end_tile - schedule.first_tile);
+    if (schedule.split > 1) {
+      add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
+      continue;
     }
-    if constexpr (DTYPE == FLOAT8 && PREFETCH) output.prefetch_scales<ROWS>(first_feature, patch.first_row);
-    if constexpr (DTYPE == FLOAT8 && EXACT_TILES > 0) multiply_float8(fragments, shared, schedule, cursor, warp_panel, done);
-    else multiply(fragments, shared, schedule, cursor, warp_panel, tiles - done);
-    if (schedule.split > 1) return add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
-
-    const bool is_plain = PLAIN && output.is_plain((first_panel + PANELS) * 64, patch.first_row + ROWS);
-    is_holding = DEFERS_STORES && is_plain && tiles >= STORING_TILES && index + schedule.stride() < schedule.count();
-    if (is_holding) {
-      held.take(fragments, output, first_feature, patch.first_row);
-    } else {
-      store(fragments, output, is_plain, first_feature, patch.first_row);
-      held = {};
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const int feature = first_feature + 64 * panel;
+      if (output.is_plain(feature + 16, patch.first_row + ROWS)) output.store_plain(fragments[panel], feature, patch.first_row);
+      else output.store(fragments[panel], feature, patch.first_row);
     }
   }
 }
 
 // `x` describes boxes of ROWS rows: half of that for a pair, and all the rows if there are fewer.
-extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 1024 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     sparse_wgmma(const __grid_constant__ TensorMap x, const char* values, const char* metadata, Result* y,
                  const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
                  int activation, const float* x_scale, const float* weight_scale, int x_scale_step,
@@ -328,13 +296,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Shared) <= 113 * 10
   await_earlier_kernels();
 
   if (producer >= 0) {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (producer < BLOCK_PANELS && is_elected()) produce(shared, schedule, x, values, metadata, producer);
     __syncwarp();
     if (producer == 0) let_next_kernel_start();
     if (schedule.split > 1) meet_cluster(), meet_cluster();  // as the consumers do while they add up
   } else {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     const Scales scales{x_scale, weight_scale, x_scale_step, weight_scale_step};
     consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation, scales}, warp);
   }
