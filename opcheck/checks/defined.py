@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
@@ -42,27 +43,25 @@ class DefinedCheck(Check):
 
     def run(self, trial: Trial, case: Case) -> None:
         spec = trial.spec
+        public = PublicTrial(spec.op, spec.reference, trial.device, lambda: spec.arguments(trial.inputs()))
+        errors: tuple[type[BaseException], ...] = (Exception, *_failed_assertions())
         try:
-            self.function(PublicTrial(spec.op, spec.reference, trial.device, lambda: spec.arguments(trial.inputs())))
+            returned = self.function(public)
         except Skip:
             raise
-        except Exception as error:
+        except errors as error:
             raised = Raised.of(error)
             if raised.is_device_error:
                 raise
             if _op_raises(trial):
                 raise Skip("the op raises on this call", SkipKind.BLOCKED) from error
-            if isinstance(error, AssertionError):
+            if isinstance(error, _failed_assertions()):
                 raise Fault(DefinedFault.ASSERTION, f"fails {self.name}: {_complaint(error)}") from None
-            if self._raised_it(error):
-                reason = f"the check itself raises {type(error).__name__} at {raised.where}"
-                raise Skip(reason, SkipKind.COULD_NOT_RUN) from error
-            raise
-
-    def _raised_it(self, error: Exception) -> bool:
-        """Whether an error is a mistake in the check, for which the op must not be blamed."""
-        frame, code = last_user_frame(error), self.function.__code__
-        return frame is not None and (frame.filename, frame.name) == (code.co_filename, code.co_name)
+            # The op works on this call, so it must not be blamed for what may be a mistake in the check.
+            reason = f"the check itself raises {type(error).__name__} at {raised.where}"
+            raise Skip(reason, SkipKind.COULD_NOT_RUN) from error
+        if returned is not None:  # `return False` must not pass
+            raise Skip("the check returns a value, where it should assert", SkipKind.COULD_NOT_RUN)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         # The function's text is copied, since importing its module would import opcheck.
@@ -83,6 +82,12 @@ class DefinedCheck(Check):
         return "\n\n".join(filter(None, [module.head(), module.support(), f"opcheck.define_check({function})\n"]))
 
 
+def _failed_assertions() -> tuple[type[BaseException], ...]:
+    """`pytest.fail` and `pytest.raises` have an exception of their own."""
+    pytest = sys.modules.get("pytest")
+    return (AssertionError, pytest.fail.Exception) if pytest else (AssertionError,)
+
+
 def _op_raises(trial: Trial) -> bool:
     """`dense` and `layout` report that, and a second finding would be noise."""
     try:
@@ -92,7 +97,7 @@ def _op_raises(trial: Trial) -> bool:
     return False
 
 
-def _complaint(error: AssertionError) -> str:
+def _complaint(error: BaseException) -> str:
     frame = last_user_frame(error)
     message = Raised.of(error).text.partition(": ")[2]
     return message or (frame and frame.line) or "an assertion does not hold"

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import finish, load_torch, report_files, settings_from
+from opcheck.cli.steps import finish, load_torch, report_files, reporting_an_early_stop, settings_from
 
 
 def run(
@@ -32,14 +32,15 @@ def run(
     write_known: options.WriteKnown = False,
 ) -> None:
     """Search specs for faults."""
-    started = load_torch()
-    from opcheck.engine import run_spec
-    from opcheck.report import Report
-    from opcheck.reporting.progress import showing_progress
-    from opcheck.targets import load
+    with reporting_an_early_stop(json=json, junit=junit, html=html):
+        started = load_torch()
+        from opcheck.engine import run_spec
+        from opcheck.report import Report
+        from opcheck.reporting.progress import showing_progress
+        from opcheck.targets import load
 
-    # First, since the module of a spec may define a check that an option names.
-    specs = {spec.address: spec for target in targets for spec in load(target)}
+        # First, since the module of a spec may define a check that an option names.
+        specs = {spec.address: spec for target in targets for spec in load(target)}
     settings = settings_from(
         started,
         compile=compile,
@@ -85,7 +86,8 @@ def replay(
     html: options.Html = None,
 ) -> None:
     """Run saved cases again."""
-    started = load_torch()
+    with reporting_an_early_stop(json=json, junit=junit, html=html):
+        started = load_torch()
     from opcheck.engine.replay import case_files, replay
     from opcheck.report import Report
 

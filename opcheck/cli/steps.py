@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -31,6 +33,16 @@ class Files:
     reports: dict[str, Path]
     config: Config
     write_known: bool
+
+
+@contextlib.contextmanager
+def reporting_an_early_stop(**paths: Path | None) -> Iterator[None]:
+    """Interrupted before its first run, a command writes empty reports, so that old ones are not taken for its own."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        write_reports(Digest([]), checked_paths(paths))
+        raise
 
 
 def load_torch() -> float:

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import load_torch, report_files, settings_from
+from opcheck.cli.steps import load_torch, report_files, reporting_an_early_stop, settings_from
 from opcheck.errors import UsageError, require_known
 from opcheck.files import require_writable
 from opcheck.project import known
@@ -49,7 +49,8 @@ def sweep(
     if more_ops and not ops:
         raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
 
-    started = load_torch()
+    with reporting_an_early_stop(json=json, junit=junit, html=html):
+        started = load_torch()
     from opcheck.sweep import Sweep
     from opcheck.sweep.display import show, showing_progress
     from opcheck.workers.lanes import usable_cores

@@ -231,8 +231,9 @@ class Search:
 
     def _note_unfinished(self, check: Check) -> None:
         self.run.cut_short = True
-        self.run.tallies[check.name].add(OUT_OF_TIME)
-        self.unfinished.append(check.name)
+        if check.name not in self.unfinished:
+            self.run.tallies[check.name].add(OUT_OF_TIME)
+            self.unfinished.append(check.name)
 
     def concluded(self) -> Run:
         run = self.run
@@ -245,8 +246,10 @@ class Search:
         if self.too_large < math.inf:
             run.notes.append(f"Calls of {self.too_large:,} elements or more were left out as too slow or too large.")
         if run.cut_short:
-            note = f"The time budget ended the run, with {self.evidence.accepted} of {self.settings.max_examples} calls"
-            run.notes.append(note + (f" and without all of {', '.join(self.unfinished)}." if self.unfinished else "."))
+            calls = f"{self.evidence.accepted} of {self.settings.max_examples} calls"
+            run.notes.append(f"The time budget ended the run, with {calls}.")
+        if self.unfinished:
+            run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
         if not run.interrupted:
             verdict.conclude(run, self.checks, self.evidence)
         return run

@@ -58,12 +58,13 @@ def _labelled(label: str, lines: list[str]) -> Iterator[Line]:
 
 def _summary(run: Run) -> Iterator[Line]:
     yield f"{run.op} on {run.device}, seed {run.seed}", "bold"
-    yield f"  {'check':<9} {'passed':>6} {'failed':>7} {'skipped':>8}", "dim"
+    width = max([9, *map(len, run.tallies)])
+    yield f"  {'check':<{width}} {'passed':>6} {'failed':>7} {'skipped':>8}", "dim"
     for check, tally in run.tallies.items():
         reasons = "; ".join(
             f"{reason} ({count})" if len(tally.skips) > 1 else reason for reason, count in tally.skips.most_common()
         )
-        row = f"  {check:<9} {tally.passed:>6} {tally.failed:>7} {tally.skipped:>8}  {reasons}".rstrip()
+        row = f"  {check:<{width}} {tally.passed:>6} {tally.failed:>7} {tally.skipped:>8}  {reasons}".rstrip()
         yield row, "red" if tally.failed else "" if tally.passed else "dim"
     for label, text in _reached(run).items():
         yield from _labelled(label, [text])

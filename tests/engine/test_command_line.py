@@ -61,7 +61,7 @@ def test_specs_that_share_a_name_or_a_list_all_run_and_replay(specs, cli, projec
 
 
 @pytest.mark.slow
-def test_ctrl_c_during_the_import_of_torch_is_not_lost(python):
+def test_ctrl_c_during_the_import_of_torch_is_not_lost(python, project):
     program = (
         "import os, signal, sys, opcheck.cli\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "class Careless:\n"
@@ -72,8 +72,10 @@ def test_ctrl_c_during_the_import_of_torch_is_not_lost(python):
         "            pass\n"
         "sys.meta_path.insert(0, Careless)\nopcheck.cli.main()"
     )
-    done = python("-c", program, "list")
+    (project / "report.json").write_text('{"ok": true}')
+    done = python("-c", program, "run", "linear", "--json", "report.json", "--junit", "r.xml", "--html", "r.html")
     assert (done.returncode, done.stdout) == (130, ""), done.stderr
+    assert json.loads((project / "report.json").read_text())["ok"] is False
 
 
 def test_replay_takes_a_folder_and_follows_a_moved_project(saved, cli, project, tmp_path_factory):

@@ -96,14 +96,31 @@ def test_it_runs_beside_the_built_in_checks_and_may_skip():
     assert tallies["keeps_shape"].passed and tallies["keeps_shape"].skips["strided"]
 
 
-def test_a_mistake_in_the_check_is_neither_a_finding_nor_a_pass():
-    @opcheck.define_check
-    def typo(trial):
-        assert trial.opp
+def typo(trial):
+    assert all(trial.opp for _ in range(2))
 
+
+def returns(trial):
+    return False
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(typo, "itself raises AttributeError at test_defined_checks.py"), (returns, "returns a")]
+)
+def test_a_mistake_in_the_check_is_neither_a_finding_nor_a_pass(function, cause):
+    opcheck.define_check(function)
     report = check()
     assert (report.findings, report.ok) == ([], False)
-    assert "the check typo never ran: the check itself raises AttributeError at test_defined_checks.py" in str(report)
+    assert f"the check {function.__name__} never ran: the check {cause}" in str(report)
+
+
+def test_pytests_way_to_fail_is_an_assertion_too():
+    @opcheck.define_check
+    def never(trial):
+        pytest.fail("bad")
+
+    (finding,) = check(checks=["never"]).findings
+    assert (finding.kind, finding.message) == ("assertion", "sin: fails never: bad")
 
 
 def test_an_op_that_raises_is_reported_once():
