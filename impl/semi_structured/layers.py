@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from impl.semi_structured import inference, ops
+from impl.semi_structured import ops
 from impl.semi_structured.products import autocast
 from impl.semi_structured.tensor import SemiStructuredTensor
 
@@ -80,6 +80,4 @@ def _opened_linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor |
     if x.dtype != weight.dtype or not x.is_floating_point():
         return None
     packed, shape, backend = SemiStructuredTensor.operands(weight)
-    if torch.is_grad_enabled():
-        return ops.linear(x, packed, shape, backend, False, bias)
-    return inference.linear(x, packed, *shape, backend, bias)
+    return ops.linear(x, packed, shape, backend, False, bias)

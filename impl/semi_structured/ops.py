@@ -1,5 +1,7 @@
 """The `torch.library` ops on packed tensors: schemas, validation, fakes and the backward."""
 
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +10,9 @@ from torch import DispatchKey, Tensor
 
 from impl.semi_structured import fallback
 from impl.semi_structured.backends import find_backend
-from impl.semi_structured.epilogue import ACTIVATIONS, activation_gradient, result_dtype
+from impl.semi_structured.epilogue import ACTIVATIONS, Product, activation_gradient, result_dtype
 from impl.semi_structured.format import FLOAT8, check_dtype
+from impl.semi_structured.hardware import has_product_kernel
 
 _library = torch.library.Library("impl", "FRAGMENT")
 _library.define(
@@ -25,7 +28,7 @@ linear = torch.ops.impl.semi_structured_linear.default
 unpack = torch.ops.impl.semi_structured_unpack.default
 
 
-def run_linear(
+def _linear(
     x: Tensor,
     packed: Sequence[Tensor],
     shape: Sequence[int],
@@ -52,7 +55,7 @@ def run_linear(
     return fallback.linear(x, slab_of, features, bias, activation, alpha)
 
 
-def fake_linear(
+def _fake_linear(
     x: Tensor,
     packed: Sequence[Tensor],
     shape: Sequence[int],
@@ -63,8 +66,38 @@ def fake_linear(
     alpha: float = 1.0,
 ) -> Tensor:
     features = _check_linear(x, packed, shape, transposed, bias, activation, alpha)
-    find_backend(backend)
+    find_backend(backend).check(packed, (shape[0], shape[1]), x.dtype)
+    if "torch._inductor.lowering" in sys.modules:  # it takes seconds to load, and Inductor calls the fake first
+        from impl.semi_structured import lowering
+
+        lowering.register(linear)
     return x.new_empty((*x.shape[:-1], features), dtype=result_dtype(x.dtype))
+
+
+def linear_into(x: Tensor, *operands: Tensor, options: tuple, out: Tensor) -> None:
+    """What Inductor's code calls in place of the op (see lowering.py). The fake has checked the operands.
+
+    Code in Inductor's cache names this function, so its name and its parameters must stay.
+    """
+    backend, transposed, has_bias, activation, alpha = options
+    packed, bias = (operands[:-1], operands[-1]) if has_bias else (operands, None)
+    if product := _writing_product(x.shape, out.shape[-1], x.dtype, x.device, backend, transposed):
+        product(x, *packed, bias, activation, alpha, out=out)
+        return
+    shape = (x.shape[-1], out.shape[-1]) if transposed else (out.shape[-1], x.shape[-1])
+    out.copy_(_linear(x, packed, shape, backend, transposed, bias, activation, alpha))
+
+
+@functools.lru_cache(maxsize=4096)
+def _writing_product(
+    x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, backend: str, transposed: bool
+) -> Product | None:
+    """The product, if it is one of our CUDA kernels. Only those take an `out`."""
+    is_ours = backend != "cusparselt" and has_product_kernel(device, FLOAT8 if backend == "float8" else dtype)
+    if not (is_ours and features and x_shape.numel()):
+        return None
+    library = find_backend(backend)
+    return (library.prepare_transposed if transposed else library.prepare)(x_shape, features, dtype, device)
 
 
 def _check_linear(
@@ -144,15 +177,15 @@ def _bypass_autograd(device_key: DispatchKey, autograd_key: str) -> None:
     def kernel(keys: Any, *arguments: Any) -> Tensor:
         is_last_stop = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == device_key
         if is_last_stop and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return run_linear(*arguments)
+            return _linear(*arguments)
         return with_autograd.call_boxed(keys, *arguments)
 
     _library.impl("semi_structured_linear", kernel, autograd_key, with_keyset=True)
 
 
-_library.impl("semi_structured_linear", run_linear, "CompositeExplicitAutograd")
+_library.impl("semi_structured_linear", _linear, "CompositeExplicitAutograd")
 _library.impl("semi_structured_unpack", _unpack, "CompositeExplicitAutograd")
-torch.library.register_fake(linear, fake_linear, lib=_library)
+torch.library.register_fake(linear, _fake_linear, lib=_library)
 torch.library.register_fake(unpack, _fake_unpack, lib=_library)
 torch.library.register_autograd(linear, _backward, setup_context=_save_for_backward, lib=_library)
 _bypass_autograd(DispatchKey.CPU, "AutogradCPU")

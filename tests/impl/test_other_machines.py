@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import impl
 from impl.cuda import CompileError, Kernel, compiler, runs_kernels, support
-from impl.semi_structured import eager, hardware, inference
+from impl.semi_structured import eager, hardware, ops
 from impl.semi_structured.format import FLOAT8
 from impl.semi_structured.kernels import cpu, unpack
 
@@ -42,7 +42,7 @@ def caught(monkeypatch):
             unpack.prepare,
         ):
             cached.cache_clear()
-        inference._checked_products.clear()
+        ops._writing_product.cache_clear()
 
     forget()
     monkeypatch.setattr(support, "_warned_devices", set())

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import impl
@@ -69,6 +70,19 @@ def test_linear_contiguous_relu(device, dynamic):
     dense, sparse = twins(device, nn.Linear(128, 128), Contiguous(), nn.ReLU())
     inputs = [whole_numbers(*shape, device=device) for shape in [(1, 128), (64, 128), (128, 128), (64, 128, 128)]]
     check_in_every_mode(dense, sparse, inputs, dynamic)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [{}, {"dtype": torch.float8_e4m3fn}], ids=["native", "float8"])
+def test_inductor_calls_the_product_without_the_dispatcher(device, form):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(36, 100), nn.Linear(100, 20, bias=False)).to(device, torch.float16)
+    compiled, x = torch.compile(impl.sparsify(model, **form), fullgraph=True), whole_numbers(5, 36, device=device)
+    with torch.no_grad():
+        got, (code,) = run_and_get_code(compiled, x)
+        assert_same(got, model(x))
+    calls = [line for line in code.splitlines() if "impl" in line and "#" not in line and "import" not in line]
+    assert [line.split("(")[0].strip() for line in calls] == ["impl_linear_into"] * 2
 
 
 @backends

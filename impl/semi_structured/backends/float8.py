@@ -69,9 +69,10 @@ def prepare(x_shape: torch.Size, features: int, dtype: torch.dtype, device: torc
         bias: Tensor | None,
         activation: str | None,
         alpha: float,
+        **out: Tensor,
     ) -> Tensor:
         rounded, x_scale = round_rows(x)
-        return scaled_product(rounded, values, metadata, bias, activation, alpha, (x_scale, scale))
+        return scaled_product(rounded, values, metadata, bias, activation, alpha, (x_scale, scale), **out)
 
     return product
 

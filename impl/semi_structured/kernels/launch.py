@@ -33,6 +33,7 @@ def prepare(
 
     For float8 the function also takes the scales, and `out_dtype` must be given. If `transposed`, it gives `x @ W`.
     A `plan` overrides the choice by shape, so that tests can reach every variant.
+    The function writes to `out` if it is given one, which must be contiguous and aligned.
     """
     rows, columns, index, size = x_shape[:-1].numel(), x_shape[-1], device.index, dtype.itemsize
     if max(rows, features, columns) > _MAX_SIZE:
@@ -56,15 +57,16 @@ def prepare(
         activation: str | None,
         alpha: float,
         scales: Scales | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         values_address, metadata_address = values.data_ptr(), metadata.data_ptr()
         if (values_address | metadata_address) % _ALIGNMENT:
-            return product(x, values.clone(), metadata.clone(), bias, activation, alpha, scales)
+            return product(x, values.clone(), metadata.clone(), bias, activation, alpha, scales, out)
         x_address, stride = x.data_ptr(), columns
         if not (has_whole_pieces and x.is_contiguous()) or x_address % _ALIGNMENT:
             x, stride = aligned_rows(x)
             x_address = x.data_ptr()
-        y = new_y()
+        y = new_y() if out is None else out
         bias_address, bias_stride = (0, 0) if bias is None else (bias.data_ptr(), bias.stride()[0])
         tensors = (values_address, metadata_address, y.data_ptr(), bias_address, bias_stride)
         scaling = _NO_SCALES

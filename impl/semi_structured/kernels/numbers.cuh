@@ -1,10 +1,5 @@
 // The number types of the 2:4 kernels. Halves are held as their bits, so that no CUDA header is needed.
 #pragma once
-#if STREAM
-#define HINT ".cs"
-#else
-#define HINT ""
-#endif
 
 // The values of DTYPE.
 #define FLOAT16 0
@@ -52,8 +47,8 @@ __device__ inline void narrow(float a, float b, BFloat16& first, BFloat16& secon
 template <class Number>
 __device__ void store_pair(Number* place, Number first, Number second) {
   if constexpr (sizeof(Number) == 2) {
-    asm volatile("{ .reg .b32 both; mov.b32 both, {%1, %2}; st.global" HINT ".b32 [%0], both; }" ::"l"(place), "h"(first.bits),
-                 "h"(second.bits));
+    asm volatile("{ .reg .b32 both; mov.b32 both, {%1, %2}; st.global.b32 [%0], both; }" ::"l"(place),
+                 "h"(first.bits), "h"(second.bits));
   } else {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(place), "r"(reinterpret_cast<unsigned&>(first)),
                  "r"(reinterpret_cast<unsigned&>(second)));

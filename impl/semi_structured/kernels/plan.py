@@ -13,7 +13,7 @@ from impl.semi_structured.tiles import tile_counts
 FEW_ROWS = 16
 _SPLITS = (2, 3, 4, 8)
 _WAVES_FOR_PAIRS = 3
-_MOST_TRANSPOSED_ROWS = 4096
+_MOST_TRANSPOSED_ROWS = 2048
 
 
 class Plan(NamedTuple):
@@ -75,18 +75,20 @@ def _estimated_cycles(
 ) -> float:
     """Only the order of the estimates matters. The constants are fitted to timings on an H100."""
     variant, split = plan.variant, plan.split
+    assert isinstance(variant, Wgmma)
     blocks = patch_count(variant, rows, features) * split
-    waves = -(-blocks // gpu.multiprocessors)
+    waves, tiles = -(-blocks // gpu.multiprocessors), -(-depth // split)
+    rounds = -(-waves // variant.resident(dtype))  # of blocks that run side by side
     area = variant.block_features * variant.block_rows
 
     # Shared memory is the bottleneck of `wgmma.sp`: it reads x again for every panel, at 128 bytes a cycle.
     weight_bytes = tile_bytes(variant, dtype) - 128 * variant.block_rows
-    tile = area / 64 + weight_bytes / 56 + tile_bytes(variant, dtype) / 256 + 50
-    if transposed:
-        tile += area / 128 + 150
-    crowding = 1 + 0.5 * blocks / (waves * gpu.multiprocessors)
-    multiplying = waves * -(-depth // split) * tile * crowding
-    streaming = features * depth * weight_bytes / variant.block_features / 1150
-    storing = 0.05 * waves * area
-    adding = 0 if split == 1 else 1200 + 0.5 * area * (split - 1) / split
-    return (multiplying**4 + streaming**4) ** 0.25 + storing + adding
+    tile = area / 64 + weight_bytes / 110 + tile_bytes(variant, dtype) / 1100 + 61
+    if transposed:  # twice the instructions, and each consumer expands its tile
+        tile += area / 180 + 170 * variant.consumers
+    crowding = 1 + 0.19 * blocks / (waves * gpu.multiprocessors)
+    multiplying = waves * tiles * tile * crowding
+    streaming = features * depth * weight_bytes / variant.block_features / 1900
+    starting_and_storing = 410 * rounds + 0.024 * waves * area
+    adding = 0 if split == 1 else 770 + 0.26 * area * (split - 1) / split
+    return (multiplying**4 + streaming**4) ** 0.25 + starting_and_storing + adding

@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 _SHARED_PARAMETERS = "PPPPqiiifiPPii"
 _OPERAND_DTYPES = (*KERNEL_DTYPES, FLOAT8)  # in the order of numbers.cuh
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.int32: "int", torch.float32: "float"}
-EXACT_TILES = 16
+_EXACT_TILES = 16  # that a float8 sum runs on in the tensor cores; see `multiply_float8` of wgmma.cu
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each block takes 1 KiB more than it asks for
 
 
@@ -121,8 +121,7 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 
 @functools.lru_cache(maxsize=None, typed=True)
 def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False) -> Kernel:
-    defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": EXACT_TILES}
-    defines |= {"STAGGER": 2, "PRE": 8, "STREAM": 0}
+    defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": _EXACT_TILES}
     defines |= {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
         source, name, parameters = "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}"

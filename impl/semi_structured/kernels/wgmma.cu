@@ -20,7 +20,7 @@ constexpr int BLOCK_PANELS = CONSUMERS * PANELS;
 constexpr int OCTETS = ROWS / 8;
 
 constexpr int THREADS = CONSUMER_THREADS + 128;
-constexpr int PREFETCHED_TILES = PRE;  // of each panel, while the kernel before this one ends
+constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before this one ends
 
 // Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
 // ones a consumer starts each tile before the last is done, at the price of holding one more stage.
@@ -171,7 +171,7 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
 
 #pragma unroll
   for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
-  // Two tiles a turn, so that one still running keeps its metadata in a register of its own.
+  // Two tiles a turn, so that one still running keeps its operands in registers of their own.
 #pragma unroll 1
   for (int left = tiles; left > 0; left -= 2) {
     multiply_tile();
@@ -200,7 +200,7 @@ __device__ void multiply_float8(Accumulators& fragments, Shared& shared, const S
   const auto pair_at = [&](int i) { return fragments[i / 2 / OCTETS][i / 2 % OCTETS].sums + i % 2 * 2; };
   int left = schedule.end_tile - schedule.first_tile;
   // In a long sum the consumers pause at different tiles, so that one of them keeps the tensor cores busy.
-  const bool pauses_early = left > STAGGER * EXACT_TILES && warp_panel > 0;
+  const bool pauses_early = left > 2 * EXACT_TILES && warp_panel > 0;
   const int first_tiles = min(left, pauses_early ? EXACT_TILES / 2 : EXACT_TILES);
   multiply(fragments, shared, schedule, cursor, warp_panel, first_tiles);
 #pragma unroll 1
@@ -263,9 +263,9 @@ __device__ void consume(Shared& shared, const Schedule& schedule, const Output& 
     }
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
-      const int feature = first_feature + 64 * panel;
-      if (output.is_plain(feature + 16, patch.first_row + ROWS)) output.store_plain(fragments[panel], feature, patch.first_row);
-      else output.store(fragments[panel], feature, patch.first_row);
+      const int feature = first_feature + 64 * panel, row = patch.first_row;
+      if (output.is_plain(feature + 16, row + ROWS)) output.store_plain(fragments[panel], feature, row);
+      else output.store(fragments[panel], feature, row);
     }
   }
 }
