@@ -10,6 +10,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 OPS, VIEWS = "impl/semi_structured/ops.py", "impl/semi_structured/views.py"
 FALLBACK = "return fallback.linear(x, slab_of, features, bias, activation, alpha)"
+# With few rows, the CPU's own kernel takes the place of that path.
+NATIVE = "impl/semi_structured/backends/native.py"
+KERNEL = "return finish(cpu.multiply(x, values, metadata, features), bias, activation, alpha).to(x.dtype)"
 
 # name: (file, right text, wrong text, the check that finds it, the most elements in any input)
 FAULTS = {
@@ -37,16 +40,16 @@ FAULTS = {
         4,
     ),
     "strides are ignored": (
-        OPS,
-        FALLBACK,
-        f"x = x.as_strided(x.shape, x.new_empty(x.shape).stride())\n    {FALLBACK}",
+        NATIVE,
+        KERNEL,
+        f"x = x.as_strided(x.shape, x.new_empty(x.shape).stride())\n    {KERNEL}",
         "layout",
         8,
     ),
     "a padded tail is dropped": (
-        OPS,
-        FALLBACK,
-        FALLBACK.replace("return", "y =")
+        NATIVE,
+        KERNEL,
+        KERNEL.replace("return", "y =")
         + "\n    if y.numel():\n        flat = y.view(-1, features)"
         + "\n        flat[max(len(flat) // 8, 1) * 8 :] = 0\n    return y",
         "dense",
