@@ -97,7 +97,7 @@ def plan(
     second_pass = None
     if nnz and all_rows and vectors and depth and max(nnz, all_rows, depth) < _MOST_LISTED:
         product = Sizes(batch, rows, depth, nnz, vectors, width * dtype.itemsize)
-        if layout := layout or choose_strips(product, device_info(device)):
+        if layout := layout or choose_strips(product, device_info(device), kind != "UnsortedCoo"):
             second_pass, tiles = _second_pass(layout, product, long_row, dtype, device), 0
 
     sizes = _SIZES.pack(

@@ -6,8 +6,9 @@
 #include "lists.cuh"
 
 constexpr int STRIP = LANES * VECTORS;
-constexpr int HELD = LANES < 8 ? 8 / LANES : 1, BATCH = HELD * LANES;  // entries that a thread, and a row, fetch at once
-constexpr int IN_FLIGHT = VECTORS < 4 ? 4 / VECTORS : 1;               // entries whose dense rows load together
+constexpr int HELD = LANES < 8 ? 8 / LANES : 1;           // entries that a thread fetches at once
+constexpr int BATCH = HELD * LANES;                       // and that a row does
+constexpr int IN_FLIGHT = VECTORS < 4 ? 4 / VECTORS : 1;  // entries whose dense rows load together
 
 // Every field has 8 bytes, in the order in which cuda.py and plan.py pack them.
 struct Problem {

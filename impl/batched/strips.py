@@ -32,11 +32,12 @@ class Strips(NamedTuple):
     chunks: int  # blocks that share out the rows of one matrix, for each strip
 
 
-def choose_strips(product: Sizes, gpu: DeviceInfo) -> Strips | None:
+def choose_strips(product: Sizes, gpu: DeviceInfo, is_sorted: bool = True) -> Strips | None:
     """None if one kernel is faster."""
     all_rows = product.batch * product.rows
     work = (product.nnz + 2 * all_rows) * product.vectors  # a write costs about two reads
-    if work < _LEAST_WORK or product.vectors < _LEAST_VECTORS:
+    least_vectors = _LEAST_VECTORS if is_sorted else 2 * _LEAST_VECTORS  # listing unsorted entries costs more
+    if work < _LEAST_WORK or product.vectors < least_vectors:
         return None
     return _staged(product, gpu) or _unstaged(product)
 

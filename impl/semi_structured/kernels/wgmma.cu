@@ -99,14 +99,14 @@ __device__ void prefetch_weight(const Schedule& schedule, const char* values, co
 __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMap& x, const char* values,
                         const char* metadata, int panel) {
   Cursor cursor;
-  const int half = schedule.side() * (ROWS / 2);
+  const int half = schedule.side() * (ROWS / 2), step = schedule.tile_step();
   const int x_bytes = panel == 0 ? min(ROWS, schedule.rows) * TILE_DEPTH_BYTES : 0;
 #pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
     long long at = schedule.tile_index(patch.first_panel + panel, schedule.first_tile);
 #pragma unroll 1
-    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, at += schedule.tile_step(), cursor.advance()) {
+    for (int tile = schedule.first_tile; tile < schedule.end_tile; ++tile, at += step, cursor.advance()) {
       Barrier& filled = shared.filled[cursor.stage];
       shared.emptied[cursor.stage].wait(cursor.parity ^ 1);
       filled.arrive_expecting(TILE_VALUE_BYTES + TILE_METADATA_BYTES + x_bytes);
