@@ -29,7 +29,7 @@ def speed_up(features: int, columns: int, rows: int) -> float:
     weights = {"dense": dense, "ours": impl.to_sparse_semi_structured(dense)}
     steps = {name: partial(step, x, weight, upstream) for name, weight in weights.items()}
     check("the gradient", steps["ours"](), steps["dense"](), 5e-3)
-    times = take_turns({name: wall_timer(call, 100 if rows <= 512 else 20) for name, call in steps.items()})
+    times = take_turns({name: wall_timer(call, 100 if rows <= 512 else 40) for name, call in steps.items()})
     print_row(f"{features} x {columns}", rows, times["dense"], times["ours"], f"{times['dense'] / times['ours']:.2f}x")
     return times["dense"] / times["ours"]
 

@@ -4,13 +4,14 @@ It takes only calls that are valid and that nothing is watching. All others go t
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from impl.dispatch import is_inside_compile, is_watched
-from impl.semi_structured import ops
+from impl.semi_structured import fallback, ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.epilogue import Product, result_dtype
 from impl.semi_structured.format import FLOAT8
@@ -63,15 +64,21 @@ _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).ap
 def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], columns: int, backend: str) -> Tensor:
     needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
     if not needs_the_op and (product := _transposed_product(grad.shape, columns, grad.dtype, grad.device, backend)):
-        return product(grad, *packed, None, None, 1.0)
+        return product(grad, *packed)
     return ops.linear(grad, packed, (grad.shape[-1], columns), backend, True)
 
 
 @functools.lru_cache(maxsize=4096)
 def _transposed_product(
-    x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, backend: str
-) -> Product | None:
-    return BACKENDS[backend].prepare_transposed(x_shape, features, dtype, device)
+    x_shape: torch.Size, columns: int, dtype: torch.dtype, device: torch.device, backend: str
+) -> Callable[..., Tensor] | None:
+    """`x @ W` as a function of x and the packed tensors: in one kernel, or else by one dense product."""
+    library, rows = BACKENDS[backend], x_shape[-1]
+    if product := library.prepare_transposed(x_shape, columns, dtype, device):
+        return lambda x, *packed: product(x, *packed, None, None, 1.0)
+    if device.type == "cuda" and columns <= fallback.slab_rows(rows, dtype, device):
+        return lambda x, *packed: x @ library.unpack(packed, (rows, columns), dtype, range(rows), range(columns))
+    return None
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import impl
 from impl import SemiStructuredTensor, prune_2_4, to_sparse_semi_structured
-from impl.semi_structured import fallback, hardware
+from impl.semi_structured import eager, fallback, hardware
 
 DTYPES = [torch.float16, torch.bfloat16, torch.int8, torch.float32]
 MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode]
@@ -290,6 +290,7 @@ def test_an_old_gpu_warns_once(monkeypatch):
 @backends
 def test_an_old_gpu_gets_right_values(backend, monkeypatch):
     monkeypatch.setattr(hardware, "_is_recent_gpu", lambda device: False)
+    monkeypatch.setattr(eager, "_product", eager._product.__wrapped__)  # it remembers what the real GPU can do
     new = maker("cuda")
     dense, x, bias = prune_2_4(new(N, K)), new(5, K), new(N)
     assert_same(F.linear(x, to_sparse_semi_structured(dense, backend=backend), bias), F.linear(x, dense, bias))
