@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from impl.semi_structured import ops
+from impl.semi_structured import eager, ops
 from impl.semi_structured.products import autocast
 from impl.semi_structured.tensor import SemiStructuredTensor
 
@@ -43,12 +43,21 @@ class _SparseLayer(nn.Module):
     bias: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        # An exported program keeps its weights whole. Torch 2.11's `is_exporting()` is true under any Dynamo.
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag:
-            y = _opened_linear(input, self.weight, self.bias, self.weight_is_transposed)
-            if y is not None:
-                return y
-        return self.dense_class.forward(self, input)
+        y = None
+        if torch.compiler.is_dynamo_compiling():
+            # An exported program keeps its weights whole. Torch 2.11's `is_exporting()` is true under any Dynamo.
+            if not torch.compiler._is_exporting_flag:
+                y = _opened_linear(input, self.weight, self.bias, self.weight_is_transposed)
+        elif not (torch._C._is_any_autocast_enabled() or torch._C._is_torch_function_mode_enabled()):
+            with torch._C.DisableTorchFunctionSubclass():  # where `F.linear` would arrive, some microseconds later
+                y = eager.try_linear(input, self.weight, self.bias, None, self.weight_is_transposed)
+        return self.dense_class.forward(self, input) if y is None else y
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot read this `forward`, so it gets a layer of the dense class with the same parameters."""
+        twin = object.__new__(self.dense_class)
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """Pickle cannot find a class that was made at run time."""

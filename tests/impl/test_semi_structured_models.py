@@ -112,6 +112,13 @@ def test_a_sparsified_model_can_be_pickled_whole():
     assert torch.equal(outputs(twin), outputs(model))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
+def test_older_ways_to_capture_a_model(capture):
+    model, x = impl.sparsify(nn.Sequential(nn.Linear(8, 8, bias=False))), torch.eye(8)
+    assert torch.equal(capture(model)(x), model[0].weight.to_dense().t())
+
+
 def test_a_layer_with_its_own_forward_keeps_it():
     class Doubling(nn.Linear):
         def forward(self, x):
