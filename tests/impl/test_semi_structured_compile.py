@@ -55,6 +55,7 @@ def check_in_every_mode(dense, sparse, inputs, dynamic):
                 assert_same(compiled(x), dense(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_two_layers_on_non_contiguous_input(device, dynamic):
     dense, sparse = twins(device, nn.Linear(36, 100), nn.Linear(100, 20))
@@ -65,6 +66,7 @@ def test_two_layers_on_non_contiguous_input(device, dynamic):
     check_in_every_mode(dense, sparse, inputs, dynamic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_linear_contiguous_relu(device, dynamic):
     dense, sparse = twins(device, nn.Linear(128, 128), Contiguous(), nn.ReLU())
