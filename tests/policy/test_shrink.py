@@ -59,6 +59,14 @@ def test_the_value_that_matters_is_kept():
     assert shrunk(lambda x, call: x.tensor().isnan().any(), call).tensors["x"].shape == (1, 1)
 
 
+def test_a_mask_shrinks_to_the_elements_that_it_selects():
+    spec = Spec(print, args={"mask": Tensor(n, dtype=torch.bool)})
+    call = simplest_call(spec, {"n": 400})
+    call = call.with_inputs({"mask": call.tensors["mask"].with_values(torch.arange(400) % 5 > 0)})
+    smallest = shrink(spec, Case("dense", (call,)), lambda case: case.call.tensors["mask"].tensor().sum() >= 256)
+    assert smallest.call.sizes == {"n": 256}
+
+
 def test_a_long_sequence_shrinks_to_the_calls_that_matter():
     calls = tuple(simplest_call(SPEC, {"batch0": None, "m": 1, "n": 1}, seed=seed) for seed in range(200))
     culprit = calls[57].with_inputs({"scale": 2.0})

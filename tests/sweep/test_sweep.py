@@ -1,6 +1,8 @@
+import functools
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -79,7 +81,9 @@ def test_one_entry_does_not_cost_the_next_its_verdict(sweep, first):
 
 
 @pytest.mark.slow
-def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path):
+def test_an_interrupted_sweep_keeps_its_findings_and_resumes(sweep, tmp_path, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, handler))
     arguments = "--ops", "wrong_fake", "interrupts_once", "sound", "--jobs", "1"
     (tmp_path / "marker").write_text(str(os.getpid()))
     result, before = sweep(*arguments)

@@ -26,9 +26,10 @@ def simplify_values(shrinking: Shrinking) -> None:
     ):
         return
     for each in inputs:
-        if not each.count_up() and each.takes_any_values:
-            each.round()
-            each.zero_runs()
+        if each.count_up() or not each.takes_any_values or each.fill_mask():
+            continue
+        each.round()
+        each.zero_runs()
 
 
 class _Input:
@@ -61,6 +62,11 @@ class _Input:
 
     def count_up(self) -> bool:
         return self.attempt(refilled_input(self.param, self.tensor, self.call.sizes, "counting", 0))
+
+    def fill_mask(self) -> bool:
+        """A fault that goes by how many elements a mask selects needs the least room when it selects them all."""
+        tensor = self.tensor
+        return tensor.dtype == torch.bool and self.attempt(tensor.with_values(torch.ones_like(tensor.tensor())))
 
     def round(self) -> None:
         tensor = self.tensor
