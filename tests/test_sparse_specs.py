@@ -51,6 +51,7 @@ def test_spec_passes(name, device, tmp_path):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("strides", [lambda nnz: (nnz, 1), lambda nnz: (1, 3)], ids=["by_rows", "by_entries"])
+@pytest.mark.slow
 def test_an_assumed_index_order_is_found_and_shrunk(strides, seed, tmp_path):
     faulty = dataclasses.replace(bmm.bmm, op=assuming_index_order(strides))
     finding, *_ = run(faulty, tmp_path, seed=seed, max_examples=100, checks=("dense", "layout")).findings
@@ -61,6 +62,7 @@ def test_an_assumed_index_order_is_found_and_shrunk(strides, seed, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in SPECS if name != "bmm"])
+@pytest.mark.slow
 def test_a_shared_pattern_is_found_and_shrunk(name, tmp_path):
     faulty = dataclasses.replace(SPECS[name], op=with_first_pattern)
     finding, *_ = run(faulty, tmp_path, seed=0, max_examples=100, checks=("dense", "layout")).findings
