@@ -5,11 +5,11 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad, profiler
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Looked up once, because small calls ask these questions every time.
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_functorch_transform = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
+_is_tracing = torch.jit.is_tracing  # Dynamo cannot trace the C function beneath it
 
 
 def is_plain_cuda_call(*tensors: Tensor) -> bool:
@@ -21,7 +21,9 @@ def is_plain_cuda_call(*tensors: Tensor) -> bool:
         return False
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_neg() or tensor.is_conj():
+        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
+            return False
+        if tensor.is_neg() or tensor.is_conj():
             return False
     return tensors[-1].is_cuda and not (is_watched() or torch._C._is_torch_function_mode_enabled())
 

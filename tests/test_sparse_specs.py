@@ -42,6 +42,7 @@ def run(spec, folder, **settings):
     return run_spec(spec, Settings(folder=folder, isolation="none", **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPECS)
 def test_spec_passes(name, device, tmp_path):
     result = run(SPECS[name], tmp_path, device=device, seed=0, max_examples=60)

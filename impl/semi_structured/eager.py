@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from impl.dispatch import is_inside_compile, is_watched
+from impl.dispatch import PLAIN_TYPES, is_inside_compile, is_watched
 from impl.semi_structured import fallback, ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.epilogue import Product, result_dtype
 from impl.semi_structured.format import FLOAT8
 from impl.semi_structured.tensor import SemiStructuredTensor
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: bool = False) -> Tensor | None:
@@ -82,7 +80,7 @@ def _transposed_product(
 
 
 def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
 
 
 @functools.lru_cache(maxsize=4096)

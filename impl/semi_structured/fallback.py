@@ -31,14 +31,15 @@ def linear(
     if y.numel() == 0:
         return y
     out = y.view(-1, features)
-    working = _working_dtype(x, plain=bias is None and activation is None and alpha == 1)
+    has_epilogue = bias is not None or activation is not None or alpha != 1
+    working = _working_dtype(x, has_epilogue)
     x = x.reshape(len(out), x.shape[-1]).to(working)
     step = slab_rows(x.shape[1], working, x.device)
     with _without_autocast(x.device):
         for start in range(0, features, step):
             stop = min(start + step, features)
             slab = slab_of(range(start, stop)).to(working).t()
-            if working == y.dtype and x.is_cuda and bias is None and activation is None and alpha == 1:
+            if working == y.dtype and x.is_cuda and not has_epilogue:
                 torch.mm(x, slab, out=out[:, start:stop])
                 continue
             product = x @ slab
@@ -60,9 +61,9 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     return contextlib.nullcontext()
 
 
-def _working_dtype(x: Tensor, plain: bool) -> torch.dtype:
+def _working_dtype(x: Tensor, has_epilogue: bool) -> torch.dtype:
     if x.dtype == torch.int8:
         return torch.float64  # exact for these sums, and CUDA has no general integer product
-    if x.is_cuda and plain and torch.cuda.get_device_capability(x.device) >= (8, 0):
+    if x.is_cuda and not has_epilogue and torch.cuda.get_device_capability(x.device) >= (8, 0):
         return x.dtype  # dense tensor cores already sum in float32
     return torch.promote_types(x.dtype, torch.float32)

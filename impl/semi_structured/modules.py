@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from impl.semi_structured.backends import find_backend
 from impl.semi_structured.format import DTYPES, FLOAT8, SCALED_DTYPES, prune_2_4
-from impl.semi_structured.layers import is_conv1d, is_linear, update_class
+from impl.semi_structured.layers import is_conv1d, is_linear
 from impl.semi_structured.tensor import SemiStructuredTensor, to_sparse_semi_structured
 
 _log = logging.getLogger("impl")
 _TRAINABLE = "_trainable_when_dense"  # an attribute of a layer: the names of the parameters that were frozen here
 _NOT_CHOSEN, _ALREADY_SPARSE = "`where` left it out", "it is 2:4 already"
+_NOT_PLAIN = "its weight is computed or lazy, not a plain parameter"
 
 
 def sparsify(
@@ -43,7 +44,8 @@ def sparsify(
         if id(layer.weight) not in converted:
             converted[id(layer.weight)] = _convert(name, layer, prune, backend)
     _report(list(layers), skipped)  # first, since a filter may turn its warning into an error
-    for layer, weight in [(layer, converted[id(layer.weight)]) for layer in layers.values()]:
+    new_weights = [converted[id(layer.weight)] for layer in layers.values()]  # before any old one is freed
+    for layer, weight in zip(layers.values(), new_weights):
         replace_parameter(layer, "weight", weight)
     return model
 
@@ -67,12 +69,11 @@ def densify(model: nn.Module) -> nn.Module:
 
 
 def replace_parameter(module: nn.Module, name: str, new: nn.Parameter) -> None:
-    """Also updates the module's class, and remembers whether a parameter that turns sparse was trainable."""
+    """Also remembers whether a parameter that turns sparse was trainable."""
     frozen_here = set(getattr(module, _TRAINABLE, ())) - {name}
     if isinstance(new, SemiStructuredTensor) and is_trainable_when_dense(module, name):
         frozen_here.add(name)
     setattr(module, name, new)
-    update_class(module)
     if frozen_here:
         setattr(module, _TRAINABLE, tuple(frozen_here))
     else:
@@ -124,7 +125,7 @@ def _choose_layers(
 
 def _obstacle(layer: Any, backend: str, used_elsewhere: set[int]) -> str | None:
     if type(layer.weight) is not nn.Parameter:
-        return "its weight is computed or lazy, not a plain parameter"
+        return _NOT_PLAIN
     if id(layer.weight) in used_elsewhere:
         return "its weight is shared with another kind of module"
     if (columns := _by_output_feature(layer).shape[-1]) % 4:
@@ -142,7 +143,7 @@ def _by_output_feature(layer: Any) -> Tensor:
 def _convert(name: str, layer: Any, prune: bool, backend: str) -> nn.Parameter:
     try:
         if type(layer.weight) is not nn.Parameter:
-            raise ValueError("its weight is computed or lazy, not a plain parameter")
+            raise ValueError(_NOT_PLAIN)
         dense = _by_output_feature(layer)
         sparse = to_sparse_semi_structured(prune_2_4(dense) if prune else dense, backend=backend, check=not prune)
         return nn.Parameter(sparse.t() if is_conv1d(layer) else sparse, requires_grad=False)

@@ -14,6 +14,7 @@ from impl.semi_structured.tensor import SemiStructuredTensor, register, unsuppor
 
 aten = torch.ops.aten
 FUNCTIONS, HANDLERS = SemiStructuredTensor.FUNCTIONS, SemiStructuredTensor.HANDLERS
+OPENERS = SemiStructuredTensor.OPENERS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
@@ -34,33 +35,46 @@ def _fused_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, act
 
 
 @register(FUNCTIONS, torch.addmm)
-def _whole_addmm(*operands: Any, **options: Any) -> Any:
+def _whole_addmm(*operands: Any, opens: bool = False, **options: Any) -> Any:
     """The form in which transformers' Conv1D calls its weight."""
     if options or len(operands) != 3 or not all(isinstance(operand, Tensor) for operand in operands):
         return NotImplemented
     bias, x, weight = operands
-    return _whole_linear(x, weight, bias, None, flip=True) if x.dim() == 2 else NotImplemented
+    return _whole_linear(x, weight, bias, None, flip=True, opens=opens) if x.dim() == 2 else NotImplemented
 
 
-def _whole_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: bool) -> Any:
-    """`activation(x @ weight.T + bias)`, or with `weight` as it is if `flip`. It may decline."""
+@register(OPENERS, functional.linear)
+def _opened_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Any:
+    return _whole_linear(input, weight, bias, activation, flip=False, opens=True)
+
+
+@register(OPENERS, torch.addmm)
+def _opened_addmm(*operands: Any, **options: Any) -> Any:
+    return _whole_addmm(*operands, opens=True, **options)
+
+
+def _whole_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: bool, opens: bool = False) -> Any:
+    """`activation(x @ weight.T + bias)`, or with `weight` as it is if `flip`. It may decline.
+
+    A graph that is being captured gets the packed tensors if `opens`, and otherwise the weight whole.
+    """
     if not isinstance(weight, SemiStructuredTensor):
         return NotImplemented
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
         if weight.dtype != torch.get_autocast_dtype(weight.device.type):
             return NotImplemented  # aten converts the weight
-        x, bias = autocast(x, weight.dtype), autocast(bias, weight.dtype)
+        x, bias = _autocast(x, weight.dtype), _autocast(bias, weight.dtype)
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and (y := eager.try_linear(x, weight, bias, activation, flip)) is not None:
         return y
     if not _can_skip_aten(x, weight) or weight.dim() != 2 or not (bias is None or _is_fusable(bias, weight, flip)):
         return NotImplemented
-    if is_compiling:
+    if is_compiling and not opens:
         return NotImplemented if flip else torch.ops.impl.sparse_linear.default(x, weight, bias, activation)
-    return _apply(x, weight, flip, bias, activation)
+    return _apply(x, weight, flip, bias, activation, 1.0)  # Dynamo would make the default alpha an input of its graph
 
 
-def autocast(operand: Any, dtype: torch.dtype) -> Any:
+def _autocast(operand: Any, dtype: torch.dtype) -> Any:
     """What autocast does to an operand of a product."""
     is_eligible = isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != torch.float64
     return operand.to(dtype) if is_eligible else operand
@@ -86,7 +100,7 @@ def _can_skip_aten(dense: Any, weight: Any) -> bool:
         isinstance(weight, SemiStructuredTensor)
         and isinstance(dense, Tensor)
         and not (weight.requires_grad and torch.is_grad_enabled())
-        and (torch.compiler.is_compiling() or not is_transformed())
+        and not is_transformed()
     )
 
 
@@ -115,7 +129,7 @@ def _apply(
         x = x.expand(*torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2]), *x.shape[-2:])
     if dtype == torch.int8 and bias is not None and bias.dtype == dtype:
         bias = bias.int()
-    return ops.linear(x, *weight.operands(), weight.transposed != flip, bias, activation, alpha)
+    return ops.linear(x, *SemiStructuredTensor.operands(weight), weight.transposed != flip, bias, activation, alpha)
 
 
 @register(HANDLERS, aten.matmul.default)
@@ -209,3 +223,4 @@ _register_with_out(aten.linear, _linear)
 _library = torch.library.Library("impl", "FRAGMENT")
 _library.define("sparse_linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor")
 _library.impl("sparse_linear", _open_weight, "CompositeImplicitAutograd")
+OPENERS[torch.ops.impl.sparse_linear.default] = _opened_linear

@@ -1,5 +1,6 @@
 """The tensor subclass. It holds a packed matrix and only routes: to the ops, and to a table of aten handlers."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ class SemiStructuredTensor(Tensor):
     # Filled in by products.py, views.py and storage.py. A function may decline a call by returning NotImplemented.
     FUNCTIONS: ClassVar[dict[Callable, Callable]] = {}
     HANDLERS: ClassVar[dict[Any, Callable]] = {}
+    OPENERS: ClassVar[dict[Any, Callable]] = {}  # what Dynamo traces in place of a function; see tracing.py
 
     @staticmethod
     def __new__(
@@ -72,6 +74,10 @@ class SemiStructuredTensor(Tensor):
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> "SemiStructuredTensor":
+        if "torch._dynamo" in sys.modules:  # it takes seconds to load, and calls this when it first meets a weight
+            from impl.semi_structured import tracing
+
+            tracing.register(SemiStructuredTensor)
         packed = [inner[name] for name in BACKENDS[context[0]].INNER_TENSORS]
         return SemiStructuredTensor(packed, *context, outer_size, outer_stride)
 

@@ -270,6 +270,7 @@ def test_autocast_treats_it_as_torch_bmm(device):
         torch.testing.assert_close(bmm(sparse, dense.bfloat16()), torch.bmm(to_dense(sparse).float(), dense))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "backend"), [("unsorted", "inductor"), ("sorted", "aot_eager"), ("csr", "aot_eager")])
 def test_one_graph_serves_every_size(device, kind, backend):
     torch.compiler.reset()

@@ -188,6 +188,7 @@ def test_fake_nnz_is_unbacked():
     assert (offsets.shape, plain.shape, values.shape) == ((5, 4), (5, nnz), (5, nnz, 2, 3))
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_size_and_nnz(device):
     torch.compiler.reset()
     compiled = torch.compile(lambda dense: compress(dense, True, (2, 3)), fullgraph=True, dynamic=True)

@@ -87,6 +87,7 @@ def test_inductor_calls_the_product_without_the_dispatcher(device, form):
     assert [line.split("(")[0].strip() for line in calls] == ["impl_linear_into"] * 2
 
 
+@pytest.mark.slow
 @backends
 def test_one_dynamic_graph_serves_every_batch(device, backend):
     dense, sparse = twins(device, nn.Linear(36, 100), backend=backend)
@@ -99,7 +100,7 @@ def test_one_dynamic_graph_serves_every_batch(device, backend):
 
 
 @backends
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_weight_as_an_argument(device, backend, dynamic):
     def uses(x, w, linear):
         return linear(x, w), x @ w.t(), w @ x.mT, torch.addmm(x[0], x[0] @ w.t(), w, beta=2), w.t().to_dense()
@@ -112,6 +113,63 @@ def test_weight_as_an_argument(device, backend, dynamic):
         assert_same(got, uses(x, dense, lambda x, w: F.linear(x, w).relu()))
 
 
+def compiled_with_input_types(function, *arguments):
+    """The result, and the types of the tensors that the graph takes."""
+    types = set()
+
+    def backend(graph, inputs):
+        types.update(map(type, inputs))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return torch.compile(function, backend=backend, fullgraph=True)(*arguments), types
+
+
+def operands(device):
+    """x, a dense weight, its sparse twin and a bias."""
+    dense, sparse = twins(device, nn.Linear(36, 12))
+    return whole_numbers(5, 36, device=device), dense[0].weight, sparse[0].weight, dense[0].bias
+
+
+def test_a_linear_product_takes_only_the_packed_tensors(device):
+    def products(x, w, transposed, bias, linear):
+        return F.linear(x, w, bias=bias), torch.addmm(bias, x, transposed), linear(x, w, bias)
+
+    x, dense, sparse, bias = operands(device)
+    got, types = compiled_with_input_types(products, x, sparse, sparse.clone().t(), bias, impl.linear)
+    assert_same(got, products(x, dense, dense.t(), bias, F.linear))
+    assert impl.SemiStructuredTensor not in types
+
+
+def test_a_product_sees_a_write_to_its_weight_in_the_same_graph(device):
+    def around_a_write(x, w, new):
+        before = F.linear(x, w)
+        w.copy_(new)
+        return before, F.linear(x, w)
+
+    x, dense, sparse, _ = operands(device)
+    got, _ = compiled_with_input_types(around_a_write, x, sparse, impl.to_sparse_semi_structured(-dense))
+    assert_same(got, (F.linear(x, dense), F.linear(x, -dense)))
+
+
+TRANSFORMS = {
+    "vmap": lambda function, x: torch.vmap(function)(x),
+    "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+    "jvp": lambda function, x: torch.func.jvp(function, (x,), (x,)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_transform_inside_a_compiled_function(device, transform):
+    def transformed(x, w, bias):
+        return transform(lambda x: F.linear(x, w, bias), x)
+
+    x, dense, sparse, bias = operands(device)
+    got, _ = compiled_with_input_types(transformed, x, sparse, bias)
+    assert_same(got, transformed(x, dense, bias))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("trainable", [False, True])
 def test_compiled_gradients(device, trainable):
     dense, sparse = twins(device, nn.Linear(36, 20))
@@ -127,7 +185,7 @@ def test_compiled_gradients(device, trainable):
 
 
 @backends
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_export(device, backend, strict):
     dense, sparse = twins(device, nn.Linear(36, 100), nn.ReLU(), nn.Linear(100, 20), backend=backend)
     example, x = whole_numbers(5, 36, device=device), whole_numbers(70, 36, device=device)

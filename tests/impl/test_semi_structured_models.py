@@ -105,11 +105,22 @@ def test_densify_undoes_sparsify(device):
     assert (model.up.weight.requires_grad, model.down.weight.requires_grad) == (True, False)
 
 
-def test_a_sparsified_model_can_be_pickled_whole():
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_layers_keep_their_class_and_so_do_copies(copied):
     model = impl.sparsify(net())
-    twin = pickle.loads(pickle.dumps(model))
-    assert type(twin.up) is type(model.up)
+    twin = copied(model)
+    assert type(twin.up) is type(model.up) is nn.Linear
     assert torch.equal(outputs(twin), outputs(model))
+
+
+def test_a_pickle_that_names_new_layer_still_opens():
+    call = b"cimpl.semi_structured.layers\n_new_layer\n(ctorch.nn\nLinear\nI00\ntR."
+    assert type(pickle.loads(call)) is nn.Linear
+
+
+def test_a_layer_is_a_leaf_for_fx():
+    traced = torch.fx.symbolic_trace(impl.sparsify(nn.Sequential(nn.Linear(8, 8))))
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -119,17 +130,8 @@ def test_older_ways_to_capture_a_model(capture):
     assert torch.equal(capture(model)(x), model[0].weight.to_dense().t())
 
 
-def test_a_layer_with_its_own_forward_keeps_it():
-    class Doubling(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    layer, x = impl.sparsify(Doubling(8, 8, bias=False)), torch.eye(8)
-    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), 2 * layer.weight.to_dense().t())
-
-
 @forms
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("mode", [torch.no_grad, pytest.param(torch.enable_grad, marks=pytest.mark.slow)])
 def test_a_compiled_graph_takes_plain_tensors_and_follows_new_weights(device, form, mode):
     graphs = []
 
