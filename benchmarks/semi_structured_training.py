@@ -13,6 +13,7 @@ import impl
 
 WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336), (5120, 13824)]
 TARGETS = {512: 0.8, 8192: 1.1}  # by rows
+ROUNDS = 21  # at its power limit, the GPU's clock wanders by a tenth within a second
 
 
 def step(x: Tensor, weight: Tensor, upstream: Tensor) -> Tensor:
@@ -29,7 +30,8 @@ def speed_up(features: int, columns: int, rows: int) -> float:
     weights = {"dense": dense, "ours": impl.to_sparse_semi_structured(dense)}
     steps = {name: partial(step, x, weight, upstream) for name, weight in weights.items()}
     check("the gradient", steps["ours"](), steps["dense"](), 5e-3)
-    times = take_turns({name: wall_timer(call, 100 if rows <= 512 else 40) for name, call in steps.items()})
+    timers = {name: wall_timer(call, 100 if rows <= 512 else 40) for name, call in steps.items()}
+    times = take_turns(timers, ROUNDS)
     print_row(f"{features} x {columns}", rows, times["dense"], times["ours"], f"{times['dense'] / times['ours']:.2f}x")
     return times["dense"] / times["ours"]
 
