@@ -435,7 +435,8 @@ def test_graph_replay_follows_new_entries(kind, deterministic):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "launches"), [("sorted", 1), ("csr", 1), ("unsorted", 2)])
 @pytest.mark.parametrize("batch", [2, 5000])
-def test_launches_and_memory(kind, launches, batch):
+def isolated_launches_and_memory(kind, launches, batch):
+    """test_isolated.py runs this."""
     sparse, dense = scattered(kind, (batch, 30, 300), 10, device="cuda"), integers(batch, 300, 2, device="cuda")
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()

@@ -207,7 +207,9 @@ def test_public_function_inside_a_compiled_one(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
-def test_launches_and_synchronizations_do_not_grow_with_the_batch(format):
+def isolated_launches_and_synchronizations_do_not_grow_with_the_batch(format):
+    """test_isolated.py runs this."""
+
     def launches(batch):
         dense = torch.eye(8, device="cuda").repeat(batch, 1, 1)
         torch.cuda.synchronize()

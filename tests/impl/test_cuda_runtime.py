@@ -103,7 +103,8 @@ def test_launch_from_a_thread_without_a_context(ramp):
 
 
 @pytest.mark.gpu
-def test_first_launch_can_be_captured(ramp):
+def isolated_first_launch_can_be_captured(ramp):
+    """test_isolated.py runs this."""
     out, graph = torch.zeros(3, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         add_ramp(ramp, out)
