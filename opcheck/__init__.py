@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from opcheck.api import check
     from opcheck.checks.endings import Skip
     from opcheck.checks.registry import define_check
-    from opcheck.domain import OneOf, Size, SparseTensor, Tensor, batch
-    from opcheck.report import Finding, Report
+    from opcheck.domain import Computed, OneOf, Size, SparseTensor, Tensor, batch, ceil_div
+    from opcheck.report import Finding, Limit, Report
     from opcheck.spec import Spec, Tolerance
     from opcheck.subclass import check_subclass
 
 __all__ = [
+    "Computed",
     "ConformanceError",
     "Finding",
+    "Limit",
     "OneOf",
     "Report",
     "Size",
@@ -33,6 +35,7 @@ __all__ = [
     "Tolerance",
     "UsageError",
     "batch",
+    "ceil_div",
     "check",
     "check_subclass",
     "define_check",
@@ -44,8 +47,8 @@ _HOMES = {
     "api": ("check",),
     "checks.endings": ("Skip",),
     "checks.registry": ("define_check",),
-    "domain": ("OneOf", "Size", "SparseTensor", "Tensor", "batch"),
-    "report": ("Finding", "Report"),
+    "domain": ("Computed", "OneOf", "Size", "SparseTensor", "Tensor", "batch", "ceil_div"),
+    "report": ("Finding", "Limit", "Report"),
     "spec": ("Spec", "Tolerance"),
     "subclass": ("check_subclass",),
 }

@@ -12,8 +12,8 @@ from opcheck.errors import ConformanceError, Interrupted, UsageError, require_kn
 from opcheck.findings import Gap, Run
 from opcheck.infer import infer
 from opcheck.infer.example import Example
-from opcheck.infer.overrides import Overrides
 from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.overrides import Overrides
 from opcheck.project import host, known
 from opcheck.project.config import Config
 from opcheck.report import Report
@@ -34,6 +34,7 @@ def check(
     *,
     reference: Callable[..., Any] | None = None,
     compile: bool | None = None,
+    strict: bool | None = None,
     seed: int | None = None,
     max_examples: int | None = None,
     jobs: int | None = None,
@@ -44,6 +45,7 @@ def check(
     """Search around `op(*args, **kwargs)` for an input that breaks the op.
 
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
+    What the op cleanly refuses is a limit, listed in `report.limits`. With `strict` it is a finding.
     `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
 
@@ -58,7 +60,7 @@ def check(
         require_known("option", options, [*check.__kwdefaults__, *overrides, *_SETTINGS])  # type: ignore[misc]
         example = Example.of(op, args, kwargs, reference)
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
-        for_run |= {"compile": compile, "seed": seed, "max_examples": max_examples}
+        for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples}
         settings = settings_for(example.device, jobs=jobs, time_budget=time_budget, **for_run)
         with sigterm_as_interrupt(), sharing_spares():
             run = _infer_and_run(example, Overrides(**options), settings.started())

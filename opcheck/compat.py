@@ -76,6 +76,12 @@ class CustomOpWatcher(TorchDispatchMode):
         super().__init__()
         self.visit = visit
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # Dynamo gives up for good on a function that it meets under a dispatch mode, so it must not meet any.
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (torch.Tensor, FakeTensor) for kind in types):  # a subclass goes first, to show its ops
             return NotImplemented
@@ -289,6 +295,73 @@ def preload_triton() -> None:
         from triton.runtime.cache import triton_key
 
         triton_key()
+
+
+def pin_triton_autotuners() -> None:
+    """From now on an autotuned kernel runs its first config that fits the GPU, with no timing."""
+    module = sys.modules.get("triton.runtime.autotuner")
+    if module is None or hasattr(module.Autotuner, "pinned"):
+        return
+    tuner, prune = module.Autotuner, module.Autotuner.prune_configs
+
+    def first_that_fits(self: Any, kwargs: dict[str, Any]) -> list[Any]:
+        *configs, last = prune(self, kwargs)
+        for config in configs:
+            arguments = {**self.nargs, **kwargs, **config.all_kwargs()}
+            with contextlib.suppress(module.OutOfResources, module.CompileTimeAssertionFailure, module.PTXASError):
+                if config.pre_hook:
+                    config.pre_hook(arguments)
+                if kernel := self.fn.run(**arguments | {"warmup": True}):  # the interpreter gives none
+                    kernel._init_handles()
+                return [config]
+        return [last]
+
+    tuner.pinned, tuner.prune_configs = True, first_that_fits
+    tuner._bench = lambda *_, **__: [0.0]
+    tuner.check_disk_cache = lambda self, key, configs, choose: choose()  # the choice must not reach the user's cache
+
+
+_triton_watchers: list[Callable[[str], Any]] = []
+
+
+@contextlib.contextmanager
+def around_triton_compiles(watcher: Callable[[str], contextlib.AbstractContextManager[list[int]]]) -> Iterator[None]:
+    """Run each compilation of a jitted kernel inside `watcher(key)`, and tell it the length of the code."""
+    module = sys.modules.get("triton.compiler")
+    if module is not None and not hasattr(module.compile, "watched"):
+        # A kernel keeps the function that it first finds here, so this one stays for good.
+        module.compile = functools.partial(_compile_watched, module.compile)  # type: ignore[attr-defined]
+        module.compile.watched = True
+    _triton_watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _triton_watchers.remove(watcher)
+
+
+def _compile_watched(
+    compile: Callable[..., Any], source: Any, target: Any = None, options: Any = None, **more: Any
+) -> Any:
+    if not _triton_watchers or not hasattr(source, "hash"):
+        return compile(source, target, options, **more)
+    with _triton_watchers[-1](f"{source.hash()} {(options or {}).get('num_warps')}") as lengths:
+        kernel = compile(source, target, options, **more)
+        lengths.append(len(kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""))
+    return kernel
+
+
+@contextlib.contextmanager
+def around_dynamo_compiles(watcher: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """Run each compilation by torch.compile inside `watcher()`."""
+    from torch._dynamo import callback_handler
+
+    with contextlib.ExitStack() as compiling:
+        start, end = (lambda _: compiling.enter_context(watcher())), (lambda _: compiling.close())
+        with (
+            mock.patch.object(callback_handler, "start_callbacks", [*callback_handler.start_callbacks, start]),
+            mock.patch.object(callback_handler, "end_callbacks", [*callback_handler.end_callbacks, end]),
+        ):
+            yield
 
 
 def overload_called(op: OpOverload | OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -13,99 +13,28 @@ from opcheck.case import FORMATS, KINDS, LAYOUTS, PATTERNS, Fill, Input
 from opcheck.case.call import Sizes
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.errors import UsageError, require_known, require_type
+from opcheck.formulas import Dim, Formula, Size, batch, ceil_div
+
+__all__ = ["Computed", "Dim", "Formula", "OneOf", "Param", "Size", "SparseTensor", "Tensor", "batch", "ceil_div"]
 
 
-class _Arithmetic:
-    def __mul__(self, other: int | Size | Formula) -> Formula:
-        left, right = Formula.of(self), Formula.of(other)
-        if not right.factors:
-            return Formula(left.factors, left.scale * right.constant, left.constant * right.constant)
-        if left.constant or right.constant:
-            raise UsageError("multiply sizes first and add the constant last, as in 2 * m * n + 1")
-        return Formula(left.factors + right.factors, left.scale * right.scale)
+@dataclass(frozen=True, init=False)
+class Computed:
+    """An argument, or a bound of a tensor's values, that follows from other arguments.
 
-    def __add__(self, constant: int) -> Formula:
-        if not isinstance(constant, int):
-            raise UsageError(f"only a whole number can be added to a size, not {constant!r}")
-        formula = Formula.of(self)
-        return Formula(formula.factors, formula.scale, formula.constant + constant)
+    The function is given the arguments named in `of`, by default those that its own parameters are named after.
+    """
 
-    def __sub__(self, constant: int) -> Formula:
-        return self + -constant
+    function: Callable[..., Any]
+    of: tuple[str, ...]
 
-    __rmul__, __radd__ = __mul__, __add__
-
-
-@dataclass(frozen=True)
-class Size(_Arithmetic):
-    """A named size. Every argument that uses it gets the same value, as a dimension or as a plain integer."""
-
-    name: str
-    _: KW_ONLY
-    example: int | None = None  # the value in the simplest call; an optional size without one is absent there
-    min: int = 0
-    max: int | None = None
-    multiple_of: int = 1
-    choices: Sequence[int] = ()  # the only values, where given
-    optional: bool = False  # the dimension may be absent
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "choices", tuple(self.choices))
-        if self.multiple_of < 1 or self.min < 0:
-            raise UsageError(f"size {self.name!r} needs multiple_of >= 1 and min >= 0")
-        if not self.allows(self.nearest(self.min)):
-            raise UsageError(f"size {self.name!r} allows no value: {self}")
-        if self.example is not None and not self.allows(self.example):
-            raise UsageError(f"size {self.name!r} does not allow its own example, {self.example}")
-
-    def allows(self, value: int | None) -> bool:
-        if value is None:
-            return self.optional
-        within = self.min <= value and (self.max is None or value <= self.max)
-        return within and value % self.multiple_of == 0 and (not self.choices or value in self.choices)
-
-    def nearest(self, value: int) -> int:
-        """The allowed value at or just above `value`, or the largest."""
-        if self.choices:
-            return min((choice for choice in self.choices if choice >= value), default=max(self.choices))
-        value = -(-max(value, self.min) // self.multiple_of) * self.multiple_of
-        return value if self.max is None else min(value, self.max // self.multiple_of * self.multiple_of)
-
-    @property
-    def plain(self) -> int | None:
-        return self.example if self.example is not None or self.optional else self.nearest(8)
-
-
-@dataclass(frozen=True)
-class Formula(_Arithmetic):
-    """scale * the product of factors + constant"""
-
-    factors: tuple[Size, ...] = ()
-    scale: int = 1
-    constant: int = 0
-
-    @classmethod
-    def of(cls, dim: object) -> Formula:
-        if isinstance(dim, Formula):
-            return dim
-        if isinstance(dim, Size):
-            return cls((dim,))
-        if isinstance(dim, int):
-            return cls((), 0, dim)
-        raise UsageError(f"a dimension is a whole number, a Size or a product of them, not {dim!r}")
-
-    def value(self, sizes: Sizes) -> int | None:
-        values = [sizes[size.name] for size in self.factors]
-        present = [value for value in values if value is not None]
-        return None if values and not present else self.scale * math.prod(present) + self.constant
-
-
-Dim = int | Size | Formula
-
-
-def batch(rank: int = 2, name: str = "batch", **limits: Any) -> tuple[Size, ...]:
-    """Up to `rank` batch dimensions, as in `Tensor(*batch(), k)`. Keywords are those of `Size`."""
-    return tuple(Size(f"{name}{index}", optional=True, **limits) for index in range(rank))
+    def __init__(self, function: Callable[..., Any], *of: str) -> None:
+        if not callable(function):
+            raise UsageError(f"Computed takes a function of other arguments, not {function!r}")
+        if not of:
+            parameters = inspect.signature(function).parameters.values()
+            of = tuple(each.name for each in parameters if each.default is each.empty)
+        vars(self).update(function=function, of=of)
 
 
 def as_dtypes(dtype: torch.dtype | Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
@@ -123,12 +52,15 @@ class Tensor:
     dtype: Sequence[torch.dtype] = ()  # its own dtypes; without any it takes the spec's
     mixed: bool = False  # it may take another of the spec's dtypes than the other tensors
     layouts: Sequence[str] = LAYOUTS
+    order: Sequence[int] = ()  # of the simplest layout: its last dimensions, from outermost in memory to innermost
     values: Sequence[str] = KINDS
-    low: float | Dim | None = None
-    high: float | Dim | None = None  # inclusive
+    low: float | Dim | Computed | None = None
+    high: float | Dim | Computed | None = None  # inclusive
+    sentinel: int | None = None  # a value outside those bounds that some integers take, such as -1 for padding
     pattern: str | Callable[..., torch.Tensor] | None = None  # a name, or (values, sizes, generator) -> values
     broadcast: Sequence[int] = ()  # dimensions that may be 1 here while their size is not
     optional: bool = False  # it may be None
+    absent: bool = False  # it is None in the simplest call too
     mutated: bool = False  # the op is meant to write to it
     grad: bool = True  # the op is meant to be differentiable in it, if at all
     convert: Callable[[torch.Tensor], Any] | None = None  # applied for the op, and not for the reference
@@ -144,7 +76,11 @@ class Tensor:
             layouts=require_known("layout", self.layouts, LAYOUTS),
             values=require_known("kind of values", self.values, KINDS),
             broadcast=tuple(dim % len(dims) for dim in self.broadcast),
+            order=tuple(self.order),
+            optional=self.optional or self.absent,
         )
+        if sorted(self.order) != list(range(-len(self.order), 0)):
+            raise UsageError(f"order must rearrange the last dimensions, as (-1, -2) does, not {self.order}")
         if not self.layouts or not self.values:
             raise UsageError("a tensor needs at least one layout and one kind of values")
         if isinstance(self.pattern, str):
@@ -152,7 +88,8 @@ class Tensor:
             if len(dims) < (least := 2 if self.pattern in MATRIX_PATTERNS else 1):
                 raise UsageError(f"the pattern {self.pattern!r} needs a tensor of at least {least} dimensions")
         for bound in ("low", "high"):
-            require_type(bound, getattr(self, bound), int | float | Size | Formula | None, "a number or a size")
+            kinds = int | float | Size | Formula | Computed | None
+            require_type(bound, getattr(self, bound), kinds, "a number, a size or a Computed")
         if isinstance(self.low, int | float) and isinstance(self.high, int | float) and self.low > self.high:
             raise UsageError(f"low is {self.low}, which is above high, {self.high}")
 
@@ -185,12 +122,15 @@ class Tensor:
         return fill.low is not None and fill.high is not None and fill.high - fill.low < needed - 1
 
     def fill(self, sizes: Sizes, kind: str, seed: int) -> Fill:
-        low, high = (
-            Formula.of(bound).value(sizes) if isinstance(bound, Size | Formula) else bound
-            for bound in (self.low, self.high)
-        )
+        low, high = _bound(self.low, sizes), _bound(self.high, sizes)
         pattern = self.pattern if isinstance(self.pattern, str) else None
-        return Fill(kind if kind in self.values else self.values[0], seed, low, high, pattern)
+        return Fill(kind if kind in self.values else self.values[0], seed, low, high, pattern, self.sentinel)
+
+
+def _bound(bound: float | Dim | Computed | None, sizes: Sizes) -> float | None:
+    if isinstance(bound, Computed):
+        return None  # `Spec.settled` applies it, once the other arguments are drawn
+    return Formula.of(bound).value(sizes) if isinstance(bound, Size | Formula) else bound
 
 
 @dataclass(frozen=True, init=False)
@@ -249,8 +189,7 @@ def with_sizes(value: Any, sizes: Mapping[str, Size]) -> Any:
         low, high = with_sizes(value.low, sizes), with_sizes(value.high, sizes)
         return value.but(*(with_sizes(dim, sizes) for dim in value.dims), low=low, high=high)
     if isinstance(value, Size | Formula):
-        formula = Formula.of(value)
-        return replace(formula, factors=tuple(sizes.get(size.name, size) for size in formula.factors))
+        return Formula.of(value).with_sizes(sizes)
     return value
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
-from opcheck.kinds import SkipKind
+from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed
+from opcheck.raised import Raised
 from opcheck.spec import Spec
 
 
@@ -24,8 +25,51 @@ class Condition:
     family: str  # a `Family`, or the name of a scalar argument or of a check's option
     phrase: str
     undo: Callable[[Case], Case]  # removes it from this case
-    avoid: Callable[[Call], Call] | None = None  # removes its whole family from any call
+    avoid: Callable[[Call], Call] | None = None  # removes whatever is like it from any call
     argument: str = ""
+    topics: frozenset[str] = frozenset()  # where two conditions of a family share one, one fault may explain both
+
+    def overlaps(self, other: Condition) -> bool:
+        return self.family == other.family and (self.topics == other.topics or bool(self.topics & other.topics))
+
+    def avoided(self, case: Case) -> Case:
+        return case.with_calls(*map(self.avoid, case.calls)) if self.avoid else self.undo(case)
+
+
+@dataclass
+class Limit:
+    """Something that the op cleanly does not do. Only an inferred domain has limits, and they fail nothing."""
+
+    op: str
+    check: str
+    text: str
+    raised: Raised | None = None
+    family: str = ""
+    seen: dict[str, str] = field(default_factory=dict)  # for each argument, the first condition that met it
+
+    @classmethod
+    def of_refusal(cls, op: str, check: str, raised: Raised, condition: Condition | None) -> Limit:
+        text = raised.text.partition("\n")[0][:200] + (f" (at {raised.where})" if raised.where else "")
+        if condition is None:
+            return cls(op, check, f"refuses the calls of the {check} check: {text}", raised)
+        return cls(op, check, text, raised, str(condition.family), {condition.argument: condition.phrase})
+
+    @property
+    def cause(self) -> tuple[str, ...]:
+        """One `assert` may stand for several causes, and an empty tensor is one wherever the op trips on it."""
+        if self.raised is None or not self.family:
+            return (self.text,)
+        return self.family, "" if self.family == Family.EMPTY else self.raised.where
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return tuple(self.seen.values())
+
+    @property
+    def message(self) -> str:
+        if not self.seen:
+            return f"{self.op}: {self.text}"
+        return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:3])}: {self.text}"
 
 
 @dataclass
@@ -57,7 +101,11 @@ class Finding:
 
     @property
     def when(self) -> str:
-        return f"Fails only when {' and '.join(self.conditions)}." if self.conditions else ""
+        """It claims only what was tried. Other sizes or layouts than those named may fail as well."""
+        if not self.conditions:
+            return ""
+        without = "that" if len(self.conditions) == 1 else "any one of these"
+        return f"Fails when {' and '.join(self.conditions)}, and passes without {without}."
 
     @property
     def message(self) -> str:
@@ -147,6 +195,7 @@ class Run:
     tallies: dict[str, Tally] = field(default_factory=dict)  # by check
     coverage: Coverage = field(default_factory=Coverage, repr=False)
     findings: list[Finding] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
     domain: list[str] = field(default_factory=list)  # as inferred from an example
     notes: list[str] = field(default_factory=list)
     gap: Gap | None = None  # why a run without findings is still no pass
@@ -160,9 +209,22 @@ class Run:
     def op(self) -> str:
         return self.spec.title
 
+    def add_limit(self, limit: Limit) -> None:
+        known = next((each for each in self.limits if each.cause == limit.cause), None)
+        if known is None:
+            self.limits.append(limit)
+        else:
+            known.seen |= {name: phrase for name, phrase in limit.seen.items() if name not in known.seen}
+
+    def add_remarks(self, check: str, passed: Passed) -> None:
+        self.notes += [note for note in passed.notes if note not in self.notes]
+        for text in passed.limits:
+            self.add_limit(Limit(self.op, check, text))
+
     @property
     def ok(self) -> bool:
-        ran = bool(self.known) or any(tally.passed for tally in self.tallies.values())
+        mended = self.replayed and self.limits  # the op now refuses the saved case
+        ran = bool(self.known or mended) or any(tally.passed for tally in self.tallies.values())
         return ran and not (self.findings or self.unchecked or self.interrupted)
 
 
@@ -176,6 +238,10 @@ class Runs:
     @property
     def findings(self) -> list[Finding]:
         return [finding for run in self.runs for finding in run.findings]
+
+    @property
+    def limits(self) -> list[Limit]:
+        return [limit for run in self.runs for limit in run.limits]
 
     @property
     def known(self) -> list[Finding]:

@@ -59,6 +59,9 @@ class SkipKind(Enum):
 
     NOT_APPLICABLE = auto()  # the check has nothing to say about this op, or about this call
     OUTSIDE = auto()  # the call is outside the op's domain, so no other check applies either
+    REFUSED = auto()  # the op has a limit there
+    NOT_BUILT = auto()  # the op would have to compile another kernel, which the run cannot afford
+    RANDOM = auto()
     NOTHING_TO_COMPARE = auto()
     NOTHING_TO_VARY = auto()  # the call lacks what the check would vary, so it cannot show the check's fault
     BLOCKED = auto()  # another check failed on this call

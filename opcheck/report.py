@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcheck.findings import Coverage, Finding, Run, Runs, Tally
+from opcheck.findings import Coverage, Finding, Limit, Run, Runs, Tally
 from opcheck.reporting.terminal import plain_text
 from opcheck.source.spec_file import spec_source
 from opcheck.spec import Spec
 
-__all__ = ["Coverage", "Finding", "Report", "Run", "Tally"]
+__all__ = ["Coverage", "Finding", "Limit", "Report", "Run", "Tally"]
 
 
 @dataclass

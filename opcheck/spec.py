@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from opcheck.case import Call, Case, Dense, Sparse
 from opcheck.case.store import Address
 from opcheck.compat import is_custom, op_name, overloads, schema
-from opcheck.domain import Formula, OneOf, Param, Size, SparseTensor, Tensor, as_dtypes
-from opcheck.errors import UsageError, require_type
+from opcheck.domain import Computed, Formula, OneOf, Param, Size, SparseTensor, Tensor, as_dtypes
+from opcheck.errors import UsageError, require_known, require_type
+from opcheck.formulas import sizes_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +25,9 @@ class Tolerance:
     rtol: float = 0.0  # allowed on top of rounding, for kernels that approximate
     atol: float = 0.0
     wider_reference: bool = True  # the reference may return a wider float dtype than the op
-    nan_may_spread: bool = False  # where the reference turns a NaN input into a number, the op need not
-    either_rounding: bool = False  # a quantized result may round an exact half up or down
+    # None is False in a written spec, and leaves the choice to the inference in `opcheck.check`.
+    nan_may_spread: bool | None = None  # a NaN or an infinity among the inputs may spread further than in the reference
+    either_rounding: bool | None = None  # a quantized result may round an exact half up or down
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,8 @@ class Spec:
     random: bool = False  # values are not compared; use of torch's, NumPy's or Python's generator is detected
     skip: Sequence[str] = ()  # checks to leave out
     max_elements: int = 2**15  # of one drawn tensor
-    stock: bool = False  # the op is one call of torch, whose own limits and conventions are not faults
+    inferred: bool = False  # the domain is a guess and no promise, so what the op cleanly refuses is a limit
+    stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
     address: Address | None = None  # set when the spec is loaded
@@ -63,6 +66,8 @@ class Spec:
         if not self.dtypes:
             raise UsageError("a spec needs at least one dtype")
         self.sizes  # noqa: B018  (it refuses two sizes of one name)
+        for computed in (*self.computed.values(), *(bound for _, _, bound in self._computed_bounds)):
+            require_known("argument for a Computed", computed.of, self.leaves.keys() - self.computed.keys())
 
     @property
     def title(self) -> str:
@@ -73,21 +78,39 @@ class Spec:
         return self.trace_whole or any(not is_custom(op) for op in overloads(self.op))
 
     @cached_property
+    def leaves(self) -> dict[str, Any]:
+        """Every argument by its path, the constant ones too."""
+        found: dict[str, Any] = {}
+        map_arguments(found.__setitem__, {**self.args, **self.kwargs})
+        return found
+
+    @cached_property
     def params(self) -> dict[str, Param]:
         """The arguments that vary, by path, such as `x` or `weights[0]`."""
         found: dict[str, Param] = {}
         written = self._written_by_schema()
-
-        def note(path: str, leaf: Any) -> None:
+        for path, leaf in self.leaves.items():
             if isinstance(leaf, Size | Formula):
                 found[path] = Formula.of(leaf)
             elif isinstance(leaf, Tensor) and path.partition("[")[0] in written:
                 found[path] = leaf.but(mutated=True)
             elif isinstance(leaf, Tensor | OneOf):
                 found[path] = leaf
-
-        map_arguments(note, {**self.args, **self.kwargs})
         return found
+
+    @cached_property
+    def computed(self) -> dict[str, Computed]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Computed)}
+
+    @cached_property
+    def _computed_bounds(self) -> list[tuple[str, Callable[..., torch.Tensor], Computed]]:
+        """Each with its tensor's name, and the function that holds values to it."""
+        return [
+            (name, hold, bound)
+            for name, param in self.tensors.items()
+            for hold, bound in ((torch.maximum, param.low), (torch.minimum, param.high))
+            if isinstance(bound, Computed)
+        ]
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -112,7 +135,7 @@ class Spec:
     def sizes(self) -> dict[str, Size]:
         found: dict[str, Size] = {}
         for formula in self._formulas():
-            for size in formula.factors:
+            for size in sizes_in(formula):
                 if found.setdefault(size.name, size) != size:
                     raise UsageError(f"two different sizes are named {size.name!r}")
         return found
@@ -126,8 +149,24 @@ class Spec:
 
     def inputs(self, call: Call, device: str = "cpu", **options: Any) -> dict[str, Any]:
         """New tensors for a call, by path. Options are those of `Dense.build`."""
-        built = {name: t.build(self.tensors[name].device or device, **options) for name, t in call.tensors.items()}
-        return {**call.inputs, **built}
+        tensors = self.settled(call).tensors
+        built = {name: t.build(self.tensors[name].device or device, **options) for name, t in tensors.items()}
+        inputs = {**call.inputs, **built}
+        return inputs | {name: self._compute(computed, inputs) for name, computed in self.computed.items()}
+
+    def settled(self, call: Call) -> Call:
+        """The call with its values held to the bounds that are computed from other arguments."""
+        for name, hold, bound in self._computed_bounds:
+            if isinstance(tensor := call.inputs[name], Dense) and tensor.numel:
+                given = {key: call.tensors[key].build() for key in bound.of if key in call.tensors}
+                limit = torch.as_tensor(self._compute(bound, {**call.inputs, **given})).to("cpu", tensor.dtype)
+                held = hold(tensor.tensor(), limit)
+                if not torch.equal(held, tensor.tensor()):
+                    call = call.with_inputs({name: Dense.of(held, replace(tensor.layout, expanded=()))})
+        return call
+
+    def _compute(self, computed: Computed, inputs: Mapping[str, Any]) -> Any:
+        return computed.function(*(inputs.get(name, self.leaves[name]) for name in computed.of))
 
     def arguments(self, inputs: Mapping[str, Any], convert: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The args and kwargs of a call. The op's are converted; the reference's are not."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,35 @@ def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
 
 
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
-    """Everything inside nested tuples, lists, dicts and dataclasses, by its path."""
+    """Everything inside nested tuples, lists, mappings and dataclasses, by its path."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, (type, torch.Tensor)):
         tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    if not isinstance(tree, (tuple, list, dict)):
+    if not isinstance(tree, (tuple, list, Mapping)):
         return {path: tree}
-    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     return {name: leaf for key, child in children for name, leaf in leaves(child, f"{path}[{key!r}]").items()}
+
+
+def result_leaves(output: Any, path: str = "output", depth: int = 3) -> dict[str, Any]:
+    """As `leaves`, and inside objects too, down to a `depth` that ends any cycle. Arrays become tensors."""
+    found = {}
+    for name, leaf in leaves(output, path).items():
+        is_record = hasattr(leaf, "__dict__") and not (isinstance(leaf, torch.Tensor) or callable(leaf))
+        inside = result_leaves(vars(leaf), name, depth - 1) if is_record and depth else {}
+        if hasattr(leaf, "__array_interface__") and leaf.__array__().dtype.kind in "biufc":
+            found[name] = torch.from_numpy(leaf.__array__().copy())
+        elif any(isinstance(item, torch.Tensor) for item in inside.values()):
+            found |= inside
+        else:
+            found[name] = leaf
+    return found
+
+
+def not_compared(output: Any) -> list[str]:
+    """The parts of a result that `results` leaves out."""
+    compared = (torch.Tensor, bool, int, float, complex, type(None))
+    found = result_leaves(output).items()
+    return [f"{name} (a {type(leaf).__name__})" for name, leaf in found if not isinstance(leaf, compared)]
 
 
 def tensors_in(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
@@ -52,7 +74,8 @@ def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     if hasattr(tensor, "__tensor_flatten__"):
-        return [part for name in tensor.__tensor_flatten__()[0] for part in parts(getattr(tensor, name))]
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # a DTensor lists its mesh too
+        return [part for each in inner if isinstance(each, torch.Tensor) for part in parts(each)]
     return [tensor] if is_plain(tensor) else []
 
 
@@ -73,6 +96,8 @@ def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
 def densify(tensor: torch.Tensor) -> torch.Tensor:
     """A plain CPU copy of any tensor's values."""
     with torch.no_grad():
+        if hasattr(tensor, "full_tensor"):  # a DTensor
+            tensor = tensor.full_tensor()
         if tensor.is_nested:
             tensor = torch.cat([row.flatten() for row in tensor.unbind()])
         elif tensor.layout != torch.strided:
@@ -90,7 +115,7 @@ def densify(tensor: torch.Tensor) -> torch.Tensor:
 def results(output: Any, updated: dict[str, Any] | None = None) -> dict[str, torch.Tensor]:
     """What a call produced, by name: its tensors and numbers, then the inputs that it is meant to update."""
     found = {}
-    for name, leaf in leaves(output, "output").items():
+    for name, leaf in result_leaves(output).items():
         if isinstance(leaf, torch.Tensor):
             found[name] = densify(leaf)
         elif isinstance(leaf, (bool, int, float, complex)):

@@ -22,6 +22,7 @@ class Fill:
     low: float | None = None
     high: float | None = None  # inclusive
     pattern: str | None = None
+    sentinel: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def realise(values: Fill | Explicit, shape: Shape, dtype: torch.dtype) -> torch.
     drawn = _floats(values, source) if inexact(dtype) else _integers(values, source)
     if values.pattern:
         drawn = PATTERNS[values.pattern](drawn, source, values)
+    if values.sentinel is not None and values.kind not in ("normal", "counting"):  # plain values stay plain
+        drawn = drawn.masked_fill(source.uniform() < source.one_of(0.2, 0.5, 0.9), values.sentinel)
     return drawn.to(dtype).contiguous()
 
 
@@ -203,6 +206,20 @@ def _probabilities(values: torch.Tensor, source: _Source, fill: Fill) -> torch.T
     return values.nan_to_num(0.0, 0.0, 0.0).masked_fill(impossible, -math.inf).softmax(-1)
 
 
+def _log_probabilities(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0).log_softmax(-1)
+
+
+def _unit_rows(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    values = values.nan_to_num(1.0, 1.0, -1.0)
+    values = values.masked_fill((values == 0).all(-1, keepdim=True), 1.0)
+    return values / values.norm(dim=-1, keepdim=True)
+
+
+def _repeated_halves(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    return values[..., torch.arange(values.shape[-1]) % max(values.shape[-1] // 2, 1)]
+
+
 def _well_conditioned(values: torch.Tensor) -> torch.Tensor:
     values = values.nan_to_num(0.0, 0.0, 0.0)
     values = values / (values.abs().max() * values.shape[-1] + 1)
@@ -218,6 +235,11 @@ PATTERNS: dict[str, Callable[[torch.Tensor, _Source, Fill], torch.Tensor]] = {
     "offsets": _offsets,  # sorted, from `low` to `high`
     "lengths": _lengths,  # adding up to `high`
     "probabilities": _probabilities,
+    "log_probabilities": _log_probabilities,
+    "unit_rows": _unit_rows,
+    "repeated_halves": _repeated_halves,
+    "repeated_pairs": lambda values, *_: values[..., torch.arange(values.shape[-1]) // 2 * 2],
+    "whole": lambda values, *_: values.nan_to_num(0, 0, 0).round(),
     "lower": lambda values, *_: _well_conditioned(values).tril(),
     "upper": lambda values, *_: _well_conditioned(values).triu(),
     "positive_definite": lambda values, *_: _well_conditioned(values + values.mH),

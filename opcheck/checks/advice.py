@@ -1,73 +1,84 @@
-"""Wording for the checks' advice: how to declare that something is by design."""
+"""Advice: how to declare that a failure is by design. The engine tries it, and gives only advice that works."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from opcheck.case import Case, Dense
 from opcheck.findings import Condition
 from opcheck.kinds import Family
-from opcheck.outcome import Mismatch, Raised
-from opcheck.spec import Spec
+from opcheck.outcome import Mismatch
+from opcheck.overrides import Overrides
+from opcheck.raised import Raised
+from opcheck.spec import Spec, Tolerance
 from opcheck.tensors import widen
 
 # TF32 keeps 10 bits of the mantissa. This is four of its rounding errors, relative to the largest element.
 TF32_ERROR = 4e-3
 
 
-def declare(spec: Spec, option: str, field: str = "", owner: str = "") -> str:
+@dataclass(frozen=True)
+class Advice:
+    text: str
+    change: Overrides  # what following it does to the spec
+
+
+def declare(spec: Spec, opening: str, option: str, value: Any, field: str = "", owner: str = "") -> Advice:
     """An `option` of `opcheck.check` for an inferred spec. For one that is written out, a `field` of its `owner`."""
     if spec.address is None:
-        return f"pass {option}"
-    if field:
-        return f"give {owner} {field} in the spec"
-    return f"give the spec {option}"
+        line = f"pass {option}={value!r}"
+    elif field:
+        line = f"give {owner} {field} in the spec"
+    else:
+        line = f"give the spec {option}={value!r}"
+    return Advice(f"{opening}, {line}.", Overrides(**{option: value}))
 
 
-def on_refusal(spec: Spec, case: Case, raised: Raised, conditions: Sequence[Condition]) -> str:
+def on_refusal(spec: Spec, raised: Raised, conditions: Sequence[Condition]) -> Iterator[Advice]:
+    """Ways to take each condition out of the domain, the one that leaves most in it first."""
     if raised.deliberate:
         opening = "This looks like a deliberate refusal. To declare it"
     else:
         opening = "This looks like an accident, not a deliberate refusal. If it is a known limit"
     for condition in conditions:
-        if line := _leave_out(spec, case, condition):
-            return f"{opening}, {line}."
-    return f"{opening}, make the reference raise on such input too."
+        name = condition.argument
+        match condition.family:
+            case Family.LAYOUT:
+                for layouts in (["contiguous", "offset"], ["contiguous"]):
+                    own = {name: layouts} if spec.address else layouts
+                    yield declare(spec, opening, "layouts", own, f"layouts={layouts}", name)
+            case Family.DTYPE:
+                yield declare(spec, opening, "dtypes", [spec.dtypes[0]])
+            case Family.VALUES:
+                yield declare(spec, opening, "values", {name: ["normal"]}, "values=['normal']", name)
+            case Family.EMPTY:
+                yield declare(spec, opening, "min_size", 1, "min=1", "each size")
+            case Family.SIZE:
+                yield from _on_a_size(spec, opening, name)
+            case _ if name:
+                yield declare(spec, opening, "fixed", [name], "only its first choice", name)
 
 
-def on_wrong_values(spec: Spec, mismatch: Mismatch, conditions: Sequence[Condition]) -> str:
+def _on_a_size(spec: Spec, opening: str, name: str) -> Iterator[Advice]:
+    usual = spec.example.sizes[name] if spec.example else spec.sizes[name].plain
+    if not usual:
+        return
+    candidates: list[dict[str, Any]] = [{"min": 2}] if usual > 1 else []
+    candidates += [{"multiple_of": step} for step in (2, 4, 8, 16, 32, 64) if usual % step == 0]
+    for limits in [*candidates, {"max": usual}, {"choices": [usual]}]:
+        [(key, value)] = limits.items()
+        yield declare(spec, opening, "sizes", {name: limits}, f"{key}={value}", f"the size {name}")
+
+
+def on_wrong_values(spec: Spec, mismatch: Mismatch) -> Iterator[Advice]:
     got, expected = widen(mismatch.got.tensor()), widen(mismatch.expected.tensor())
-    if got.dtype == torch.int64 and any(condition.family == Family.VALUES for condition in conditions):
-        return "Ties are held to the reference's order, unless it comes from torch.topk or an unstable sort."
     is_single_or_double = got.dtype == torch.float64 and mismatch.got.dtype.itemsize > 2
     if is_single_or_double and (got - expected).abs().max() <= TF32_ERROR * expected.abs().max() < math.inf:
-        line = declare(spec, "tolerance=opcheck.Tolerance(accumulator=torch.float16)")
-        return f"The error is small. For a kernel that approximates, or uses TF32, {line}."
-    return ""
-
-
-def _leave_out(spec: Spec, case: Case, condition: Condition) -> str:
-    """How to take a condition out of the domain."""
-    name = condition.argument
-    match condition.family:
-        case Family.LAYOUT:
-            tensor = case.call.tensors[name]
-            needs_alignment = isinstance(tensor, Dense) and tensor.traits == ("offset",)
-            layouts = ["contiguous"] if needs_alignment else ["contiguous", "offset"]
-            return declare(spec, f"layouts={layouts}", f"layouts={layouts}", name) + " (contiguous inputs only)"
-        case Family.DTYPE:
-            return declare(spec, f"dtypes=[{spec.dtypes[0]}]") + ", with any other dtypes that the op takes"
-        case Family.VALUES:
-            return declare(spec, 'values=["normal"]', 'values=["normal"]', name)
-        case Family.EMPTY:
-            return declare(spec, "min_size=1", "min=1", f"the size {name}")
-        case Family.SIZE:
-            simplest = spec.sizes[name].plain
-            line = declare(spec, f"sizes={{{name!r}: {simplest}}}", "tighter limits", f"the size {name}")
-            if spec.address is None and simplest:
-                line += ", or limits such as {'multiple_of': 8} in place of that value"
-            return line
-    return declare(spec, f"fixed=[{name!r}]", "fewer choices", name) if name else ""
+        option = "tolerance=opcheck.Tolerance(accumulator=torch.float16)"
+        line = f"give the spec {option}" if spec.address else f"pass {option}"
+        text = f"The error is small. For a kernel that approximates, or uses TF32, {line}."
+        yield Advice(text, Overrides(tolerance=Tolerance(accumulator=torch.float16)))

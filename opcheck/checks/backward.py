@@ -43,11 +43,13 @@ def gradients(
     twice: bool = False,
     meanwhile: Callable[[], Any] = lambda: None,
     change: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient,
+    remarks: list[str] | None = None,
 ) -> tuple[dict[str, torch.Tensor], list[int]]:
     """The gradient of each leaf, and the positions of the results that it flowed from.
 
     Those are `used`, or else all that can, or one of them `alone`. `incoming` is the layout of every result's
     gradient, or of the `last_only`. With `twice`, it is the second backward through the graph that counts.
+    A backward that writes to its incoming gradient raises `Fault`, or with `remarks` is noted there.
     """
     wanted = [inputs[name].requires_grad_() for name in leaves]
     outputs = list(tensors_in(forward(inputs)).values())
@@ -57,16 +59,40 @@ def gradients(
     used = used if alone is None else [used[alone % len(used)]]
     meanwhile()
     layouts = ["contiguous" if last_only and i != used[-1] else incoming for i in used]
-    seeds = [change(incoming_gradient(outputs[i], layout)).to(outputs[i]) for i, layout in zip(used, layouts)]
-    before = [bits(seed) for seed in seeds]
     sources = [outputs[i] for i in used]
-    found = torch.autograd.grad(sources, wanted, seeds, retain_graph=twice, materialize_grads=True)
+
+    def backward(retain_graph: bool) -> tuple[torch.Tensor, ...]:
+        seeds = [change(incoming_gradient(source, layout)).to(source) for source, layout in zip(sources, layouts)]
+        before = [bits(seed) for seed in seeds]
+        try:
+            found = torch.autograd.grad(sources, wanted, seeds, retain_graph=retain_graph, materialize_grads=True)
+        except Exception as error:
+            error.in_backward = True  # type: ignore[attr-defined]
+            error.add_note("in the backward pass")
+            raise
+        if [bits(seed) for seed in seeds] != before:
+            message = "the backward writes to its incoming gradient, which other ops may share"
+            if remarks is None:
+                raise Fault(Wrong.MUTATION, message)
+            remarks.append(message)
+        return found
+
+    found = backward(retain_graph=twice)
     if twice:
         with contextlib.suppress(Exception):  # a backward may refuse to run again, but not be wrong in silence
-            found = torch.autograd.grad(sources, wanted, seeds, materialize_grads=True)
-    if [bits(seed) for seed in seeds] != before:
-        raise Fault(Wrong.MUTATION, "the backward writes to its incoming gradient, which other ops may share")
+            found = backward(retain_graph=False)
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
+
+
+def reached(forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]) -> list[str]:
+    """The leaves that get a gradient at all. One of zeros counts."""
+    wanted = [inputs[name].requires_grad_() for name in leaves]
+    outputs = [t for t in tensors_in(forward(inputs)).values() if t.requires_grad and is_plain(t)]
+    if not outputs or not leaves:
+        return []
+    seeds = [incoming_gradient(output, "contiguous") for output in outputs]
+    found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
+    return [name for name, gradient in zip(leaves, found) if gradient is not None]
 
 
 def where_stored(gradient: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from opcheck.case import Call, Case
+from opcheck.checks.advice import Advice
 from opcheck.checks.trial import Trial
 from opcheck.errors import UsageError, unknown
 from opcheck.findings import Condition, Finding
@@ -15,6 +16,7 @@ from opcheck.kinds import Family, Wrong
 from opcheck.outcome import Failed, Outcome
 from opcheck.source.script import Script
 from opcheck.spec import Spec
+from opcheck.strategies.edits import elements
 
 Options = Mapping[str, str | int | bool]
 RunCase = Callable[[Case], Outcome]
@@ -71,12 +73,27 @@ class Cause:
     def families(self) -> set[str]:
         return {condition.family for condition in self.conditions}
 
+    @property
+    def telling(self) -> list[Condition]:
+        """Most faults need some size, so sizes say what a cause is only where nothing else does."""
+        return [each for each in self.conditions if each.family != Family.SIZE] or [*self.conditions]
+
     def avoided(self, call: Call) -> Call:
-        """The call without one of the conditions. The others stay, since another fault may need them."""
-        for condition in self.conditions:
-            if condition.avoid and (changed := condition.avoid(call)) != call:
-                return changed
-        return call
+        """The call without one of the conditions, if it has them all. The rest stay, since another fault may need them."""
+        changed = [condition.avoid(call) for condition in self.telling if condition.avoid]
+        return changed[0] if changed and call not in changed else call
+
+    def needs_all_that(self, other: Cause) -> bool:
+        """Whether each telling condition of another cause is like one of this cause's."""
+        return bool(other.telling) and all(any(map(theirs.overlaps, self.conditions)) for theirs in other.telling)
+
+    def is_like(self, other: Cause) -> bool:
+        if self.families == other.families == {Family.SIZE}:
+            # A fault that goes by the number of elements shows in any of the sizes.
+            same_count = elements(self.finding.minimal.call) == elements(other.finding.minimal.call)
+            same_size = any(own.overlaps(theirs) for own in self.conditions for theirs in other.conditions)
+            return self.failure.kind == other.failure.kind and (same_size or same_count)
+        return self.needs_all_that(other) or other.needs_all_that(self)
 
 
 class Check(ABC):
@@ -149,9 +166,9 @@ class Check(ABC):
         """None leaves the case as it is."""
         return Cost()
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
-        """For a failure that may be by design, the line that declares it."""
-        return ""
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterable[Advice]:
+        """For a failure that may be by design, ways to declare it. The first that removes the failure is given."""
+        return ()
 
     def source(self) -> str:
         """A Python file that defines the check again, for `replay`. Built-in checks need none."""
@@ -177,11 +194,9 @@ class Check(ABC):
             return False
         if raised and known_raised and raised.is_like(known_raised):
             return True
-        shared = cause.families & known.families
-        if shared - {Family.SIZE}:  # most faults need some size, so that alone says little
-            return True
-        unconditional = not cause.families or not known.families
-        return cause.failure.kind == known.failure.kind and (bool(shared) or unconditional)
+        if not cause.conditions or not known.conditions:  # a fault on every call leaves no way to tell another from it
+            return cause.failure.kind == known.failure.kind
+        return cause.is_like(known)
 
     def validate(self, options: Options) -> None:
         """Refuse the options of a saved case unless this check could have written them."""
@@ -203,6 +218,6 @@ class ResultCheck(Check):
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
         fails_on_any_call = isinstance(known.check, ResultCheck) and not known.conditions
-        if fails_on_any_call and not cause.failure.fatal:
+        if fails_on_any_call and not cause.failure.fatal and (known.failure.raised or not cause.failure.raised):
             return True
         return super().is_explained_by(cause, known)

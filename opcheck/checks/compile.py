@@ -14,7 +14,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Check, Cost, Effort, Needs, Option
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.fake import FakeCheck
-from opcheck.checks.selection import has_moderate_values, most_varied
+from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.trial import Trial
 from opcheck.compat import (
     compile_fully,
@@ -35,6 +35,7 @@ from opcheck.strategies.edits import refilled, resized
 from opcheck.strategies.sizes import odd_sizes
 from opcheck.tensors import inexact, tensors_in
 
+SMALL_CALL = 2**14  # elements of a tensor; a case runs several calls, some of them larger
 SIZES_TO_COUNT = 5  # a guard or two on a size is ordinary; a graph for each of this many is not
 # The options of one compiled case after another.
 STYLES = ((), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ())
@@ -132,7 +133,8 @@ for make in [{", ".join(script.every_input(case))}]:
         if not effort.graphs or not calls:
             return
         if not spec.stock:  # torch's own ops specialise on sizes by design
-            for start in (resized(spec, calls[0], odd_sizes(spec)), calls[0]):
+            first = (example_apart(spec, calls)[1] or calls)[0]
+            for start in (resized(spec, first, odd_sizes(spec)), first):
                 if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
                     yield Case(self.name, (*others, start), {"count": True})
         for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), itertools.cycle(STYLES)):
@@ -205,20 +207,18 @@ def _require_op_in(graphs: list[Any], spec: Spec) -> None:
 
 def compilable(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
     """Varied calls on which a difference is the op's doing, and not the compiler's way with NaN or overflow."""
-    return most_varied(
-        spec,
-        [
-            call
-            for call in calls
-            if has_moderate_values(call, 16) and all(t.numel <= 8192 for t in call.tensors.values())
-        ]
-        or calls[:1],
-    )
+    example, calls = example_apart(spec, calls)
+    suitable = [call for call in calls if has_moderate_values(call, 16) and max(_numels(call)) <= SMALL_CALL]
+    return itertools.chain(example, most_varied(spec, suitable or calls[:1]))
+
+
+def _numels(call: Call) -> list[int]:
+    return [0, *(tensor.numel for tensor in call.tensors.values())]
 
 
 def _at_other_sizes(spec: Spec, call: Call, count: int) -> list[Call]:
     """Sizes that differ by multiples of 8, so that they share most guards. Scalars are constants in a graph."""
-    scalars = {size.name for param in spec.params.values() if isinstance(param, Formula) for size in param.factors}
+    scalars = {size.name for param in spec.params.values() if isinstance(param, Formula) for size in param.sizes}
     free = [name for name, value in call.sizes.items() if value and value > 1 and name not in scalars]
 
     def grown(names: list[str], step: int) -> dict[str, int | None]:

@@ -13,7 +13,8 @@ from opcheck.checks.base import Check
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
 from opcheck.kinds import Kind, SkipKind
-from opcheck.outcome import Failed, Raised, last_user_frame
+from opcheck.outcome import Failed
+from opcheck.raised import Raised, last_user_frame
 from opcheck.source import lookup
 from opcheck.source.objects import Module
 from opcheck.source.script import Script

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from opcheck.case import Case
 from opcheck.checks import advice
+from opcheck.checks.advice import Advice
 from opcheck.checks.base import Failure, ResultCheck, RunCase
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
 from opcheck.findings import Condition
-from opcheck.outcome import Failed, Mismatch, Passed, Raised
+from opcheck.kinds import Kind, Wrong
+from opcheck.outcome import Failed, Mismatch, Passed
+from opcheck.raised import Raised
 from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import with_simplest_layouts
 
 _HALF_PRECISION = torch.float16, torch.bfloat16
+
+
+class DenseFault(Kind):
+    RANDOM = "random"  # and the reference is not
 
 
 class DenseCheck(ResultCheck):
@@ -50,12 +57,13 @@ class DenseCheck(ResultCheck):
         contiguous = case.with_calls(with_simplest_layouts(spec, case.call))
         return (as_layout, outcome) if isinstance(run(contiguous), Passed) else None
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         if failed.raised and not failed.fatal:
-            return advice.on_refusal(spec, case, failed.raised, conditions)
-        if isinstance(failed.evidence, Mismatch):
-            return advice.on_wrong_values(spec, failed.evidence, conditions)
-        return ""
+            yield from advice.on_refusal(spec, failed.raised, conditions)
+        elif failed.kind == DenseFault.RANDOM:
+            yield advice.declare(spec, "If the op is meant to be random", "random", True)
+        elif isinstance(failed.evidence, Mismatch):
+            yield from advice.on_wrong_values(spec, failed.evidence)
 
 
 def deeper_cause(case: Case, failed: Failed, run: RunCase) -> Failure | None:
@@ -74,7 +82,9 @@ def judge(trial: Trial, got: Results) -> None:
     """Hold results against the reference. One of torch's own ops may round to half precision between its steps."""
     try:
         trial.require_right(got)
-    except Fault:
+    except Fault as fault:
+        if fault.kind == Wrong.VALUES and trial.random:
+            raise Fault(DenseFault.RANDOM, f"is random, and the reference is not: {fault}", fault.evidence) from None
         has_half = any(tensor.dtype in _HALF_PRECISION for tensor in trial.call.tensors.values())
         if trial.spec.stock and has_half and _is_right_in_float32(trial):
             raise Skip("torch rounds to half precision along the way") from None

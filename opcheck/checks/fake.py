@@ -135,7 +135,7 @@ def compare_fakes(
     if whole:
         visit(op, args, kwargs)
     else:
-        with CustomOpWatcher(visit):
+        with CustomOpWatcher(visit).watching():
             op(*args, **kwargs)
     return notes
 

@@ -14,8 +14,8 @@ import torch
 
 from opcheck.case import Call, Case, Sparse
 from opcheck.case.dense import Transform
-from opcheck.checks.advice import declare
-from opcheck.checks.backward import gradients, slope_difference
+from opcheck.checks.advice import Advice, declare
+from opcheck.checks.backward import gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.endings import Fault, Skip
@@ -24,12 +24,13 @@ from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial, differentiable, require_outline
 from opcheck.compat import lacks_backward
 from opcheck.findings import Condition
-from opcheck.kinds import Kind, Wrong
+from opcheck.kinds import Kind, SkipKind, Wrong
 from opcheck.outcome import Failed, Mismatch
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.strategies.edits import jittered, refilled
-from opcheck.tensors import widen
+from opcheck.strategies.edits import is_empty, jittered, refilled
+from opcheck.strategies.inputs import simplest_call
+from opcheck.tensors import tensors_in, widen
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
@@ -40,6 +41,7 @@ HALF_PEAK, PEAK = 16, 1e4
 
 class GradFault(Kind):
     SLOPE = "slope"
+    LEFT_OUT = "no gradient"  # on some calls only
 
 
 class GradCheck(CompilingCheck):
@@ -61,10 +63,10 @@ class GradCheck(CompilingCheck):
         leaves = _leaves(trial.spec, case)
         if not leaves:
             raise Skip("no input is differentiable")
-        if not _peaks_are_within(trial.call, HALF_PEAK if _has_half(trial.call) else PEAK):
+        if trial.call != trial.spec.example and _has_extreme_values(trial.spec, trial.call):
             raise Skip("gradients are not compared on extreme values")
         if trial.random:
-            raise Skip("the op is random")
+            raise Skip("the op is random", SkipKind.RANDOM)
         if trial.spec.stock and _has_half(trial.call):
             raise Skip("torch rounds to half precision along the way")
         try:
@@ -90,6 +92,8 @@ class GradCheck(CompilingCheck):
             style = "".join(f", {name}={value!r}" for name, value in options.items())
             return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
 
+        if failed.kind == GradFault.LEFT_OUT:
+            return f"assert {script.use(reached)}(lambda given: invoke(op, given), inputs(), {leaves!r}), 'no gradient'"
         if failed.kind == GradFault.SLOPE:
             return f"""\
 got, used = {line("op", unstyled=True)}
@@ -100,10 +104,10 @@ for name, gradient in zip({leaves!r}, got.values()):
             compiled = f"compiled = {script.use(compiled_op)}(op, [], 'inductor', dynamic=False, surround=False)"
             lines = compiled, f"expected, _ = {line('op')}", f"got, _ = {line('compiled')}"
             return "\n".join([*lines, script.assertion(failed, "expected")])
-        more = ""
+        more = "" if failed.kind == Wrong.MUTATION else ", remarks=[]"
         if "interleaved" in case.options:
             others = script.inputs("other_inputs", refilled(script.spec, case.call, seed=1))
-            more = f", meanwhile=lambda: {line('op', others + '()')}"
+            more += f", meanwhile=lambda: {line('op', others + '()', more)}"
         return f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
 
     def options_for(self, index: int) -> Options:
@@ -136,16 +140,16 @@ for name, gradient in zip({leaves!r}, got.values()):
         return "compiled" in case.options
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        if isinstance(known.check, ResultCheck) and cause.families & known.families:
+        if isinstance(known.check, ResultCheck) and cause.is_like(known):
             return True  # a wrong forward has a wrong gradient
         return super().is_explained_by(cause, known)
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         mismatch = failed.evidence
-        if not isinstance(mismatch, Mismatch) or widen(mismatch.got.tensor()).any():
-            return ""
-        name = mismatch.name.removeprefix("gradient of ")
-        return f"If {name} is meant to get no gradient, {declare(spec, f'no_grad=[{name!r}]', 'grad=False', name)}."
+        if isinstance(mismatch, Mismatch) and not conditions and not widen(mismatch.got.tensor()).any():
+            name = mismatch.name.removeprefix("gradient of ")
+            names = [*(other for other, param in spec.tensors.items() if not param.grad), name]
+            yield declare(spec, f"If {name} is meant to get no gradient", "no_grad", names, "grad=False", name)
 
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
@@ -182,24 +186,33 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
             with contextlib.suppress(Exception):
                 trial.invoke_if_valid(others)
 
-    own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward}
+    writes: list[str] = []  # reported last, so that they hide no wrong gradient
+    own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
     got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, **own_style))
+    if not used:
+        _require_no_gradient_elsewhere(trial, leaves)
+        raise Skip("no result is differentiable")
 
     def on_contiguous_inputs(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
         def change(gradient: torch.Tensor) -> torch.Tensor:
             return (transform or widen)(gradient.cpu()).contiguous()
 
         inputs = trial.inputs(trial.simplest_layouts, transform=transform)
-        found, reached = gradients(forward, inputs, leaves, used, change=change, **style)
-        return found if reached == used else {}
+        found, sources = gradients(forward, inputs, leaves, used, change=change, remarks=[], **style)
+        return found if sources == used else {}
+
+    def reference(inputs: dict[str, Any]) -> Any:
+        """With its results in the op's order, where both have the same names for them."""
+        output, names = tensors_in(trial.invoke_reference(inputs)), tensors_in(trial.output).keys()
+        return [output[name] for name in (names if names == output.keys() else output)]
 
     expected: Results = {}
-    with contextlib.suppress(Exception):  # the reference need not be differentiable
-        expected = on_contiguous_inputs(trial.invoke_reference) if trial.spec.reference else {}
+    with contextlib.suppress(Exception), _missing_backward_raises():  # the reference need not be differentiable
+        expected = on_contiguous_inputs(reference) if trial.spec.reference else {}
     if "sparse" in case.options and not (expected and all(g.any() for g in (*got.values(), *expected.values()))):
         raise Skip(NO_SPARSE_GRADIENT)
     other, source = (None, "") if expected else (on_contiguous_inputs(trial.invoke), " as on contiguous copies")
-    evaluate = functools.partial(on_contiguous_inputs, trial.invoke_reference if expected else trial.invoke_if_valid)
+    evaluate = functools.partial(on_contiguous_inputs, reference if expected else trial.invoke_if_valid)
     oracle = trial.oracle_of(evaluate, other or expected, may_widen=bool(expected), gradients=True)
     if "compiled" in case.options:
         compiled = compiled_op(trial.spec.op, [], "inductor", dynamic=False, surround=False)
@@ -207,10 +220,39 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
         with explain_compiler_errors():
             got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, used, **style)
     require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.native.items()}, source)
-    for name, gradient in got.items():
-        oracle.compare(name, gradient, other[name] if other else None, source=source)
+    for leaf, (name, gradient) in zip(leaves, got.items()):
+        try:
+            trial.compare(oracle, name, gradient, other[name] if other else None, source=source)
+        except Fault:
+            if not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
+                raise
+            trial.limits.append(f"gives {leaf} no gradient")
     if not expected and "compiled" not in case.options:
         _require_slopes(trial, leaves, used)
+    if writes:
+        raise Fault(Wrong.MUTATION, writes[0])
+
+
+def _reached_on(trial: Trial, call: Call) -> list[str]:
+    return reached(trial.invoke, trial.inputs(call), differentiable(trial.spec, call))
+
+
+def _never_gets_a_gradient(trial: Trial, leaf: str) -> bool:
+    return all(leaf not in _reached_on(trial, call) for call in (trial.call, simplest_call(trial.spec)))
+
+
+def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
+    """An op may have no backward at all. It may not drop out of the graph on some calls only."""
+    if not trial.spec.reference or trial.spec.stock or is_empty(trial.spec, trial.call):
+        return
+    scalars = {name: trial.call.inputs[name] for name in trial.spec.scalars}
+    plain = simplest_call(trial.spec, dtype=trial.call.tensors[leaves[0]].dtype).with_inputs(scalars)
+    lost: set[str] = set()
+    with contextlib.suppress(Exception):
+        Trial(trial.spec, plain, trial.device).require_domain()
+        lost = {*_reached_on(trial, plain)} & {*reached(trial.invoke_reference, trial.inputs(), leaves)}
+    if lost:
+        raise Fault(GradFault.LEFT_OUT, f"gives {min(lost)} no gradient here, though it does on other calls")
 
 
 def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch | None) -> bool:
@@ -227,6 +269,8 @@ def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatc
         except Skip:
             continue
         except Fault as fault:
+            if fault.kind == Wrong.MUTATION:  # so the gradients were right
+                return False
             # In half precision, some element or other of a large gradient is always ill-conditioned.
             if mismatch and _has_half(trial.call) and getattr(fault.evidence, "name", None) == mismatch.name:
                 wrong &= fault.evidence.wrong()
@@ -237,19 +281,22 @@ def _has_half(call: Call) -> bool:
     return any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in call.tensors.values())
 
 
+@contextlib.contextmanager
+def _missing_backward_raises() -> Iterator[None]:
+    """For an op that was registered with no backward, torch only warns, and the gradient is lost."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*autograd kernel was not registered")
+        yield
+
+
 def _differentiate(attempt: Callable[[], tuple[Results, list[int]]]) -> tuple[Results, list[int]]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*autograd kernel was not registered")
-            got, used = attempt()
+        with _missing_backward_raises():
+            return attempt()
     except Exception as error:
         if lacks_backward(error):
             raise Skip("the op has no backward") from error
-        error.add_note("in the backward pass")
         raise
-    if not used:
-        raise Skip("no result is differentiable")
-    return got, used
 
 
 def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
@@ -257,18 +304,23 @@ def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
     if _has_half(trial.call) or not has_moderate_values(trial.call) or any(t.dtype.is_complex for t in tensors):
         return
     inputs = functools.partial(trial.inputs, trial.simplest_layouts)
-    found = gradients(trial.invoke, inputs(), leaves, used)[0]
+    found = gradients(trial.invoke, inputs(), leaves, used, remarks=[])[0]
     for name, gradient in zip(leaves, found.values()):
         difference = None
         with contextlib.suppress(Exception):  # a step may leave the op's domain
             difference = slope_difference(trial.invoke_if_valid, inputs, name, gradient, used)
-        if difference:
+        if difference and not (trial.spec.inferred and _never_gets_a_gradient(trial, name)):
             raise Fault(GradFault.SLOPE, difference)
 
 
-def _peaks_are_within(call: Call, limit: float) -> bool:
-    """Tiny values count as extreme too: in a backward they are often divided by."""
-    floats = [widen(t.tensor()).abs() for t in call.tensors.values() if t.dtype.is_floating_point and t.numel]
-    return all(
-        values.numel() == 0 or (peak := float(values.max())) == 0 or 1 / limit <= peak <= limit for values in floats
-    )
+def _has_extreme_values(spec: Spec, call: Call) -> bool:
+    """Tiny values count too, since a backward often divides by them. A range that the spec gives is never extreme."""
+    limit = HALF_PEAK if _has_half(call) else PEAK
+    for name, tensor in call.tensors.items():
+        param = spec.tensors[name]
+        is_bounded = isinstance(param.low, int | float) and isinstance(param.high, int | float)
+        if tensor.dtype.is_floating_point and tensor.tensor().numel() and not is_bounded:
+            peak = float(widen(tensor.tensor()).abs().max())
+            if not (peak == 0 or 1 / limit <= peak <= limit):
+                return True
+    return False

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks import advice
+from opcheck.checks.advice import Advice, on_refusal
 from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
 from opcheck.checks.dense import deeper_cause
 from opcheck.checks.endings import Skip
@@ -58,10 +58,9 @@ class LayoutCheck(ResultCheck):
     def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
         return deeper_cause(case, failed, run)
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         if failed.raised and not failed.fatal:
-            return advice.on_refusal(spec, case, failed.raised, conditions)
-        return ""
+            yield from on_refusal(spec, failed.raised, conditions)
 
 
 def lazily_conjugated(inputs: dict[str, Any], mutated: Collection[str]) -> dict[str, Any]:

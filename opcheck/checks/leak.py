@@ -15,7 +15,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Cost, Effort, Needs, Option
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.selection import most_varied
+from opcheck.checks.selection import example_apart, most_varied
 from opcheck.checks.trial import Trial, differentiable
 from opcheck.kinds import Kind
 from opcheck.outcome import Failed
@@ -64,6 +64,9 @@ def call():
 {script.use(require_no_growth)}(call)"""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        example, calls = example_apart(spec, calls)
+        for call in example:
+            yield Case(self.name, (call,))
         small = [call for call in calls if all(0 < t.numel <= SMALL_CALL for t in call.tensors.values())] or calls
         for call in small[:1]:
             yield Case(self.name, (call,))

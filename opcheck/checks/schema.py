@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.advice import declare
+from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Check
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
@@ -31,12 +31,11 @@ class SchemaFault(Kind):
 class Undeclared:
     """The evidence of a write that the spec could allow."""
 
-    argument: str
+    arguments: tuple[str, ...]
 
 
 class SchemaCheck(Check):
     name = "schema"
-    blocked_by = ("dense", "layout")
 
     def run(self, trial: Trial, case: Case) -> None:
         spec, inputs = trial.spec, trial.inputs()
@@ -46,12 +45,12 @@ class SchemaCheck(Check):
         except Fault:
             raise
         except Exception as error:
-            raise Skip("the op does not run under a dispatch mode") from error
-        for name in changed:
-            if spec.reference is None:
-                raise Fault(Wrong.MUTATION, f"changes {name}, which is not declared as mutated", Undeclared(name))
-            if name not in trial.reference_mutated:
-                raise Fault(Wrong.MUTATION, f"changes {name}, which the reference does not", Undeclared(name))
+            raise Skip("the op raises, or does not run under a dispatch mode") from error
+        if spec.reference:
+            changed = [name for name in changed if name not in trial.reference_mutated]
+        if changed:
+            why = "the reference does not" if spec.reference else "is not declared as mutated"
+            raise Fault(Wrong.MUTATION, f"changes {' and '.join(changed)}, which {why}", Undeclared(tuple(changed)))
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         return f"""\
@@ -59,11 +58,11 @@ given = inputs()
 changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
 assert not changed, f"the op changes {{changed}}\""""
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
-        if not isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse
-            return ""
-        name = failed.evidence.argument
-        return f"If that is meant, {declare(spec, f'mutated=[{name!r}]', 'mutated=True', name)}."
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
+        if isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse
+            names = list(failed.evidence.arguments)
+            declared = [*spec.mutated, *names]
+            yield declare(spec, "If that is meant", "mutated", declared, "mutated=True", " and ".join(names))
 
 
 def buffers(tensor: torch.Tensor) -> set[int]:
@@ -100,6 +99,6 @@ def undeclared_changes(invoke: Callable[[], Any], inputs: dict[str, Any], allowe
     """The inputs that a call changes without leave. Each custom op that it reaches is held to its own schema."""
     before = {name: bits(t) for name, t in inputs.items() if isinstance(t, torch.Tensor) and name not in allowed}
     written: set[int] = set()
-    with CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written)):
+    with CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written)).watching():
         invoke()
     return [name for name in before if bits(inputs[name]) != before[name] and not buffers(inputs[name]) & written]

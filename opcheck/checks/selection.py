@@ -9,6 +9,12 @@ from opcheck.spec import Spec
 from opcheck.tensors import inexact, widen
 
 
+def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
+    """The example if it is among the calls, and the others. It may be large, so it gets one case of each check."""
+    count = int(bool(calls) and calls[0] == spec.example)
+    return [*calls[:count]], [*calls[count:]]
+
+
 def most_varied(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
     """Each next call is the one with most traits that no earlier one had."""
     remaining = [(call, _traits(spec, call)) for call in calls]

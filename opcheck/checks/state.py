@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.advice import declare
+from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
 from opcheck.checks.dense import judge
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.memory import GUARD
-from opcheck.checks.selection import has_moderate_values, most_varied
+from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.trial import Trial, differentiable
 from opcheck.findings import Condition
 from opcheck.kinds import Kind
@@ -22,7 +23,7 @@ from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import refilled, resized, with_dtype, with_simplest_layouts
-from opcheck.strategies.sizes import fitted
+from opcheck.strategies.sizes import fitted, odd_sizes
 from opcheck.tensors import bits, is_plain, parts, tensors_in
 
 # How many drawn examples pay for one case of each sort.
@@ -66,12 +67,16 @@ class StateCheck(ResultCheck):
         return f"output, given = {turn}\ngot = outcome(output, given)\n{script.assertion(failed)}"
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        calls = [call for call in calls if has_moderate_values(call)]
+        example, calls = example_apart(spec, calls)
+        calls = [call for call in calls if has_moderate_values(call)] or example
         if not calls:
             return
         first = calls[0]
-        for call in calls[: 1 + effort.examples // EXAMPLES_FOR_EACH_REPEAT]:
+        for call in [*example, *calls[: 1 + effort.examples // EXAMPLES_FOR_EACH_REPEAT]]:
             yield Case(self.name, (call,))
+        if spec.reference:  # scratch memory that outlives a call shows only if what it holds survives a product with 0
+            for call in (resized(spec, first, fitted(spec, odd_sizes(spec))), first):
+                yield Case(self.name, (_with_nan(spec, _larger(spec, call)), call))
         # A cache or a shared buffer may serve one path only, such as a single row, so one cheap pair meets many calls.
         varied = itertools.islice(most_varied(spec, calls), effort.examples // EXAMPLES_FOR_EACH_PAIR)
         for index, call in enumerate(varied):
@@ -109,10 +114,9 @@ class StateCheck(ResultCheck):
     def depends_on_history(self, case: Case) -> bool:
         return len(case.calls) > 1
 
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> str:
-        if len(case.calls) > 1:
-            return ""
-        return f"If the op is meant to be random, {declare(spec, 'random=True')}."
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
+        if len(case.calls) == 1:
+            yield declare(spec, "If the op is meant to be random", "random", True)
 
 
 def _run_sequence(trial: Trial, case: Case) -> None:
@@ -137,15 +141,27 @@ def _run_sequence(trial: Trial, case: Case) -> None:
         trial.require_same(got, trial.baseline, " as in a fresh process")
 
 
+def _larger(spec: Spec, call: Call) -> Call:
+    sizes = {name: size and spec.sizes[name].nearest(2 * size + 1) for name, size in call.sizes.items()}
+    return resized(spec, call, fitted(spec, sizes))
+
+
+def _with_nan(spec: Spec, call: Call) -> Call:
+    """With NaN all over each tensor that may hold any."""
+    changes = {}
+    for name, tensor in call.tensors.items():
+        param = spec.tensors[name]
+        is_free = "nan" in param.values and not param.pattern and param.low is None and param.high is None
+        if is_free and tensor.dtype.is_floating_point:
+            changes[name] = tensor.with_values(torch.full(tensor.tensor().shape, math.nan).to(tensor.dtype))
+    return call.with_inputs(changes)
+
+
 def _confusable_pairs(spec: Spec, call: Call) -> Iterator[Case]:
     """Pairs of calls that a cache with too small a key would take for the same."""
     call = with_simplest_layouts(spec, call)
     other = refilled(spec, call, seed=5)
-    larger = resized(
-        spec,
-        other,
-        fitted(spec, {name: size and spec.sizes[name].nearest(2 * size + 1) for name, size in call.sizes.items()}),
-    )
+    larger = _larger(spec, other)
     yield Case("state", (other, call), {"in_place": True})
     yield Case("state", (larger, call))
     for name, param in spec.scalars.items():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,6 +19,8 @@ from opcheck.spec import Tolerance
 from opcheck.tensors import differs, inexact, widen
 
 Results = dict[str, torch.Tensor]
+PIECE = 2**20  # elements
+JUMPS = 8  # ways to nudge the inputs, in pairs of opposite sign
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Oracle:
     multilinear: bool = False
     may_widen: bool = True  # a reference takes float64; the op, standing in for one, might misread it
     gradients: bool = False
+    tf32: bool = False  # float32 may be worked on with the 10 bits of TF32
 
     def compare(
         self, name: str, got: torch.Tensor, other: torch.Tensor | None = None, label: str = "", source: str = ""
@@ -40,16 +44,47 @@ class Oracle:
         Returns false if it passed only because every element is undecided.
         """
         expected = self.native[name] if other is None else other
-        if got.dtype == expected.dtype and torch.equal(widen(got), widen(expected)):
+        if got.dtype == expected.dtype and _agree(got, expected, 0 if self.multilinear else 1):
             return True
         expected = self.exact[name] if other is None else other
         for bound in self._bounds(name, got):
             bound = bound if other is None else 2 * bound
+            if inexact(got) and self._is_poisoned:
+                spread = ~widen(got).isfinite() | (~widen(expected).isfinite() & (other is not None))
+                bound = torch.where(spread & differs(got, expected), math.inf, bound)
             if not (wrong := differs(got, expected, bound)).any():
                 return not differs(got, expected).any() or bool((bound < math.inf).any())
         evidence = (Dense.of(tensor, CONTIGUOUS) for tensor in (got, expected, bound.expand(got.shape)))
         message = _describe(label or name, got, expected, bound, wrong, source)
         raise Fault(Wrong.VALUES, message, Mismatch(label or name, *evidence))
+
+    @functools.cached_property
+    def with_tf32(self) -> Oracle:
+        return replace(self, tf32=True)
+
+    @functools.cached_property
+    def _is_poisoned(self) -> bool:
+        """Whether a NaN or an infinity among the inputs has reached the result, and so may spread within the op.
+
+        A tiled kernel multiplies it by zeros that a formula never meets. A mask's -inf that stays one is no poison.
+        """
+        if not self.tolerance.nan_may_spread:
+            return False
+        inputs, outputs = ([widen(t) for t in some if inexact(t)] for some in (self.inputs, self.native.values()))
+        if all(t.isfinite().all() for t in inputs) or all(t.isfinite().all() for t in outputs):
+            return False
+        return not all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs))
+
+    def has_unsteady_shapes(self) -> bool:
+        """Whether a rounding error in the inputs changes how many elements a result has, as it does for a filter."""
+        step = 4 * max(self._coarsest(), _eps(torch.float32))
+        for phase in range(JUMPS):
+            with contextlib.suppress(Exception):
+                nudge = functools.partial(_nudged_by, step, phase, False)
+                moved = self.evaluate(lambda t, nudge=nudge: nudge(widen(t)).to(t.dtype))  # type: ignore[misc]
+                if any(moved[name].shape != tensor.shape for name, tensor in self.native.items()):
+                    return True
+        return False
 
     @functools.cached_property
     def exact(self) -> Results:
@@ -196,16 +231,9 @@ class Oracle:
         """How far an element moves when inputs move by a rounding error, as at the edge of `floor` or `argmax`."""
         exact, step = widen(self.exact[name]), 4 * max(self._coarsest(), _eps(torch.float32))
         largest = torch.zeros(exact.shape, dtype=torch.float64)
-        quantized = self.tolerance.either_rounding and got.dtype.itemsize == 1 and got.dtype != torch.bool
-        for phase in range(8):
-
-            def nudge(values: torch.Tensor, phase: int = phase) -> torch.Tensor:
-                # Equal values stay equal and round numbers stay put: a tie or a threshold is no rounding error.
-                noise = torch.sin(values.real * (4099.0 + 1021 * (phase // 2)) + phase * math.pi).nan_to_num(0).sign()
-                stays = (values.real * 8 % 1 == 0) & (not quantized)
-                return torch.where(stays, values, values * (1 + step * noise))
-
-            if nudged := self._changed(nudge):
+        quantized = bool(self.tolerance.either_rounding) and got.dtype.itemsize == 1 and got.dtype != torch.bool
+        for phase in range(JUMPS):
+            if nudged := self._changed(functools.partial(_nudged_by, step, phase, quantized)):
                 moved = widen(nudged[name])
                 change = _finite((moved - exact).abs()) if inexact(got) else (moved != exact).double()
                 largest = torch.maximum(largest, change)
@@ -233,11 +261,30 @@ class Oracle:
     def _coarsest(self, *outputs: torch.Tensor) -> float:
         """Work between the inputs and the output may be rounded to any of their dtypes but an 8-bit one."""
         dtypes = [t.dtype for t in (*self.inputs, *outputs) if inexact(t) and t.dtype.itemsize > 1]
-        return max(map(_eps, dtypes), default=0.0)
+        return max(map(_eps, dtypes + [torch.float16] * self.tf32), default=0.0)  # float16 has those 10 bits too
 
     def _length(self, got: torch.Tensor) -> int:
         """An upper estimate of how many terms one element adds up."""
         return max((max((*t.shape, t.numel() // max(got.numel(), 1))) for t in self.inputs), default=0)
+
+
+def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
+    """The usual case, which needs no further run of the function. It goes piece by piece, since a result may be huge."""
+    if got.shape != expected.shape:
+        return False
+    margin = ulps * _eps(got.dtype) if inexact(got) else 0
+    for one, other in zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)):
+        one, other = widen(one), widen(other)
+        if not (torch.equal(one, other) or (margin and ((one - other).abs() <= margin * _finite(other.abs())).all())):
+            return False
+    return True
+
+
+def _nudged_by(step: float, phase: int, moves_round_numbers: bool, values: torch.Tensor) -> torch.Tensor:
+    """Equal values stay equal and round numbers stay put: a tie or a threshold is no rounding error."""
+    noise = torch.sin(values.real * (4099.0 + 1021 * (phase // 2)) + phase * math.pi).nan_to_num(0).sign()
+    stays = (values.real * 8 % 1 == 0) & (not moves_round_numbers)
+    return torch.where(stays, values, values * (1 + step * noise))
 
 
 def _eps(dtype: torch.dtype) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,20 +16,25 @@ from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.randomness import generator_states, uses_its_draws
+from opcheck.checks.slices import roughly_equal, slices
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results
 from opcheck.compat import tree_map_only
 from opcheck.kinds import SkipKind, Wrong
-from opcheck.outcome import Outline, is_own_error
+from opcheck.outcome import Outline
+from opcheck.raised import is_own_error
 from opcheck.spec import Spec
 from opcheck.strategies.edits import with_simplest_layouts
-from opcheck.tensors import bits, inexact, results
+from opcheck.tensors import bits, inexact, not_compared, results
 
 
 class Trial:
     def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
         self.spec, self.call, self.device = spec, call, device
         self.baseline = baseline  # what the op gave for this call in a process that had run nothing else
+        # A check that passes may add to these what the reader of the report should know.
+        self.notes: list[str] = []
+        self.limits: list[str] = []
 
     def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
         """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""
@@ -83,6 +89,20 @@ class Trial:
     def eager(self) -> Results:
         return self.results(*self._first_run[:2])
 
+    def compare(self, oracle: Oracle, name: str, got: torch.Tensor, *more: Any, **options: Any) -> bool:
+        """As `Oracle.compare`. Triton and cuDNN multiply float32 in TF32 by default, which is then a limit."""
+        try:
+            return oracle.compare(name, got, *more, **options)
+        except Fault:
+            is_wide = got.dtype in (torch.float32, torch.float64) and not self.spec.multilinear
+            if not (self.spec.inferred and is_wide and self.device.startswith("cuda")):
+                raise
+            with contextlib.suppress(Fault):
+                decided = oracle.with_tf32.compare(name, got, *more, **options)
+                self.limits.append("float32 is right only to about the precision of TF32")
+                return decided
+            raise
+
     @cached_property
     def eager_on_simplest_layouts(self) -> Results:
         return self.eager if self.simplest_layouts == self.call else self.run(self.inputs(self.simplest_layouts))
@@ -91,6 +111,13 @@ class Trial:
         """The reference decides what is valid. Without one, the op on its simplest layout does."""
         for name, tensor in self.call.tensors.items():
             if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
+                raise Outside(f"the bounds of {name} leave too few values")
+        for name, size in self.spec.sizes.items():
+            if size.bounds and not size.is_within_bounds(self.call.sizes):
+                raise Outside(f"the other sizes leave no value for {name}")
+        for name, tensor in self.spec.settled(self.call).tensors.items():
+            high = self.spec.tensors[name].fill(self.call.sizes, "normal", 0).high
+            if tensor is not self.call.inputs[name] and high is not None and tensor.tensor().max() > high:
                 raise Outside(f"the bounds of {name} leave too few values")
         try:
             _ = self.expected if self.spec.reference else self.eager_on_simplest_layouts
@@ -103,7 +130,9 @@ class Trial:
     def expected(self) -> Results:
         inputs = self.inputs()
         before = {name: bits(tensor) for name, tensor in self.tensors(inputs).items()}
+        generators = generator_states(self.spec, self.device)
         output = self.invoke_reference(inputs)
+        self.reference_draws = generator_states(self.spec, self.device) != generators
         self.reference_mutated = [name for name in before if bits(inputs[name]) != before[name]]
         return self._reference_results(output, inputs)
 
@@ -147,10 +176,32 @@ class Trial:
             outline[names[name]] = tuple(expected.shape), dtype if excused else expected.dtype
         # An op that works in place may return its input too, where the reference returns nothing.
         prefix = "output" if any(name.startswith("output") for name in outline) else "output["
-        require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
-        if not self._require_values(got, names):
+        try:
+            require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
+            decided = self._require_values(got, names)
+        except Fault as fault:
+            if fault.kind != Wrong.DTYPE:
+                self._skip_if_open()
+            raise
+        if not decided:
             reason = "there is nothing to compare, since the reference overflows or jumps at every element"
             raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
+        unchecked = [name for name in got if name.startswith("updated") and name not in outline]
+        self._note_not_compared(unchecked)
+
+    def _skip_if_open(self) -> None:
+        """For a result that differs from the reference's, where that is not the only right one."""
+        for name, tensor in self.call.tensors.items():
+            # No draw repeats these, but the example may.
+            if self.spec.tensors[name].pattern == "unique" and not tensor.tensor().sort(-1).values.diff().all():
+                raise Skip(f"{name} names a place twice, so either of its values is right")
+        has_selection = any(not inexact(t) or t.dim() == 1 for t in self.expected.values())
+        if has_selection and self.oracle.has_unsteady_shapes():
+            raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
+
+    def _note_not_compared(self, more: Sequence[str] = ()) -> None:
+        if names := [*not_compared(self.output), *more]:
+            self.notes.append(f"Not compared: {', '.join(names)}.")
 
     def require_same(self, got: Results, other: Results, source: str) -> None:
         """Hold two runs of the op against each other. `source` says, for the message, where `other` came from."""
@@ -159,6 +210,7 @@ class Trial:
         require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in other.items()}, source)
         names = {name: own for name, own in self._own_names(got).items() if own in got} if self.spec.reference else {}
         self._require_values(got, names | {own: own for own in got if own not in names.values()}, other, source)
+        self._note_not_compared()
 
     def _own_names(self, got: Results) -> dict[str, str]:
         """The op's name for each of the reference's results. They pair by position where the names differ."""
@@ -171,10 +223,13 @@ class Trial:
         self, got: Results, names: dict[str, str], other: Results | None = None, source: str = ""
     ) -> bool:
         """Returns whether any element was decided."""
-        if self.random:
-            raise Skip("the op is random, so only shapes and dtypes were compared")
+        # A reference that draws no numbers has one right result, however random the op is.
+        if self.random and (other is not None or self.spec.random or self.reference_draws):
+            raise Skip("the op is random, so only shapes and dtypes were compared", SkipKind.RANDOM)
+        if (decided_in_slices := self._require_slices(got, names, other, source)) is not None:
+            return decided_in_slices
         try:
-            compare = self.oracle.compare
+            compare = functools.partial(self.compare, self.oracle)
             decided = [
                 compare(name, got[own], other[own] if other else None, own, source) for name, own in names.items()
             ]
@@ -184,13 +239,40 @@ class Trial:
             raise
         return any(decided)
 
+    def _require_slices(self, got: Results, names: dict[str, str], other: Results | None, source: str) -> bool | None:
+        """For a huge call, on whose slices the reference gives the slices of its result. Otherwise it returns None."""
+        if not self.spec.reference or names.keys() != self.expected.keys():
+            return None
+        decided = None
+        for piece in slices(self.spec, self.call):
+            part = Trial(self.spec, piece.call, self.device)
+            part.random, part.limits = False, self.limits
+            try:
+                part.require_domain()
+            except Outside:
+                return None
+            expected = piece.of_results(self.expected, part.expected)
+            if expected is None or not roughly_equal(expected, part.expected):
+                return None
+            shapes = {own: part.expected[name] for name, own in names.items()}
+            ours, theirs = (
+                piece.of_results({own: each[own] for own in shapes}, shapes) for each in (got, other or got)
+            )
+            assert ours is not None
+            try:
+                decided = part._require_values(ours, names, theirs if other else None, source) or bool(decided)
+            except Fault as fault:
+                where = f", in the slice of {piece.length} from {piece.start}"
+                raise Fault(fault.kind, f"{fault}{where}") from None
+        return decided
+
     def _right_with_other_ties(self, got: Results) -> bool:
         if self.spec.reference is None or isinstance(self.spec.reference, Retied):
             return False
         for last_first in (False, True):
             reference = Retied(self.spec.reference, got.values(), last_first)
             other = Trial(replace(self.spec, reference=reference), self.call, self.device)
-            other.random = False
+            other.random, other._first_run = False, self._first_run
             with contextlib.suppress(Exception):
                 other.require_domain()
                 if reference.changed:

@@ -16,6 +16,7 @@ from opcheck.cli.steps import finish, load_torch, report_files, reporting_an_ear
 def run(
     targets: Annotated[list[str], typer.Argument(help=options.TARGET, metavar="TARGET...")],
     compile: options.Compile = None,
+    strict: options.Strict = None,
     device: options.Device = "cpu",
     seed: options.Seed = None,
     effort: options.Effort = None,
@@ -44,6 +45,7 @@ def run(
     settings = settings_from(
         started,
         compile=compile,
+        strict=strict,
         device=device,
         seed=seed,
         effort=effort,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,8 +11,9 @@ import torch
 from opcheck.case import Call, Case, Dense, Sparse
 from opcheck.case.call import Sizes
 from opcheck.case.dense import Transform, dtype_name
+from opcheck.case.values import integer_range
 from opcheck.checks.base import Check, RunCase
-from opcheck.domain import SparseTensor
+from opcheck.domain import Formula, SparseTensor, Tensor
 from opcheck.findings import Condition
 from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Failed, Passed
@@ -23,12 +25,13 @@ from opcheck.tensors import inexact, widen
 
 TensorEdit = Callable[[Dense | Sparse, Sizes], Dense | Sparse]
 
-_SPECIAL_VALUES: dict[str, Transform] = {
-    "NaN": torch.isnan,
-    "an infinity": torch.isinf,
-    "large values": lambda values: values.abs() >= 64,  # the sum of a few squares of these overflows float16
-    "tiny values": lambda values: (values != 0) & (values.abs() < 1e-3),  # an epsilon begins to matter
-    "zeros": lambda values: values == 0,
+# Each with its topic. One fault is seldom about two of those.
+_SPECIAL_VALUES: dict[str, tuple[Transform, str]] = {
+    "NaN": (torch.isnan, "NaN"),
+    "an infinity": (torch.isinf, "large"),
+    "large values": (lambda values: values.abs() >= 64, "large"),  # a few squares of these overflow float16
+    "tiny values": (lambda values: (values != 0) & (values.abs() < 1e-3), "small"),  # an epsilon begins to matter
+    "zeros": (lambda values: values == 0, "small"),
 }
 _LAYOUT_PHRASES = {
     "channels_last": "is channels-last",
@@ -57,11 +60,33 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
             simpler = candidate
         elif isinstance(outcome, Passed) or outcome.kind is SkipKind.NOTHING_TO_VARY:
             needed.append(suspect)
-    if check.depends_on_history(case):
+    needed = [_with_other_arguments(spec, each, simpler, run) for each in needed]
+    if check.depends_on_history(case) and not isinstance(run(simpler.with_calls(simpler.call)), Failed):
         # Values and sizes that merely differ from the earlier call's are not the point.
         needed = [condition for condition in needed if condition.family not in (Family.VALUES, Family.SIZE)]
         needed.append(Condition(Family.HISTORY, "it follows the earlier call shown", lambda case: case))
     return needed
+
+
+def _with_other_arguments(spec: Spec, condition: Condition, case: Case, run: RunCase) -> Condition:
+    """An op that fails alike on the same layout of other tensors has one fault, and not one for each."""
+    tensor = case.call.inputs.get(condition.argument)
+    if condition.family != Family.LAYOUT or not isinstance(tensor, Dense):
+        return condition
+    passing, names = condition.undo(case), {condition.argument}
+    for name, other in passing.call.tensors.items():
+        layout, allowed = tensor.layout.fitted(len(other.shape)), spec.tensors[name].usable_layouts
+        if name in names or not isinstance(other, Dense) or not {*layout.names(len(other.shape))} <= {*allowed}:
+            continue
+        call = passing.call.with_inputs({name: other.with_layout(layout)})
+        if isinstance(run(passing.with_calls(*passing.calls[:-1], call)), Failed):
+            names.add(name)
+    return replace(condition, avoid=partial(_with_simplest_layouts, spec, names), topics=frozenset(names))
+
+
+def _with_simplest_layouts(spec: Spec, names: Collection[str], call: Call) -> Call:
+    tensors = call.tensors.items()
+    return call.with_inputs({n: edits.in_simplest_layout(spec.tensors[n], t) for n, t in tensors if n in names})
 
 
 def suspects(spec: Spec, check: Check, case: Case) -> Iterator[Condition]:
@@ -76,16 +101,22 @@ def suspects(spec: Spec, check: Check, case: Case) -> Iterator[Condition]:
             yield _suspect(name, f"{name} is {call.inputs[name]!r}", undo, argument=name)
     for name in spec.tensors:
         if name in call.tensors:
+            if spec.tensors[name].absent:
+                yield _suspect(name, f"{name} is given", partial(Call.with_inputs, changes={name: None}), argument=name)
             yield from _structure_suspects(spec, call, name)
             yield from _value_suspects(spec, call, name)
-        else:
+        elif not spec.tensors[name].absent:
             yield _suspect(name, f"{name} is None", partial(_with_tensor_given, spec, name), argument=name)
     yield from _dtype_suspects(spec, call)
     yield from _size_suspects(spec, call)
 
 
 def _suspect(family: str, phrase: str, undo: Edit, avoid: Edit | None = None, argument: str = "") -> Condition:
-    return Condition(family, phrase, lambda case: case.with_calls(*map(undo, case.calls)), avoid or undo, argument)
+    def undo_all(case: Case) -> Case:
+        return case.with_calls(*map(undo, case.calls))
+
+    topics = frozenset([argument] if family in (Family.LAYOUT, Family.SIZE) else [])
+    return Condition(family, phrase, undo_all, avoid or undo, argument, topics)
 
 
 def _tensor_suspect(name: str, family: Family, phrase: str, change: TensorEdit, avoid: Edit | None = None) -> Condition:
@@ -105,7 +136,6 @@ def _structure_suspects(spec: Spec, call: Call, name: str) -> Iterator[Condition
             Family.LAYOUT,
             _layout_phrase(tensor),
             lambda each, _: edits.in_simplest_layout(param, each),
-            avoid=partial(edits.with_simplest_layouts, spec),
         )
     if edits.broadcast_dims(param, tensor, call.sizes):
         undo = partial(edits.without_broadcast, spec, name=name)
@@ -118,24 +148,66 @@ def _structure_suspects(spec: Spec, call: Call, name: str) -> Iterator[Condition
 
 def _value_suspects(spec: Spec, call: Call, name: str) -> Iterator[Condition]:
     param, values = spec.tensors[name], widen(call.tensors[name].tensor())
-    avoid = partial(edits.refilled, spec)
-
-    def redrawn(tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
-        return edits.refilled_input(param, tensor, sizes, "normal", 1)
-
-    def redrawn_where(is_special: Transform, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
-        old, new = widen(tensor.tensor()), widen(redrawn(tensor, sizes).tensor())
-        scale = torch.where(old == 0, 0.02, 1.0)  # what stands in for a zero must not become the largest value
-        return tensor.with_values(torch.where(is_special(old), new * scale, old).to(tensor.dtype))
-
     if inexact(values) and not param.pattern:
-        for what, is_special in _SPECIAL_VALUES.items():
+        for what, (is_special, topic) in _SPECIAL_VALUES.items():
             if is_special(values).any():
-                yield _tensor_suspect(name, Family.VALUES, f"holds {what}", partial(redrawn_where, is_special), avoid)
-    nonzero = values[values != 0] if inexact(values) else values.flatten()
-    repeats = not values.is_complex() and nonzero.unique().numel() < nonzero.numel()
-    phrase = "holds repeated values" if repeats else "holds the values shown"
-    yield _tensor_suspect(name, Family.VALUES, phrase, redrawn, avoid)
+                undo, avoid = partial(_redrawn_where, is_special, param), partial(_without_values, spec, topic)
+                suspect = _tensor_suspect(name, Family.VALUES, f"holds {what}", undo, avoid)
+                yield replace(suspect, topics=frozenset([topic]))
+    # These say too little to tell one fault from another.
+    topics, avoid = frozenset(topic for _, topic in _SPECIAL_VALUES.values()), partial(edits.refilled, spec)
+    if not param.pattern and not values.is_complex() and values.dtype != torch.bool and _repeats(values).any():
+        suspect = _tensor_suspect(name, Family.VALUES, "holds repeated values", partial(_distinct, param), avoid)
+        yield replace(suspect, topics=topics)
+    suspect = _tensor_suspect(name, Family.VALUES, "holds the values shown", partial(_redrawn, param), avoid)
+    yield replace(suspect, topics=topics)
+
+
+def _redrawn(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    return edits.refilled_input(param, tensor, sizes, "normal", 1)
+
+
+def _redrawn_where(is_special: Transform, param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    old = widen(tensor.tensor())
+    if not is_special(old).any():
+        return tensor
+    scale = torch.where(old == 0, 0.02, 1.0)  # what stands in for a zero must not become the largest value
+    new = widen(_redrawn(param, tensor, sizes).tensor())
+    return tensor.with_values(torch.where(is_special(old), new * scale, old).to(tensor.dtype))
+
+
+def _without_values(spec: Spec, topic: str, call: Call) -> Call:
+    for name, tensor in call.tensors.items():
+        for is_special, own_topic in _SPECIAL_VALUES.values():
+            if own_topic == topic and inexact(tensor.dtype) and not spec.tensors[name].pattern:
+                tensor = _redrawn_where(is_special, spec.tensors[name], tensor, call.sizes)
+        call = call.with_inputs({name: tensor})
+    return call
+
+
+def _repeats(values: torch.Tensor) -> torch.Tensor:
+    """Where a value stands that has stood before."""
+    ordered, order = values.flatten().double().sort(stable=True)
+    again = torch.zeros(values.numel(), dtype=torch.bool)
+    again[order[1:]] = ordered.diff() == 0
+    return again.view(values.shape)
+
+
+def _distinct(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    """The same values, with each repeat moved to a value nearby. It stays as it is where there are too few."""
+    values = widen(tensor.tensor()).clone(memory_format=torch.contiguous_format)
+    again = _repeats(values)
+    if inexact(values):
+        steps = again.flatten().cumsum(0).view(values.shape) * again
+        values *= 1 - 4 * torch.finfo(tensor.dtype).eps * steps
+    else:
+        low, high = integer_range(param.fill(sizes, "normal", 0), tensor.dtype)
+        candidates = torch.arange(low, min(high, low + 2 * values.numel()) + 1)
+        unused = candidates[~torch.isin(candidates, values.long())][: int(again.sum())]
+        if len(unused) < again.sum():
+            return tensor
+        values[again] = unused.to(values.dtype)
+    return tensor.with_values(values.to(tensor.dtype))
 
 
 def _dtype_suspects(spec: Spec, call: Call) -> Iterator[Condition]:
@@ -197,13 +269,16 @@ def _sparse_phrase(tensor: Sparse, param: SparseTensor) -> str:
 def _size_phrase(spec: Spec, call: Call, name: str) -> str:
     """In terms of the first argument that has the size, since an inferred size's name means nothing to the user."""
     size, value = spec.sizes[name], call.sizes[name]
-    for argument, param in spec.tensors.items():
-        uses = [index for index, dim in enumerate(param.dims) if size in dim.factors]
-        if not uses or argument not in call.tensors:
+    if spec.params.get(name) == Formula.of(size):
+        return f"{name} is {value}"
+    places = [(argument, dim) for argument, param in spec.tensors.items() for dim in param.dims if size in dim.sizes]
+    for argument, formula in sorted(places, key=lambda place: len(place[1].sizes)):
+        if argument not in call.tensors:
             continue
+        param = spec.tensors[argument]
         shape = call.tensors[argument].shape
         if value is None or (size.plain is None and value):
             return f"{argument} has {len(shape)} dimensions"
-        dim = param.present_dims(call.sizes).index(uses[0])
+        dim = param.present_dims(call.sizes).index(param.dims.index(formula))
         return f"{argument}.shape[{dim}] is {shape[dim]}"
     return f"{name} is {value}"

@@ -6,17 +6,19 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opcheck.case import Case
 from opcheck.checks.base import Needs
 from opcheck.engine.steps import BLOCKED, Cases, Step, baseline_results
 from opcheck.kinds import Fatal, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
-from opcheck.workers.limits import Died, Limits
-from opcheck.workers.subject import Subject
-from opcheck.workers.worker import Worker, Workers
+from opcheck.overrides import Overrides
+from opcheck.workers.builds import Bill, Metered
+from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
+from opcheck.workers.subject import Subject, Task
+from opcheck.workers.worker import Workers
 
-COMPILE_SECONDS = 600.0  # a cold C++ or Triton build can take minutes on a busy machine
 ABANDON_SECONDS = 1.0  # a step that is no longer wanted is waited for as long as a new worker would take
 
 _HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
@@ -27,7 +29,7 @@ class Executor:
 
     def __init__(self, workers: Workers, limits: Limits) -> None:
         self.workers, self.limits = workers, limits
-        self.subject = workers.subject
+        self.subject, self.ledger = workers.subject, workers.ledger
         self.worker = workers.new()
 
     @contextlib.contextmanager
@@ -37,9 +39,14 @@ class Executor:
         with contextlib.closing(executor.worker):
             yield executor
 
-    def run(self, case: Case) -> Outcome:
-        self.submit(step_of(self.subject, [case]))
+    def run(self, case: Case, change: Overrides | None = None) -> Outcome:
+        """With `change`, the case runs as if the spec had been declared so."""
+        self.submit(replace(step_of(self.subject, [case]), change=change))
         return self.collect()[0]
+
+    def ask(self, task: Task, limits: Limits) -> list[Any]:
+        """The answers of a task that is no step. Raises `Died`."""
+        return [answer for answer in self.worker.run(Metered(task), limits) if not isinstance(answer, Bill)]
 
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
@@ -48,7 +55,7 @@ class Executor:
 
     def submit(self, step: Step, in_own_worker: bool = False) -> None:
         """Begin a step. `collect` or `abandon` must follow."""
-        self._step, self._early_death = step, None
+        self._step, self._early_death, self._allowed = step, None, self.ledger.allowed
         self._running = self.workers.new() if step.needs.fresh_worker and not in_own_worker else self.worker
         if step.needs.baseline:
             assert isinstance(step, Cases)
@@ -57,17 +64,29 @@ class Executor:
             except Died as death:
                 self._early_death = death
                 return
-        self._running.send(step, self._limits_for(step.needs))
+        # A check that compiles is as costly as the user has asked it to be.
+        label = str(step.call.describe()) if isinstance(step, Cases) else ""
+        task = step if step.needs.compiler else Metered(step, self._allowed, label)
+        self._running.send(task, self._limits_for(step.needs))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the submitted step was allowed other builds than it would be now."""
+        return self._allowed != self.ledger.allowed
 
     def collect(self) -> list[Outcome]:
         """An outcome for each check of the submitted step."""
-        return self._collect(self._limits_for(self._step.needs))
+        outcomes, bill = self._collect(self._limits_for(self._step.needs))
+        self.ledger.add(bill.built)
+        return outcomes
 
     def abandon(self) -> None:
-        self._collect(replace(self.limits, seconds=ABANDON_SECONDS))
+        _, bill = self._collect(replace(self.limits, seconds=ABANDON_SECONDS))
+        if bill.built:  # or a later step would get those kernels for nothing
+            self._running.close()
 
-    def _collect(self, limits: Limits) -> list[Outcome]:
-        answers: list[Outcome] = []
+    def _collect(self, limits: Limits) -> tuple[list[Outcome], Bill]:
+        answers: list[Any] = []
         death = self._early_death
         if death is None:
             try:
@@ -75,18 +94,18 @@ class Executor:
                     answers.append(answer)  # one by one, to keep what came before a death
             except Died as error:
                 death = error
+        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill(())
         if self._running is not self.worker or any(map(_damages_the_worker, answers)):
             self._running.close()
-        return outcomes_from(answers, death, len(self._step.checks), self.subject.spec.reference is not None)
+        return outcomes_from(answers, death, len(self._step.checks), self.subject.spec.reference is not None), bill
 
     def _limits_for(self, needs: Needs) -> Limits:
-        seconds = max(self.limits.seconds, COMPILE_SECONDS) if needs.compiler else self.limits.seconds
+        seconds = max(self.limits.seconds, BUILD_SECONDS) if needs.compiler else self.limits.seconds
         return replace(self.limits, seconds=seconds * needs.patience)
 
     def _with_baseline(self, step: Cases) -> Cases:
-        worker: Worker = self.workers.new()
-        with contextlib.closing(worker):
-            return replace(step, baseline=dict(worker.run(functools.partial(baseline_results, step.call), self.limits)))
+        with self.fresh() as other:
+            return replace(step, baseline=dict(other.ask(functools.partial(baseline_results, step.call), self.limits)))
 
 
 def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cases:
@@ -112,7 +131,7 @@ def outcomes_from(answers: Sequence[Outcome], death: Died | None, count: int, ha
     if death:
         outcomes = [*outcomes[: count - 1], Failed(death.kind, str(death))]
     last = outcomes[-1] if outcomes else domain
-    rest = last if not outcomes or (isinstance(last, Skipped) and last.outside) else BLOCKED
+    rest = last if not outcomes or (isinstance(last, Skipped) and (last.outside or last.turned_away)) else BLOCKED
     return outcomes + [rest] * (count - len(outcomes))
 
 

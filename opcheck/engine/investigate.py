@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Check, Failure, RunCase
+from opcheck.engine.advice import works
 from opcheck.engine.conditions import conditions_of
 from opcheck.engine.execute import Executor
 from opcheck.engine.minimize import Minimizer
@@ -19,6 +20,7 @@ from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
+FOR_BUILDS = 5.0  # what shrinking one failure may spend on compiling kernels, in the prices of `workers/builds.py`
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 _TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
@@ -74,14 +76,19 @@ class Investigator:
             never_confirmed = signature in self._unconfirmed and not self.causes
             return case.check, _not_confirmed(failed) if never_confirmed else failed
 
-        # If the failure goes away with a condition of a known cause, it has that cause.
+        # If the failure goes away with each condition of a known cause, it has that cause.
         for known in related:
-            without = case.with_calls(*map(known.avoided, case.calls))
-            if without != case:
-                outcome = executor.run(without)
-                if not isinstance(outcome, Failed):
-                    return case.check, failed
-                case, failed, is_minimal = without, outcome, False
+            withouts = [condition.avoided(case) for condition in known.telling if condition.family != Family.HISTORY]
+            if known.families == {Family.SIZE}:
+                withouts = [without for without in withouts if without != case]
+            if not withouts or case in withouts:
+                continue
+            for without in withouts:
+                if isinstance(outcome := executor.run(without), Failed):
+                    case, failed, is_minimal = without, outcome, False
+                    break
+            else:
+                return case.check, failed
 
         self._inquiries[signature] += 1
         cause = None
@@ -90,7 +97,8 @@ class Investigator:
             if self.checks[again.check].depends_on_history(again):
                 if any(Family.HISTORY in known.families for known in related):
                     return again.check, failed
-            cause = self._cause_of(*reproduced, executor, is_minimal)
+            with executor.ledger.extra(FOR_BUILDS):
+                cause = self._cause_of(*reproduced, executor, is_minimal)
         if cause is None:
             self._unconfirmed.add(signature)
             return case.check, failed if related else _not_confirmed(failed)
@@ -103,7 +111,7 @@ class Investigator:
             same_kind = known.failure.kind == failed.kind
             if same_kind and known.check is check and not known.conditions:
                 return True
-            if same_kind and failed.hit_a_limit:  # telling two of these apart would take minutes
+            if same_kind and failed.was_stopped:  # telling two of these apart would take minutes
                 return True
             if check.follows_from(case, failed, known):
                 return True
@@ -111,7 +119,7 @@ class Investigator:
 
     def _reproduce(self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call]) -> Failure | None:
         """The failure in a fresh process, under the check that says most about it."""
-        if failed.hit_a_limit:
+        if failed.was_stopped:
             return case, failed  # reaching the full limit once more, after shrinking, is enough to confirm it
         run_fresh = functools.partial(self._run_if_selected, executor.run_fresh)
         if diagnosed := self.checks[case.check].diagnose(case, failed, run_fresh):
@@ -126,7 +134,7 @@ class Investigator:
 
     def _cause_of(self, case: Case, failed: Failed, executor: Executor, is_minimal: bool) -> Cause | None:
         """None if the failure does not hold up."""
-        check = self.checks[case.check]
+        check, as_drawn = self.checks[case.check], case
         self._note_pending(case, failed)
         cost = check.shrink_cost(case, failed)
         if cost is None:
@@ -140,17 +148,20 @@ class Investigator:
             self._pending = case, failed = check.refine(self.spec, case, run) or (case, failed)
             check = self.checks[case.check]
             conditions = conditions_of(self.spec, check, case, run)
+            candidates = check.advice(self.spec, case, failed, conditions)
+            seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
+            advice = next((each.text for each in candidates if works(each, seen_on, failed, minimizer.executor)), "")
         finding = replace(
             self._finding(case, failed),
             conditions=tuple(dict.fromkeys(condition.phrase for condition in conditions)),
             families=frozenset(str(condition.family) for condition in conditions),
-            advice=check.advice(self.spec, case, failed, conditions),
+            advice=advice,
         )
         return Cause(check, finding, conditions)
 
     def _note_pending(self, case: Case, failed: Failed) -> None:
         # A case that hit a limit may be merely large, until it is confirmed at its smallest.
-        self._pending = None if failed.hit_a_limit else (case, failed)
+        self._pending = None if failed.was_stopped else (case, failed)
 
     def _add(self, cause: Cause) -> None:
         self.causes.append(cause)

@@ -14,6 +14,7 @@ from opcheck.engine.execute import Executor
 from opcheck.engine.shrink import OutOfAttempts, shrink
 from opcheck.kinds import Fatal
 from opcheck.outcome import Failed, Outcome
+from opcheck.strategies.edits import elements
 from opcheck.strategies.inputs import simplest_call
 
 # Attempts are counted and not timed, so that a seed gives the same result on any machine. The unit is one eager case.
@@ -21,6 +22,7 @@ BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 30
 REACHING_A_LIMIT = 150
+ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
 # Shrinking a hang or a runaway uses this share of the limit. The result is then confirmed with all of it.
 LIMIT_SHARE = 0.1
 
@@ -58,7 +60,7 @@ class Minimizer:
         each_fresh = self.needs.fresh_worker_to_shrink
         if confirmed := self._shrink_and_confirm(each_fresh):
             return confirmed
-        if self.failed.hit_a_limit:
+        if self.failed.was_stopped:
             return None
         # Earlier attempts left something behind in their process, or the failure is not reliable at that size.
         if not each_fresh and not self.needs.compiler:
@@ -67,7 +69,7 @@ class Minimizer:
 
     def _shrink_and_confirm(self, each_fresh: bool) -> Failure | None:
         smallest = self._shrink(each_fresh)
-        if smallest == self.case and not self.failed.hit_a_limit:  # that one has been reproduced already
+        if smallest == self.case and not self.failed.was_stopped:  # that one has been reproduced already
             return self.case, self.failed
         outcome = self.confirmer.run_fresh(smallest)
         return (smallest, outcome) if isinstance(outcome, Failed) and outcome.kind == self.failed.kind else None
@@ -80,7 +82,7 @@ class Minimizer:
             if budget <= 0:
                 raise OutOfAttempts
             outcome = self.executor.run_fresh(candidate) if each_fresh else self.executor.run(candidate)
-            budget -= cost.each
+            budget -= cost.each + elements(candidate.call) // ELEMENTS_OF_A_CASE
             if not isinstance(outcome, Failed):
                 return False
             budget -= cost.if_it_fails
@@ -95,7 +97,7 @@ class Minimizer:
         """The check's own cost, and that of the workers that the attempts use up."""
         new_worker = NEW_WORKER_ON_CPU if self.device == "cpu" else NEW_WORKER_ON_GPU
         each = max(self.cost.each, new_worker) if each_fresh else self.cost.each
-        if self.failed.hit_a_limit:
+        if self.failed.was_stopped:
             return Cost(each, REACHING_A_LIMIT)
         return Cost(each, new_worker if self.failed.fatal else self.cost.if_it_fails)
 

@@ -15,8 +15,9 @@ from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings
 from opcheck.engine.steps import Cases
 from opcheck.errors import UsageError
-from opcheck.findings import Finding, Run, Tally
+from opcheck.findings import Finding, Limit, Run, Tally
 from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed, Outcome, Skipped
 from opcheck.targets import import_file, load_address
 from opcheck.workers.subject import Subject
@@ -81,8 +82,9 @@ class _Replay:
             script = self.path.with_suffix(".py")
             finding = Finding(run.spec, run.device, case, outcome, case=self.path)
             run.findings.append(replace(finding, script=script if script.exists() else None))
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED and outcome.raised:
+            run.add_limit(Limit.of_refusal(run.op, case.check, outcome.raised, None))
+            return
         evidence = verdict.Evidence()
         evidence.add({case.check: outcome})
         verdict.conclude(run, self.subject.checks, evidence)
-        if isinstance(outcome, Skipped):
-            run.unchecked = str(outcome)  # a verdict sums up many cases, and leaves out what was raised

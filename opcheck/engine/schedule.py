@@ -52,7 +52,7 @@ class Scheduler(Generic[S]):
     def _finish_oldest(self) -> None:
         planned, submitted, executor = self.running.popleft()
         due = self.plan.revised(planned)
-        if due != submitted:  # a step before it has found something since
+        if due != submitted or executor.is_outdated:  # a step before it has found something since
             executor.abandon()
             if due:
                 executor.submit(due)

@@ -6,13 +6,14 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check
 from opcheck.checks.registry import BUILT_IN
 from opcheck.engine import verdict
 from opcheck.engine.archive import Archive
+from opcheck.engine.around import Detours
 from opcheck.engine.execute import Executor, step_of
 from opcheck.engine.investigate import Investigator
 from opcheck.engine.schedule import Scheduler
@@ -21,10 +22,11 @@ from opcheck.engine.steps import Cases
 from opcheck.findings import Run, Tally
 from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.kinds import Fatal, SkipKind
-from opcheck.outcome import Failed, Outcome, Skipped
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.spec import Spec
 from opcheck.strategies.calls import sample
 from opcheck.strategies.corners import corners
+from opcheck.strategies.edits import elements
 from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import cpu_by_default
 from opcheck.workers.limits import Deadline, OutOfTime
@@ -35,6 +37,10 @@ Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, st
 KEPT_CALLS = 240  # for the later cases to choose from; choosing takes time in the square of this
 MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
+DRAWS_FOR_EACH_EXAMPLE = 3  # calls that are outside the domain, or refused, do not use up the examples
+# What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
+LEAST_FOR_BUILDS = 12.0
+BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
 
@@ -49,6 +55,8 @@ def run_spec(
     for param in spec.tensors.values():
         present_device(param.device or "cpu")
     settings = settings.started()
+    if settings.strict:
+        spec = replace(spec, inferred=False)
     search = Search(spec, settings, _drawn_calls(spec, settings) if calls is None else calls, progress)
     workers = settings.workers(spec, search.checks)
     try:
@@ -76,6 +84,7 @@ class History:
 
     FIRST = 8  # a cache that is never cleared keeps one of these
     LAST = 200
+    LARGEST = 2**22  # elements; a huge example would make each attempt with the history slow
 
     def __init__(self) -> None:
         self.first: list[Call] = []
@@ -108,6 +117,9 @@ class Search:
         self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
         self.archive = Archive(settings.folder, spec, settings.device, self.run.notes)
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
+        self.detours = Detours(self.run)
+        self.detoured: set[int] = set()  # the calls that took the place of refused ones
+        self.is_first_call = True
         self.evidence = verdict.Evidence()
         self.sound_calls: list[Call] = []
         self.histories: dict[Executor, History] = defaultdict(History)
@@ -143,8 +155,7 @@ class Search:
         # A costly check that is run alone still needs calls on which the op is right.
         checks = [check for check in BUILT_IN.values() if check.screens_calls and check not in self.checks]
         checks += [check for check in self.checks if check.on_every_call]
-        # Calls outside the domain do not use up the examples, within reason.
-        for index, call in enumerate(itertools.islice(self.calls, 2 * stage.steps)):
+        for index, call in enumerate(itertools.islice(self.calls, DRAWS_FOR_EACH_EXAMPLE * stage.steps)):
             if self._has_drawn_enough():
                 return
             if index and stage.ends.passed:
@@ -169,17 +180,24 @@ class Search:
         if self.stage.check:
             repeats = self.stage.check.would_repeat(step.cases[0], self.investigator.causes)
             return None if repeats or self.hangs >= MAX_HANGS else step
-        if self._has_drawn_enough() or _elements(step.call) >= self.too_large:
+        if self._has_drawn_enough() or elements(step.call) >= self.too_large:
             return None
         # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
         call = step.call
         for cause in self.investigator.causes:
             if cause.failure.fatal:
                 call = cause.avoided(call)
-        return Cases(tuple(case.with_calls(call) for case in step.cases), step.needs)
+        return step.with_call(call)
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         assert self.stage is not None
+        if self.is_first_call:
+            self._set_budget_for_builds(executor)
+        if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
+            if not (detour := self._detour(step, *turned_away, executor)):
+                return
+            executor.submit(step := detour)
+            outcomes = executor.collect()
         for case, outcome in zip(step.cases, outcomes):
             if case.check in self.run.tallies:
                 self._tally(case, outcome, executor)
@@ -192,16 +210,51 @@ class Search:
             name = self.stage.check.name if self.stage.check else "search"
             self.progress(self.run, name, self.stage.done, self.stage.steps)
 
+    def _set_budget_for_builds(self, executor: Executor) -> None:
+        self.is_first_call, ledger = False, executor.ledger
+        share = max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.spent)
+        ledger.budget = ledger.spent + share * max(self.settings.max_examples / 100, 1)
+
+    def _turned_away(self, step: Cases, outcomes: Sequence[Outcome]) -> tuple[Case, Skipped] | None:
+        """The case that ended a step because the op did not take the call."""
+        for case, outcome in zip(step.cases, outcomes):
+            if isinstance(outcome, Failed):
+                return None
+            if (
+                isinstance(outcome, Skipped)
+                and outcome.turned_away
+                and self.subject.check(case.check).disqualifies_call
+            ):
+                return case, outcome
+        return None
+
+    def _detour(self, step: Cases, case: Case, skipped: Skipped, executor: Executor) -> Cases | None:
+        """The step on the nearest call that the op takes, unless that one has been run."""
+        if case.check in self.run.tallies:
+            self.run.tallies[case.check].add(skipped)
+        nearest = self.detours.around(self.subject.check(case.check), case, skipped, executor.run)
+        if nearest is None:
+            return None
+        key = hash(repr(nearest.call.describe())) ^ hash(tuple(t.values for t in nearest.call.tensors.values()))
+        if key in self.detoured:
+            return None
+        self.detoured.add(key)
+        return step.with_call(nearest.call)
+
     def _tally(self, case: Case, outcome: Outcome, executor: Executor) -> None:
         name = case.check
         if isinstance(outcome, Failed):
             name, outcome = self.investigator.investigate(case, outcome, executor, self.histories[executor].calls())
+        if isinstance(outcome, Passed):
+            self.run.add_remarks(name, outcome)
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED:
+            self.detours.note(self.subject.check(name), case, outcome, executor.run)
         if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
             self.hangs += 1
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE:
             # A call near the simplest one's size was slow for another reason, such as a kernel to build.
-            if _elements(case.call) > 4 * _elements(simplest_call(self.spec)):
-                self.too_large = min(self.too_large, _elements(case.call))
+            if elements(case.call) > 4 * elements(simplest_call(self.spec)):
+                self.too_large = min(self.too_large, elements(case.call))
         if isinstance(outcome, Failed) or self.subject.check(case.check).counts_as_pass(case):
             self.run.tallies[name].add(outcome)
 
@@ -210,9 +263,12 @@ class Search:
         if not self.evidence.add(outcomes, empty):
             return
         self.run.coverage.add(call)
-        self.histories[executor].add(call)
+        if elements(call) <= History.LARGEST:
+            self.histories[executor].add(call)
+        first = next(iter(outcomes.values()))
+        is_taken = not (isinstance(first, Skipped) and (first.turned_away or first.kind is SkipKind.TOO_LARGE))
         failed = [self.subject.check(name) for name, outcome in outcomes.items() if isinstance(outcome, Failed)]
-        if not any(check.disqualifies_call for check in failed) and len(self.sound_calls) < KEPT_CALLS:
+        if is_taken and not any(check.disqualifies_call for check in failed) and len(self.sound_calls) < KEPT_CALLS:
             self.sound_calls.append(call)
 
     def ran_out_of_time(self) -> None:
@@ -253,7 +309,3 @@ class Search:
         if not run.interrupted:
             verdict.conclude(run, self.checks, self.evidence)
         return run
-
-
-def _elements(call: Call) -> int:
-    return sum(tensor.numel for tensor in call.tensors.values())

@@ -29,6 +29,7 @@ def default_folder() -> Path:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     compile: bool = False
+    strict: bool = False  # limits are findings
     device: str = "cpu"
     seed: int = 0
     max_examples: int = 300
@@ -49,6 +50,7 @@ class Settings:
         if self.max_graphs is not None:
             _require_whole("max_graphs", self.max_graphs, least=1)
         require_type("compile", self.compile, bool, "True or False")
+        require_type("strict", self.strict, bool, "True or False")
         if not _is_positive(self.timeout) or self.timeout > LONGEST_TIMEOUT:
             wanted = f"a positive number of seconds, at most {LONGEST_TIMEOUT}"
             raise UsageError(f"timeout must be {wanted}, not {self.timeout!r}")

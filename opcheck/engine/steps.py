@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 
 from opcheck.case import Call, Case, Dense
-from opcheck.checks.base import Needs
+from opcheck.checks.base import Check, Needs
 from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.refusals import is_refusal
 from opcheck.checks.trial import Trial
 from opcheck.kinds import Fatal, Raises, SkipKind
-from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped, is_own_error
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.overrides import Overrides
+from opcheck.raised import Raised, exception_chain, is_own_error
 from opcheck.workers import child
+from opcheck.workers.builds import NotBuilt
 from opcheck.workers.subject import Subject
 
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
+NOT_BUILT = Skipped("the op would have to compile another kernel", SkipKind.NOT_BUILT)
 
 
 class Step(Protocol):
@@ -39,6 +44,7 @@ class Cases:
     cases: tuple[Case, ...]
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
+    change: Overrides | None = None  # to the spec, while a piece of advice is tried
 
     @property
     def checks(self) -> list[str]:
@@ -48,11 +54,15 @@ class Cases:
     def call(self) -> Call:
         return self.cases[0].call
 
+    def with_call(self, call: Call) -> Cases:
+        return replace(self, cases=tuple(case.with_calls(call) for case in self.cases))
+
     def __call__(self, subject: Subject) -> Iterator[Outcome]:
         baseline = None if self.baseline is None else {name: dense.tensor() for name, dense in self.baseline.items()}
-        trial = Trial(subject.spec, self.call, subject.device, baseline)
+        spec = self.change.applied(subject.spec) if self.change else subject.spec
+        trial = Trial(spec, self.call, subject.device, baseline)
         # A baseline already shows that the call is valid, and running it once more would prime a cache.
-        domain = Passed() if baseline else _domain_outcome(trial)
+        domain = Passed() if baseline else _domain_outcome(trial, subject.check(self.checks[0]), self.cases[0])
         if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
             yield from (Passed(), domain)
             return
@@ -62,15 +72,31 @@ class Cases:
         failed: set[str] = set()
         for case in self.cases:
             check = subject.check(case.check)
-            if failed.intersection(check.blocked_by):
-                outcome: Outcome = BLOCKED
-            else:
-                outcome = outcome_of(functools.partial(check.run, trial, case), trial.device)
+            outcome = BLOCKED if failed.intersection(check.blocked_by) else _checked(trial, check, case)
             yield outcome
-            if ends_the_step(outcome):
+            turned_away = isinstance(outcome, Skipped) and outcome.turned_away
+            if ends_the_step(outcome) or (turned_away and check.disqualifies_call):
                 return
-            if isinstance(outcome, Failed) or outcome is BLOCKED:
+            if isinstance(outcome, Failed) or outcome is BLOCKED or turned_away:
                 failed.add(case.check)
+
+
+def _checked(trial: Trial, check: Check, case: Case) -> Outcome:
+    trial.notes, trial.limits = [], []
+    outcome = outcome_of(functools.partial(check.run, trial, case), trial.device)
+    if isinstance(outcome, Passed):
+        return Passed(tuple(trial.notes), tuple(trial.limits))
+    if isinstance(outcome, Failed) and outcome.raised:
+        return _as_refusal(outcome.raised, trial, check, case) or outcome
+    return outcome
+
+
+def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:
+    try:
+        refused = is_refusal(raised, trial, check, case)
+    except NotBuilt:
+        return NOT_BUILT
+    return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
 
 
 def ends_the_step(outcome: Outcome) -> bool:
@@ -86,12 +112,14 @@ def baseline_results(call: Call, subject: Subject) -> Iterator[tuple[str, Dense]
         yield from results.items()
 
 
-def _domain_outcome(trial: Trial) -> Outcome:
+def _domain_outcome(trial: Trial, check: Check, case: Case) -> Outcome:
     outcome = outcome_of(trial.require_domain, trial.device)
     if isinstance(outcome, Passed):
         return outcome
     if outcome.raised and outcome.raised.is_device_error and not trial.spec.reference:
         return _device_error(outcome.raised)
+    if outcome.raised and outcome.raised.deliberate and not trial.spec.reference:
+        outcome = _as_refusal(outcome.raised, trial, check, case) or outcome
     if isinstance(outcome, Skipped):
         return outcome
     return Skipped(f"the {'reference' if trial.spec.reference else 'op'} raises", SkipKind.OUTSIDE, outcome.raised)
@@ -104,6 +132,8 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
         finally:
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)  # a kernel's error belongs to the case that launched it
+    except NotBuilt:
+        return NOT_BUILT
     except Skip as skip:
         return Skipped(str(skip), skip.kind, Raised.of(skip.__cause__) if skip.__cause__ else None)
     except Fault as fault:
@@ -127,6 +157,8 @@ def _unexpected(error: BaseException) -> Outcome:
     message = f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else "")
     if raised.is_device_error:
         return Failed(Fatal.DEVICE_ERROR, message, raised=raised)
+    if raised.out_of_memory:
+        return Skipped("there is not enough memory at this size", SkipKind.TOO_LARGE)
     if is_own_error(error):
         reason = f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}"
         return Skipped(reason, SkipKind.NOTHING_TO_COMPARE)
@@ -137,9 +169,5 @@ def _device_error(raised: Raised) -> Failed:
     return Failed(Fatal.DEVICE_ERROR, f"raises {raised.text}", raised=raised)
 
 
-def _exception_chain(error: BaseException | None) -> tuple[str, ...]:
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return tuple(type(each).__name__ for each in chain)
+def _exception_chain(error: BaseException) -> tuple[str, ...]:
+    return tuple(type(each).__name__ for each in exception_chain(error))

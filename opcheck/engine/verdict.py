@@ -22,6 +22,7 @@ class Evidence:
     accepted: int = 0
     refused: int = 0
     first_refusal: Skipped | None = None
+    last_skip: Skipped | None = None
     accepted_non_empty: bool = False
     passed_non_empty: set[str] = field(default_factory=set)  # checks
     unanswered: str = ""  # what was still running when the time ran out, if that leaves the verdict open
@@ -29,6 +30,7 @@ class Evidence:
     def add(self, outcomes: Mapping[str, Outcome], empty: bool = False) -> bool:
         """Take the outcomes of one call, by check. Returns whether the call is in the domain."""
         last = list(outcomes.values())[-1]
+        self.last_skip = last if isinstance(last, Skipped) else None
         if isinstance(last, Skipped) and last.outside:
             self.refused += 1
             self.first_refusal = self.first_refusal or last
@@ -44,6 +46,13 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
     """Add the notes that are due, and say why the run is no pass if it has no findings and yet is none."""
     if flaky := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.UNCONFIRMED)]:
         run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
+    if any(tally.skips_of(SkipKind.RANDOM) and not tally.passed for tally in run.tallies.values()):
+        run.notes.append("The op is random, so no value was compared: only shapes, dtypes and what it does to memory.")
+    if unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
+        run.notes.append(
+            f"{counted(unbuilt, 'case')} would have needed more kernels to be compiled, and gave way to calls that"
+            " did not. A higher max_examples allows more."
+        )
     if evidence.accepted_non_empty and evidence.refused > evidence.accepted:
         calls = counted(evidence.refused + evidence.accepted, "call")
         run.notes.append(f"On {evidence.refused} of {calls} {evidence.first_refusal}")
@@ -56,6 +65,8 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
     if evidence.unanswered:
         return Gap.OUT_OF_TIME, f"the time budget ran out {evidence.unanswered}"
     if evidence.first_refusal and not evidence.accepted_non_empty:
+        if evidence.refused == 1 and not evidence.accepted:
+            return Gap.NOTHING_RAN, str(evidence.first_refusal)
         inputs = "every input but empty ones" if evidence.accepted else "every input"
         return Gap.NOTHING_RAN, f"on {inputs} {evidence.first_refusal}"
     for tally in tallies:
@@ -66,6 +77,10 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
             return gap
     if not any(tally.passed for tally in tallies):
         reasons = dict.fromkeys(reason for tally in tallies for reason in tally.skips)
+        if evidence.last_skip and [*reasons] == [
+            evidence.last_skip.reason
+        ]:  # as in a replay; it also says what was raised
+            return Gap.NOTHING_RAN, str(evidence.last_skip)
         return Gap.NOTHING_RAN, "; ".join(reasons) or "no check was selected"
     return None
 

@@ -1,18 +1,25 @@
-"""From one example call to a spec, by asking the reference which other calls it accepts."""
+"""From one example call to a spec. It starts from the example, and lets go of what that shows only on evidence."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opcheck.engine import Settings
-from opcheck.infer.choices import infer_broadcasts, infer_dtypes, infer_options, infer_scalars
+from opcheck.infer.bounds import find_bounds
+from opcheck.infer.cut import cut_for_probing
 from opcheck.infer.draft import Draft
+from opcheck.infer.dtypes import infer_dtypes
 from opcheck.infer.example import Example
-from opcheck.infer.overrides import Overrides
+from opcheck.infer.moves import find_moves
+from opcheck.infer.optional import infer_broadcasts, infer_optional, infer_sparse_formats
+from opcheck.infer.options import text_of_lambda, validate
 from opcheck.infer.prober import Prober
-from opcheck.infer.sizes import infer_batch, infer_sizes
+from opcheck.infer.ranks import infer_ranks
+from opcheck.infer.scalars import infer_scalars
+from opcheck.infer.sizes import infer_sizes
 from opcheck.infer.values import infer_values
+from opcheck.overrides import Overrides
 from opcheck.spec import Spec
 from opcheck.tensors import cpu_by_default
 
@@ -20,23 +27,26 @@ from opcheck.tensors import cpu_by_default
 @dataclass(frozen=True)
 class Inference:
     spec: Spec
-    notes: list[str]  # what could not be varied
+    notes: list[str]  # what was kept as the example has it
 
 
 def infer(example: Example, overrides: Overrides, settings: Settings) -> Inference:
-    overrides.validate(example)
-    with contextlib.closing(Prober(example, overrides.mutated, settings)) as prober, cpu_by_default():
+    validate(overrides, example)
+    with contextlib.closing(Prober(example, overrides, settings)) as prober, cpu_by_default():
+        prober.study()
         draft = Draft(example, prober)
         infer_values(draft)
-        infer_sizes(draft)
-        infer_batch(draft)
+        slots = cut_for_probing(draft)
+        find_bounds(draft, slots)
+        infer_sizes(draft, slots, find_moves(draft, slots))
+        infer_ranks(draft)
         infer_dtypes(draft, overrides.dtypes)
         infer_scalars(draft, overrides.fixed)
         infer_broadcasts(draft)
-        infer_options(draft)
-        if prober.trusts_torch:
-            draft.keep_to_ordinary_input()
+        infer_optional(draft, overrides.fixed)
+        infer_sparse_formats(draft)
     notes = draft.all_notes()
     if prober.out_of_time:
         notes.append("The time budget ended the inference early, so less is varied than could be.")
-    return Inference(overrides.applied(draft.spec()), notes)
+    spec = replace(draft.spec(), name=text_of_lambda(example.op))
+    return Inference(overrides.applied(spec), notes)

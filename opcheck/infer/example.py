@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opcheck.case import FORMATS, Call, Dense, Input, Layout, Sparse
-from opcheck.compat import op_name, overloads, python_kernel, schema
+from opcheck.case import FORMATS, Call, Dense, Input, Sparse
+from opcheck.compat import is_custom, overloads, schema
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
-from opcheck.spec import Spec, map_arguments
-from opcheck.strategies.inputs import tensor_input
-from opcheck.tensors import inexact, is_plain, parts
+from opcheck.spec import Spec, Tolerance, map_arguments
+from opcheck.tensors import inexact, is_plain, parts, widen
 
-LARGE = 2**14  # elements in one tensor, past which a smaller example is looked for
+_PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass
@@ -50,9 +49,7 @@ class Example:
                     f"the reference's signature {signature} does not take the op's arguments: {error}"
                 ) from None
         named = dict(zip(_names(op, reference, len(args), kwargs), args))
-        own, theirs = (_defaults(function, len(args), kwargs) for function in (op, reference))
-        # Integers are left out, since they are as often sizes or launch parameters as choices.
-        implied = {n: v for n, v in own.items() if type(v) in (bool, float, str) and repr(theirs.get(n)) == repr(v)}
+        implied = _implied(op, reference, len(args), kwargs)
         kwargs |= implied
         leaves: dict[str, Any] = {}
         map_arguments(leaves.__setitem__, named | kwargs)
@@ -75,20 +72,26 @@ class Example:
 
     @property
     def left_out(self) -> list[str]:
-        """The op's arguments that the example leaves at their defaults, or passes as None."""
-        nones = [name for name, leaf in self.leaves.items() if leaf is None]
-        return [*nones, *_defaults(self.op, len(self.args), self.kwargs)]
+        """The op's arguments that stay at their defaults, since the reference does not share them."""
+        return [*_defaults(self.op, len(self.args), self.kwargs)]
+
+    def default_of(self, name: str) -> list[Any]:
+        """The default of a given argument, if the op has a plain one."""
+        defaults = _defaults(self.op, 0, {})
+        return [defaults[name]] if name in defaults and type(defaults[name]) in _PLAIN else []
 
     @property
     def device(self) -> str:
         devices = [leaf.device for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor)]
         return str(next((device for device in devices if device.type != "cpu"), "cpu"))
 
-    @property
-    def reference_minds_nan(self) -> bool:
-        """Whether the reference's way with NaN is chosen, and not the side effect of a comparison."""
-        names = (op_name(self.reference), *getattr(getattr(self.reference, "__code__", None), "co_names", ()))
-        return any(word in name for name in names for word in ("nan", "isfinite", "fmax", "fmin"))
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        """A formula's way with NaN is a side effect, unless the example shows that the op is meant to be given it."""
+        floats = [tensor for tensor in self.call.tensors.values() if inexact(tensor.dtype)]
+        # A buffer from torch.empty may hold one by chance, but not beside ordinary numbers alone.
+        shows_nan = any(widen(t.tensor()).isnan().any() and _is_ordinary(t.tensor()) for t in floats if t.numel < 2**22)
+        return Tolerance(either_rounding=True, nan_may_spread=not shows_nan)
 
     def param(self, name: str, shape: Sequence[int], **options: Any) -> Tensor:
         """The parameter that draws tensors just like one of the example's."""
@@ -110,50 +113,27 @@ class Example:
         return Spec(self.op, self.reference, args=args, kwargs=kwargs, **options)
 
     def open_spec(self, mutated: Sequence[str]) -> Spec:
-        """A spec for probing, whose calls may set any tensor and any scalar."""
-        tensors = {name: self.param(name, t.shape, mutated=name in mutated) for name, t in self.tensors.items()}
-        return self.spec(tensors | {name: OneOf(value) for name, value in self.scalars.items()})
+        """A spec for probing, whose calls may set any tensor, any scalar and any argument that is None."""
+        params: dict[str, Any] = {name: OneOf(value) for name, value in self.scalars.items()}
+        params |= {name: Tensor(absent=True) for name, leaf in self.leaves.items() if leaf is None}
+        for name, tensor in self.call.tensors.items():
+            order = {"order": tensor.layout.order} if isinstance(tensor, Dense) and not self.reference else {}
+            params[name] = self.param(name, tensor.shape, mutated=name in mutated, **order)
+        return self.spec(params, inferred=True, tolerance=self.tolerance)
 
-    def call(self, smaller: Mapping[int, int] | None = None) -> Call:
-        """The example as data, with each size in `smaller` replaced wherever it appears."""
-        smaller = smaller or {}
-        inputs: dict[str, Input] = {
-            name: smaller.get(v, v) if type(v) is int else v for name, v in self.scalars.items()
-        }
+    @functools.cached_property
+    def call(self) -> Call:
+        """The example as data."""
+        inputs: dict[str, Input] = {name: leaf for name, leaf in self.leaves.items() if type(leaf) in _PLAIN}
         for name, tensor in self.tensors.items():
-            shape = tuple(smaller.get(size, size) for size in tensor.shape)
-            if tensor.layout != torch.strided:
-                whole = shape == tensor.shape
-                inputs[name] = Sparse.of(tensor) if whole else tensor_input(self.param(name, shape), {}, tensor.dtype)
-            elif not smaller:
-                inputs[name] = Dense.of(tensor)
-            else:
-                part = tensor.detach()[tuple(map(slice, shape))]
-                if not inexact(part) and part.dtype != torch.bool and part.numel() and part.min() >= 0:
-                    table = min((size for size in smaller if size > int(part.max())), default=None)
-                    part = part % smaller[table] if table else part  # it may index something that has shrunk
-                inputs[name] = Dense.of(part, Layout.of(tensor))
+            inputs[name] = Dense.of(tensor) if tensor.layout == torch.strided else Sparse.of(tensor)
         return Call({}, inputs)
 
-    def reductions(self) -> Iterator[dict[int, int]]:
-        """Ways to make a large example small, the best first."""
-        if all(tensor.numel() <= LARGE for tensor in self.tensors.values()):
-            return
-        sizes = {size for tensor in self.tensors.values() for size in tensor.shape}
-        for floor in (8, 64):
-            large = sorted(size for size in sizes if size > floor)
-            free = [size for size in range(floor, 100 * floor, floor // 2) if size not in sizes]
-            apart = {size: min(size, small) for size, small in zip(large, free)}
-            divisor = math.gcd(*large) if large else 1
-            divisor //= next((unit for unit in (16, 8, 4, 2) if divisor % unit == 0), 1)
-            yield from (apart, {size: size // divisor for size in large})  # the second keeps their ratios
-        for kept in sorted(sizes):
-            yield {
-                size: small
-                for size, small in zip(sorted(s for s in sizes if s > 16 and s != kept), range(16, 999, 8))
-                if small < size
-            }
-        yield from ({size: 16} for size in sorted(sizes, reverse=True) if size > 16)
+
+def _is_ordinary(values: torch.Tensor) -> bool:
+    magnitudes = widen(values).abs()
+    magnitudes = magnitudes[magnitudes.isfinite()]
+    return bool(magnitudes.any()) and bool(((magnitudes == 0) | ((magnitudes > 1e-8) & (magnitudes < 1e8))).all())
 
 
 def _signature(function: Any) -> inspect.Signature | None:
@@ -164,13 +144,29 @@ def _signature(function: Any) -> inspect.Signature | None:
 
 def _defaults(function: Any, positional: int, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that a call leaves out, with their defaults."""
-    signature = function is not None and _signature(python_kernel(function) or function)
+    parameters = []  # the name, whether it is for keywords only, and the default
+    if len(found := overloads(function)) == 1:
+        for argument in schema(found[0]).arguments:
+            default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+            parameters.append((argument.name, argument.kwarg_only, default))
+    elif function is not None and (signature := _signature(function)):
+        for name, each in signature.parameters.items():
+            by_keyword = each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD)
+            parameters.append((name, each.kind == each.KEYWORD_ONLY, each.default if by_keyword else each.empty))
     return {
-        name: p.default
-        for index, (name, p) in enumerate(signature.parameters.items() if signature else ())
-        if p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and index >= positional)
-        if p.default is not p.empty and name not in kwargs
+        name: default
+        for index, (name, keyword_only, default) in enumerate(parameters)
+        if (keyword_only or index >= positional) and default is not inspect.Parameter.empty and name not in kwargs
     }
+
+
+def _implied(op: Any, reference: Any, positional: int, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that can be varied: those that the reference shares, or without one those of a schema."""
+    own = {name: value for name, value in _defaults(op, positional, kwargs).items() if type(value) in _PLAIN}
+    if reference is None:
+        return own if any(map(is_custom, overloads(op))) else {}
+    theirs = _defaults(reference, positional, kwargs)
+    return {name: value for name, value in own.items() if name in theirs and repr(theirs[name]) == repr(value)}
 
 
 def _names(op: Any, reference: Any, count: int, kwargs: Mapping[str, Any]) -> list[str]:

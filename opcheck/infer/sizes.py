@@ -1,297 +1,197 @@
-"""Which sizes move together, which only happen to be equal, and what values each may take."""
+"""From moves to named sizes: their formulas, their values in the simplest call, and what else they may be."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
-from opcheck.case import Call, Dense
-from opcheck.domain import Formula, Size, Tensor, batch
-from opcheck.infer.draft import Draft, Slot
+from opcheck.domain import Formula, Size, ceil_div
+from opcheck.infer.cut import LARGE, LEAST
+from opcheck.infer.draft import Draft
+from opcheck.infer.moves import Move
+from opcheck.infer.probes import Handling
+from opcheck.infer.slots import Numbers, Role, Slot, Slots
 from opcheck.strategies.sizes import LONGEST
-from opcheck.tensors import inexact
 
-Group = tuple[Slot, ...]
-MAX_SUBSETS = 150  # tried for one value, before its remaining slots are moved as one
+_EVEN_PATTERNS = ("repeated_halves", "repeated_pairs")
+# Caps for a size in which the reference's work is quadratic, or is a Python loop.
+QUADRATIC_CAP, LOOP_STEPS, LEAST_CAP = 260, 1200, 140
 
 
-def infer_sizes(draft: Draft) -> None:
-    mover = _Mover(draft)
-    groups: list[Group] = []
-    stuck: list[Group] = []
-    for value in sorted({*mover.slots.values()} - {1}):
-        moved, rest = mover.partition(tuple(slot for slot, own in mover.slots.items() if own == value))
-        groups += moved
-        stuck += [rest] if rest else []
-    ties = [dict.fromkeys(group, (1, 0)) for group in groups]
-    for tie in mover.relate(ties, stuck) + mover.ones():
-        _name_size(draft, mover.slots, tie)
-    _link_bounds(draft)
-    for name in list(draft.sizes):
+def infer_sizes(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
+    # An integer that nothing else follows is a plain choice.
+    moves = [move for move in moves if any(slot.role is not Role.SCALAR for slot in move)]
+    _write_formulas(draft, slots, sorted(moves, key=len, reverse=True))
+    _choose_simplest_sizes(draft)
+    for name in [*draft.sizes]:
+        _allow_a_short_last_group(draft, draft.sizes[name])
+    for name in [*draft.sizes]:
         _limit(draft, draft.sizes[name])
 
 
-Tie = dict[Slot, tuple[int, int]]  # each slot is scale * size + constant
+def _solved(moves: Sequence[Move], numbers: Numbers) -> tuple[list[int], dict[Slot, int]]:
+    """The value of each move's size, and what is left of each slot when it is divided by its sizes."""
+    left = {slot: numbers[slot] - stays for move in moves for slot, stays in move.items()}
+    values = []
+    for move in moves:
+        values.append(value := math.gcd(*(left[slot] for slot in move if slot.role is not Role.BOUND)))
+        for slot in move:
+            left[slot] = left[slot] // value if value else 1
+    return values, left
 
 
-class _Mover:
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.slots = draft, draft.slots()
+def _write_formulas(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
+    values, scales = _solved(moves, slots.real)
+    scales |= {slot: scale for slot, scale in _solved(moves, slots.base)[1].items() if slot.role is Role.BOUND}
+    order = [*slots.real]
+    sizes = []
+    for move, value in zip(moves, values):
+        # It is named after the slot that it is the largest part of.
+        def share(slot: Slot) -> tuple[bool, int, int, int]:
+            is_value = slot.role in (Role.BOUND, Role.TOTAL)
+            return is_value, sum(slot in other for other in moves), scales[slot], order.index(slot)
 
-    def calls(self, changes: Mapping[Slot, int]) -> Iterator[Call]:
-        """With those slots changed. Which slot bounds a tensor of indices is not known yet, so each way is given."""
-        draft, slots = self.draft, self.slots | dict(changes)
-        tensors = {
-            name: param.but(*(slots[name, dim] for dim in range(len(param.dims))))
-            for name, param in draft.tensors.items()
-            if name not in draft.frozen
-        }
-        scalars = {name: value for (name, dim), value in changes.items() if dim is None}
-        shifts = [
-            sorted({slots[s] - bound for s, value in self.slots.items() if value == bound})
-            for bound in draft.bounds.values()
-        ]
-        for shift in itertools.islice(itertools.product(*shifts), 4):
-            bounded = {name: tensors[name].but(high=tensors[name].high + by) for name, by in zip(draft.bounds, shift)}  # type: ignore[operator]
-            yield draft.call(tensors=tensors | bounded).with_inputs(scalars)
-
-    def accepts(self, changes: Mapping[Slot, int]) -> bool:
-        if not self.draft.prober.has_reference:
-            return any(map(self.draft.prober.accepts, itertools.islice(self.calls(changes), 1 + self.exact_bounds)))
-        return any(map(self.draft.prober.accepts, self.calls(changes)))
-
-    @property
-    def exact_bounds(self) -> bool:
-        return any(self.draft.tensors[name].pattern in ("offsets", "lengths") for name in self.draft.bounds)
-
-    def moves(self, group: Group, is_rest: bool = False) -> bool:
-        value = self.slots[group[0]]
-        # Never to 1, which broadcasting would let through.
-        targets = [max(2 * value, 2), value // 2 if value % 2 == 0 and value > 3 else value - 1 if value > 2 else 3]
-        answers = (self.accepts(dict.fromkeys(group, target)) for target in targets)
-        whole = len(group) == list(self.slots.values()).count(value)
-        prober = self.draft.prober
-        if whole or (prober.has_reference and not prober.partial):
-            return any(answers)
-        # An op that checks nothing ignores the surplus of a longer tensor, so alone it must pass both ways.
-        return all(answers) and (prober.has_reference or is_rest or self.reads_surplus(group, targets[0]))
-
-    def reads_surplus(self, group: Group, target: int) -> bool:
-        """Whether the result grows with the tensors, or depends on what they gain. A table's spare rows need not."""
-        draft, ask = self.draft, self.draft.prober.ask
-        if self.slots[group[0]] in draft.bounds.values() or any(dim is None for _, dim in group):
-            return True
-        grown, blanked = next(self.calls(dict.fromkeys(group, target))), {}
-        for name, _ in group:
-            if not isinstance(tensor := grown.tensors[name], Dense) or not inexact(tensor.dtype):
-                return True
-            old, values = tuple(map(slice, draft.base.tensors[name].shape)), torch.zeros_like(tensor.tensor())
-            values[old] = tensor.tensor()[old]
-            blanked[name] = tensor.with_values(values)
-        answer = ask(grown)
-        return answer.shapes != ask(draft.base).shapes or answer != ask(grown.with_inputs(blanked))
-
-    def partition(self, slots: Group) -> tuple[list[Group], Group]:
-        """The smallest sets that move on their own, and the slots left over."""
-        groups: list[Group] = []
-        subsets = itertools.chain.from_iterable(
-            itertools.combinations(slots, count) for count in range(1, len(slots) + 1)
-        )
-        rest, tried = slots, 0
-        for subset in itertools.islice(subsets, 20_000):
-            if {*subset} <= {*rest} and tried < MAX_SUBSETS and subset != rest:
-                tried += 1
-                if self.moves(subset):
-                    groups.append(subset)
-                    rest = tuple(slot for slot in rest if slot not in subset)
-        dims = tuple(slot for slot in rest if slot[1] is not None)
-        for subset in dict.fromkeys(filter(None, (rest, dims))):
-            if self.moves(subset, is_rest=True):
-                return [*groups, subset], tuple(slot for slot in rest if slot not in subset)
-        return groups, rest
-
-    def relate(self, ties: list[Tie], stuck: list[Group]) -> list[Tie]:
-        """Sizes that cannot move alone may move with others: in a fixed ratio, or a fixed distance apart."""
-        stuck = [group for group in stuck if any(dim is not None for _, dim in group)]
-        parts = [
-            dict.fromkeys(part, (1, 0))
-            for group in stuck
-            for part in dict.fromkeys([group, *((slot,) for slot in group)])
-        ]
-        used: set[Slot] = set()
-        combinations = (c for count in (2, 3, 4) for c in itertools.combinations(parts + ties, count))
-        candidates = (
-            c for c in combinations if c[0] in parts and sum(map(len, c)) == len({s for part in c for s in part})
-        )
-        for combination in itertools.islice(candidates, MAX_SUBSETS // 2):
-            values = {slot: self.slots[slot] for part in combination for slot in part}
-            if used & values.keys() or len({*values.values()}) == 1 or not all(values.values()):
-                continue
-            unit, least = math.gcd(*values.values()), min(values.values())
-            for tie, size in (
-                ({s: (v // unit, 0) for s, v in values.items()}, unit),
-                ({s: (1, v - least) for s, v in values.items()}, least),
-            ):
-                if self.accepts({slot: scale * 2 * size + constant for slot, (scale, constant) in tie.items()}):
-                    ties = [*(other for other in ties if other not in combination), tie]
-                    used |= values.keys()
-                    break
-        return ties
-
-    def ones(self) -> list[Tie]:
-        """Dimensions of size 1 broadcast against each other, so each must still move once the earlier ones have."""
-        ones = tuple(slot for slot, value in self.slots.items() if value == 1)
-        found, _ = self.partition(ones) if ones else ([], ())
-        tensors = self.draft.base.tensors
-        found.sort(key=lambda group: -max(tensors[name].numel for name, _ in group))
-        ties: list[Tie] = []
-        grown: dict[Slot, int] = {}
-        for group, value in zip(found, itertools.count(3, 2)):
-            call = next(self.calls(changes := grown | dict.fromkeys(group, value)))
-            largest = any(tensors[name].numel == max(t.numel for t in tensors.values()) for name, _ in group)
-            if self.accepts(changes) and ((largest and not ties) or self.draft.prober.extends([call])[0]):
-                ties.append(dict.fromkeys(group, (1, 0)))
-                grown = changes
-        return ties
+        label = _label(min(move, key=share))
+        label += "_" * sum(size.name.rstrip("_") == label for size in sizes)
+        sizes.append(Size(label, example=value))
+    for size, _ in sorted(zip(sizes, moves), key=lambda each: min(map(order.index, each[1]))):
+        draft.sizes[size.name], draft.example_sizes[size.name] = size, size.example
+    for slot, scale in scales.items():
+        factors = tuple(size for size, move in zip(sizes, moves) if slot in move)
+        stays = next(move[slot] for move in moves if slot in move)
+        if scale:  # or a bound is no whole multiple of its sizes, and stays as it is
+            _set_formula(draft, slots, slot, Formula(factors, scale, stays))
 
 
-def _name_size(draft: Draft, slots: Mapping[Slot, int], tie: Tie) -> None:
-    first = min(tie, key=lambda slot: (tie[slot], slot[1] is None))
-    if all(dim is None for _, dim in tie) and slots[first] not in draft.bounds.values():
-        return  # an integer that no tensor follows is a plain choice
-    label = re.sub(r"\W+", "_", first[0]).strip("_") + ("" if first[1] is None else f"_{first[1]}")
-    label += "_" * sum(name.rstrip("_") == label for name in draft.sizes)
-    size = draft.sizes[label] = Size(label, example=(slots[first] - tie[first][1]) // tie[first][0])
-    for (name, dim), (scale, constant) in tie.items():
-        formula = Formula((size,), scale, constant)
-        if dim is None:
-            draft.scalars[name] = formula
-        else:
-            dims = draft.tensors[name].dims
-            draft.tensors[name] = draft.tensors[name].but(*dims[:dim], formula, *dims[dim + 1 :])
+def _label(slot: Slot) -> str:
+    name = re.sub(r"\W+", "_", slot.argument).strip("_")
+    return f"{name}_{slot.dim}" if slot.role is Role.DIMENSION else name
 
 
-def _link_bounds(draft: Draft) -> None:
-    """A tensor's largest value follows a size if it may grow with that size."""
-    for name, bound in draft.bounds.items():
+def _set_formula(draft: Draft, slots: Slots, slot: Slot, formula: Formula) -> None:
+    name = slot.argument
+    if slot.role is Role.SCALAR:
+        draft.scalars[name] = formula
+    elif slot.role is Role.DIMENSION:
+        dims = draft.tensors[name].dims
+        draft.tensors[name] = draft.tensors[name].but(*dims[: slot.dim], formula, *dims[slot.dim + 1 :])
+    else:
+        gap = slots.bounds[name].gap if slot.role is Role.BOUND else 0
         param = draft.tensors[name]
-        assert isinstance(param.high, int)
-        plain = {size.name: size.plain for size in draft.sizes.values()}
-        formulas = [*(dim for other in draft.tensors.values() for dim in other.dims), *draft.scalars.values()]
-        candidates = [
-            f for f in dict.fromkeys(formulas) if isinstance(f, Formula) and f.factors and f.value(plain) == bound
-        ]
-        for formula in sorted(candidates, key=lambda formula: formula in param.dims):
-            linked, size = param.but(high=formula + (param.high - bound)), formula.factors[0]
-            # With other tensors that it bounds not linked yet, growing is the one safe direction.
-            grown = {size.name: 2 * (size.plain or 1)}
-            if draft.prober.accepts(draft.call(grown, {name: linked}, kind="constant")):
-                draft.tensors[name] = linked
-                break
-        else:
-            for size in (size for formula in candidates for size in formula.factors if not draft.prober.has_reference):
-                draft.replace_size(replace(size, min=size.plain or 0))
-    used = {size for param in draft.tensors.values() for formula in param.formulas for size in formula.factors}
-    for name, scalar in list(draft.scalars.items()):
-        if isinstance(scalar, Formula) and scalar.factors[0] not in used:
-            del draft.scalars[name]
-            draft.sizes.pop(scalar.factors[0].name, None)
+        draft.tensors[name] = param.but(low=min(param.low, 1), high=formula - gap)  # type: ignore[type-var]
+
+
+def _choose_simplest_sizes(draft: Draft) -> None:
+    """Most calls differ in one way from the simplest, so that should be small, and one on which the op is right."""
+    wanted = _small_sizes(draft)
+    if not wanted:
+        return
+    on_real_sizes: list[Handling] = []
+
+    def will_do(sizes: dict[str, int]) -> bool:
+        call = draft.call(sizes)
+        handling = draft.prober.handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
+        if handling in (Handling.WRONG, Handling.BREAKS) and not on_real_sizes:
+            on_real_sizes.append(draft.prober.handling(draft.call()))
+        return handling is Handling.RIGHT or handling in on_real_sizes
+
+    chosen = wanted if will_do(wanted) else {}
+    for name in () if chosen else wanted:
+        candidates = dict.fromkeys([wanted[name], 64, 128, 512])
+        smaller = (value for value in candidates if wanted[name] <= value < (draft.sizes[name].plain or 0))
+        if value := next((value for value in smaller if will_do(chosen | {name: value})), None):
+            chosen[name] = value
+    for name, value in chosen.items():
+        draft.replace_size(replace(draft.sizes[name], example=value))
+
+
+def _small_sizes(draft: Draft) -> dict[str, int]:
+    """Outer sizes go first and stay multiples of 16, since Triton compiles for those and for the innermost."""
+    real = {name: size.plain or 0 for name, size in draft.sizes.items()}
+    sizes, tensors = dict(real), draft.free_tensors.values()
+    inner = {size.name for param in tensors if len(param.dims) > 1 for size in param.dims[-1].sizes}
+    inner |= {size.name for scalar in draft.scalars.values() if isinstance(scalar, Formula) for size in scalar.sizes}
+    while True:
+        large = [param for param in tensors if math.prod(param.shape(sizes)) > LARGE]
+        names = {size.name for param in large for dim in param.dims for size in dim.sizes if sizes[size.name] > LEAST}
+        if not names:
+            return {name: value for name, value in sizes.items() if value != real[name]}
+        name = max(sorted(names), key=lambda name: (name not in inner, sizes[name]))
+        sizes[name] = max(sizes[name] // 2 // LEAST * LEAST, LEAST)
+
+
+def _allow_a_short_last_group(draft: Draft, size: Size) -> None:
+    """With a scale for each 128 columns, the example shows whole groups. The reference may take a last, short one."""
+    uses = [each for param in draft.tensors.values() for each in param.formulas if size in each.sizes]
+    uses += [each for each in draft.scalars.values() if isinstance(each, Formula) and size in each.sizes]
+    scales = {each.scale for each in uses}
+    if any(each.factors != (size,) or each.constant for each in uses) or len(scales) != 2 or min(scales) != 1:
+        return
+    group = max(scales)
+    if (
+        group < 4
+        or not size.plain
+        or any(isinstance(each, Formula) and size in each.sizes for each in draft.scalars.values())
+    ):
+        return
+    places = [(name, p.dims.index(group * size)) for name, p in draft.tensors.items() if group * size in p.dims]
+    if not places or (label := _label(Slot(places[0][0], Role.DIMENSION, places[0][1]))) in draft.sizes:
+        return
+    whole = Size(label, example=group * size.plain)
+    formulas = {group * size: Formula.of(whole), Formula.of(size): ceil_div(whole, group)}
+    tensors = {
+        name: param.but(*(formulas.get(dim, dim) for dim in param.dims)) for name, param in draft.tensors.items()
+    }
+    if any(size in each.sizes for param in tensors.values() for each in param.formulas):
+        return
+    call = draft.call({label: group * size.plain - 1}, tensors)
+    if draft.prober.has_reference and draft.prober.accepts(call) and draft.prober.handling(call) >= Handling.WRONG:
+        draft.tensors, draft.sizes[label] = tensors, whole
+        draft.example_sizes[label] = group * (draft.example_sizes.pop(size.name) or 0)
+        del draft.sizes[size.name]
 
 
 def _limit(draft: Draft, size: Size) -> None:
-    value = size.plain or 0
+    """What the reference asks of a size. What only the op asks, the search finds as a limit."""
+    value, real = size.plain or 0, draft.example_sizes[size.name] or 0
 
-    def accepts(target: int, others: bool = False) -> bool:
+    def allows(target: int, others: bool = False) -> bool:
         # `others` lowers every size together, since one may have to stay below another.
         lowered = {
             name: min(other.plain or 0, other.nearest(max(target, 1)))
             for name, other in draft.sizes.items()
             if others and other.plain
         }
-        return target >= size.min and draft.prober.accepts(draft.call(lowered | {size.name: target}), guessing=False)
+        return draft.prober.allows(draft.call(lowered | {size.name: target}))
 
-    steps = [step for step in range(1, value + 1) if value % step == 0] or [1]
-    step = next((s for s in steps if accepts(value + s) or (value - s > 1 and accepts(value - s))), steps[-1])
-    limited = replace(size, multiple_of=step, min=size.min or (0 if not value or accepts(0) or accepts(0, True) else 1))
-    if (
-        value > 1
-        and not value & (value - 1)
-        and accepts(2 * value)
-        and not any(accepts(value // 2 * n) for n in (3, 5, 6, 7))
-    ):
-        powers = [2**n for n in range(14) if 2**n > 2 * value or accepts(2**n)]
-        limited = replace(size, choices=sorted({value, *powers}))
+    least_step = 2 if _must_be_even(draft, size) else 1
+    common = math.gcd(value, real)
+    steps = [step for step in range(least_step, common + 1, least_step) if common % step == 0] or [1]
+    step = next((s for s in steps if allows(value + s) or (value - s > 1 and allows(value - s))), steps[-1])
+    limited = replace(size, multiple_of=step, min=0 if not value or allows(0) or allows(0, others=True) else 1)
+    is_power = value > 1 and not value & (value - 1)
+    if is_power and step > value // 4 and allows(2 * value) and not any(allows(value // 2 * n) for n in (3, 5, 6, 7)):
+        powers = [2**n for n in range(14) if 2**n > 2 * value or allows(2**n)]
+        limited = replace(size, choices=sorted({value, real, *powers}))
     draft.replace_size(replace(limited, max=_affordable(draft, limited)))
 
 
+def _must_be_even(draft: Draft, size: Size) -> bool:
+    return any(p.pattern in _EVEN_PATTERNS and p.dims[-1] == Formula.of(size) for p in draft.tensors.values())
+
+
 def _affordable(draft: Draft, size: Size) -> int | None:
-    """A cap for a size in which the work is quadratic, or is a Python loop."""
-    small, large = (draft.prober.ask(draft.call({size.name: size.nearest(value)}), measure=True) for value in (64, 128))
-    if not (small.steps and large.steps) or size.choices:
+    """A cap for a size in which the reference's work is quadratic, or is a Python loop."""
+    if size.choices or (not draft.prober.has_reference and draft.example.device != "cpu"):
         return None
-    loop = (large.steps - small.steps) / 64
-    cap = 260 if large.peak > 3 * small.peak else int(1200 / loop) if loop > 0 else LONGEST
-    return max(cap, 140, size.plain or 0) if cap < LONGEST else None
-
-
-def infer_batch(draft: Draft) -> None:
-    """Whether the leading dimension may be left out, and whether more may come before it."""
-    tensors = {name: param for name, param in draft.tensors.items() if param.dims and name not in draft.frozen}
-    if not tensors:
-        return
-    rank = max(len(param.dims) for param in tensors.values())
-    leading = [tuple(n for n, p in tensors.items() if p.dims[0] == param.dims[0]) for param in tensors.values()]
-    widest = [tuple(n for n, p in tensors.items() if len(p.dims) == rank), tuple(tensors), (next(iter(tensors)),)]
-    ranked = [tuple(n for n in names if len(tensors[n].dims) == len(tensors[names[0]].dims)) for names in leading]
-    first = next(iter(tensors))
-    for names in dict.fromkeys(group for group in [*leading, *ranked, *widest] if first in group):
-        extra = [dims for dims in (batch(2), batch(1)) if len(dims) + rank <= 5]
-        if any(_try_batch(draft, names, dims) for dims in extra):
-            break
-    lead = tensors[first].dims[0]
-    if len(lead.factors) == 1 and lead == Formula.of(size := lead.factors[0]):
-        places = [
-            (name, i) for name, p in tensors.items() for i, formula in enumerate(p.formulas) if size in formula.factors
-        ]
-        sparse = any(type(tensors[name]) is not Tensor and len(tensors[name].dims) < 3 for name, _ in places)
-        scalar = any(isinstance(f, Formula) and size in f.factors for f in draft.scalars.values())
-        if not (sparse or scalar or any(i for _, i in places)) and _other_rank(
-            draft, draft.call({size.name: None}), lower=True
-        ):
-            draft.replace_size(replace(size, optional=True))
-
-
-def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...]) -> bool:
-    tensors = {name: draft.tensors[name].but(*dims, *draft.tensors[name].dims) for name in names}
-    # Sizes unlike any in the example, so that nothing lines up by chance.
-    unusual = [value for value in (3, 5, 7, 11, 13, 17, 19) if value not in draft.slots().values()] or [23, 29]
-    trials = [
-        {size.name: unusual[i % len(unusual)] if i < count else None for i, size in enumerate(dims)}
-        for count in range(len(dims), 0, -1)
-    ]
-    if not all(_other_rank(draft, draft.call(sizes, tensors)) for sizes in trials):
-        return False
-    empty = draft.call({size.name: None if index else 0 for index, size in enumerate(dims)}, tensors)
-    dims = tuple(replace(size, min=0 if draft.prober.accepts(empty, guessing=False) else 1) for size in dims)
-    draft.tensors |= {name: draft.tensors[name].but(*dims, *draft.tensors[name].dims) for name in names}
-    draft.sizes |= {size.name: size for size in dims}
-    return True
-
-
-def _other_rank(draft: Draft, call: Call, lower: bool = False) -> bool:
-    """A loose reference takes any rank by nature, so there an op that raises has merely stated its own."""
-    prober = draft.prober
-    if not prober.accepts(call):
-        return False
-    if not prober.loose:
-        return True
-    if prober.refuses(call) or ((lower or prober.stock) and not prober.handles(call)):
-        note = "Some ranks that the reference accepts were left out, since the op does not take them."
-        draft.notes += [note] * (note not in draft.notes)
-        return False
-    return True
+    low, high = size.nearest(64), size.nearest(128)
+    others = {name: other.nearest(2) for name, other in draft.sizes.items() if (other.plain or 0) > 2}
+    for rest in (others, {}):  # small ones are cheaper, and show the growth more clearly
+        small, large = (draft.prober.ask(draft.call(rest | {size.name: value}), measure=True) for value in (low, high))
+        if small.steps and large.steps and high > low:
+            loop = (large.steps - small.steps) / (high - low)
+            cap = QUADRATIC_CAP if large.peak > 3 * small.peak else int(LOOP_STEPS / loop) if loop > 0 else LONGEST
+            return max(cap, LEAST_CAP, size.plain or 0) if cap < LONGEST else None
+    return None

@@ -1,166 +1,233 @@
-"""Which values each tensor may hold: ranges, index bounds, and patterns such as sortedness."""
+"""Which values each tensor may hold. What the example shows is kept, unless the op is right without it too."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+import itertools
 
 import torch
 
-from opcheck.case import Dense
-from opcheck.domain import Tensor, fixed_values
+from opcheck.case import Call, Dense, Layout
+from opcheck.domain import Computed, Tensor, fixed_values
+from opcheck.infer import structure
 from opcheck.infer.draft import Draft
-from opcheck.tensors import inexact, widen
+from opcheck.infer.probes import Handling
+from opcheck.infer.structure import Options, Pattern
+from opcheck.relations import lengths_of, longest, longest_step, same_values, starts_of
+from opcheck.tensors import inexact
 
-FAR = 100_000  # an integer this far past the example's is no index
-# An example has these by chance often enough, and ops that need them without saying so are often at fault.
-_WEAK_PATTERNS = ("sorted", "unique")
+SEEDS = (0, 12)
 
 
 def infer_values(draft: Draft) -> None:
-    prober = draft.prober
-    finite = not prober.broken and prober.ask(draft.base).finite
-    _learn_strictness(draft)
-    prober.partial = prober.loose and (bool(prober.mutated) or _ignores_a_count(draft))
-    for name, tensor in draft.base.tensors.items():
-        if not isinstance(tensor, Dense) or not tensor.numel or tensor.dtype == torch.bool:
-            continue
-        param = draft.tensors[name]
-        ranges = _float_ranges(tensor) if inexact(tensor.dtype) else iter([_integer_range(draft, name, tensor)])
-        patterns = list(_patterns(tensor, {*draft.slots().values()}))
-
-        def valid(candidate: Tensor, name: str = name) -> bool:
-            return all(prober.accepts(draft.drawn(name, candidate, seed=seed), finite) for seed in (0, 12))
-
-        plain = [param.but(**limits) for limits in ranges]
-        shaped = [plain[0].but(**pattern) for pattern in patterns]
-        # With no reference to say otherwise, a pattern in the example is taken to be needed.
-        # A strict reference means every range that it accepts; the last is only the example's own.
-        first = 0 if not prober.has_reference else max(len(plain) - 1, 1) if prober.strict else 1
-        chosen = next(filter(valid, plain[:first] + shaped + plain[first:]), None)
-        if chosen and not chosen.pattern and not prober.strict and shaped:
-            chosen = _pattern_that_the_op_needs(draft, name, chosen, list(filter(valid, shaped))) or chosen
-        if chosen is None:
-            chosen = param.but(pattern=functools.partial(fixed_values, tensor.tensor().clone()))
-            draft.frozen.add(name)
-        elif not inexact(tensor.dtype) and isinstance(chosen.high, int):
-            exact = chosen.pattern in ("offsets", "lengths")
-            sizes = [size for size in (chosen.high + 1, chosen.high)[exact:] if size in draft.slots().values()]
-            draft.bounds |= {name: sizes[0]} if sizes else {}
-        draft.tensors[name] = chosen
+    values = _Values(draft)
+    for name, tensor in draft.example.call.tensors.items():
+        if isinstance(tensor, Dense):
+            values.infer_layout(name, tensor)
+    values.relate()
+    for name, tensor in draft.example.call.tensors.items():
+        if isinstance(tensor, Dense) and tensor.numel and tensor.dtype != torch.bool and name not in draft.computed:
+            if inexact(tensor.dtype):
+                values.infer_floats(name, tensor.tensor())
+            else:
+                values.infer_integers(name, tensor.tensor())
 
 
-def _learn_strictness(draft: Draft) -> None:
-    """Some plainly odd calls, to see whether the reference refuses any of them in its own words."""
-    for name, tensor in draft.base.tensors.items() if draft.prober.has_reference else ():
-        for shape, dtype in (((), tensor.dtype), ((*tensor.shape, 3), tensor.dtype), (tensor.shape, torch.bool)):
-            draft.prober.ask(draft.base.with_inputs({name: Dense(shape, dtype)}))
-        if isinstance(tensor, Dense) and inexact(tensor.dtype):
-            draft.prober.ask(draft.drawn(name, draft.tensors[name], "nan"))
+class _Values:
+    """Each probe is the example with one tensor changed, so the op has no kernel to build for it."""
 
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.prober, self.call = draft, draft.prober, draft.example.call
+        self.sizes = {size for tensor in self.call.tensors.values() for size in tensor.shape}
+        self.sizes |= {value for value in self.call.inputs.values() if type(value) is int}
 
-def _ignores_a_count(draft: Draft) -> bool:
-    """Whether an integer that looks like a size can be anything for the reference, and not for the op."""
-    base, prober = draft.base, draft.prober
-    counts = {count for tensor in base.tensors.values() for count in (*tensor.shape, tensor.numel) if count > 3}
-    for name, value in base.inputs.items():
-        if type(value) is int and value in counts:
-            calls = [base.with_inputs({name: other}) for other in (value // 2, 2 * value)]
-            if all(map(prober.accepts, calls)) and not prober.handles(calls[0]):
-                return True
-    return False
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        return self.prober.ask(self.call).finite
 
+    @functools.cached_property
+    def on_the_example(self) -> Handling:
+        return self.prober.handling(self.call, gradients=True)
 
-def _pattern_that_the_op_needs(draft: Draft, name: str, plain: Tensor, shaped: list[Tensor]) -> Tensor | None:
-    """A loose reference computes something for any values. The example's pattern stays if the op needs it."""
+    def is_valid(self, name: str, param: Tensor, kind: str = "normal") -> bool:
+        answers = (self.prober.ask(self.draft.drawn(name, param, kind, seed)) for seed in SEEDS)
+        return all(answer.accepted and (answer.finite or not self.is_finite) for answer in answers)
 
-    def handles(param: Tensor) -> bool:
-        return all(draft.prober.handles(draft.drawn(name, param, seed=seed)) for seed in (0, 12, 24))
+    def is_handled(self, name: str, param: Tensor) -> bool:
+        """A backward may rely on what the forward does not, such as rows that add up to 1."""
+        if not (self.prober.has_reference and self.is_valid(name, param)):
+            return False
+        calls = (self.draft.drawn(name, param, seed=seed) for seed in SEEDS)
+        return all(self.does_as_well(call) for call in calls)
 
-    shaped = [param for param in shaped if draft.prober.stock or param.pattern not in _WEAK_PATTERNS]
-    return next(filter(handles, shaped), None) if shaped and not handles(plain) else None
+    def does_as_well(self, call: Call) -> bool:
+        wanted = max(self.on_the_example, Handling.RIGHT_FORWARD)
+        return self.prober.handling(call, gradients=wanted is Handling.RIGHT) >= wanted
 
+    def infer_layout(self, name: str, tensor: Dense) -> None:
+        """An op for column-major or channels-last input has that as its simplest layout."""
+        if not tensor.layout.order:
+            return
+        param = self.draft.tensors[name]
+        contiguous = self.call.with_inputs({name: tensor.with_layout(Layout())})
+        if self.prober.handling(contiguous) < min(self.on_the_example, Handling.RIGHT_FORWARD):
+            layouts = dict.fromkeys([tensor.traits[0], *param.layouts])
+            self.draft.tensors[name] = param.but(layouts=list(layouts), order=tensor.layout.order)
 
-def _float_ranges(tensor: Dense) -> Iterator[dict[str, Any]]:
-    yield {}
-    values = widen(tensor.tensor())
-    if values.is_complex() or not values.isfinite().all():
-        return
-    least, most = float(values.min()), float(values.max())
-    for low, high in ((0, None), (None, 0), (-1, 1), (0, 1), (1, None), (least, most)):
-        if (low is None or low <= least) and (high is None or most <= high):
-            yield {"low": low, "high": high}
+    def relate(self) -> None:
+        """Integers that follow from other integers, as the longest sequence does from the offsets of all."""
+        integers = {
+            name: tensor.tensor()
+            for name, tensor in self.call.tensors.items()
+            if isinstance(tensor, Dense) and tensor.dtype in (torch.int32, torch.int64) and tensor.numel
+            if len(tensor.shape) == 1 and name not in self.prober.mutated and tensor.tensor().any()
+        }
+        patterns = {name: next(structure.integer_patterns(t, self.sizes), None) for name, t in integers.items()}
+        offsets = [name for name, each in patterns.items() if each and each.options["pattern"] == "offsets"]
+        computed = self.draft.computed
+        for source, name in itertools.permutations(integers, 2):
+            for function in (lengths_of,) * (source in offsets) + (starts_of, same_values):
+                value = function(integers[source])
+                is_it = value.dtype == integers[name].dtype and torch.equal(value, integers[name])
+                if is_it and not self._is_taken(name, source) and (function is lengths_of or len(value) > 1):
+                    if function is not same_values or not self._may_differ(name, integers[name], patterns[name]):
+                        computed[name] = Computed(function, source)
+        scalars = [name for name, value in self.call.inputs.items() if type(value) is int and value > 1]
+        for name, source in itertools.product(scalars, [*offsets, *integers]):
+            function = longest_step if source in offsets else longest
+            value = self.call.inputs[name]
+            if name not in computed and source not in computed and function(integers[source]) == value:
+                # The largest index is often a size by chance, while a length that others lack is meant.
+                if source in offsets or not any(value in tensor.shape for tensor in self.call.tensors.values()):
+                    computed[name] = Computed(function, source)
+        self._prefer_own_offsets(scalars, [name for name in offsets if name not in computed], integers)
 
+    def _prefer_own_offsets(self, scalars: list[str], offsets: list[str], integers: dict[str, torch.Tensor]) -> None:
+        """Two equal maxima belong to two equal sets of offsets in their order, as those of queries and keys do."""
+        maxima = [n for n in scalars if n in self.draft.computed and self.draft.computed[n].function is longest_step]
+        if len(maxima) == len(offsets):
+            for name, source in zip(maxima, offsets):
+                if longest_step(integers[source]) == self.call.inputs[name]:
+                    self.draft.computed[name] = Computed(longest_step, source)
 
-def _integer_range(draft: Draft, name: str, tensor: Dense) -> dict[str, Any]:
-    prober, values, info = draft.prober, tensor.tensor(), torch.iinfo(tensor.dtype)
-    least, most = int(values.long().min()), int(values.long().max())
-    if not prober.has_reference:  # an index out of range would be our fault, so none is tried
-        sizes = [size for size in draft.slots().values() if size > most and least >= 0]
-        return {"low": min(least, 0) if least < 1 or sizes else 1, "high": min(sizes, default=most + 1) - 1}
+    def _is_taken(self, name: str, source: str) -> bool:
+        computed = self.draft.computed
+        return name in computed or source in computed or any(name in each.of for each in computed.values())
 
-    def with_value(value: int, position: int) -> Any:
-        changed = values.clone(memory_format=torch.contiguous_format)
-        changed.view(-1)[position] = value
-        return draft.base.with_inputs({name: Dense.of(changed)})
+    def _may_differ(self, name: str, values: torch.Tensor, pattern: Pattern | None) -> bool:
+        """Of two equal tensors. Offsets are only made shorter, so that a longest length stays long enough."""
+        if pattern and pattern.options["pattern"] == "offsets":
+            lengths = values.diff().flip(0)
+            other = torch.cat([values[:1], lengths.cumsum(0).to(values.dtype)])
+        else:
+            other = values.flip(0)
+        return not torch.equal(other, values) and self.does_as_well(self.call.with_inputs({name: Dense.of(other)}))
 
-    def allowed(value: int, position: int = -1) -> bool:
-        return info.min <= value <= info.max and prober.accepts(with_value(value, position))
+    def infer_floats(self, name: str, values: torch.Tensor) -> None:
+        free, hull = self.draft.tensors[name], structure.float_range(values)
+        ranged = free.but(**hull)
+        for pattern in structure.float_patterns(values):
+            shaped = self._with_range(name, free.but(**pattern.options), hull, pattern)
+            if shaped and not self.is_handled(name, ranged):
+                self._settle(name, shaped, f"{name} {pattern.phrase}")
+                return
+        if param := self._with_range(name, free, hull):
+            self._settle(name, param, "" if param == free else f"the range of {name}")
+        else:
+            self._freeze(name, values)
 
-    far = min(most + FAR, info.max)
-    if allowed(far):
-        # Large integers overflow in ways that only a careful reference defines.
-        high = min(info.max, 2**40) if prober.strict or info.bits == 8 else max(most, 100)
-        high = high if allowed(high) else far
-        if not prober.strict and info.bits > 8 and not prober.handles(with_value(high, -1)):
-            high = min((size - 1 for size in draft.slots().values() if size > most), default=most)
-        signed = least < 0 or (allowed(-high, 0) and prober.extends([with_value(-high, 0)])[0])
-        # The least value of a type has no negation, which only a careful reference has thought of.
-        lowest = info.min if prober.strict and high == info.max and allowed(info.min, 0) else max(-high, info.min)
-        return {"low": lowest if signed else int(not allowed(0, 0)), "high": high}
-    while far - most > 1:
-        middle = (most + far) // 2
-        most, far = (middle, far) if allowed(middle) else (most, middle)
-    negative = allowed(-1, 0) and (least < 0 or prober.extends([with_value(-1, 0)])[0])
-    return {
-        "low": -1 if negative else next((low for low in (0, 1) if low == least or allowed(low, 0)), least),
-        "high": most,
-    }
+    def _with_range(self, name: str, param: Tensor, hull: Options, pattern: Pattern | None = None) -> Tensor | None:
+        """The widest range that there is evidence for. None if the reference takes not even the example's."""
+        sets_own_range = pattern and pattern.options["pattern"] not in ("repeated_halves", "repeated_pairs", "whole")
+        if not hull or (sets_own_range and param.pattern not in ("sorted", "two_four")):
+            return param if self.is_valid(name, param) else None
+        low, high = hull["low"], hull["high"]
+        if not self.is_valid(name, param):  # so the reference itself says where the range ends
+            for least, most in ((0, None), (None, 0), (-1, 1), (0, 1), (1, None), (low, high)):
+                holds = (least is None or least <= low) and (most is None or high <= most)
+                if holds and self.is_valid(name, narrower := param.but(low=least, high=most)):
+                    return narrower
+            return None
+        # Tensors of ones or of zeros are how people write weights. Only a buffer's zeros are likely to be needed.
+        values = self.call.tensors[name].tensor()
+        is_plain = bool((values.double() == float(values.flatten()[0].double())).all()) and values.numel() > 1
+        if (low < 0 < high) or (is_plain and (low or not param.mutated)):
+            return param
+        if self.prober.has_reference:
+            # A gate that is negative in the example may be right when positive too, until it grows without bound.
+            may_change = self.is_handled(name, param) and (param.mutated or self.is_valid(name, param, "large"))
+        else:
+            may_change = self.is_valid(name, param, "large") and not (is_plain and param.mutated)
+        return param if may_change else param.but(low=low, high=high)
 
+    def infer_integers(self, name: str, values: torch.Tensor) -> None:
+        plain = self.draft.tensors[name].but(**structure.integer_range(values))
+        patterns = list(structure.integer_patterns(values, self.sizes))
+        if not plain.sentinel and not any(each.options["pattern"] == "unique" for each in patterns):
+            patterns += self._unique_if_overwriting(name, values)
+        needed = None  # the loosest pattern so far that the op needs
+        for pattern in patterns:
+            shaped = plain.but(**pattern.options)
+            if pattern.options["pattern"] == "unique":
+                shaped = shaped.but(low=min(0, plain.low), high=max(plain.high, values.shape[-1] - 1))  # type: ignore[type-var]
+            # A call with other offsets may be invalid for what follows from them, such as a length past a cache's.
+            is_source = any(name in each.of for each in self.draft.computed.values()) and shaped.pattern == "offsets"
+            if (is_source or self.is_valid(name, shaped)) and self._needs(name, plain, pattern):
+                if needed is None or (
+                    needed[0].pattern not in ("offsets", "lengths") and self.is_handled(name, shaped)
+                ):
+                    needed = shaped, f"{name} {pattern.phrase}"
+        if needed:
+            self._settle(name, *needed)
+        elif self.is_valid(name, plain):
+            self._settle(name, plain, "")
+        else:
+            self._freeze(name, values)
 
-def _patterns(tensor: Dense, sizes: set[int]) -> Iterator[dict[str, Any]]:
-    """The patterns that the example's values have, the most telling first."""
-    values = widen(tensor.tensor())
-    if not values.dim() or values.shape[-1] < 2 or values.is_complex():
-        return
-    rising = bool((values.double().diff() >= 0).all())
-    if not inexact(values):
-        values = values.long()
-        last, totals = int(values.flatten()[-1]), values.sum(-1).unique().tolist()
-        if rising and not values[..., 0].any():
-            if (values[..., -1] == last).all() and last in sizes and last != values.shape[-1] - 1:
-                yield {"pattern": "offsets", "low": 0, "high": last}
-            if not torch.equal(values, torch.arange(values.shape[-1]).expand_as(values)):
-                yield {"pattern": "starts", "low": 0}
-        if len(totals) == 1 and totals[0] in sizes and values.min() >= 0:
-            yield {"pattern": "lengths", "low": 0, "high": totals[0]}
-        if rising and (values.numel() > 3 or not values[..., 0].any()):
-            yield {"pattern": "sorted"}
-        if (values.sort(-1).values.diff() > 0).all():
-            yield {"pattern": "unique", "low": 0}
-        return
-    if values.dim() > 1 and values.shape[-1] == values.shape[-2] and values.isfinite().all():
-        if torch.allclose(values, values.mT, rtol=1e-3):
-            yield {"pattern": "positive_definite"}
-        yield from (
-            {"pattern": name}
-            for name, part in (("lower", torch.tril), ("upper", torch.triu))
-            if torch.equal(part(values), values)
+    def _needs(self, name: str, plain: Tensor, pattern: Pattern) -> bool:
+        if pattern.options["pattern"] == "offsets" or not self.is_valid(name, plain):
+            return True
+        if pattern.options["pattern"] == "unique" and self._last_write_wins(name):
+            return True
+        if pattern.by_chance:
+            return not self.prober.has_reference
+        return not self.is_handled(name, plain)
+
+    def _unique_if_overwriting(self, name: str, values: torch.Tensor) -> list[Pattern]:
+        """The example's slots may repeat by chance, and there must then be enough of them to do without."""
+        is_slots = values.dim() == 1 and 1 < len(values) <= int(values.max()) + 1 and values.min() >= 0
+        if is_slots and not self.draft.tensors[name].mutated and self._last_write_wins(name):
+            return [Pattern("has no repeats", {"pattern": "unique"})]
+        return []
+
+    def _last_write_wins(self, name: str) -> bool:
+        """Whether the order of the rows matters only where they share an index. A GPU keeps no such order."""
+        values = self.call.tensors[name].tensor()
+        if values.dim() != 1 or len(values) < 2 or len(values) > int(values.max()) + 1:
+            return False
+        distinct = int(values.max()) - torch.arange(len(values), dtype=values.dtype)
+        calls = [self.call.with_inputs({name: Dense.of(each)}) for each in (distinct, distinct[:1].repeat(len(values)))]
+        apart, together = (
+            self.prober.minds_order(call, _flipped(call, len(values), self.prober.mutated)) for call in calls
         )
-    if values.shape[-1] % 4 == 0 and values.any() and ((values != 0).unflatten(-1, (-1, 4)).sum(-1) <= 2).all():
-        yield {"pattern": "two_four"}
-    if values.min() >= 0 and ((values.sum(-1) - 1).abs() < 1e-2).all():
-        yield {"pattern": "probabilities"}
-    if rising and values.numel() > 3 and values.dim() == 1:
-        yield {"pattern": "sorted"}
+        return together and not apart
+
+    def _settle(self, name: str, param: Tensor, kept: str) -> None:
+        self.draft.tensors[name] = param
+        if kept:
+            self.draft.keep(kept)
+
+    def _freeze(self, name: str, values: torch.Tensor) -> None:
+        self.draft.tensors[name] = self.draft.tensors[name].but(pattern=functools.partial(fixed_values, values.clone()))
+        self.draft.frozen.add(name)
+
+
+def _flipped(call: Call, rows: int, mutated: list[str]) -> Call:
+    """With the rows of each tensor that has so many in reverse. What is written to stays, since its rows are places."""
+    return call.with_inputs(
+        {
+            name: Dense.of(tensor.tensor().flip(0))
+            for name, tensor in call.tensors.items()
+            if isinstance(tensor, Dense) and tensor.shape[:1] == (rows,) and name not in mutated
+        }
+    )

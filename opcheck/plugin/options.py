@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from _pytest.nodes import Node
 
 MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
-_RUN_OPTIONS = ("seed", "effort", "max-examples", "compile", "devices", "jobs", "time-budget")
+_RUN_OPTIONS = ("seed", "effort", "max-examples", "compile", "strict", "devices", "jobs", "time-budget")
 _LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
 
 
@@ -42,6 +42,7 @@ def add(parser: pytest.Parser) -> None:
         dest="opcheck_devices",
         metavar="DEVICE",
     )
+    option("strict", "Report limits as findings.", action="store_true")
     option("jobs", "Cases of one op to run side by side. Default: 1.", type=int, metavar="N")
     option("time-budget", "End each op's search after this long. Default: no limit.", type=float, metavar="SECONDS")
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")

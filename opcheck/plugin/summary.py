@@ -78,6 +78,7 @@ class Summary:
                 total = sum((tally for run in runs for tally in run.tallies.values()), TallyDigest())
                 seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
                 yield f"{op} on {device}, seed {seeds}: {total}", ""
+        yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
         for finding in digest.findings:
             yield f"[{finding.check}] {finding.op} on {finding.device}: {headline(finding)}", "red"
             yield from ((f"  {label:<7} {command}", "") for label, command in commands(finding).items())

@@ -140,6 +140,7 @@ class Options(_Table):
     max_examples: Count = 0
     max_graphs: Count = 0
     compile: Annotated[bool, Field(description="true or false")] = False
+    strict: Annotated[bool, Field(description="true or false")] = False
     devices: Annotated[tuple[Device, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     checks: Annotated[tuple[CheckName, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     skip: Annotated[tuple[CheckName, ...], _NAMES, _ONE_OR_MANY, _DISTINCT] = ()

@@ -36,6 +36,12 @@ class FindingDigest:
         return self.check, self.kind, self.known, *(self.families or ())
 
 
+@dataclass(frozen=True)
+class LimitDigest:
+    op: str
+    message: str
+
+
 @dataclass
 class TallyDigest:
     passed: int = 0
@@ -62,6 +68,7 @@ class RunDigest:
     origin: str = ""  # the test or the spec that it came from, under pytest
     tallies: dict[str, TallyDigest] = field(default_factory=dict)
     findings: list[FindingDigest] = field(default_factory=list)  # known ones too
+    limits: list[LimitDigest] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, int] = field(default_factory=dict)
     sizes: dict[str, list[int]] = field(default_factory=dict)
@@ -74,7 +81,9 @@ class RunDigest:
 
     @property
     def ok(self) -> bool:
-        ran = bool(self.findings) or any(tally.passed for tally in self.tallies.values())
+        ran = bool(self.findings or (self.replayed and self.limits)) or any(
+            tally.passed for tally in self.tallies.values()
+        )
         return ran and all(finding.known for finding in self.findings) and not (self.unchecked or self.interrupted)
 
     def outcome(self, check: str) -> tuple[Status, str]:
@@ -108,6 +117,7 @@ class RunDigest:
             self,
             tallies=self.tallies | other.tallies,
             findings=list(findings.values()),
+            limits=list(dict.fromkeys(self.limits + other.limits)),
             notes=list(dict.fromkeys(self.notes + other.notes)),
             unchecked=self.unchecked or other.unchecked,
             cut_short=self.cut_short or other.cut_short,
@@ -134,6 +144,10 @@ class Digest:
     @property
     def findings(self) -> list[FindingDigest]:
         return [finding for run in self.runs for finding in run.findings if not finding.known]
+
+    @property
+    def limits(self) -> list[LimitDigest]:
+        return list(dict.fromkeys(limit for run in self.runs for limit in run.limits))
 
     @property
     def known(self) -> list[FindingDigest]:

@@ -12,7 +12,7 @@ from opcheck.checks.registry import check_named
 from opcheck.findings import Finding, Run
 from opcheck.outcome import Mismatch
 from opcheck.reporting import pictures
-from opcheck.reporting.digest import FindingDigest, RunDigest, TallyDigest
+from opcheck.reporting.digest import FindingDigest, LimitDigest, RunDigest, TallyDigest
 from opcheck.reporting.terminal import finding_text
 
 
@@ -32,6 +32,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         origin=origin,
         tallies={check: TallyDigest(t.passed, t.failed, dict(t.skips)) for check, t in run.tallies.items()},
         findings=findings,
+        limits=[LimitDigest(limit.op, limit.message) for limit in run.limits],
         layouts=dict(run.coverage.layouts.most_common()),
         dtypes=dict(run.coverage.dtypes.most_common()),
         sizes={name: sorted(seen) for name, seen in run.coverage.sizes.items()},

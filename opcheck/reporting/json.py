@@ -25,6 +25,7 @@ def json_text(digest: Digest) -> str:
             for (op, check), tally in tallies.items()
         ],
         "findings": [_fields(finding, _FINDING) for finding in digest.findings],
+        "limits": [_fields(limit, ("op", "message")) for limit in digest.limits],
         "known": [_fields(finding, _FINDING) | {"reason": finding.known} for finding in digest.known],
         "stale": digest.stale,
         "runs": [_fields(run, _RUN) for run in digest.runs],

@@ -42,6 +42,9 @@ def _cases(run: RunDigest, suffix: str) -> Iterator[Element]:
         if check in run.tallies:
             case.append(_element("system-out", f"seed {run.seed}: {run.tallies[check]}"))
         yield case
+    for number, limit in enumerate(run.limits, 1):
+        skipped = _element("skipped", limit.message, message=f"limit: {limit.message}")
+        yield _case(run.op, f"limit-{number}-{run.device}{suffix}", skipped)
 
 
 def _case(classname: str, name: str, *children: Element) -> Element:

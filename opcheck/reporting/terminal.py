@@ -39,6 +39,10 @@ def _lines(report: Runs) -> Iterator[Line]:
     for run in report.runs:
         yield from _summary(run)
         yield "", ""
+    for limit in report.limits:
+        yield f"Limit: {limit.message}", "yellow"
+    if report.limits:
+        yield "", ""
     for finding in report.findings:
         yield from _finding(finding)
         yield "", ""
@@ -76,7 +80,7 @@ def _finding(finding: Finding) -> Iterator[Line]:
     first, *rest = finding.message.split("\n")
     yield f"[{finding.check}] {first}", "bold red"
     yield from ((f"  {line}", "") for line in rest)
-    *earlier, last = finding.minimal.calls
+    *earlier, last = map(finding.spec.settled, finding.minimal.calls)
     for call in earlier[-4:]:
         yield from _labelled("earlier", _call_lines(call))
     yield from _labelled("call", [*_call_lines(last), *_constants(finding.spec)])

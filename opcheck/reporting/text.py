@@ -30,9 +30,10 @@ def verdict(report: Runs | Digest) -> str:
     interrupted = "Interrupted: " if any(run.interrupted for run in report.runs) else ""
     passed = counted(sum(tally.passed for run in report.runs for tally in run.tallies.values()), "case")
     known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""
+    limits = f"; {counted(len(report.limits), 'limit')}" if report.limits else ""
     if report.findings:
-        return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}"
+        return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}{limits}"
     if report.ok or interrupted:
-        return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}"
+        return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}{limits}"
     reasons = dict.fromkeys(f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok)
     return f"NOT CHECKED: {'; '.join(reasons) or 'nothing ran'}"

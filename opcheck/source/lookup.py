@@ -84,6 +84,12 @@ def global_name(value: Any) -> tuple[ModuleType, str] | None:
     return None
 
 
+def class_of(function: FunctionType) -> type | None:
+    """The global class that has a function as its method."""
+    owner = getattr(sys.modules.get(function.__module__), function.__qualname__.rpartition(".")[0], None)
+    return owner if isinstance(owner, type) and getattr(owner, function.__name__, None) is function else None
+
+
 def registering_module(op: Any) -> ModuleType | None:
     """The module whose import defines a dispatcher op."""
     namespace = op_name(op).partition("::")[0]

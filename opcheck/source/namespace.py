@@ -16,7 +16,7 @@ import torch
 
 # What repro scripts and spec files define themselves.
 _RESERVED = """main op inputs arguments invoke outcome run got expected given output call compiled graphs trial
-    spec opcheck Size Spec Tensor SparseTensor OneOf Tolerance"""
+    spec opcheck Size Spec Tensor SparseTensor OneOf Computed ceil_div Tolerance"""
 
 
 class Unreachable(Exception):

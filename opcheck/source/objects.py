@@ -9,6 +9,7 @@ import inspect
 import io
 import keyword
 import math
+import operator
 import pickle
 import sys
 from pathlib import Path
@@ -57,7 +58,9 @@ class Module(Namespace):
             arguments = [*map(self.expression, (value.func, *value.args)), f"**{self.expression(value.keywords)}"]
             return f"{self.expression(functools)}.partial({', '.join(arguments)})"
         if isinstance(value, MethodType):
-            return f"{self.expression(value.__self__)}.{value.__name__}"
+            if getattr(value.__self__, value.__name__, None) == value:
+                return f"{self.expression(value.__self__)}.{value.__name__}"
+            return self.expression(functools.partial(value.__func__, value.__self__))  # patched in under another name
         ours = isinstance(value, FunctionType) and str(value.__module__).startswith("opcheck.")
         if self.standalone and ours and "<" not in value.__qualname__:
             return self.embed(value)
@@ -68,7 +71,8 @@ class Module(Namespace):
             if lookup.file_of(place[0]) or place[0].__name__ != "__main__" or not anonymous:
                 return self._import(*place)
         if isinstance(value, FunctionType):
-            return self._from_source(value)
+            owner = lookup.class_of(value)
+            return f"{self.expression(owner)}.{value.__name__}" if owner else self._from_source(value)
         if getattr(torch.Tensor, op_name(value), None) is value:
             return f"torch.Tensor.{op_name(value)}"
         if isinstance(value, CustomOpDef | type):
@@ -146,24 +150,27 @@ class Module(Namespace):
         relative = (each.relative_to(root).as_posix() for each in (path, witness))
         return f"{self.embed(in_project)}({', '.join(map(repr, [*relative, str(root)]))})"
 
-    def _from_source(self, function: FunctionType) -> str:
-        """A lambda or a nested function, rebuilt from its text and the values that it refers to."""
+    def _from_source(self, function: FunctionType, open_cells: bool = False) -> str:
+        """A lambda or a nested function, rebuilt from its text and the values that it refers to.
+
+        With `open_cells` it is a function that takes the values of the closure, and gives that one.
+        """
         node = lookup.syntax_of(function)
         if node is None:
             raise Unreachable(f"{function.__qualname__}, whose source is gone")
         name = self._free_name(f"make_{function.__name__.strip('<>')}", function)
+        made = name if open_cells else f"{name}()"
         if not self._claim(name, function):
-            return f"{name}()"
+            return made
+        free = function.__code__.co_freevars
         try:
             captured = {
                 used: function.__globals__[used]
                 for used in global_names(function.__code__)
                 if used in function.__globals__
             }
-            captured |= {
-                used: cell.cell_contents
-                for used, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
-            }
+            if not open_cells:
+                captured |= {used: cell.cell_contents for used, cell in zip(free, function.__closure__ or ())}
             sources = {used: self.expression(value) for used, value in captured.items() if value is not function}
             node.args.defaults = [self._node(value) for value in function.__defaults__ or ()]
             defaults = function.__kwdefaults__ or {}
@@ -176,7 +183,7 @@ class Module(Namespace):
         sources = {used: source for used, source in sources.items() if used != source}
         if isinstance(node, ast.Lambda):
             text = f"({ast.unparse(node)})"
-            if not sources:
+            if not sources and not open_cells:
                 del self._bound[name]
                 return text
             body = f"    return {text}"
@@ -187,19 +194,33 @@ class Module(Namespace):
             marks = {key: value for key, value in vars(function).items() if type(value) in (bool, int, str)}
             lines += [f"    vars({node.name}).update({marks!r})"] if marks else []
             body = "\n".join([*filter(None, lines), f"    return {node.name}"])
-        parameters = ", ".join(f"{used}={source}" for used, source in sources.items())
-        self.bindings.append(f"\n\ndef {name}({parameters}):\n{body}\n\n")
-        return f"{name}()"
+        parameters = [*(free if open_cells else ()), *(f"{used}={source}" for used, source in sources.items())]
+        self.bindings.append(f"\n\ndef {name}({', '.join(parameters)}):\n{body}\n\n")
+        return made
 
     def _node(self, value: Any) -> ast.expr:
         return ast.parse(self.expression(value), mode="eval").body
 
     def _pickled(self, value: Any) -> str:
         references: list[str] = []
-        expression = self.expression
+        expression, from_source = self.expression, self._from_source
 
         class Pickler(pickle.Pickler):
+            def reducer_override(self, item: Any) -> Any:
+                """The patched `forward` of a layer. It refers back to the layer, so it goes into the same pickle."""
+                if isinstance(item, MethodType):  # pickle would look it up by a name that it may not have
+                    return functools.partial, (item.__func__, item.__self__)
+                if _is_closure(item):
+                    cells = (cell.cell_contents for cell in item.__closure__)
+                    return operator.call, (_Expression(from_source(item, open_cells=True)), *cells)
+                return NotImplemented
+
             def persistent_id(self, item: Any) -> int | None:
+                if isinstance(item, _Expression):
+                    references.append(item)
+                    return len(references) - 1
+                if _is_closure(item):
+                    return None
                 owner = (
                     sys.modules.get(getattr(item, "__module__", None) or "builtins")
                     if isinstance(item, type | FunctionType)
@@ -221,6 +242,17 @@ class Module(Namespace):
         if data.tell() > MAX_PICKLE_BYTES:
             raise Unreachable(f"an object of type {type(value).__name__}, which is too large to embed")
         return f"{self.embed(unpickled)}({base64.b64encode(data.getvalue()).decode()!r}, [{', '.join(references)}])"
+
+
+class _Expression(str):
+    """Source that stands for an object inside a pickle."""
+
+
+def _is_closure(item: Any) -> bool:
+    if not (isinstance(item, FunctionType) and item.__closure__ and "<locals>" in item.__code__.co_qualname):
+        return False
+    is_recursive = any(cell.cell_contents is item for cell in item.__closure__)
+    return not is_recursive and not lookup.global_name(item)
 
 
 def literal(value: Any, inner: Any = None) -> str | None:

@@ -12,7 +12,7 @@ import torch
 from opcheck.case import FORMATS, Call, Case, Dense, Sparse
 from opcheck.case.sparse import sparse
 from opcheck.compat import python_kernel
-from opcheck.domain import Tensor
+from opcheck.domain import Computed, Tensor
 from opcheck.findings import Finding
 from opcheck.kinds import Fatal
 from opcheck.outcome import Failed, Mismatch
@@ -47,7 +47,8 @@ class Script:
 
     def inputs(self, name: str, call: Call) -> str:
         """Define a function that builds a call's inputs anew, and return its name."""
-        lines = [f"        {key!r}: {self._input(key, value)}," for key, value in call.inputs.items()]
+        inputs = self.spec.settled(call).inputs
+        lines = [f"        {key!r}: {self._input(key, value)}," for key, value in inputs.items()]
         self.functions.append("\n".join([f"def {name}(**around):", "    return {", *lines, "    }"]))
         return name
 
@@ -89,10 +90,13 @@ class Script:
         class Source(str):
             __repr__ = str.__str__
 
-        def argument(path: str, leaf: Any) -> Source:
+        def argument(path: str, leaf: Any, convert: bool = True) -> Source:
+            if isinstance(leaf, Computed):
+                given = (argument(name, self.spec.leaves[name], convert=False) for name in leaf.of)
+                return Source(f"{self.module.or_placeholder(leaf.function)}({', '.join(given)})")
             if path not in self.spec.params:
                 return Source(self.module.or_placeholder(leaf))
-            if isinstance(leaf, Tensor) and leaf.convert and call.inputs[path] is not None:
+            if convert and isinstance(leaf, Tensor) and leaf.convert and call.inputs[path] is not None:
                 return Source(f"{self.module.or_placeholder(leaf.convert)}(given[{path!r}])")
             return Source(f"given[{path!r}]")
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from opcheck.domain import Formula, OneOf, Size, Tensor
+from opcheck.compat import op_name
+from opcheck.domain import Computed, Formula, OneOf, Size, Tensor
+from opcheck.formulas import Operation
 from opcheck.source.objects import Module, literal
 from opcheck.spec import Spec, Tolerance
 
@@ -20,11 +22,14 @@ def spec_source(spec: Spec, placeholders: bool = False) -> str:
     variables = {name: module.variable(name, size) for name, size in spec.sizes.items()}
 
     def source(value: Any) -> str:
-        if isinstance(value, Tensor | OneOf | Tolerance):
+        if isinstance(value, Tensor | OneOf | Computed | Tolerance):
             words.add(type(value).__name__)
         elif not isinstance(value, Size | Formula):
             return literal(value, source) or foreign(value)
-        return written(value, source, size=lambda size: variables[size.name])
+        text = written(value, source, size=lambda size: variables[size.name])
+        if "ceil_div(" in text:
+            words.add("ceil_div")
+        return text
 
     lines = [f"    {source(spec.op)},", f"    {source(spec.reference)},"]
     for name in ("args", "kwargs"):
@@ -34,8 +39,8 @@ def spec_source(spec: Spec, placeholders: bool = False) -> str:
     named = dataclasses.replace(spec, name=spec.title)
     options = _changed(named, "op", "reference", "args", "kwargs", "example", "address")
     lines += [f"    {name}={source(value)}," for name, value in options.items()]
+    sizes = "\n".join(f"{variables[name]} = {definition(size, source)}" for name, size in spec.sizes.items())
     module.imports[f"from opcheck import {', '.join(sorted(words))}"] = None
-    sizes = "\n".join(f"{variables[name]} = {definition(size)}" for name, size in spec.sizes.items())
     return "\n\n".join(
         filter(None, [module.head(), module.support(), sizes, "\n".join(["spec = Spec(", *lines, ")\n"])])
     )
@@ -45,13 +50,13 @@ def domain_lines(spec: Spec) -> list[str]:
     """The arguments and sizes of a spec, in brief."""
 
     def source(value: Any) -> str:
-        if isinstance(value, Size | Formula | Tensor | OneOf):
+        if isinstance(value, Size | Formula | Tensor | OneOf | Computed):
             return written(value, source, size=lambda size: size.name)
-        return "the example's values" if callable(value) else str(literal(value, source))
+        return op_name(value) if callable(value) else str(literal(value, source))
 
-    lines = [f"{name} = {source(param)}" for name, param in spec.params.items()]
+    lines = [f"{name} = {source(param)}" for name, param in (spec.params | spec.computed).items()]
     limited = (size for size in spec.sizes.values() if _changed(size, "name", "example"))
-    lines += [definition(dataclasses.replace(size, example=None)) for size in limited]
+    lines += [definition(dataclasses.replace(size, example=None), source) for size in limited]
     return [*lines, f"dtypes = {list(spec.dtypes)}"]
 
 
@@ -62,22 +67,36 @@ def spec_from_source(source: str) -> Spec:
     return module.spec
 
 
-def definition(size: Size) -> str:
-    return (
-        f"Size({', '.join([repr(size.name), *(f'{key}={value!r}' for key, value in _changed(size, 'name').items())])})"
-    )
+def definition(size: Size, source: Callable[[Any], str]) -> str:
+    limits = (f"{key}={source(value)}" for key, value in _changed(size, "name").items())
+    return f"Size({', '.join([repr(size.name), *limits])})"
+
+
+def _arithmetic(formula: Formula, size: Callable[[Size], str]) -> str:
+    def factor_text(factor: Size | Operation) -> str:
+        if isinstance(factor, Size):
+            return size(factor)
+        sides = [_arithmetic(side, size) for side in (factor.left, factor.right)]
+        if factor.symbol == "ceil_div":
+            return f"ceil_div({sides[0]}, {sides[1]})"
+        left, right = (f"({side})" if " " in side else side for side in sides)
+        return f"({left} {factor.symbol} {right})"
+
+    if not formula.factors:
+        return str(formula.constant)
+    factors = [factor_text(factor) for factor in formula.factors]
+    product = " * ".join(factors if formula.scale == 1 else [str(formula.scale), *factors])
+    if not formula.constant:
+        return product
+    return f"{product} {'+' if formula.constant > 0 else '-'} {abs(formula.constant)}"
 
 
 def written(value: Any, source: Callable[[Any], str], size: Callable[[Size], str]) -> str:
     """One of the words of `opcheck.domain`, as the user would type it."""
     if isinstance(value, Size | Formula):
-        formula = Formula.of(value)
-        if not formula.factors:
-            return str(formula.constant)
-        product = " * ".join([str(formula.scale)] * (formula.scale != 1) + [size(factor) for factor in formula.factors])
-        return (
-            f"{product} {'+' if formula.constant > 0 else '-'} {abs(formula.constant)}" if formula.constant else product
-        )
+        return _arithmetic(Formula.of(value), size)
+    if isinstance(value, Computed):
+        return f"Computed({', '.join(map(source, (value.function, *value.of)))})"
     positional = value.choices if isinstance(value, OneOf) else getattr(value, "dims", ())
     options = (f"{name}={source(option)}" for name, option in _changed(value, "dims", "choices").items())
     return f"{type(value).__name__}({', '.join([*map(source, positional), *options])})"

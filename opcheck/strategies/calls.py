@@ -37,7 +37,7 @@ def calls(spec: Spec) -> st.SearchStrategy[Call]:
         return draw(choices(*[0] * (count // 2), *range(count)))
 
     def tensor(draw: st.DrawFn, param: Tensor, sizes: Any, dtype: Any, kind: str, seed: int) -> Input:
-        if param.optional and draw(_DIE) >= 9:
+        if param.optional and draw(_DIE) >= (5 if param.absent else 9):
             return None
         if param.dtype:
             dtype = param.dtype[index(draw, len(param.dtype))]

@@ -44,11 +44,9 @@ class _Corners:
 
     def varied(self, sizes: Any, name: str, dtype: torch.dtype | None = None, **options: Any) -> Call:
         """The plain call with one tensor drawn otherwise."""
-        call = self.call(sizes)
-        dtype = dtype or call.tensors[name].dtype
-        return call.with_inputs(
-            {name: tensor_input(self.spec.tensors[name], sizes, dtype, seed=self.seed + 120, **options)}
-        )
+        param = self.spec.tensors[name]
+        dtype = dtype or (param.dtype or self.spec.dtypes)[0]
+        return self.call(sizes).with_inputs({name: tensor_input(param, sizes, dtype, seed=self.seed + 120, **options)})
 
     def layouts(self) -> Iterator[Call]:
         seen = set()
@@ -84,7 +82,7 @@ class _Corners:
         yield from (plain.with_inputs(one) for group in itertools.zip_longest(*scalars) for one in group if one)
         for name, param in self.spec.tensors.items():
             if param.optional:
-                yield plain.with_inputs({name: None})
+                yield self.varied(self.simplest, name) if param.absent else plain.with_inputs({name: None})
             others = param.dtype[1:] or (self.spec.dtypes[1:2] if param.mixed else ())
             yield from (self.varied(self.simplest, name, dtype) for dtype in others)
             yield from (self.varied(self.simplest, name, broadcast=[dim]) for dim in param.broadcast)
@@ -107,6 +105,8 @@ class _Corners:
         """Faults that need two things at once: another dtype, or a long row, with the values that expose it."""
         for dtype in self.halves:
             yield self.call(self.simplest, dtype, "large")
+        for name in self.present if self.halves else ():  # a single key or class, with scores far from 0
+            yield self.call(self.sized(self.simplest, **{name: 1}), self.halves[0], "halves")
         mixed = [name for name, param in self.spec.tensors.items() if param.mixed and torch.float32 in self.spec.dtypes]
         for dtype in self.halves[:1] if mixed else ():
             half, wide = self.call(self.simplest, dtype), self.call(self.simplest, torch.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,9 +14,20 @@ from opcheck.case.values import integer_range
 from opcheck.domain import Formula, OneOf, Tensor
 from opcheck.spec import Spec
 from opcheck.strategies.inputs import Structure, simplest_layout, tensor_input
+from opcheck.strategies.sizes import bounded, simplest_sizes
 from opcheck.tensors import inexact, widen
 
 Edit = Callable[[Call], Call]
+
+
+def elements(call: Call) -> int:
+    return sum(tensor.numel for tensor in call.tensors.values())
+
+
+def is_empty(spec: Spec, call: Call) -> bool:
+    """Whether some tensor has no elements, which it has in the simplest call."""
+    simplest = simplest_sizes(spec)
+    return any(not t.numel and math.prod(spec.tensors[name].shape(simplest)) for name, t in call.tensors.items())
 
 
 def broadcast_dims(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> list[int]:
@@ -89,7 +101,7 @@ def with_dtype(spec: Spec, call: Call, dtype: torch.dtype) -> Call:
 
 def resized(spec: Spec, call: Call, changes: Sizes, from_end: bool = False) -> Call:
     """Tensors are cropped or repeated, so that the values that matter to a fault stay."""
-    sizes = {**call.sizes, **changes}
+    sizes = bounded(spec, {**call.sizes, **changes})
     inputs = dict(call.inputs)
     for name, param in spec.params.items():
         value = inputs[name]
@@ -107,9 +119,9 @@ def _resized_input(param: Tensor, tensor: Dense | Sparse, old: Sizes, new: Sizes
     after = dict(zip(param.present_dims(new), param.shape(new, broadcast)))
     if isinstance(tensor, Sparse):
         return _resized_sparse(param, tensor, before, after, new, from_end)
-    if not tensor.numel or param.pattern not in (None, "two_four", "sorted"):
-        seed = tensor.values.seed if isinstance(tensor.values, Fill) else 0
-        return tensor_input(param, new, tensor.dtype, "normal", seed, tensor.layout, broadcast)
+    if not tensor.numel or param.pattern not in (None, "two_four", "sorted", "whole"):
+        fill = tensor.values if isinstance(tensor.values, Fill) else Fill()
+        return tensor_input(param, new, tensor.dtype, fill.kind, fill.seed, tensor.layout, broadcast)
     values = tensor.tensor().reshape([before.get(index, 1) for index in range(len(param.dims))])
     for index in range(len(param.dims)):
         values = _window(values, index, after.get(index, 1), from_end)
@@ -118,7 +130,8 @@ def _resized_input(param: Tensor, tensor: Dense | Sparse, old: Sizes, new: Sizes
     if not inexact(values) and values.dtype != torch.bool and (fill.low is not None or fill.high is not None):
         low, high = integer_range(fill, values.dtype)
         bounds = None if fill.low is None else low, None if fill.high is None else high
-        values = values.long().clamp(*bounds).to(values.dtype)
+        clamped = values.long().clamp(*bounds).to(values.dtype)
+        values = clamped if param.sentinel is None else torch.where(values == param.sentinel, values, clamped)
     return Dense.of(values.sort(-1).values if param.pattern == "sorted" else values, tensor.layout)
 
 
@@ -152,9 +165,15 @@ def _resized_sparse(
 
 def admits(spec: Spec, call: Call) -> bool:
     """Whether the spec could have drawn a call, its values aside. A saved call may predate a change to the spec."""
-    if call.sizes.keys() != spec.sizes.keys() or not all(s.allows(call.sizes[n]) for n, s in spec.sizes.items()):
+    if call.sizes.keys() != spec.sizes.keys():
         return False
+    shown = spec.example.sizes if spec.example else {}  # which may be past the caps for drawing
+    if not all(size.allows(call.sizes[n]) or call.sizes[n] == shown.get(n, -1) for n, size in spec.sizes.items()):
+        return False
+    return admits_inputs(spec, call)
 
+
+def admits_inputs(spec: Spec, call: Call) -> bool:
     def fits(param: Tensor, tensor: Dense | Sparse) -> bool:
         stored = tensor.values if isinstance(tensor, Sparse) else tensor
         return (

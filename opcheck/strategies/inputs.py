@@ -73,6 +73,8 @@ def _patterned(pattern: Callable[..., torch.Tensor], values: torch.Tensor, sizes
 
 
 def simplest_layout(param: Tensor, rank: int) -> Layout:
+    if param.order:
+        return Layout(order=tuple(param.order)).fitted(rank)
     return Layout.named(param.usable_layouts[0], rank)
 
 
@@ -86,7 +88,7 @@ def simplest_call(
         if isinstance(param, Tensor):
             own = param.dtype[0] if param.dtype else dtype or spec.dtypes[0]
             # Tensors get different values, but the same variant of their kind, which goes by seed % 12.
-            inputs[name] = tensor_input(param, sizes, own, kind, seed + 12 * index)
+            inputs[name] = None if param.absent else tensor_input(param, sizes, own, kind, seed + 12 * index)
         else:
             inputs[name] = param.choices[0] if isinstance(param, OneOf) else param.value(sizes)
     return Call(sizes, inputs)

@@ -32,7 +32,15 @@ def size_values(size: Size) -> st.SearchStrategy[int | None]:
 
 
 def simplest_sizes(spec: Spec) -> dict[str, int | None]:
-    return {name: size.plain for name, size in spec.sizes.items()}
+    return bounded(spec, {name: size.plain for name, size in spec.sizes.items()})
+
+
+def bounded(spec: Spec, sizes: Sizes) -> dict[str, int | None]:
+    """With each size inside the bounds that other sizes set. The spec lists those others first."""
+    moved = dict(sizes)
+    for name, size in spec.sizes.items():
+        moved[name] = size.within_bounds(moved)
+    return moved
 
 
 def odd_sizes(spec: Spec) -> dict[str, int | None]:
@@ -48,12 +56,13 @@ def odd_sizes(spec: Spec) -> dict[str, int | None]:
 
 def fitted(spec: Spec, sizes: Sizes, spare: Collection[str] = ()) -> dict[str, int | None]:
     """`sizes`, reduced until the tensors are cheap to test. Those in `spare` are reduced last."""
-    sizes = dict(sizes)
+    sizes = bounded(spec, sizes)
+    # An output may combine sizes that no one input has together.
+    largest_product = max(64 * spec.max_elements, 2 * math.prod(size.example or 1 for size in spec.sizes.values()))
 
     def too_big() -> bool:
         largest = max((math.prod(filter(None, t.shape(sizes))) for t in spec.tensors.values()), default=0)
-        # An output may combine sizes that no one input has together.
-        return largest > spec.max_elements or math.prod(filter(None, sizes.values())) > 64 * spec.max_elements
+        return largest > spec.max_elements or math.prod(filter(None, sizes.values())) > largest_product
 
     while too_big():
         smaller = {name: spec.sizes[name].nearest(max(value // 3, 1)) for name, value in sizes.items() if value}
@@ -62,4 +71,4 @@ def fitted(spec: Spec, sizes: Sizes, spare: Collection[str] = ()) -> dict[str, i
             break
         name = max(reducible, key=lambda name: (name not in spare, sizes[name]))
         sizes[name] = smaller[name]
-    return sizes
+    return bounded(spec, sizes)

@@ -15,7 +15,8 @@ from opcheck.checks.trial import Trial
 from opcheck.engine.steps import Cases
 from opcheck.errors import UsageError
 from opcheck.findings import Coverage
-from opcheck.outcome import Failed, Outcome, Passed, Raised, Skipped
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.raised import Raised
 from opcheck.source.spec_file import spec_source
 from opcheck.sweep.causes import cause
 from opcheck.sweep.excuses import excuse, never_run

@@ -31,6 +31,8 @@ _WATCH_SECONDS = 0.2
 
 serving = False  # whether this process is a worker
 _inherited_streams: list[Any] = []
+_parent: Connection | None = None
+_sending = threading.Lock()
 
 
 class Message(Enum):
@@ -67,8 +69,8 @@ def die_with_parent() -> None:
 
 def serve(connection: Connection, subject: Subject | None = None, lost_threads: bool = False) -> NoReturn:
     """Run tasks until the connection closes. `lost_threads` says that the parent had more threads than one."""
-    global serving
-    serving = True
+    global serving, _parent
+    serving, _parent = True, connection
     try:
         _prepare_for_the_op()
         # A new thread has none of the forking thread's state: no grad or autocast mode, and no OpenMP team, whose
@@ -85,6 +87,13 @@ def serve(connection: Connection, subject: Subject | None = None, lost_threads: 
                 break
     finally:
         os._exit(0)
+
+
+def tell(answer: Any) -> None:
+    """Send an answer from the middle of a task, on any thread."""
+    assert _parent is not None
+    with _sending:
+        _parent.send((Message.ANSWER, answer))
 
 
 def _prepare_for_the_op() -> None:
@@ -116,7 +125,7 @@ def _run_tasks(connection: Connection, subject: Subject | None) -> None:
                     if isinstance(answer, Subject):  # a worker from a template gets its subject from a task
                         subject = answer
                     else:
-                        connection.send((Message.ANSWER, answer))
+                        tell(answer)
                 connection.send((Message.DONE, None))
             except BaseException:
                 connection.send((Message.ERROR, traceback.format_exc()))

@@ -12,6 +12,7 @@ from opcheck.kinds import Fatal
 
 # Inductor and torch's OpInfo database each take about 1 GiB, which must never look like a runaway op.
 LEAST_MEMORY = 2 * 2**30
+BUILD_SECONDS = 600.0  # a cold C++ or Triton build can take minutes on a busy machine
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from opcheck.errors import UsageError
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import parcel
+from opcheck.workers.builds import Ledger
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started, fork_worker, has_accelerator
 from opcheck.workers.in_process import InProcess, with_own_modules
 from opcheck.workers.limits import Deadline, Died, Limits
@@ -44,6 +45,7 @@ class Workers:
             raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
         self.subject, self.deadline, self.jobs, self.compiler = subject, deadline, jobs, compiler
         self.notes: list[str] = []  # for the report
+        self.ledger = Ledger()
         self._ways = self._ways_to_isolate(isolation)
         self._obstacle = "isolation is off"  # why the last way did not work
         self._fork: Launcher = functools.partial(fork_worker, subject, deadline)

@@ -1,0 +1,97 @@
+"""Searching around what the op refuses: each refused call is changed, as little as will do, into one that it takes.
+
+Nothing is assumed from one refusal to the next, so a limit can hide no call that the op would have accepted.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from opcheck.case import Case
+from opcheck.checks.base import Check, RunCase
+from opcheck.engine.conditions import suspects
+from opcheck.findings import Condition, Limit, Run
+from opcheck.kinds import Family, SkipKind
+from opcheck.outcome import Outcome, Skipped
+from opcheck.strategies.edits import resized
+
+MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
+_ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
+
+
+class Detours:
+    def __init__(self, run: Run) -> None:
+        self.run, self.spec = run, run.spec
+        self._helped: Counter[tuple[str, str]] = Counter()  # by family and argument; those are tried first
+
+    def around(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Case | None:
+        """The nearest case that the op takes. Each limit on the way is added to the run."""
+        refused_sizes = {}
+        outcome: Outcome = refusal
+        for _ in range(MOST_CHANGES):
+            if not isinstance(outcome, Skipped) or not outcome.turned_away:
+                break
+            culprit = self._culprit(check, case, outcome, run)
+            if culprit is None:
+                return None
+            if culprit.family == Family.SIZE and outcome.kind is SkipKind.REFUSED:
+                refused_sizes[culprit.argument] = case.call.sizes[culprit.argument]
+            case = culprit.undo(case)
+            outcome = run(case)
+        if not _is_taken(outcome):
+            return None
+        # A size then goes back as far as the op lets it, since a fault may lie just inside the limit.
+        for name, value in refused_sizes.items():
+            case = next((each for each in self._near(case, name, value) if _is_taken(run(each))), case)
+        return case
+
+    def note(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> None:
+        """Add the limit that a case has met, unless it is known."""
+        raised = refusal.raised
+        if raised and not any(limit.raised and raised.is_like(limit.raised) for limit in self.run.limits):
+            self._culprit(check, case, refusal, run)
+
+    def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Condition | None:
+        """Suspects are undone one after another, and the one after which the op takes the call is at fault."""
+        ordered = sorted(suspects(self.spec, check, case), key=self._rank)
+        for suspect in ordered:
+            simpler = suspect.undo(case)
+            if simpler == case:
+                continue
+            outcome = run(simpler)
+            if _is_taken(outcome):
+                self._helped[suspect.family, suspect.argument] += 1
+                self._add(check, refusal, suspect)
+                return suspect
+            if isinstance(outcome, Skipped) and outcome.turned_away:
+                refusal = outcome
+            case = simpler
+        if isinstance(outcome := run(case), Skipped) and outcome.kind is SkipKind.REFUSED:
+            self._add(check, outcome, None)  # it is the check itself that the op refuses, as with a gradient
+        return None
+
+    def _rank(self, suspect: Condition) -> tuple[int, bool]:
+        # Few ops look at values before they refuse, and each tensor has several suspects of that family.
+        return -self._helped[suspect.family, suspect.argument], suspect.family == Family.VALUES
+
+    def _near(self, case: Case, name: str, value: int | None) -> Iterator[Case]:
+        """With a size at the round numbers just above `value`, and then at the powers of two below it."""
+        size = self.spec.sizes[name]
+        if not value or size.plain is None:
+            return
+        power = 1 << (value - 1).bit_length()
+        above = [-(-value // step) * step for step in _ALIGNMENTS if step <= max(power, size.plain)]
+        below = [power >> shift for shift in range(1, power.bit_length()) if power >> shift > size.plain]
+        for each in dict.fromkeys(map(size.nearest, [*above, power, *below])):
+            if each not in (value, size.plain):
+                yield case.with_calls(resized(self.spec, case.call, {name: each}))
+
+    def _add(self, check: Check, refusal: Skipped, condition: Condition | None) -> None:
+        if refusal.kind is SkipKind.REFUSED and refusal.raised:
+            self.run.add_limit(Limit.of_refusal(self.spec.title, check.name, refusal.raised, condition))
+
+
+def _is_taken(outcome: Outcome) -> bool:
+    """Whether the op ran. If it was wrong, the search will see that."""
+    return not (isinstance(outcome, Skipped) and (outcome.turned_away or outcome.outside))

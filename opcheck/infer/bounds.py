@@ -1,0 +1,190 @@
+"""How far the integers of a tensor may go, and whether a size sets that bound."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+
+import torch
+
+from opcheck.case import Call, Dense
+from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.infer.draft import Draft
+from opcheck.infer.probes import Handling
+from opcheck.infer.slots import Bound, Role, Slot, Slots
+from opcheck.relations import counting_up, lengths_of
+from opcheck.strategies.inputs import tensor_input
+from opcheck.tensors import inexact
+
+PADDINGS = (-1, -100)  # what libraries put where there is no index
+
+
+def find_bounds(draft: Draft, slots: Slots) -> None:
+    for name, computed in [*draft.computed.items()]:
+        if computed.function is lengths_of:
+            _free_lengths_of_something_else(draft, slots, name)
+    for name, param in draft.free_tensors.items():
+        is_bounded = param.pattern not in ("offsets", "lengths", counting_up, *MATRIX_PATTERNS)
+        if type(param.high) is int and is_bounded and name not in slots.bounds and _holds_indices(draft, name):
+            _Search(draft, slots, name).run()
+
+
+def _holds_indices(draft: Draft, name: str) -> bool:
+    param = draft.tensors[name]
+    return not inexact(param.dtype[0]) or callable(param.pattern)
+
+
+def _free_lengths_of_something_else(draft: Draft, slots: Slots, name: str) -> None:
+    """Lengths that equal the steps of some offsets may count another thing, which holds at least that much.
+
+    So it is with the keys in a cache and the queries of a fresh prompt. They then have a bound of their own.
+    """
+    computed, values = draft.computed.pop(name), draft.example.call.tensors[name].tensor()
+    plain = draft.tensors[name]
+    draft.tensors[name] = plain.but(low=0, high=int(values.max()))
+    added = slots.add_tensor(name)
+    [count] = [value - 1 for slot, value in slots.base.items() if slot == Slot(computed.of[0], Role.DIMENSION)]
+    slots.base |= dict.fromkeys(added, count)
+    if draft.prober.asks_on_cpu:
+        _Search(draft, slots, name).run()
+    bound = Slot(name, Role.BOUND)
+    totals = slots.base[Slot(computed.of[0], Role.TOTAL)], None
+    if slots.base.get(bound) not in totals and not slots.bounds[name].is_guessed:
+        draft.floors[name] = computed
+        return
+    draft.tensors[name], draft.computed[name] = plain, computed
+    slots.bounds.pop(name, None)
+    for slot in (*added, bound):
+        slots.real.pop(slot, None)
+        slots.base.pop(slot, None)
+
+
+class _Search:
+    def __init__(self, draft: Draft, slots: Slots, name: str) -> None:
+        self.draft, self.slots, self.name, self.prober = draft, slots, name, draft.prober
+        self.param = slots.param(name, slots.base)
+        self.least, self.most = int(self.param.low), int(self.param.high)  # type: ignore[arg-type]
+        self.base = slots.call(slots.base)
+        numbers = {slot: slots.base[slot] for slot in slots.of_role(Role.DIMENSION, Role.SCALAR)}
+        self.sizes = {value for slot, value in numbers.items() if slot.argument != name}
+        # A slot of a paged cache is bounded by the pages times their size.
+        self.products = {a * b for a, b in itertools.combinations(numbers.values(), 2)} | {*numbers.values()}
+        self.all_at_once = True
+
+    def run(self) -> None:
+        far = 2 * max(self.sizes | self.products, default=0)
+        if not inexact(self.param.dtype[0]):
+            far = min(far, torch.iinfo(self.param.dtype[0]).max)
+        if self.least < 0 or self.most >= far:
+            self._as_data()
+        elif self.prober.asks_on_cpu:
+            self.all_at_once = self._accepts(self.most)
+            self._by_asking(far)
+            self._lower()
+        else:
+            self._by_guessing()
+
+    def _at(self, value: int) -> Call:
+        """With every element at `value`, or where the reference needs them apart, only the largest."""
+        tensor = self.base.tensors[self.name]
+        if callable(self.param.pattern):
+            drawn = tensor_input(self.param.but(low=value, high=value), {}, tensor.dtype)
+            return self.base.with_inputs({self.name: drawn})
+        values = tensor.tensor().clone(memory_format=torch.contiguous_format)
+        if self.all_at_once:
+            values.fill_(value)
+        else:
+            values.view(-1)[values.argmax() if value >= self.most else values.argmin()] = value
+        return self.draft.completed(self.base.with_inputs({self.name: Dense.of(values)}))
+
+    def _accepts(self, value: int) -> bool:
+        return self.prober.ask(self._at(value)).accepted
+
+    def _is_same(self, one: int, other: int) -> bool:
+        return self.prober.ask(self._at(one), self._at(other)).same == (True,)
+
+    def _by_asking(self, far: int) -> None:
+        """The values go up by doubling, since the reference may take time or memory in proportion to them."""
+        last, value = self.most, 2 * self.most + 1
+        while last < far:
+            value = min(value, far)
+            answer = self.prober.ask(self._at(value), self._at(last))
+            if not answer.accepted:
+                first_refused = last + bisect.bisect(range(last, value), False, key=lambda v: not self._accepts(v))
+                self._ends_at(max(first_refused - 1, self.most))
+                return
+            if answer.same == (True,):
+                self._saturates(last)
+                return
+            last, value = value, 2 * value + 1
+        self._by_guessing()
+
+    def _ends_at(self, top: int) -> None:
+        for sizes, gap in itertools.product((self.sizes, self.products), (1, 0)):
+            if top + gap in sizes:
+                self._bind(top + gap, Bound(gap))
+                return
+        self._set(high=top)
+
+    def _saturates(self, beyond: int) -> None:
+        bound = bisect.bisect(range(beyond), False, key=lambda value: self._is_same(value, beyond))
+        if bound < self.most or bound not in self.sizes | self.products:
+            self._by_guessing()
+            return
+        # A length may equal its bound, while an expert's number may not. The reference shows no difference.
+        reaches = bound == self.most or self.prober.handling(self._at(bound)) is Handling.RIGHT
+        self._bind(bound, Bound(0 if reaches else 1, saturates=True))
+
+    def _by_guessing(self) -> None:
+        """An index out of range would be our fault, so the bound is the least size that the values could belong to."""
+        bound = min((size for size in self.sizes if size >= self.most), default=None)
+        if bound is not None and (bound <= 2 * (self.most + 1) or not self.prober.asks_on_cpu):
+            self._bind(bound, Bound(int(bound > self.most), is_guessed=True))
+            if self.least and not self.prober.asks_on_cpu:
+                self._set(low=int(bound == self.most))
+        else:
+            self._as_data()
+
+    def _as_data(self) -> None:
+        """Values that fill most of so many bits may fill all of them."""
+        if self.param.pattern or not self.prober.has_reference:
+            return
+        info = torch.iinfo(self.param.dtype[0])
+        bits = max(self.most, -self.least - 1, 1).bit_length()
+        low, high = max(-(2**bits), info.min) if self.least < 0 else self.least, min(2**bits - 1, info.max)
+        if not self.prober.asks_on_cpu and self.least >= 0:
+            return
+        if self.most - self.least >= math.floor(0.7 * (high - low)) and self._accepts(high) and self._accepts(low):
+            self._set(low=low, high=high)
+
+    def _lower(self) -> None:
+        """Down to 0 where the reference goes along. Padding needs the op's evidence, as torch takes -1 by accident."""
+        for low in range(min(self.least, 2)):
+            if (answer := self.prober.ask(self._at(low))).accepted and (
+                answer.finite or not self.prober.ask(self.base).finite
+            ):
+                self._set(low=low)
+                break
+        param = self.draft.tensors[self.name]
+        is_index = self.name in self.slots.bounds and self.slots.bounds[self.name].gap and param.dtype[0].itemsize >= 4
+        if not is_index or param.sentinel or param.pattern not in (None, "unique") or param.mutated:
+            return
+        example = self.draft.example.call
+        for padding in PADDINGS:
+            self.all_at_once = False
+            values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+            values.view(-1)[::2] = padding
+            padded = example.with_inputs({self.name: Dense.of(values)})
+            if self._accepts(padding) and self.prober.handling(padded, gradients=True) is Handling.RIGHT:
+                self._set(sentinel=padding)
+                return
+
+    def _bind(self, value: int, bound: Bound) -> None:
+        slot = Slot(self.name, Role.BOUND)
+        self.slots.bounds[self.name] = bound
+        self.slots.base[slot] = self.slots.real[slot] = value
+        self._set(high=value - bound.gap)
+
+    def _set(self, **options: int) -> None:
+        self.draft.tensors[self.name] = self.draft.tensors[self.name].but(**options)

@@ -1,0 +1,299 @@
+"""Which numbers of the example move together, and which only happen to be equal.
+
+A move is a set of slots that can be multiplied together. It takes more than the reference's consent, since a short
+reference ignores the surplus of a longer tensor: the result has to depend on what each slot has gained. Each move
+becomes a size, and a slot that is in two moves becomes their product, as heads are groups times key heads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from opcheck.case import Call
+from opcheck.infer.cut import HUGE
+from opcheck.infer.draft import Draft
+from opcheck.infer.probes import Handling
+from opcheck.infer.slots import Numbers, Role, Slot, Slots
+
+Move = dict[Slot, int]  # for each slot, the part of its value that stays when the rest is multiplied
+Group = tuple[Slot, ...]
+
+FACTOR = 3  # doubling would leave the key heads a divisor of the heads by chance
+MAX_SUBSETS = 120  # tried among the slots of one value
+MAX_RELATIONS = 150  # tried between slots of different values
+LARGE_FOR_THE_OP = 2**21  # elements; up to here the op is asked near the example's sizes, which it is known to take
+
+
+def find_moves(draft: Draft, slots: Slots) -> list[Move]:
+    finder = _Finder(draft, slots)
+    for value, equals in sorted(finder.by_value(finder.movable).items(), reverse=True):
+        finder.partition(equals, value)
+    finder.relate()
+    finder.separate()
+    finder.attach_ignored()
+    return finder.moves
+
+
+class _Finder:
+    def __init__(self, draft: Draft, slots: Slots) -> None:
+        self.draft, self.slots, self.prober = draft, slots, draft.prober
+        self.base = dict(slots.base)
+        self.movable = slots.of_role(Role.DIMENSION, Role.SCALAR)
+        self.moves: list[Move] = []
+        self.denied: set[Slot] = set()  # by the op
+        self.tried: set[frozenset[tuple[Slot, int]]] = set()
+
+    def count(self, slot: Slot) -> int:
+        return self.slots.base[slot] - self.slots.surplus(slot)
+
+    def by_value(self, slots: Collection[Slot]) -> dict[int, list[Slot]]:
+        found: dict[int, list[Slot]] = {}
+        for slot in slots:
+            found.setdefault(self.count(slot), []).append(slot)
+        return found
+
+    @property
+    def stuck(self) -> list[Slot]:
+        return [slot for slot in self.movable if not any(slot in move for move in self.moves)]
+
+    def as_move(self, slots: Collection[Slot]) -> Move:
+        return {slot: self.slots.surplus(slot) for slot in slots}
+
+    # The search.
+
+    def partition(self, equals: Sequence[Slot], value: int) -> None:
+        """Split the slots of one value into the smallest sets that move on their own."""
+        rest, budget = list(equals), MAX_SUBSETS
+        while rest:
+            for subset in self._subsets(rest, keep_twins=value < 2):
+                budget -= 1
+                if budget > 0 and self.attempt(self.as_move(subset), subset):
+                    rest = [slot for slot in rest if slot not in subset]
+                    break
+            else:
+                # Where all stay equal, as in the example, it is enough that the result depends on one of them.
+                whole = self.as_move(rest)
+                if not self.attempt(whole, rest, any_is_enough=True) and len(rest) == len(equals) and value > 1:
+                    self.attempt(whole, rest, any_is_enough=True, factor=2)  # for an op on powers of two
+                return
+
+    def _subsets(self, slots: Sequence[Slot], keep_twins: bool) -> list[Group]:
+        """The proper subsets that are worth a probe, the smallest first."""
+        groups = self.slots.twins(slots)
+        found = [sum(some, ()) for count in (1, 2, 3) for some in itertools.combinations(groups, count)]
+        found += [tuple(slot for slot in slots if slot not in group) for group in groups]
+        if not keep_twins:
+            found += [
+                some
+                for count in (1, 2)
+                for some in itertools.combinations(slots, count)
+                if count == 1 or len(slots) < 7
+            ]
+        distinct = {frozenset(subset): subset for subset in found if 0 < len(subset) < len(slots)}
+        return sorted(distinct.values(), key=len)
+
+    def relate(self) -> None:
+        """A slot that cannot move alone may move with others: in a fixed ratio, or a fixed distance apart."""
+        budget = MAX_RELATIONS
+        for partners in (1, 2):
+            found = True
+            while found:
+                found = False
+                for move, new in self._relations(partners):
+                    if self._key(move) not in self.tried:
+                        budget -= 1
+                        if budget < 0:
+                            return
+                        if found := self.attempt(move, new):
+                            break
+
+    def _relations(self, partners: int) -> Iterator[tuple[Move, list[Slot]]]:
+        stuck = [slot for slot in self.stuck if slot not in self.denied and self.count(slot)]
+        groups = [
+            group
+            for equals in self.by_value(stuck).values()
+            for group in [tuple(equals), *self._subsets(equals, keep_twins=True)]
+        ]
+        pieces = [
+            tuple(equals)
+            for move in self.moves
+            for equals in self.by_value([slot for slot in move if slot in self.movable]).values()
+        ]
+        candidates = []
+        for group in groups:
+            for others in itertools.combinations(dict.fromkeys([*groups, *pieces]), partners):
+                members = [*group, *itertools.chain(*others)]
+                if len({*members}) == len(members) and any(slot.role is Role.DIMENSION for slot in members):
+                    candidates.append(members)
+        # Sizes in a small ratio are the likeliest to be related.
+        for members in sorted(candidates, key=self._spread):
+            counts, new = [self.count(slot) for slot in members], [slot for slot in members if slot in stuck]
+            if math.gcd(*counts) > 1 or min(counts) == 1:
+                yield self.as_move(members), new
+            if 0 < max(counts) - min(counts) <= 2 and len(new) == len(members):
+                yield {slot: self.base[slot] - min(counts) for slot in members}, new
+
+    def _spread(self, slots: Sequence[Slot]) -> tuple[bool, float]:
+        counts = [max(self.count(slot), 1) for slot in slots]
+        return min(counts) == 1, max(counts) / min(counts)
+
+    def separate(self) -> None:
+        """A slot may have needed another to grow with it only to stay the smaller, as k does the number of experts."""
+        for inner, outer in itertools.permutations(self.moves, 2):
+            own = [slot for slot in inner if slot in self.movable]
+            if {*own} < {slot for slot in outer if slot in self.movable} and len(self.by_value(own)) == 1:
+                if self.prober.accepts(self.slots.call(self.slots.base | {s: self.slots.base[s] + 1 for s in own})):
+                    for slot in inner:
+                        outer.pop(slot, None)
+
+    def attach_ignored(self) -> None:
+        """The reference may ignore an output buffer or a count, which the op needs to be right. So the op is asked."""
+        ignored = [slot for slot in self.stuck if self.count(slot) > 1 and self._can_grow_alone(slot)]
+        for move in self.moves:
+            related = [slot for slot in ignored if self._may_follow(slot, move)][:4]
+            if not related or all(slot.role is Role.SCALAR for slot in move):
+                continue
+            choices = [some for count in range(len(related) + 1) for some in itertools.combinations(related, count)]
+            right = (some for some in choices if self._handling(move | self.as_move(some)) is Handling.RIGHT)
+            counts = {self.count(slot) for slot in move if slot in self.movable}
+            move |= self.as_move(next(right, [slot for slot in related if self.count(slot) in counts]))
+
+    def _can_grow_alone(self, slot: Slot) -> bool:
+        return self.prober.has_reference and self.prober.accepts(self.slots.call(_grown(self.slots.base, {slot: 0}, 2)))
+
+    def _may_follow(self, slot: Slot, move: Move) -> bool:
+        for other in move:
+            small, large = sorted((self.slots.real[slot], self.slots.real[other]))
+            if (
+                other in self.movable
+                and small
+                and large % small == 0
+                and large <= (8 if slot.role is Role.DIMENSION else 1) * small
+            ):
+                return True
+            if slot.role is Role.SCALAR and other.role is Role.DIMENSION:  # a number of elements, or of rows
+                shape = self.draft.example.call.tensors[other.argument].shape
+                spans = (shape[a:b] for a in range(other.dim + 1) for b in range(other.dim + 1, len(shape) + 1))
+                if self.slots.real[slot] in map(math.prod, spans):
+                    return True
+        return False
+
+    # One candidate.
+
+    def _key(self, move: Move) -> frozenset[tuple[Slot, int]]:
+        return frozenset(move.items())
+
+    def attempt(self, move: Move, new: Collection[Slot], any_is_enough: bool = False, factor: int = FACTOR) -> bool:
+        """Add a move, with the bounds and totals that follow it, if there is evidence for it."""
+        if self._key(move) in self.tried and not any_is_enough:
+            return False
+        self.tried.add(self._key(move))
+        has_ones = any(self.count(slot) < 2 for slot in move)
+        if has_ones:  # each by another factor, since dimensions of 1 broadcast against each other
+            factor += 2 * sum(self.base[slot] != self.slots.base[slot] for slot in self.base)
+        full = self._with_followers(move, factor)
+        if full is None or not self._gains_matter(full, new, factor, any_is_enough):
+            return False
+        if not self._op_agrees(full, has_ones):
+            self.denied.update(slot for slot in new if self.count(slot) < 2)
+            return False
+        if has_ones:
+            self.base |= {
+                slot: value for slot, value in _grown(self.base, full, factor).items() if self.count(slot) < 2
+            }
+        self.moves.append(full)
+        return True
+
+    def _call(self, move: Move, factor: int) -> Call:
+        lows = {slot.argument: self.base[slot] for slot in move if slot.role is Role.BOUND}
+        return self.slots.call(_grown(self.base, move, factor), lows)
+
+    def _with_followers(self, move: Move, factor: int) -> Move | None:
+        if self.slots.elements(_grown(self.base, move, factor)) > max(2 * HUGE, self.slots.elements(self.base)):
+            return None
+        full = dict(move)
+        for slot in self.slots.of_role(Role.BOUND):
+            if self.slots.bounds[slot.argument].is_guessed:
+                # Any of the sizes that equal it may be the true bound, so they all stay equal.
+                equals = {s for s in self.movable if self.base[s] == self.base[slot] and s.argument != slot.argument}
+                if equals & move.keys() and not equals <= move.keys():
+                    return None
+                full |= {slot: 0} if equals and equals <= move.keys() else {}
+        totals = [t for t in self.slots.of_role(Role.TOTAL) if any(self.base[s] == self.base[t] for s in move)]
+        for some in (some for count in range(len(totals), -1, -1) for some in itertools.combinations(totals, count)):
+            with_totals = full | dict.fromkeys(some, 0)
+            if self._leaves_a_size_for(set(totals) - {*some}, move) and self._accepts(with_totals, factor, some):
+                full = with_totals
+                break
+        else:
+            return None
+        for slot in self.slots.of_role(Role.BOUND):
+            bound = self.slots.bounds[slot.argument]
+            if not bound.is_guessed and self._accepts(full | {slot: 0}, factor, [slot] * bound.saturates):
+                full[slot] = 0
+        return full
+
+    def _leaves_a_size_for(self, totals: Collection[Slot], move: Move) -> bool:
+        others = {self.base[slot] for slot in self.movable if slot not in move}
+        return all(self.base[total] in others for total in totals)
+
+    def _accepts(self, move: Move, factor: int, must_matter: Sequence[Slot] = ()) -> bool:
+        call = self._call(move, factor)
+        if not self.prober.has_reference and not self.prober.accepts(call):
+            return False
+        cropped = [self.slots.cropped(call, slot, self.base[slot]) for slot in must_matter]
+        answer = self.prober.ask(call, *filter(None, cropped))
+        return answer.accepted and not any(answer.same)
+
+    def _gains_matter(self, move: Move, new: Collection[Slot], factor: int, any_is_enough: bool) -> bool:
+        if any(slot.role is Role.BOUND and self.slots.bounds[slot.argument].is_guessed for slot in move):
+            return True  # cropping the table would leave indices out of range
+        call = self._call(move, factor)
+
+        def matters(slot: Slot) -> bool:
+            cropped = self.slots.cropped(call, slot, self.base[slot])
+            return cropped is None or self.prober.ask(call, cropped).same != (True,)
+
+        return (any if any_is_enough else all)(map(matters, new))
+
+    def _op_agrees(self, move: Move, has_ones: bool) -> bool:
+        """Chance seldom gives a size of 1, or tensors of one shape. For those the op must show that it knows others."""
+        if not self.prober.has_reference:
+            return True
+        if has_ones:
+            handling = self._handling(move)
+            if handling is Handling.WRONG:  # a fault, if the op has shown by its result's shape that it knows the size
+                base = self.slots.base
+                before, after = (self.prober.ask(self.slots.call(each)) for each in (base, _grown(base, move, 2)))
+                return before.shapes != after.shapes
+            if handling is Handling.BREAKS:
+                self.draft.keep(f"the size of 1 in {next(s.argument for s in move if self.count(s) < 2)}")
+            return handling is Handling.RIGHT
+        apart = [
+            slot
+            for group in self.slots.twins(self.movable)
+            if move.keys() & {*group}
+            for slot in group
+            if slot not in move
+        ]
+        if not apart or not any(slot in self.stuck for slot in apart):
+            return True
+        handling = self._handling(move)
+        if handling is Handling.WRONG:  # an op that takes one tensor's size for all reads past the shorter one
+            other_way = self._handling(self.as_move(apart))
+            handling = handling if other_way is Handling.OUTSIDE else other_way
+        if handling < Handling.WRONG:
+            first = next(slot for slot in move if slot.role is Role.DIMENSION)
+            names = sorted({first.argument, *(slot.argument for slot in apart)})
+            self.draft.keep(f"dimension {first.dim} is equal in {' and '.join(names)}")
+        return handling >= Handling.WRONG
+
+    def _handling(self, move: Move) -> Handling:
+        near = self.slots.real if self.slots.elements(self.slots.real) <= LARGE_FOR_THE_OP else self.slots.base
+        return self.prober.handling(self.slots.call(_grown(near, move, 2)))
+
+
+def _grown(numbers: Numbers, move: Mapping[Slot, int], factor: int) -> dict[Slot, int]:
+    return {**numbers, **{slot: max(numbers[slot] - stays, 1) * factor + stays for slot, stays in move.items()}}

@@ -1,0 +1,294 @@
+"""The worker's half of the inference: each function is a task that answers one question about a call."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.backward import reached
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.memory import surroundings_watched
+from opcheck.checks.registry import BUILT_IN
+from opcheck.checks.schema import undeclared_changes
+from opcheck.checks.tolerance import Results
+from opcheck.checks.trial import Trial
+from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overloads
+from opcheck.engine.steps import reraise_if_users_interrupt
+from opcheck.kinds import SkipKind, Wrong
+from opcheck.overrides import Overrides
+from opcheck.raised import Raised
+from opcheck.tensors import bits, differs, inexact, tensors_in, widen
+from opcheck.workers.subject import Subject
+
+LARGEST_GUARD = 2**22  # elements
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the reference makes of a call. Without a reference, the op answers."""
+
+    raised: Raised | None = None
+    fatal: bool = False
+    finite: bool = True
+    mutates: bool = False  # an input that it leaves alone on the example
+    shapes: tuple[torch.Size, ...] = ()
+    peak: int = 0  # elements of the largest tensor made
+    steps: int = 0  # ops run
+    same: tuple[bool, ...] = ()  # for each of some other calls, whether it gives the same results
+
+    @property
+    def accepted(self) -> bool:
+        return not (self.raised or self.fatal)
+
+
+class Handling(IntEnum):
+    """How the op does on a call, from worst to best."""
+
+    OUTSIDE = 0  # the reference does not take it, or decides nothing
+    BREAKS = 1  # it crashes, raises by accident, gives other shapes, or leaves its inputs' memory
+    REFUSES = 2
+    WRONG = 3  # it seems to know such calls, but its values differ
+    RIGHT_FORWARD = 4  # its gradients differ
+    RIGHT = 5
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the op does on the example."""
+
+    raised: Raised | None = None
+    mutated: list[str] = field(default_factory=list)
+    is_own_reference: bool = False
+
+
+def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subject: Subject) -> Iterator[Answer]:
+    device, meter = "cpu" if on_cpu else subject.device, _Meter()
+    try:
+        with meter if measure else contextlib.nullcontext():
+            results, changes, mutated = _evaluate(Trial(subject.spec, call, device))
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
+        yield Answer(Raised.of(error))
+        return
+    same = []
+    for other in others:
+        try:
+            same.append(_are_alike(changes, _evaluate(Trial(subject.spec, other, device))[1]))
+        except Exception as error:
+            if (raised := Raised.of(error)).is_device_error:
+                yield Answer(raised)
+                return
+            same.append(False)
+    yield Answer(
+        finite=all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result)),
+        mutates=bool({*mutated} - {*subject.spec.mutated}),
+        shapes=tuple(result.shape for result in results.values()),
+        peak=meter.peak,
+        steps=meter.steps,
+        same=tuple(same),
+    )
+
+
+def _evaluate(trial: Trial) -> tuple[Results, Results, list[str]]:
+    """The results; the same with only the changed elements of each input that is written to; and those inputs."""
+    torch.manual_seed(0)
+    inputs = trial.inputs()
+    before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
+    results = trial.results((trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs), inputs)
+    changes = dict(results)
+    for name in trial.spec.mutated:
+        after = results.get(f"updated {name}")
+        if after is not None and after.shape == (old := trial.call.tensors[name].tensor()).shape:
+            changes[f"updated {name}"] = after[differs(after, old)]
+    return results, changes, [name for name in before if bits(inputs[name]) != before[name]]
+
+
+def _are_alike(some: Results, others: Results) -> bool:
+    """Up to the rounding that another order of a sum brings."""
+    if [tensor.shape for tensor in some.values()] != [tensor.shape for tensor in others.values()]:
+        return False
+    for one, other in zip(some.values(), others.values()):
+        bound = 0.0
+        if inexact(one) and one.numel():
+            bound = 2 * max(torch.finfo(one.dtype).eps, 1e-6) * float(widen(one).abs().nan_to_num(0, 0).mean())
+        if differs(one, other, bound).float().sum() > 0.001 * one.numel() * inexact(one):
+            return False
+    return True
+
+
+def minds_order(call: Call, flipped: Call, subject: Subject) -> Iterator[bool]:
+    """Whether the reference gives other values, and not just the same ones elsewhere, for rows in another order."""
+
+    def sorted_results(call: Call) -> Results:
+        results = _evaluate(Trial(subject.spec, call, subject.device))[0]
+        return {name: t.flatten().float().sort().values.bfloat16() for name, t in results.items() if not t.is_complex()}
+
+    with contextlib.suppress(Exception):
+        yield not _are_alike(sorted_results(call), sorted_results(flipped))
+
+
+def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling]:
+    """It gives no answer where the worker is damaged."""
+    trial = Trial(subject.spec, call, subject.device)
+    try:
+        if trial.spec.reference:
+            trial.require_domain()
+    except Skip as skip:
+        if not (skip.__cause__ and Raised.of(skip.__cause__).is_device_error):
+            yield Handling.OUTSIDE
+        return
+    try:
+        found = _handling(trial, gradients)
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
+        if (raised := Raised.of(error)).is_device_error:
+            return
+        found = Handling.REFUSES if raised.deliberate else Handling.BREAKS
+    yield found
+
+
+def _handling(trial: Trial, gradients: bool) -> Handling:
+    if not _stays_inside(trial):
+        return Handling.BREAKS
+    try:
+        if trial.spec.reference:
+            trial.require_right(trial.eager)
+    except Fault as fault:
+        return Handling.BREAKS if fault.kind == Wrong.SHAPE else Handling.WRONG
+    except Skip as skip:
+        return Handling.RIGHT if skip.kind is SkipKind.RANDOM else Handling.OUTSIDE
+    return Handling.RIGHT_FORWARD if gradients and _has_wrong_gradients(trial) else Handling.RIGHT
+
+
+def _stays_inside(trial: Trial) -> bool:
+    """A wrong guess overruns by whole rows: far past the `memory` check's guard, into what upsets its tolerance."""
+    guard = min(4 * max((tensor.numel for tensor in trial.call.tensors.values()), default=0), LARGEST_GUARD)
+
+    def run(padding: float) -> Results:
+        torch.manual_seed(0)
+        inputs = trial.inputs(padding=padding, guard=guard)
+        with surroundings_watched(inputs):
+            return trial.run(inputs)
+
+    clean = run(0)
+    if all(_are_alike(clean, run(padding)) for padding in (math.nan, 113)):
+        return True
+    return not _are_alike(clean, run(0))  # an op that does not repeat itself shows nothing
+
+
+def _has_wrong_gradients(trial: Trial) -> bool:
+    try:
+        leaves = reached(trial.invoke, trial.inputs(), trial.differentiable)
+        spec = Overrides(no_grad=[name for name in trial.differentiable if name not in leaves]).applied(trial.spec)
+        own = Trial(replace(spec, example=trial.call), trial.call, trial.device)
+        own.require_domain()
+        BUILT_IN["grad"].run(own, Case("grad", (trial.call,)))
+    except Fault as fault:
+        return fault.kind != Wrong.MUTATION
+    except Exception as error:
+        if Raised.of(error).is_device_error:
+            raise
+    return False
+
+
+class _Meter(TorchDispatchMode):
+    peak = steps = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        self.peak = max(self.peak, *(tensor.numel() for tensor in tensors_in(output).values()), 0)
+        self.steps += 1
+        return output
+
+
+def facts(call: Call, subject: Subject) -> Iterator[Facts]:
+    trial = Trial(subject.spec, call, subject.device)
+    inputs = trial.inputs()
+    before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
+    try:
+        returns = bool(tensors_in(trial.invoke(inputs)))
+        changed = [name for name in before if bits(inputs[name]) != before[name]]
+        if subject.device.startswith("cuda"):
+            torch.cuda.synchronize()
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
+        yield Facts(Raised.of(error))
+        return
+    is_own_reference = False
+    if subject.spec.reference:
+        with contextlib.suppress(Exception):  # a fault here is for the search to report
+            is_own_reference = _reference_calls_the_op(trial)
+    if subject.spec.reference and returns and changed:
+        undeclared = changed
+        with contextlib.suppress(Exception):
+            inputs = trial.inputs()
+            undeclared = undeclared_changes(lambda: trial.invoke(inputs), inputs, ())
+        trial.require_domain()
+        changed = [name for name in changed if name not in undeclared or name in trial.reference_mutated]
+    yield Facts(mutated=changed, is_own_reference=is_own_reference)
+
+
+def _reference_calls_the_op(trial: Trial) -> bool:
+    """On the same tensors, that is. In another precision, on another device or row by row, it is a true reference."""
+    op, inputs = trial.spec.op, trial.inputs()
+    if op is trial.spec.reference:
+        return True
+    function = type(op).forward if isinstance(op, torch.nn.Module) else op
+    wanted = {(t.shape, t.dtype, t.device) for t in trial.tensors(inputs).values()}
+    calls: list[Any] = []
+
+    def visit(custom: Any, args: Any, kwargs: Any) -> Any:
+        if custom in overloads(op) or op_name(custom) == op_name(op):
+            calls.append((args, kwargs))
+        return custom(*args, **kwargs)
+
+    def enter(frame: FrameType) -> None:
+        is_same_object = function is op or frame.f_locals.get("self") is op
+        if frame.f_code is getattr(function, "__code__", None) and is_same_object and _has_cells_of(frame, function):
+            calls.append(dict(frame.f_locals))
+
+    with CustomOpWatcher(visit).watching() if overloads(op) else _on_each_call(enter):
+        trial.invoke_reference(inputs)
+    return any(wanted <= {(t.shape, t.dtype, t.device) for t in tensors_in(given).values()} for given in calls)
+
+
+def _has_cells_of(frame: FrameType, function: Any) -> bool:
+    """Two functions from one factory share their code."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
+
+
+def words(call: Call, subject: Subject) -> Iterator[str]:
+    """The strings that the reference has at hand as it runs, wherever in its helpers or its tables they stand."""
+    trial, found = Trial(subject.spec, call, subject.device), set[str]()
+
+    def enter(frame: FrameType) -> None:
+        if not str(frame.f_globals.get("__name__")).startswith("opcheck"):
+            named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+            for value in (*frame.f_code.co_consts, *named, *frame.f_locals.values()):
+                items = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
+                found.update(item for item in items if type(item) is str and item.isidentifier())
+
+    inputs = trial.inputs()
+    with contextlib.suppress(Exception), _on_each_call(enter):
+        (trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs)
+    yield from sorted(found)
+
+
+@contextlib.contextmanager
+def _on_each_call(enter: Callable[[FrameType], None]) -> Iterator[None]:
+    profiler = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: enter(frame) if event == "call" else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)

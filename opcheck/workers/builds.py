@@ -1,0 +1,117 @@
+"""Kernels that the op compiles as it runs, with Triton or torch.compile.
+
+A new size, dtype or alignment can cost such an op seconds, where a check costs milliseconds. So a worker runs one
+autotune config, keeps compiling from counting as a hang, and builds only while the run can afford it. Builds are
+priced by their code and not by the clock, so that a seed gives the same run with a cold cache and a warm one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from opcheck.compat import around_dynamo_compiles, around_triton_compiles, pin_triton_autotuners
+from opcheck.workers import child
+from opcheck.workers.limits import BUILD_SECONDS
+from opcheck.workers.subject import MoreTime, Subject, Task
+
+# Prices are about the seconds that a cold build takes on a server.
+KERNEL_PRICE = 0.3
+CODE_PER_SECOND = 150_000  # characters of PTX
+GRAPH_PRICE = 6.0
+
+Built = tuple[tuple[str, float], ...]  # the key and the price of each build
+
+
+class NotBuilt(BaseException):
+    """The call needs a build that the run cannot afford. It passes through the op's own handlers."""
+
+
+@dataclass
+class Ledger:
+    """The parent's account of what the workers of one run have built."""
+
+    budget: float = math.inf
+    spent: float = 0.0
+    keys: frozenset[str] = frozenset()
+
+    @property
+    def allowed(self) -> frozenset[str] | None:
+        """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
+        return None if self.spent < self.budget else self.keys
+
+    def add(self, built: Built) -> None:
+        self.spent += sum(price for key, price in built if key not in self.keys)
+        self.keys |= {key for key, _ in built}
+
+    @contextlib.contextmanager
+    def extra(self, amount: float) -> Iterator[None]:
+        """An allowance of its own, which takes nothing from the budget."""
+        budget, spent = self.budget, self.spent
+        self.budget = spent + amount
+        try:
+            yield
+        finally:
+            self.budget = budget + self.spent - spent
+
+
+@dataclass(frozen=True)
+class Bill:
+    """The last answer of a metered task."""
+
+    built: Built
+
+
+@dataclass
+class Metered:
+    """A task, whose builds are reported. Outside a worker it runs as it is, since the caller's kernels are theirs."""
+
+    task: Task
+    allowed: frozenset[str] | None = None
+    label: str = ""  # of the call, as the key of a graph; Dynamo has no key before it has compiled
+    built: list[tuple[str, float]] = field(default_factory=list)
+
+    def __call__(self, subject: Subject) -> Iterator[object]:
+        if not child.serving:
+            yield from self.task(subject)
+            return
+        pin_triton_autotuners()
+        with around_triton_compiles(self._kernel), around_dynamo_compiles(self._graph):
+            yield from self.task(subject)
+        yield Bill(tuple(self.built))
+
+    @contextlib.contextmanager
+    def _kernel(self, key: str) -> Iterator[list[int]]:
+        """The caller adds the length of the kernel's code to the list."""
+        lengths: list[int] = []
+        with self._building(key):
+            try:
+                yield lengths
+            finally:
+                self.built.append((key, KERNEL_PRICE + sum(lengths) / CODE_PER_SECOND))
+
+    @contextlib.contextmanager
+    def _graph(self) -> Iterator[None]:
+        with self._building(self.label):
+            self.built.append((self.label, GRAPH_PRICE))
+            yield
+
+    @contextlib.contextmanager
+    def _building(self, key: str) -> Iterator[None]:
+        if not _outermost.acquire(blocking=False):  # a kernel of a graph that is being compiled
+            yield
+            return
+        try:
+            if self.allowed is not None and key not in self.allowed:
+                raise NotBuilt
+            child.tell(MoreTime(BUILD_SECONDS))
+            yield
+        finally:
+            child.tell(MoreTime(0))
+            _outermost.release()
+
+
+_outermost = threading.Lock()
