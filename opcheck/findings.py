@@ -17,6 +17,8 @@ from opcheck.outcome import Failed, Outcome, Passed
 from opcheck.raised import Raised
 from opcheck.spec import Spec
 
+RANK = "the number of dimensions"  # the topic of a size that is present or absent
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -52,7 +54,8 @@ class Limit:
         text = raised.text.partition("\n")[0][:200] + (f" (at {raised.where})" if raised.where else "")
         if condition is None:
             return cls(op, check, f"refuses the calls of the {check} check: {text}", raised)
-        return cls(op, check, text, raised, str(condition.family), {condition.argument: condition.phrase})
+        family = RANK if RANK in condition.topics else str(condition.family)
+        return cls(op, check, text, raised, family, {condition.argument: condition.phrase})
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -63,7 +66,7 @@ class Limit:
 
     @property
     def conditions(self) -> tuple[str, ...]:
-        return tuple(self.seen.values())
+        return tuple(dict.fromkeys(self.seen.values()))
 
     @property
     def message(self) -> str:

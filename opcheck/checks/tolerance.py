@@ -132,10 +132,18 @@ class Oracle:
             )
             undecided |= ~exact.isfinite() & ~caused
         if self.tolerance.nan_may_spread:
-            undecided |= ~exact.isnan() & self._depends_on(torch.isnan, name)
+            undecided |= ~exact.isnan() & self._depends_on(torch.isnan, name) & ~self._is_no_index(got, exact)
         yield (bound := bound.masked_fill(undecided, math.inf))
         if not self.multilinear and self._repeatable:
             yield bound + self._jumps(name, got)
+
+    def _is_no_index(self, got: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """Which element a NaN makes an op select is open. One past the end of its dimension is wrong all the same."""
+        if got.dtype in (torch.int32, torch.int64) and exact.numel() and exact.min() >= 0:
+            sizes = [size for t in self.inputs for size in t.shape[-1:] if size > exact.max()]
+            if sizes and exact.max() > 0:
+                return got >= max(sizes)
+        return torch.zeros(got.shape, dtype=torch.bool)
 
     def _multilinear(self, name: str, got: torch.Tensor, size: torch.Tensor) -> Iterator[torch.Tensor]:
         magnitude = _finite(widen((self._absolute or self.exact)[name]).abs())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import integer_range
 from opcheck.checks.base import Check, RunCase
 from opcheck.domain import Formula, SparseTensor, Tensor
-from opcheck.findings import Condition
+from opcheck.findings import RANK, Condition
 from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Failed, Passed
 from opcheck.spec import Spec
@@ -48,8 +49,11 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
     Each suspect that is not needed stays undone, so the rest are the smallest difference from a passing input.
     """
     needed: list[Condition] = []
-    simpler = case
-    for suspect in suspects(spec, check, case):
+    simpler = _without_incidentals(spec, check, case, run)
+    are_values_incidental = simpler is not case
+    for suspect in suspects(spec, check, simpler):
+        if suspect.family == Family.VALUES and are_values_incidental:
+            continue
         if any((other.family, other.argument) == (suspect.family, suspect.argument) for other in needed):
             continue
         candidate = suspect.undo(simpler)
@@ -66,6 +70,16 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
         needed = [condition for condition in needed if condition.family not in (Family.VALUES, Family.SIZE)]
         needed.append(Condition(Family.HISTORY, "it follows the earlier call shown", lambda case: case))
     return needed
+
+
+def _without_incidentals(spec: Spec, check: Check, case: Case, run: RunCase) -> Case:
+    """Shrinking leaves sizes and values at the edge of failing, where each alone looks needed and none is."""
+    sizes = [suspect for suspect in suspects(spec, check, case) if suspect.family == Family.SIZE]
+    resized = functools.reduce(lambda simpler, suspect: suspect.undo(simpler), sizes, case)
+    redrawn = resized.with_calls(*(edits.refilled(spec, call) for call in resized.calls))
+    if len(case.calls) == 1 and redrawn != case and isinstance(run(redrawn), Failed):
+        return redrawn
+    return case
 
 
 def _with_other_arguments(spec: Spec, condition: Condition, case: Case, run: RunCase) -> Condition:
@@ -228,7 +242,9 @@ def _size_suspects(spec: Spec, call: Call) -> Iterator[Condition]:
         if call.sizes[name] == 0:
             yield _suspect(Family.EMPTY, phrase, undo, partial(_without_empty_sizes, spec), name)
         else:
-            yield _suspect(Family.SIZE, phrase, undo, argument=name)
+            suspect = _suspect(Family.SIZE, phrase, undo, argument=name)
+            is_rank = size.plain is None or call.sizes[name] is None
+            yield replace(suspect, topics=frozenset([RANK])) if is_rank else suspect
 
 
 def _with_tensor_given(spec: Spec, name: str, call: Call) -> Call:

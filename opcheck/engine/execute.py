@@ -44,6 +44,11 @@ class Executor:
         self.submit(replace(step_of(self.subject, [case]), change=change))
         return self.collect()[0]
 
+    def call_only(self, case: Case) -> Outcome:
+        """It passes if the op returns."""
+        self.submit(replace(step_of(self.subject, [case]), only_calls=True))
+        return self.collect()[0]
+
     def ask(self, task: Task, limits: Limits) -> list[Any]:
         """The answers of a task that is no step. Raises `Died`."""
         return [answer for answer in self.worker.run(Metered(task), limits) if not isinstance(answer, Bill)]

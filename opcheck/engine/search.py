@@ -232,7 +232,7 @@ class Search:
         """The step on the nearest call that the op takes, unless that one has been run."""
         if case.check in self.run.tallies:
             self.run.tallies[case.check].add(skipped)
-        nearest = self.detours.around(self.subject.check(case.check), case, skipped, executor.run)
+        nearest = self.detours.around(self.subject.check(case.check), case, skipped, executor.call_only)
         if nearest is None:
             return None
         key = hash(repr(nearest.call.describe())) ^ hash(tuple(t.values for t in nearest.call.tensors.values()))

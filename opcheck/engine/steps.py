@@ -45,6 +45,7 @@ class Cases:
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
     change: Overrides | None = None  # to the spec, while a piece of advice is tried
+    only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
 
     @property
     def checks(self) -> list[str]:
@@ -72,7 +73,8 @@ class Cases:
         failed: set[str] = set()
         for case in self.cases:
             check = subject.check(case.check)
-            outcome = BLOCKED if failed.intersection(check.blocked_by) else _checked(trial, check, case)
+            run = functools.partial(_call_the_op if self.only_calls else check.run, trial, case)
+            outcome = BLOCKED if failed.intersection(check.blocked_by) else _checked(run, trial, check, case)
             yield outcome
             turned_away = isinstance(outcome, Skipped) and outcome.turned_away
             if ends_the_step(outcome) or (turned_away and check.disqualifies_call):
@@ -81,9 +83,13 @@ class Cases:
                 failed.add(case.check)
 
 
-def _checked(trial: Trial, check: Check, case: Case) -> Outcome:
+def _call_the_op(trial: Trial, case: Case) -> None:
+    trial.invoke(trial.inputs())
+
+
+def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
     trial.notes, trial.limits = [], []
-    outcome = outcome_of(functools.partial(check.run, trial, case), trial.device)
+    outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
         return Passed(tuple(trial.notes), tuple(trial.limits))
     if isinstance(outcome, Failed) and outcome.raised:

@@ -285,9 +285,9 @@ class _Finder:
             other_way = self._handling(self.as_move(apart))
             handling = handling if other_way is Handling.OUTSIDE else other_way
         if handling < Handling.WRONG:
-            first = next(slot for slot in move if slot.role is Role.DIMENSION)
-            names = sorted({first.argument, *(slot.argument for slot in apart)})
-            self.draft.keep(f"dimension {first.dim} is equal in {' and '.join(names)}")
+            for group in self.slots.twins(self.movable):
+                if move.keys() & {*group} and {*apart} & {*group}:
+                    self.draft.keep(f"dimension {group[0].dim} is equal in {' and '.join(s.argument for s in group)}")
         return handling >= Handling.WRONG
 
     def _handling(self, move: Move) -> Handling:
