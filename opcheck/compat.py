@@ -302,13 +302,15 @@ def pin_triton_autotuners() -> None:
     module = sys.modules.get("triton.runtime.autotuner")
     if module is None or hasattr(module.Autotuner, "pinned"):
         return
+    from triton.compiler.errors import CompileTimeAssertionFailure
+
     tuner, prune = module.Autotuner, module.Autotuner.prune_configs
 
     def first_that_fits(self: Any, kwargs: dict[str, Any]) -> list[Any]:
         *configs, last = prune(self, kwargs)
         for config in configs:
             arguments = {**self.nargs, **kwargs, **config.all_kwargs()}
-            with contextlib.suppress(module.OutOfResources, module.CompileTimeAssertionFailure, module.PTXASError):
+            with contextlib.suppress(module.OutOfResources, CompileTimeAssertionFailure, module.PTXASError):
                 if config.pre_hook:
                     config.pre_hook(arguments)
                 if kernel := self.fn.run(**arguments | {"warmup": True}):  # the interpreter gives none
@@ -353,11 +355,12 @@ def _compile_watched(
 @contextlib.contextmanager
 def around_dynamo_compiles(watcher: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
     """Run each compilation by torch.compile inside `watcher()`."""
-    from torch._dynamo import callback_handler
+    from torch._dynamo import callback_handler, config
 
     with contextlib.ExitStack() as compiling:
         start, end = (lambda _: compiling.enter_context(watcher())), (lambda _: compiling.close())
         with (
+            config.patch(recompile_limit=256),  # past its limit, Dynamo would run other code than the user's kernel
             mock.patch.object(callback_handler, "start_callbacks", [*callback_handler.start_callbacks, start]),
             mock.patch.object(callback_handler, "end_callbacks", [*callback_handler.end_callbacks, end]),
         ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +12,7 @@ import torch
 
 from opcheck.case import FORMATS, KINDS, LAYOUTS, PATTERNS, Fill, Input
 from opcheck.case.call import Sizes
-from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.case.values import MATRIX_PATTERNS, UNIQUE_PATTERNS
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.formulas import Dim, Formula, Size, batch, ceil_div
 
@@ -118,7 +119,9 @@ class Tensor:
 
     def has_too_few_values(self, sizes: Sizes) -> bool:
         """Whether its bounds leave none, as for an index into an empty table, or too few to be unique."""
-        fill, needed = self.fill(sizes, "normal", 0), self.shape(sizes)[-1] if self.pattern == "unique" else 1
+        fill, needed = self.fill(sizes, "normal", 0), 1
+        if self.pattern in UNIQUE_PATTERNS:
+            needed = math.prod(self.shape(sizes)[-1 if self.pattern == "unique" else 0 :])
         return fill.low is not None and fill.high is not None and fill.high - fill.low < needed - 1
 
     def fill(self, sizes: Sizes, kind: str, seed: int) -> Fill:

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging c
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
 _REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by")
+# Triton's rules for the shape of a tile. A kernel that does not pad to them is not written for that size.
+_TILE_RULES = ("must be a power of 2", "Input shapes should have", "exceeds triton maximum")
 _REFUSED_WRITES = ("written-to tensor", "a leaf Variable", "modified by an inplace operation")
 
 
@@ -45,6 +48,7 @@ class Raised:
     ordinary: bool = True  # an `Exception`, unlike SystemExit
     in_backward: bool = False
     out_of_memory: bool = False
+    unbuildable: bool = False  # Triton cannot build the kernel for these sizes
 
     @classmethod
     def of(cls, error: BaseException) -> Raised:
@@ -58,6 +62,7 @@ class Raised:
             by_torch=not (stated and frame) and isinstance(error, RuntimeError | IndexError | ValueError),
             ordinary=isinstance(error, Exception),
             in_backward=getattr(error, "in_backward", False),
+            unbuildable=any(map(_breaks_a_tile_rule, exception_chain(error))),
             out_of_memory=out_of_memory or isinstance(error, MemoryError),
         )
 
@@ -146,10 +151,23 @@ def _says_unsupported(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error)[:400].lower() for words in _REFUSALS)
 
 
+def _is_tritons(error: BaseException) -> bool:
+    return type(error).__module__.startswith("triton.")
+
+
+def _breaks_a_tile_rule(error: BaseException) -> bool:
+    if not _is_tritons(error):
+        return False
+    return type(error).__name__ == "OutOfResources" or any(rule in _summary(error) for rule in _TILE_RULES)
+
+
 def last_user_frame(error: BaseException) -> traceback.FrameSummary | None:
-    """The innermost frame of a traceback that belongs to neither opcheck, torch nor Python."""
+    """The innermost frame of a traceback that belongs to neither opcheck, torch, Triton nor Python."""
+    triton = getattr(sys.modules.get("triton"), "__path__", ())
+    tools = (_OWN_FOLDER, *(folder + os.sep for folder in triton))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_OWN_FOLDER) and not is_torch_or_python(frame.filename):
+        is_a_tools = frame.filename.startswith(tools) or is_torch_or_python(frame.filename)
+        if not is_a_tools:
             return frame
     return None
 
@@ -157,6 +175,9 @@ def last_user_frame(error: BaseException) -> traceback.FrameSummary | None:
 def _summary(error: BaseException) -> str:
     """The type and the start of the message, cut to what fits on a screen."""
     lines = [line for line in str(error).strip().splitlines() if line and not line.startswith(_CUDA_ADVICE)]
+    if _is_tritons(error) and hasattr(error, "error_message"):  # it quotes the kernel before it says what is wrong
+        cause = exception_chain(error)[-1]
+        lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[-2:]
     text = type(error).__name__
     if lines:
         text += ": " + "\n".join(lines[:8])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,26 @@ def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
         copies = [part.detach().clone(memory_format=torch.contiguous_format).cpu() for part in parts(tensor)]
     data = [copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().tobytes() for copy in copies]
     return tensor.shape, tensor.stride() if is_plain(tensor) else None, data
+
+
+@contextlib.contextmanager
+def changes_noted(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+    """The list gets the names of those that the block has changed. It waits for a GPU only once."""
+
+    def state(tensor: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
+        with torch.no_grad():
+            copies = [part.detach().clone(memory_format=torch.contiguous_format) for part in parts(tensor)]
+        outline = tensor.shape, tensor.stride() if is_plain(tensor) else None, [each.shape for each in copies]
+        return outline, [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in copies]
+
+    before, changed = {name: state(tensor) for name, tensor in tensors.items()}, list[str]()
+    yield changed
+    differences = {}
+    for name, (outline, data) in before.items():
+        outline_now, data_now = state(tensors[name])
+        pairs = zip(data, data_now) if outline == outline_now else ()
+        differences[name] = [(old != new).any() for old, new in pairs] + [torch.tensor(outline != outline_now)]
+    changed += [name for name, flags in differences.items() if any(flags)]
 
 
 def densify(tensor: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,10 @@ class Dense:
     ) -> torch.Tensor:
         """A new tensor with this layout. `transform` changes floating-point values first."""
         values = transform(self.tensor()) if transform and inexact(self.dtype) else self.tensor()
-        return strided(values.to(device), self.strides, self.layout.offset, padding, guard)
+        # Without waiting: on a GPU that several processes share, each wait can cost milliseconds.
+        return strided(
+            values.to(device, non_blocking=device.startswith("cuda")), self.strides, self.layout.offset, padding, guard
+        )
 
     def with_layout(self, layout: Layout) -> Dense:
         values = Explicit.of(self.tensor()) if self.layout.expanded else self.values

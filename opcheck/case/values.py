@@ -182,6 +182,10 @@ def _unique(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     return shuffled[..., : values.shape[-1]] + low
 
 
+def _all_unique(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    return _unique(values.flatten(), source, fill).view(values.shape)
+
+
 def _offsets(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     low, high = integer_range(fill, source.dtype)
     values = values.sort(-1).values
@@ -226,11 +230,13 @@ def _well_conditioned(values: torch.Tensor) -> torch.Tensor:
     return values + 2 * torch.eye(*values.shape[-2:], dtype=values.dtype)
 
 
+UNIQUE_PATTERNS = ("unique", "all_unique")
 MATRIX_PATTERNS = ("lower", "upper", "positive_definite")
 PATTERNS: dict[str, Callable[[torch.Tensor, _Source, Fill], torch.Tensor]] = {
     "two_four": _two_four,
     "sorted": lambda values, *_: values.nan_to_num().sort(-1).values,
     "unique": _unique,
+    "all_unique": _all_unique,  # over the whole tensor
     "starts": _starts,  # sorted, from `low`
     "offsets": _offsets,  # sorted, from `low` to `high`
     "lengths": _lengths,  # adding up to `high`

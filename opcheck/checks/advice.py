@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from opcheck.checks.tolerance import is_within_tf32
 from opcheck.findings import Condition
 from opcheck.kinds import Family
 from opcheck.outcome import Mismatch
 from opcheck.overrides import Overrides
 from opcheck.raised import Raised
 from opcheck.spec import Spec, Tolerance
-from opcheck.tensors import widen
-
-# TF32 keeps 10 bits of the mantissa. This is four of its rounding errors, relative to the largest element.
-TF32_ERROR = 4e-3
 
 
 @dataclass(frozen=True)
@@ -75,9 +71,7 @@ def _on_a_size(spec: Spec, opening: str, name: str) -> Iterator[Advice]:
 
 
 def on_wrong_values(spec: Spec, mismatch: Mismatch) -> Iterator[Advice]:
-    got, expected = widen(mismatch.got.tensor()), widen(mismatch.expected.tensor())
-    is_single_or_double = got.dtype == torch.float64 and mismatch.got.dtype.itemsize > 2
-    if is_single_or_double and (got - expected).abs().max() <= TF32_ERROR * expected.abs().max() < math.inf:
+    if is_within_tf32(mismatch):
         option = "tolerance=opcheck.Tolerance(accumulator=torch.float16)"
         line = f"give the spec {option}" if spec.address else f"pass {option}"
         text = f"The error is small. For a kernel that approximates, or uses TF32, {line}."

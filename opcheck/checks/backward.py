@@ -10,13 +10,13 @@ import torch
 
 from opcheck.checks.endings import Fault
 from opcheck.kinds import Wrong
-from opcheck.tensors import bits, densify, is_plain, parts, tensors_in
+from opcheck.tensors import changes_noted, densify, is_plain, parts, tensors_in
 
 
-def incoming_gradient(output: torch.Tensor, layout: str) -> torch.Tensor:
+def incoming_gradient(output: torch.Tensor, layout: str, device: Any = None) -> torch.Tensor:
     """Fixed, irregular values that every float dtype holds exactly, in the named layout."""
     values = (torch.arange(1, output.numel() + 1, dtype=torch.float64) ** 2 * 1.7).sin().mul(32).round().add(0.5) / 32
-    values = values.view(output.shape).to(output.device, output.dtype)
+    values = values.view(output.shape).to(output.dtype).to(device or output.device, non_blocking=output.is_cuda)
     if not values.dim() or not values.numel() or layout == "contiguous":
         return values
     dims = list(range(values.dim()))
@@ -42,7 +42,7 @@ def gradients(
     alone: int | None = None,
     twice: bool = False,
     meanwhile: Callable[[], Any] = lambda: None,
-    change: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient,
+    change: Callable[[torch.Tensor], torch.Tensor] | None = None,
     remarks: list[str] | None = None,
 ) -> tuple[dict[str, torch.Tensor], list[int]]:
     """The gradient of each leaf, and the positions of the results that it flowed from.
@@ -61,16 +61,22 @@ def gradients(
     layouts = ["contiguous" if last_only and i != used[-1] else incoming for i in used]
     sources = [outputs[i] for i in used]
 
+    def seed(source: torch.Tensor, layout: str) -> torch.Tensor:
+        if change is None:
+            return incoming_gradient(source, layout)
+        changed = change(incoming_gradient(source, layout, "cpu")).to(source.dtype)
+        return changed.to(source.device, non_blocking=source.is_cuda)
+
     def backward(retain_graph: bool) -> tuple[torch.Tensor, ...]:
-        seeds = [change(incoming_gradient(source, layout)).to(source) for source, layout in zip(sources, layouts)]
-        before = [bits(seed) for seed in seeds]
+        seeds = list(map(seed, sources, layouts))
         try:
-            found = torch.autograd.grad(sources, wanted, seeds, retain_graph=retain_graph, materialize_grads=True)
+            with changes_noted({} if change else {str(i): each for i, each in enumerate(seeds)}) as written:
+                found = torch.autograd.grad(sources, wanted, seeds, retain_graph=retain_graph, materialize_grads=True)
         except Exception as error:
             error.in_backward = True  # type: ignore[attr-defined]
             error.add_note("in the backward pass")
             raise
-        if [bits(seed) for seed in seeds] != before:
+        if written:
             message = "the backward writes to its incoming gradient, which other ops may share"
             if remarks is None:
                 raise Fault(Wrong.MUTATION, message)

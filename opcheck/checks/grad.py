@@ -195,10 +195,10 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
 
     def on_contiguous_inputs(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
         def change(gradient: torch.Tensor) -> torch.Tensor:
-            return (transform or widen)(gradient.cpu()).contiguous()
+            return (transform or widen)(gradient).contiguous()
 
         inputs = trial.inputs(trial.simplest_layouts, transform=transform)
-        found, sources = gradients(forward, inputs, leaves, used, change=change, remarks=[], **style)
+        found, sources = gradients(forward, inputs, leaves, used, change=change, **style)
         return found if sources == used else {}
 
     def reference(inputs: dict[str, Any]) -> Any:

@@ -120,8 +120,9 @@ def surroundings_watched(inputs: dict[str, Any]) -> Iterator[None]:
                 (name, buffer, buffer.clone(), part.itemsize, part.shape, part.stride(), part.storage_offset())
             )
     yield
-    for name, buffer, before, itemsize, shape, stride, offset in watched:
-        if not torch.equal(buffer[: len(before)], before):
+    differ = [(buffer[: len(before)] != before).any() for _, buffer, before, *_ in watched]  # all before any wait
+    for differs, (name, buffer, before, itemsize, shape, stride, offset) in zip(differ, watched):
+        if differs:
             changed = (buffer[: len(before)] != before).view(-1, itemsize).any(1)
             changed.as_strided(shape, stride, offset).fill_(False)
             if changed.any():

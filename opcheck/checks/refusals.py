@@ -19,7 +19,7 @@ def is_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> bool:
     spec = trial.spec
     if not spec.inferred or not raised.is_clean:
         return False
-    if raised.deliberate and not raised.in_backward:
+    if raised.unbuildable or (raised.deliberate and not raised.in_backward):
         return True
     if any(is_empty(spec, call) for call in case.calls):
         return True

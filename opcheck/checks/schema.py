@@ -20,7 +20,7 @@ from opcheck.kinds import Kind, Wrong
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.tensors import bits, parts, tensors_in
+from opcheck.tensors import changes_noted, parts, tensors_in
 
 
 class SchemaFault(Kind):
@@ -76,11 +76,10 @@ def call_by_schema(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writt
     inputs = [(path, t, declared[name]) for name in given for path, t in tensors_in(given[name], name).items()]
     writable = {buffer for _, t, info in inputs if info and info.is_write for buffer in buffers(t)}
     written |= writable
-    before = {path: bits(t) for path, t, _ in inputs if not buffers(t) & writable and t.numel()}
-    output = op(*args, **kwargs)
-    for path, tensor, _ in inputs:
-        if path in before and bits(tensor) != before[path]:
-            raise Fault(Wrong.MUTATION, f"{op.name()} changes {path}, which its schema says is only read")
+    with changes_noted({path: t for path, t, _ in inputs if not buffers(t) & writable and t.numel()}) as changed:
+        output = op(*args, **kwargs)
+    if changed:
+        raise Fault(Wrong.MUTATION, f"{op.name()} changes {changed[0]}, which its schema says is only read")
     returns = schema(op).returns
     outputs = [
         (path, tensor)
@@ -97,8 +96,9 @@ def call_by_schema(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writt
 
 def undeclared_changes(invoke: Callable[[], Any], inputs: dict[str, Any], allowed: Collection[str]) -> list[str]:
     """The inputs that a call changes without leave. Each custom op that it reaches is held to its own schema."""
-    before = {name: bits(t) for name, t in inputs.items() if isinstance(t, torch.Tensor) and name not in allowed}
+    watched = {name: t for name, t in inputs.items() if isinstance(t, torch.Tensor) and name not in allowed}
     written: set[int] = set()
-    with CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written)).watching():
+    watcher = CustomOpWatcher(lambda op, args, kwargs: call_by_schema(op, args, kwargs, written))
+    with changes_noted(watched) as changed, watcher.watching():
         invoke()
-    return [name for name in before if bits(inputs[name]) != before[name] and not buffers(inputs[name]) & written]
+    return [name for name in changed if not buffers(inputs[name]) & written]

@@ -19,6 +19,8 @@ from opcheck.spec import Tolerance
 from opcheck.tensors import differs, inexact, widen
 
 Results = dict[str, torch.Tensor]
+# TF32 keeps 10 bits of the mantissa. This is eight of its rounding errors, relative to the largest element.
+TF32_ERROR = 8e-3
 PIECE = 2**20  # elements
 JUMPS = 8  # ways to nudge the inputs, in pairs of opposite sign
 
@@ -274,6 +276,13 @@ class Oracle:
     def _length(self, got: torch.Tensor) -> int:
         """An upper estimate of how many terms one element adds up."""
         return max((max((*t.shape, t.numel() // max(got.numel(), 1))) for t in self.inputs), default=0)
+
+
+def is_within_tf32(mismatch: object) -> bool:
+    if not isinstance(mismatch, Mismatch) or not inexact(mismatch.got.dtype) or mismatch.got.dtype.itemsize < 4:
+        return False
+    got, expected = widen(mismatch.got.tensor()), widen(mismatch.expected.tensor())
+    return bool((got - expected).abs().max() <= TF32_ERROR * expected.abs().max() < math.inf)
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:

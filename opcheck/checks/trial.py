@@ -18,14 +18,14 @@ from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.randomness import generator_states, uses_its_draws
 from opcheck.checks.slices import roughly_equal, slices
 from opcheck.checks.ties import Retied
-from opcheck.checks.tolerance import Oracle, Results
+from opcheck.checks.tolerance import Oracle, Results, is_within_tf32
 from opcheck.compat import tree_map_only
 from opcheck.kinds import SkipKind, Wrong
 from opcheck.outcome import Outline
 from opcheck.raised import is_own_error
 from opcheck.spec import Spec
-from opcheck.strategies.edits import with_simplest_layouts
-from opcheck.tensors import bits, inexact, not_compared, results
+from opcheck.strategies.edits import refilled, with_dtype, with_simplest_layouts
+from opcheck.tensors import changes_noted, inexact, not_compared, results
 
 
 class Trial:
@@ -93,15 +93,32 @@ class Trial:
         """As `Oracle.compare`. Triton and cuDNN multiply float32 in TF32 by default, which is then a limit."""
         try:
             return oracle.compare(name, got, *more, **options)
-        except Fault:
+        except Fault as fault:
             is_wide = got.dtype in (torch.float32, torch.float64) and not self.spec.multilinear
             if not (self.spec.inferred and is_wide and self.device.startswith("cuda")):
+                raise
+            # A backward may use TF32 where the forward does not. A gross error needs the plain call's evidence.
+            if not (oracle.gradients and is_within_tf32(fault.evidence)) and not self._uses_tf32():
                 raise
             with contextlib.suppress(Fault):
                 decided = oracle.with_tf32.compare(name, got, *more, **options)
                 self.limits.append("float32 is right only to about the precision of TF32")
                 return decided
             raise
+
+    def _uses_tf32(self) -> bool:
+        """Whether the op is a little off on ordinary values in float32 too, and not only on these."""
+        spec = replace(self.spec, inferred=False)
+        plain = Trial(spec, with_dtype(spec, refilled(spec, self.simplest_layouts), torch.float32), self.device)
+        try:
+            plain.require_domain()
+            if spec.reference:
+                plain.require_right(plain.eager)
+        except Fault as fault:
+            return is_within_tf32(fault.evidence)
+        except Exception:
+            return False
+        return not spec.reference
 
     @cached_property
     def eager_on_simplest_layouts(self) -> Results:
@@ -129,11 +146,10 @@ class Trial:
     @cached_property
     def expected(self) -> Results:
         inputs = self.inputs()
-        before = {name: bits(tensor) for name, tensor in self.tensors(inputs).items()}
         generators = generator_states(self.spec, self.device)
-        output = self.invoke_reference(inputs)
+        with changes_noted(self.tensors(inputs)) as self.reference_mutated:
+            output = self.invoke_reference(inputs)
         self.reference_draws = generator_states(self.spec, self.device) != generators
-        self.reference_mutated = [name for name in before if bits(inputs[name]) != before[name]]
         return self._reference_results(output, inputs)
 
     def _reference_results(self, output: Any, inputs: dict[str, Any]) -> Results:
@@ -193,7 +209,11 @@ class Trial:
         """For a result that differs from the reference's, where that is not the only right one."""
         for name, tensor in self.call.tensors.items():
             # No draw repeats these, but the example may.
-            if self.spec.tensors[name].pattern == "unique" and not tensor.tensor().sort(-1).values.diff().all():
+            if (
+                self.call == self.spec.example
+                and self.spec.tensors[name].pattern == "all_unique"
+                and tensor.tensor().unique().numel() < tensor.numel
+            ):
                 raise Skip(f"{name} names a place twice, so either of its values is right")
         has_selection = any(not inexact(t) or t.dim() == 1 for t in self.expected.values())
         if has_selection and self.oracle.has_unsteady_shapes():

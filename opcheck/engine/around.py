@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from opcheck.case import Case
 from opcheck.checks.base import Check, RunCase
 from opcheck.engine.conditions import suspects
+from opcheck.engine.execute import Executor
 from opcheck.findings import Condition, Limit, Run
 from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Outcome, Skipped
+from opcheck.raised import Raised
 from opcheck.strategies.edits import resized
 
 MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
@@ -23,6 +25,7 @@ _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
 class Detours:
     def __init__(self, run: Run) -> None:
         self.run, self.spec = run, run.spec
+        self._noted: list[Raised] = []
         self._helped: Counter[tuple[str, str]] = Counter()  # by family and argument; those are tried first
 
     def around(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Case | None:
@@ -46,11 +49,18 @@ class Detours:
             case = next((each for each in self._near(case, name, value) if _is_taken(run(each))), case)
         return case
 
-    def note(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> None:
+    def note(self, check: Check, case: Case, refusal: Skipped, executor: Executor) -> None:
         """Add the limit that a case has met, unless it is known."""
         raised = refusal.raised
-        if raised and not any(limit.raised and raised.is_like(limit.raised) for limit in self.run.limits):
-            self._culprit(check, case, refusal, run)
+        if not raised or any(raised.is_like(other) for other in self._noted):
+            return
+        self._noted.append(raised)
+        for call in case.calls:  # it may be no more than one of its calls that the op refuses
+            alone = Case(case.check, (call,))
+            if isinstance(outcome := executor.call_only(alone), Skipped) and outcome.kind is SkipKind.REFUSED:
+                self._culprit(check, alone, outcome, executor.call_only)
+                return
+        self._culprit(check, case, refusal, executor.run)
 
     def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Condition | None:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""

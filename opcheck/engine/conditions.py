@@ -17,7 +17,7 @@ from opcheck.checks.base import Check, RunCase
 from opcheck.domain import Formula, SparseTensor, Tensor
 from opcheck.findings import RANK, Condition
 from opcheck.kinds import Family, SkipKind
-from opcheck.outcome import Failed, Passed
+from opcheck.outcome import Failed, Passed, Skipped
 from opcheck.spec import Spec
 from opcheck.strategies import edits
 from opcheck.strategies.edits import Edit
@@ -34,6 +34,7 @@ _SPECIAL_VALUES: dict[str, tuple[Transform, str]] = {
     "tiny values": (lambda values: (values != 0) & (values.abs() < 1e-3), "small"),  # an epsilon begins to matter
     "zeros": (lambda values: values == 0, "small"),
 }
+_SHOWN = "holds the values shown"
 _LAYOUT_PHRASES = {
     "channels_last": "is channels-last",
     "padded": "has padded rows",
@@ -48,22 +49,28 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
 
     Each suspect that is not needed stays undone, so the rest are the smallest difference from a passing input.
     """
-    needed: list[Condition] = []
     simpler = _without_incidentals(spec, check, case, run)
-    are_values_incidental = simpler is not case
-    for suspect in suspects(spec, check, simpler):
-        if suspect.family == Family.VALUES and are_values_incidental:
-            continue
-        if any((other.family, other.argument) == (suspect.family, suspect.argument) for other in needed):
-            continue
-        candidate = suspect.undo(simpler)
-        if candidate == simpler:
-            continue
-        outcome = run(candidate)
-        if isinstance(outcome, Failed):
-            simpler = candidate
-        elif isinstance(outcome, Passed) or outcome.kind is SkipKind.NOTHING_TO_VARY:
-            needed.append(suspect)
+    needed: list[Condition] = []
+    untried = [each for each in suspects(spec, check, simpler) if simpler is case or not each.phrase.endswith(_SHOWN)]
+    # A suspect may be needed, or may be free to go, only once a later one has gone. So there is a second round.
+    for _ in range(2):
+        before, undecided = simpler, []
+        for suspect in untried:
+            if any((other.family, other.argument) == (suspect.family, suspect.argument) for other in needed):
+                continue
+            if (candidate := suspect.undo(simpler)) == simpler:
+                continue
+            outcome = run(candidate)
+            if isinstance(outcome, Passed) or (
+                isinstance(outcome, Skipped) and outcome.kind is SkipKind.NOTHING_TO_VARY
+            ):
+                needed.append(suspect)
+                continue
+            simpler = candidate if isinstance(outcome, Failed) else simpler
+            undecided.append(suspect)
+        if simpler == before:
+            break
+        untried = undecided
     needed = [_with_other_arguments(spec, each, simpler, run) for each in needed]
     if check.depends_on_history(case) and not isinstance(run(simpler.with_calls(simpler.call)), Failed):
         # Values and sizes that merely differ from the earlier call's are not the point.
@@ -173,7 +180,7 @@ def _value_suspects(spec: Spec, call: Call, name: str) -> Iterator[Condition]:
     if not param.pattern and not values.is_complex() and values.dtype != torch.bool and _repeats(values).any():
         suspect = _tensor_suspect(name, Family.VALUES, "holds repeated values", partial(_distinct, param), avoid)
         yield replace(suspect, topics=topics)
-    suspect = _tensor_suspect(name, Family.VALUES, "holds the values shown", partial(_redrawn, param), avoid)
+    suspect = _tensor_suspect(name, Family.VALUES, _SHOWN, partial(_redrawn, param), avoid)
     yield replace(suspect, topics=topics)
 
 
@@ -296,5 +303,6 @@ def _size_phrase(spec: Spec, call: Call, name: str) -> str:
         if value is None or (size.plain is None and value):
             return f"{argument} has {len(shape)} dimensions"
         dim = param.present_dims(call.sizes).index(param.dims.index(formula))
-        return f"{argument}.shape[{dim}] is {shape[dim]}"
+        if shape[dim] == formula.value(call.sizes):  # or it is broadcast
+            return f"{argument}.shape[{dim}] is {shape[dim]}"
     return f"{name} is {value}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
 from opcheck.checks.base import Needs
 from opcheck.engine.steps import BLOCKED, Cases, Step, baseline_results
 from opcheck.kinds import Fatal, SkipKind
@@ -49,9 +49,12 @@ class Executor:
         self.submit(replace(step_of(self.subject, [case]), only_calls=True))
         return self.collect()[0]
 
-    def ask(self, task: Task, limits: Limits) -> list[Any]:
-        """The answers of a task that is no step. Raises `Died`."""
-        return [answer for answer in self.worker.run(Metered(task), limits) if not isinstance(answer, Bill)]
+    def ask(self, task: Task, call: Call, limits: Limits) -> list[Any]:
+        """The answers of a task that is no step, on one call. Raises `Died`."""
+        answers = list(self.worker.run(Metered(task, self.ledger.allowed, str(call.describe())), limits))
+        if answers and isinstance(answers[-1], Bill):
+            self.ledger.add(answers.pop().built)
+        return answers
 
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
@@ -110,7 +113,9 @@ class Executor:
 
     def _with_baseline(self, step: Cases) -> Cases:
         with self.fresh() as other:
-            return replace(step, baseline=dict(other.ask(functools.partial(baseline_results, step.call), self.limits)))
+            return replace(
+                step, baseline=dict(other.ask(functools.partial(baseline_results, step.call), step.call, self.limits))
+            )
 
 
 def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cases:

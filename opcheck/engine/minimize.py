@@ -21,6 +21,7 @@ from opcheck.strategies.inputs import simplest_call
 BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 30
+CASE_ON_GPU = 5  # each result is a wait for the device, and a failing case has dozens
 REACHING_A_LIMIT = 150
 ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
 # Shrinking a hang or a runaway uses this share of the limit. The result is then confirmed with all of it.
@@ -97,6 +98,7 @@ class Minimizer:
         """The check's own cost, and that of the workers that the attempts use up."""
         new_worker = NEW_WORKER_ON_CPU if self.device == "cpu" else NEW_WORKER_ON_GPU
         each = max(self.cost.each, new_worker) if each_fresh else self.cost.each
+        each = max(each, 1 if self.device == "cpu" else CASE_ON_GPU)
         if self.failed.was_stopped:
             return Cost(each, REACHING_A_LIMIT)
         return Cost(each, new_worker if self.failed.fatal else self.cost.if_it_fails)

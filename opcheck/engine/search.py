@@ -39,7 +39,8 @@ MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
 DRAWS_FOR_EACH_EXAMPLE = 3  # calls that are outside the domain, or refused, do not use up the examples
 # What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
-LEAST_FOR_BUILDS = 12.0
+LEAST_FOR_BUILDS = 9.0
+MOST_FOR_BUILDS = 30.0
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
@@ -57,7 +58,7 @@ def run_spec(
     settings = settings.started()
     if settings.strict:
         spec = replace(spec, inferred=False)
-    search = Search(spec, settings, _drawn_calls(spec, settings) if calls is None else calls, progress)
+    search = Search(spec, settings, calls, progress)
     workers = settings.workers(spec, search.checks)
     try:
         with sigterm_as_interrupt(), workers, cpu_by_default():
@@ -70,13 +71,6 @@ def run_spec(
         search.run.interrupted = True
     search.run.notes[:0] = workers.notes
     return search.concluded()
-
-
-def _drawn_calls(spec: Spec, settings: Settings) -> Iterator[Call]:
-    """At least a quarter of them are random, however short the run."""
-    fixed = itertools.chain(filter(None, [spec.example]), corners(spec, settings.seed % 2**32))
-    yield from itertools.islice(fixed, settings.max_examples - settings.max_examples // 4)
-    yield from sample(spec, settings.seed)
 
 
 class History:
@@ -110,7 +104,9 @@ class _Stage:
 class Search:
     """The `Plan` for one spec."""
 
-    def __init__(self, spec: Spec, settings: Settings, calls: Iterable[Call], progress: Progress | None = None) -> None:
+    def __init__(
+        self, spec: Spec, settings: Settings, calls: Iterable[Call] | None = None, progress: Progress | None = None
+    ) -> None:
         self.spec, self.settings, self.calls, self.progress = spec, settings, calls, progress
         self.checks = settings.checks_of(spec)
         self.subject = Subject(spec, settings.device, tuple(self.checks))
@@ -120,6 +116,7 @@ class Search:
         self.detours = Detours(self.run)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
         self.is_first_call = True
+        self.wanted_calls = settings.max_examples
         self.evidence = verdict.Evidence()
         self.sound_calls: list[Call] = []
         self.histories: dict[Executor, History] = defaultdict(History)
@@ -141,7 +138,13 @@ class Search:
 
     def stages(self) -> Iterator[Iterable[Cases]]:
         self.stage = _Stage(None, self.settings.max_examples, self.settings.ends.share(DRAWN_SHARE))
-        yield self._drawn_steps(self.stage)
+        examples = self.settings.max_examples
+        if self.calls is None:
+            # At least a quarter of the calls are random, however short the run.
+            fixed = itertools.chain(filter(None, [self.spec.example]), corners(self.spec, self.settings.seed % 2**32))
+            yield self._drawn_steps(self.stage, fixed, until=examples - examples // 4)
+        drawn = sample(self.spec, self.settings.seed) if self.calls is None else self.calls
+        yield self._drawn_steps(self.stage, drawn, until=examples)
         while self.waiting:
             ends = self.settings.ends.share(1 / max(sum(not check.on_every_call for check in self.waiting), 1))
             check = self.waiting.popleft()
@@ -151,11 +154,12 @@ class Search:
             self.stage = _Stage(check, len(cases), ends)
             yield self._later_steps(self.stage, check, cases)
 
-    def _drawn_steps(self, stage: _Stage) -> Iterator[Cases]:
+    def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
+        self.wanted_calls, done = until, self.evidence.accepted
         # A costly check that is run alone still needs calls on which the op is right.
         checks = [check for check in BUILT_IN.values() if check.screens_calls and check not in self.checks]
         checks += [check for check in self.checks if check.on_every_call]
-        for index, call in enumerate(itertools.islice(self.calls, DRAWS_FOR_EACH_EXAMPLE * stage.steps)):
+        for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * (until - done)), done):
             if self._has_drawn_enough():
                 return
             if index and stage.ends.passed:
@@ -173,7 +177,7 @@ class Search:
 
     def _has_drawn_enough(self) -> bool:
         always_dies = any(cause.failure.fatal and not cause.conditions for cause in self.investigator.causes)
-        return self.evidence.accepted >= self.settings.max_examples or always_dies or self.hangs >= MAX_HANGS
+        return self.evidence.accepted >= self.wanted_calls or always_dies or self.hangs >= MAX_HANGS
 
     def revised(self, step: Cases) -> Cases | None:
         assert self.stage is not None
@@ -212,7 +216,7 @@ class Search:
 
     def _set_budget_for_builds(self, executor: Executor) -> None:
         self.is_first_call, ledger = False, executor.ledger
-        share = max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.spent)
+        share = min(max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.spent), MOST_FOR_BUILDS)
         ledger.budget = ledger.spent + share * max(self.settings.max_examples / 100, 1)
 
     def _turned_away(self, step: Cases, outcomes: Sequence[Outcome]) -> tuple[Case, Skipped] | None:
@@ -248,7 +252,7 @@ class Search:
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED:
-            self.detours.note(self.subject.check(name), case, outcome, executor.run)
+            self.detours.note(self.subject.check(name), case, outcome, executor)
         if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
             self.hangs += 1
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE:

@@ -9,7 +9,7 @@ import math
 import torch
 
 from opcheck.case import Call, Dense
-from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.case.values import MATRIX_PATTERNS, UNIQUE_PATTERNS
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Bound, Role, Slot, Slots
@@ -168,7 +168,7 @@ class _Search:
                 break
         param = self.draft.tensors[self.name]
         is_index = self.name in self.slots.bounds and self.slots.bounds[self.name].gap and param.dtype[0].itemsize >= 4
-        if not is_index or param.sentinel or param.pattern not in (None, "unique") or param.mutated:
+        if not is_index or param.sentinel or param.pattern not in (None, *UNIQUE_PATTERNS) or param.mutated:
             return
         example = self.draft.example.call
         for padding in PADDINGS:

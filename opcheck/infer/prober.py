@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from opcheck.workers.limits import Died
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
 MAX_HANGS = 2
+# What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
+LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 3.0, 12.0
 # As multiples of the timeout.
 PATIENCE, PATIENCE_WITH_THE_OP, PATIENCE_WITH_THE_EXAMPLE = 0.25, 0.5, 5
 
@@ -57,11 +60,13 @@ class Prober:
         self.out_of_time = self._ends.passed
         return self._dies_on_the_example or self.out_of_time
 
-    def _answers(self, task: Callable[..., Iterator[Any]], *args: Any, patience: float = PATIENCE) -> list[Any]:
+    def _answers(
+        self, task: Callable[..., Iterator[Any]], call: Call, *args: Any, patience: float = PATIENCE
+    ) -> list[Any]:
         """There are none where the worker died."""
         limits = replace(self.settings.limits, seconds=patience * self.settings.timeout)
         try:
-            return self.executor.ask(functools.partial(task, *args), limits)
+            return self.executor.ask(functools.partial(task, call, *args), call, limits)
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []
@@ -81,10 +86,12 @@ class Prober:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
         self.is_own_reference = facts.is_own_reference
+        allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if new := [name for name in facts.mutated if name not in self.mutated]:
             self.mutated += new
             self.executor.worker.close()
             self.executor = self._executor()
+        self.executor.ledger.budget = self.executor.ledger.spent + allowance
 
     def try_the_cpu(self, call: Call) -> None:
         if self.has_reference:
@@ -136,6 +143,11 @@ class Prober:
             return answers[0]
         self.executor.worker.close()
         return Handling.BREAKS
+
+    def essential_handling(self, call: Call, gradients: bool = False) -> Handling:
+        """For a call whose kernels the search will need in any case."""
+        with self.executor.ledger.extra(math.inf):
+            return self.handling(call, gradients)
 
     def is_right(self, call: Call) -> bool:
         return self.ask(call).accepted and self.handling(call) is Handling.RIGHT

@@ -26,7 +26,8 @@ from opcheck.engine.steps import reraise_if_users_interrupt
 from opcheck.kinds import SkipKind, Wrong
 from opcheck.overrides import Overrides
 from opcheck.raised import Raised
-from opcheck.tensors import bits, differs, inexact, tensors_in, widen
+from opcheck.tensors import changes_noted, differs, inexact, tensors_in, widen
+from opcheck.workers.builds import NotBuilt
 from opcheck.workers.subject import Subject
 
 LARGEST_GUARD = 2**22  # elements
@@ -53,7 +54,7 @@ class Answer:
 class Handling(IntEnum):
     """How the op does on a call, from worst to best."""
 
-    OUTSIDE = 0  # the reference does not take it, or decides nothing
+    OUTSIDE = 0  # no evidence: the reference does not take it or decides nothing, or it needs a costly build
     BREAKS = 1  # it crashes, raises by accident, gives other shapes, or leaves its inputs' memory
     REFUSES = 2
     WRONG = 3  # it seems to know such calls, but its values differ
@@ -102,14 +103,14 @@ def _evaluate(trial: Trial) -> tuple[Results, Results, list[str]]:
     """The results; the same with only the changed elements of each input that is written to; and those inputs."""
     torch.manual_seed(0)
     inputs = trial.inputs()
-    before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
-    results = trial.results((trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs), inputs)
+    with changes_noted(trial.tensors(inputs)) as mutated:
+        results = trial.results((trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs), inputs)
     changes = dict(results)
     for name in trial.spec.mutated:
         after = results.get(f"updated {name}")
         if after is not None and after.shape == (old := trial.call.tensors[name].tensor()).shape:
             changes[f"updated {name}"] = after[differs(after, old)]
-    return results, changes, [name for name in before if bits(inputs[name]) != before[name]]
+    return results, changes, mutated
 
 
 def _are_alike(some: Results, others: Results) -> bool:
@@ -148,11 +149,13 @@ def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling
         return
     try:
         found = _handling(trial, gradients)
+    except NotBuilt:
+        found = Handling.OUTSIDE
     except BaseException as error:
         reraise_if_users_interrupt(error)
         if (raised := Raised.of(error)).is_device_error:
             return
-        found = Handling.REFUSES if raised.deliberate else Handling.BREAKS
+        found = Handling.REFUSES if raised.deliberate or raised.unbuildable else Handling.BREAKS
     yield found
 
 
@@ -213,10 +216,9 @@ class _Meter(TorchDispatchMode):
 def facts(call: Call, subject: Subject) -> Iterator[Facts]:
     trial = Trial(subject.spec, call, subject.device)
     inputs = trial.inputs()
-    before = {name: bits(tensor) for name, tensor in trial.tensors(inputs).items()}
     try:
-        returns = bool(tensors_in(trial.invoke(inputs)))
-        changed = [name for name in before if bits(inputs[name]) != before[name]]
+        with changes_noted(trial.tensors(inputs)) as changed:
+            returns = bool(tensors_in(trial.invoke(inputs)))
         if subject.device.startswith("cuda"):
             torch.cuda.synchronize()
     except BaseException as error:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from opcheck.case import Call
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.domain import Formula, Size, Tensor, batch
 from opcheck.infer.draft import Draft
@@ -21,24 +22,25 @@ def infer_ranks(draft: Draft) -> None:
 
 
 def _add_batch_dimensions(draft: Draft, tensors: dict[str, Tensor]) -> None:
-    """The reference alone decides. An op that takes no other rank says so in the search, as a limit."""
+    """For all tensors that share the first size, the reference decides. For only some, the op has to agree."""
     first, rank = next(iter(tensors)), max(len(param.dims) for param in tensors.values())
     leading = tuple(name for name, param in tensors.items() if param.dims[0] == tensors[first].dims[0])
     alike = tuple(name for name in leading if len(tensors[name].dims) == len(tensors[first].dims))
     widest = tuple(name for name, param in tensors.items() if len(param.dims) == rank)
     for names in dict.fromkeys(group for group in (leading, alike, widest, (*tensors,), (first,)) if first in group):
-        if any(_try_batch(draft, names, batch(count)) for count in (2, 1) if count + rank <= MOST_DIMENSIONS):
+        takes = draft.prober.accepts if names == leading else draft.prober.is_right
+        if any(_try_batch(draft, names, batch(count), takes) for count in (2, 1) if count + rank <= MOST_DIMENSIONS):
             return
 
 
-def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...]) -> bool:
+def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes: Callable[[Call], bool]) -> bool:
     tensors = {name: draft.tensors[name].but(*dims, *draft.tensors[name].dims) for name in names}
     # Sizes unlike any in the call, so that nothing lines up by chance.
     taken = {size for tensor in draft.call().tensors.values() for size in tensor.shape}
     unusual = [value for value in (3, 5, 7, 11, 13, 17, 19) if value not in taken] or [23, 29]
     for count in range(len(dims), 0, -1):
         sizes = {size.name: unusual[i % len(unusual)] if i < count else None for i, size in enumerate(dims)}
-        if not draft.prober.accepts(draft.call(sizes, tensors)):
+        if not takes(draft.call(sizes, tensors)):
             return False
     empty = draft.call({size.name: None if index else 0 for index, size in enumerate(dims)}, tensors)
     least = 0 if draft.prober.allows(empty) else 1

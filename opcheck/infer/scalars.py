@@ -8,7 +8,7 @@ from typing import Any
 from opcheck.case import Call, Dense
 from opcheck.domain import OneOf
 from opcheck.infer.draft import Draft
-from opcheck.infer.probes import Answer
+from opcheck.infer.probes import Answer, Handling
 
 MOST_WORDS = 200  # that are tried
 
@@ -47,6 +47,8 @@ class _Scalar:
             return []
         if is_ignored and type(self.value) is int:
             return self._launch_parameters([*valid])
+        if isinstance(self.value, str):  # a KeyError is how many ops refuse a word
+            return [word for word in valid if self.prober.handling(self._with(word)) is not Handling.BREAKS]
         is_axis = self._is_axis()
         return [choice for choice in valid if is_axis or not self._changes_sign(choice) or self._is_right(choice)]
 

@@ -92,7 +92,7 @@ def _choose_simplest_sizes(draft: Draft) -> None:
 
     def will_do(sizes: dict[str, int]) -> bool:
         call = draft.call(sizes)
-        handling = draft.prober.handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
+        handling = draft.prober.essential_handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
         if handling in (Handling.WRONG, Handling.BREAKS) and not on_real_sizes:
             on_real_sizes.append(draft.prober.handling(draft.call()))
         return handling is Handling.RIGHT or handling in on_real_sizes
@@ -117,9 +117,14 @@ def _small_sizes(draft: Draft) -> dict[str, int]:
         large = [param for param in tensors if math.prod(param.shape(sizes)) > LARGE]
         names = {size.name for param in large for dim in param.dims for size in dim.sizes if sizes[size.name] > LEAST}
         if not names:
-            return {name: value for name, value in sizes.items() if value != real[name]}
+            break
         name = max(sorted(names), key=lambda name: (name not in inner, sizes[name]))
         sizes[name] = max(sizes[name] // 2 // LEAST * LEAST, LEAST)
+    smaller = {name: value for name, value in sizes.items() if value != real[name]}
+    for name in smaller:  # sizes that have become equal would let a mix-up of them pass
+        while [*sizes.values()].count(sizes[name]) > 1 and sizes[name] + LEAST < real[name] and name not in inner:
+            smaller[name] = sizes[name] = sizes[name] + LEAST
+    return smaller
 
 
 def _allow_a_short_last_group(draft: Draft, size: Size) -> None:

@@ -110,15 +110,18 @@ class Slots:
         return call.with_inputs({slot.argument: value})
 
     def twins(self, slots: Collection[Slot]) -> list[tuple[Slot, ...]]:
-        """Grouped so that the same axis of tensors of one shape stands together, as for q, k and v.
+        """Grouped so that the same axis of tensors that are alike stands together, as for q, k and v.
 
-        Chance gives two tensors an equal size, but seldom all of them. Square matrices are the exception.
+        Chance gives two matrices an equal size, or makes them square. It seldom lines up whole shapes.
         """
         groups: dict[object, list[Slot]] = {}
         for slot in slots:
             key: object = slot
             if slot.role is Role.DIMENSION:
                 shape = self.draft.example.call.tensors[slot.argument].shape
-                key = slot if len(shape) == 2 and shape[0] == shape[1] else (shape, slot.dim)
+                if len(shape) > 2:
+                    key = len(shape), slot.dim, shape[slot.dim]
+                elif len({*shape}) == len(shape):
+                    key = shape, slot.dim
             groups.setdefault(key, []).append(slot)
         return [tuple(group) for group in groups.values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ class Pattern:
     phrase: str  # completes "x is" or "x has"
     options: Options
     by_chance: bool = False  # random values would often have it too
+
+
+NO_REPEATS = Pattern("has no repeats", {"pattern": "all_unique"})
 
 
 def float_patterns(values: torch.Tensor) -> Iterator[Pattern]:
@@ -126,11 +129,15 @@ def integer_patterns(values: torch.Tensor, sizes: Collection[int]) -> Iterator[P
         yield Pattern("adds up to a size", {"pattern": "lengths", "low": 0, "high": totals[0]})
     if is_rising:
         yield Pattern("is sorted", {"pattern": "sorted"}, _chance_of_order(values) > UNLIKELY)
-    present = values[values >= 0] if values.dim() == 1 else values  # padding may repeat
-    if present.numel() and width > 1 and (present.sort(-1).values.diff() > 0).all():
-        choices = min((size for size in sizes if size > values.max()), default=int(values.max() - values.min()) + 1)
-        chance = math.exp(-values.numel() * (width - 1) / 2 / choices)  # the birthday problem, for each row
-        yield Pattern("has no repeats", {"pattern": "unique"}, chance > UNLIKELY)
+    choices = min((size for size in sizes if size > values.max()), default=int(values.max() - values.min()) + 1)
+    present = values[values >= 0]  # padding may repeat
+    # The chances are those of the birthday problem.
+    if 1 < present.numel() == present.unique().numel():
+        chance = math.exp(-present.numel() * (present.numel() - 1) / 2 / choices)
+        yield replace(NO_REPEATS, by_chance=chance > UNLIKELY)
+    if values.dim() > 1 and width > 1 and (values.sort(-1).values.diff() > 0).all():
+        chance = math.exp(-values.numel() * (width - 1) / 2 / choices)
+        yield Pattern("has no repeats in a row", {"pattern": "unique"}, chance > UNLIKELY)
 
 
 def _chance_of_order(values: torch.Tensor) -> float:

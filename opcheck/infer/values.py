@@ -8,11 +8,12 @@ import itertools
 import torch
 
 from opcheck.case import Call, Dense, Layout
+from opcheck.case.values import UNIQUE_PATTERNS
 from opcheck.domain import Computed, Tensor, fixed_values
 from opcheck.infer import structure
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
-from opcheck.infer.structure import Options, Pattern
+from opcheck.infer.structure import NO_REPEATS, Options, Pattern
 from opcheck.relations import lengths_of, longest, longest_step, same_values, starts_of
 from opcheck.tensors import inexact
 
@@ -47,7 +48,7 @@ class _Values:
 
     @functools.cached_property
     def on_the_example(self) -> Handling:
-        return self.prober.handling(self.call, gradients=True)
+        return self.prober.essential_handling(self.call, gradients=True)
 
     def is_valid(self, name: str, param: Tensor, kind: str = "normal") -> bool:
         answers = (self.prober.ask(self.draft.drawn(name, param, kind, seed)) for seed in SEEDS)
@@ -163,16 +164,17 @@ class _Values:
     def infer_integers(self, name: str, values: torch.Tensor) -> None:
         plain = self.draft.tensors[name].but(**structure.integer_range(values))
         patterns = list(structure.integer_patterns(values, self.sizes))
-        if not plain.sentinel and not any(each.options["pattern"] == "unique" for each in patterns):
-            patterns += self._unique_if_overwriting(name, values)
+        overwrites = self._last_write_wins(name)  # then even an example that repeats a place is no leave to do so
+        if overwrites:
+            patterns = [each for each in patterns if each.options["pattern"] not in UNIQUE_PATTERNS] + [NO_REPEATS]
         needed = None  # the loosest pattern so far that the op needs
         for pattern in patterns:
             shaped = plain.but(**pattern.options)
-            if pattern.options["pattern"] == "unique":
-                shaped = shaped.but(low=min(0, plain.low), high=max(plain.high, values.shape[-1] - 1))  # type: ignore[type-var]
+            if shaped.pattern in UNIQUE_PATTERNS:
+                shaped = shaped.but(low=min(0, int(values.min())) * (plain.sentinel is None))
             # A call with other offsets may be invalid for what follows from them, such as a length past a cache's.
             is_source = any(name in each.of for each in self.draft.computed.values()) and shaped.pattern == "offsets"
-            if (is_source or self.is_valid(name, shaped)) and self._needs(name, plain, pattern):
+            if (is_source or self.is_valid(name, shaped)) and (overwrites or self._needs(name, plain, pattern)):
                 if needed is None or (
                     needed[0].pattern not in ("offsets", "lengths") and self.is_handled(name, shaped)
                 ):
@@ -187,30 +189,23 @@ class _Values:
     def _needs(self, name: str, plain: Tensor, pattern: Pattern) -> bool:
         if pattern.options["pattern"] == "offsets" or not self.is_valid(name, plain):
             return True
-        if pattern.options["pattern"] == "unique" and self._last_write_wins(name):
-            return True
         if pattern.by_chance:
             return not self.prober.has_reference
         return not self.is_handled(name, plain)
 
-    def _unique_if_overwriting(self, name: str, values: torch.Tensor) -> list[Pattern]:
-        """The example's slots may repeat by chance, and there must then be enough of them to do without."""
-        is_slots = values.dim() == 1 and 1 < len(values) <= int(values.max()) + 1 and values.min() >= 0
-        if is_slots and not self.draft.tensors[name].mutated and self._last_write_wins(name):
-            return [Pattern("has no repeats", {"pattern": "unique"})]
-        return []
-
     def _last_write_wins(self, name: str) -> bool:
         """Whether the order of the rows matters only where they share an index. A GPU keeps no such order."""
         values = self.call.tensors[name].tensor()
-        if values.dim() != 1 or len(values) < 2 or len(values) > int(values.max()) + 1:
+        top = int(values.max())
+        if not 1 < values.numel() <= top + 1 or values.dtype.itemsize < 4 or name in self.prober.mutated:
             return False
-        distinct = int(values.max()) - torch.arange(len(values), dtype=values.dtype)
-        calls = [self.call.with_inputs({name: Dense.of(each)}) for each in (distinct, distinct[:1].repeat(len(values)))]
-        apart, together = (
-            self.prober.minds_order(call, _flipped(call, len(values), self.prober.mutated)) for call in calls
-        )
-        return together and not apart
+
+        def minds_order(indices: torch.Tensor) -> bool:
+            call = self.call.with_inputs({name: Dense.of(indices.to(values.dtype))})
+            return self.prober.minds_order(call, _flipped(call, values.shape, self.prober.mutated))
+
+        distinct = top - torch.arange(values.numel()).view(values.shape)
+        return minds_order(torch.full_like(distinct, top)) and not minds_order(distinct)
 
     def _settle(self, name: str, param: Tensor, kept: str) -> None:
         self.draft.tensors[name] = param
@@ -222,12 +217,12 @@ class _Values:
         self.draft.frozen.add(name)
 
 
-def _flipped(call: Call, rows: int, mutated: list[str]) -> Call:
-    """With the rows of each tensor that has so many in reverse. What is written to stays, since its rows are places."""
+def _flipped(call: Call, shape: torch.Size, mutated: list[str]) -> Call:
+    """With the rows in reverse, of each tensor that has one for each index. What is written to has places, not rows."""
     return call.with_inputs(
         {
-            name: Dense.of(tensor.tensor().flip(0))
+            name: Dense.of(tensor.tensor().flip(*range(len(shape))))
             for name, tensor in call.tensors.items()
-            if isinstance(tensor, Dense) and tensor.shape[:1] == (rows,) and name not in mutated
+            if isinstance(tensor, Dense) and tensor.shape[: len(shape)] == shape and name not in mutated
         }
     )

@@ -46,6 +46,8 @@ def calls(spec: Spec) -> st.SearchStrategy[Call]:
         roll = draw(_DIE)
         kind = kind if roll < 8 else "normal" if roll < 11 else draw(_KINDS)
         broadcast = [dim for dim in param.broadcast if draw(_DIE) >= 9]
+        if spec.inferred and 0 in sizes.values():  # only torch's own rules say that 1 is broadcast against 0
+            broadcast = []
         layout = draw(layouts(len(param.shape(sizes)), param.usable_layouts))
         structure = None
         if isinstance(param, SparseTensor):

@@ -62,7 +62,7 @@ class _Corners:
     def sizes(self) -> Iterator[Call]:
         yield self.call(self.odd)
         yield self.call(self.batched)
-        for value, name in itertools.product((1, 0, 131), self.present):
+        for value, name in itertools.product((1, 0, 131, 33), self.present):
             yield self.call(self.sized(self.simplest, **{name: value}))
         yield self.call(self.sized(self.simplest, **dict.fromkeys(self.present, 1)))
         yield self.call(self.sized(self.simplest, **dict.fromkeys(self.present, 4)))
@@ -105,6 +105,8 @@ class _Corners:
         """Faults that need two things at once: another dtype, or a long row, with the values that expose it."""
         for dtype in self.halves:
             yield self.call(self.simplest, dtype, "large")
+        if torch.float32 in self.spec.dtypes[1:]:  # half precision cannot hold a large mean beside a small spread
+            yield self.call(self.simplest, torch.float32, "shifted")
         for name in self.present if self.halves else ():  # a single key or class, with scores far from 0
             yield self.call(self.sized(self.simplest, **{name: 1}), self.halves[0], "halves")
         mixed = [name for name, param in self.spec.tensors.items() if param.mixed and torch.float32 in self.spec.dtypes]

@@ -19,8 +19,8 @@ from opcheck.workers.limits import BUILD_SECONDS
 from opcheck.workers.subject import MoreTime, Subject, Task
 
 # Prices are about the seconds that a cold build takes on a server.
-KERNEL_PRICE = 0.3
-CODE_PER_SECOND = 150_000  # characters of PTX
+KERNEL_PRICE = 0.2
+CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
 GRAPH_PRICE = 6.0
 
 Built = tuple[tuple[str, float], ...]  # the key and the price of each build
@@ -91,7 +91,8 @@ class Metered:
             try:
                 yield lengths
             finally:
-                self.built.append((key, KERNEL_PRICE + sum(lengths) / CODE_PER_SECOND))
+                size = sum(lengths) / CODE_PER_SECOND
+                self.built.append((key, KERNEL_PRICE + size + size**2 / 2))
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -23,7 +24,7 @@ from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits
 from opcheck.workers.subject import MoreTime, Subject
 
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
-LOOK_SECONDS = 0.4  # between looks for a compiler; each reads the whole table of processes
+LOOKS = 10  # for a compiler, which may be waiting for the disk at any one moment
 KEPT_OUTPUT = 20_000  # bytes; enough for Python's stack after a crash, and the lines before it
 LOADING = Limits(seconds=300)  # a slow import must not be taken for a hang
 
@@ -56,7 +57,6 @@ class Process:
         os.set_blocking(self._output.fileno(), False)
         self._printed = b""
         self._meter: psutil.Process | None = None
-        self._next_look = Deadline.after(LOOK_SECONDS)
         self._memory_at_start = 0
         self._memory_limit = math.inf
         self._took_too_much = False
@@ -136,21 +136,21 @@ class Process:
                 except (EOFError, OSError):
                     raise self._death() from None
             self._read_output()
-            if not ready and not last_timeout.passed and self._has_a_compiler_running():
+            if timeout.passed and not last_timeout.passed and self._has_a_compiler_running():
                 timeout = Deadline.after(seconds)
             if timeout.passed:
                 raise Died(Fatal.HANG, f"hangs: no answer in {seconds:g} seconds")
 
     def _has_a_compiler_running(self) -> bool:
         """An op that builds an extension waits for another program, which is no hang."""
-        if self._meter is None or not self._next_look.passed:
-            return False
-        self._next_look = Deadline.after(LOOK_SECONDS)
-        with contextlib.suppress(psutil.Error):  # one has just ended
-            return any(
-                each.status() == psutil.STATUS_RUNNING and each.exe() != self._meter.exe()
-                for each in self._meter.children(recursive=True)
-            )
+        for _ in range(LOOKS if self._meter else 0):
+            assert self._meter is not None
+            with contextlib.suppress(psutil.Error):  # one has just ended
+                if not (children := self._meter.children(recursive=True)):
+                    return False
+                if any(each.status() == psutil.STATUS_RUNNING and each.exe() != self._meter.exe() for each in children):
+                    return True
+            time.sleep(POLL_SECONDS)
         return False
 
     def _read_output(self) -> None:
