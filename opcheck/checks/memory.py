@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -101,11 +102,15 @@ def _require_written(trial: Trial, marked: Results, mismatch: Mismatch) -> None:
 
 @contextlib.contextmanager
 def new_memory_marked() -> Iterator[None]:
-    """In this mode `torch.empty` fills its result with NaN, or the largest integer."""
+    """In deterministic mode `torch.empty` fills its result with NaN, or the largest integer.
+
+    Python code is not told of the mode, since some would change to another kernel than the one under test.
+    """
     previous = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(previous or "warn")
     try:
-        yield
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", lambda: bool(previous)):
+            yield
     finally:
         torch.set_deterministic_debug_mode(previous)
 

@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.advice import Advice, declare
-from opcheck.checks.base import Check
+from opcheck.checks.base import Cause, Check
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
 from opcheck.compat import CustomOpWatcher, schema
@@ -57,6 +57,18 @@ class SchemaCheck(Check):
 given = inputs()
 changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
 assert not changed, f"the op changes {{changed}}\""""
+
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        own, theirs = cause.failure.evidence, known.failure.evidence
+        if isinstance(own, Undeclared) and isinstance(theirs, Undeclared):  # whichever calls each write needs
+            return not {*own.arguments}.isdisjoint(theirs.arguments)
+        return super().is_explained_by(cause, known)
+
+    def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
+        own, theirs = failed.evidence, known.failure.evidence
+        return (
+            isinstance(own, Undeclared) and isinstance(theirs, Undeclared) and {*own.arguments} <= {*theirs.arguments}
+        )
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         if isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse

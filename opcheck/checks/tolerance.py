@@ -249,7 +249,11 @@ class Oracle:
                 largest = torch.maximum(largest, change)
         if not inexact(got):
             return largest.masked_fill(largest > 0, math.inf)
-        return torch.where(largest > 16 * step * (self._sensitivity(name, 12) + _finite(exact.abs())), 1.5 * largest, 0)
+        # A rounding to half precision is large enough to pass a kink, beyond which the slope is another.
+        steeper = 2 if self._coarsest() > _eps(torch.float32) else 16
+        return torch.where(
+            largest > steeper * step * (self._sensitivity(name, 12) + _finite(exact.abs())), 1.5 * largest, 0
+        )
 
     def _depends_on(self, is_special: Transform, name: str) -> torch.Tensor:
         """The elements that change with the inputs' NaNs, or infinities, when finite numbers take their place."""

@@ -56,7 +56,7 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
     for _ in range(2):
         before, undecided = simpler, []
         for suspect in untried:
-            if any((other.family, other.argument) == (suspect.family, suspect.argument) for other in needed):
+            if any(_says_as_much(other, suspect) for other in needed):
                 continue
             if (candidate := suspect.undo(simpler)) == simpler:
                 continue
@@ -77,6 +77,11 @@ def conditions_of(spec: Spec, check: Check, case: Case, run: RunCase) -> list[Co
         needed = [condition for condition in needed if condition.family not in (Family.VALUES, Family.SIZE)]
         needed.append(Condition(Family.HISTORY, "it follows the earlier call shown", lambda case: case))
     return needed
+
+
+def _says_as_much(needed: Condition, suspect: Condition) -> bool:
+    """As "x holds NaN" does for "x holds the values shown", and an empty batch for there being one."""
+    return needed.argument == suspect.argument and needed.family in (suspect.family, Family.EMPTY)
 
 
 def _without_incidentals(spec: Spec, check: Check, case: Case, run: RunCase) -> Case:
@@ -244,14 +249,18 @@ def _size_suspects(spec: Spec, call: Call) -> Iterator[Condition]:
     for name, size in spec.sizes.items():
         if call.sizes[name] == size.plain:
             continue
-        phrase = _size_phrase(spec, call, name)
         undo = partial(edits.resized, spec, changes={name: size.plain})
+        is_rank = size.plain is None or call.sizes[name] is None
         if call.sizes[name] == 0:
-            yield _suspect(Family.EMPTY, phrase, undo, partial(_without_empty_sizes, spec), name)
-        else:
-            suspect = _suspect(Family.SIZE, phrase, undo, argument=name)
-            is_rank = size.plain is None or call.sizes[name] is None
-            yield replace(suspect, topics=frozenset([RANK])) if is_rank else suspect
+            filled = partial(edits.resized, spec, changes={name: size.plain or size.nearest(1)})
+            yield _suspect(
+                Family.EMPTY, _size_phrase(spec, call, name), filled, partial(_without_empty_sizes, spec), name
+            )
+        if is_rank:
+            suspect = _suspect(Family.SIZE, _size_phrase(spec, call, name, as_rank=True), undo, argument=name)
+            yield replace(suspect, topics=frozenset([RANK]))
+        elif call.sizes[name]:
+            yield _suspect(Family.SIZE, _size_phrase(spec, call, name), undo, argument=name)
 
 
 def _with_tensor_given(spec: Spec, name: str, call: Call) -> Call:
@@ -289,7 +298,7 @@ def _sparse_phrase(tensor: Sparse, param: SparseTensor) -> str:
     return ""
 
 
-def _size_phrase(spec: Spec, call: Call, name: str) -> str:
+def _size_phrase(spec: Spec, call: Call, name: str, as_rank: bool = False) -> str:
     """In terms of the first argument that has the size, since an inferred size's name means nothing to the user."""
     size, value = spec.sizes[name], call.sizes[name]
     if spec.params.get(name) == Formula.of(size):
@@ -300,7 +309,7 @@ def _size_phrase(spec: Spec, call: Call, name: str) -> str:
             continue
         param = spec.tensors[argument]
         shape = call.tensors[argument].shape
-        if value is None or (size.plain is None and value):
+        if as_rank:
             return f"{argument} has {len(shape)} dimensions"
         dim = param.present_dims(call.sizes).index(param.dims.index(formula))
         if shape[dim] == formula.value(call.sizes):  # or it is broadcast

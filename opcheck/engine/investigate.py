@@ -20,7 +20,7 @@ from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
-FOR_BUILDS = 5.0  # what shrinking one failure may spend on compiling kernels, in the prices of `workers/builds.py`
+FOR_BUILDS = 4.0  # what shrinking a failure, and then finding its conditions, may each spend on compiling kernels, in the prices of `workers/builds.py`
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 _TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
@@ -97,8 +97,7 @@ class Investigator:
             if self.checks[again.check].depends_on_history(again):
                 if any(Family.HISTORY in known.families for known in related):
                     return again.check, failed
-            with executor.ledger.extra(FOR_BUILDS):
-                cause = self._cause_of(*reproduced, executor, is_minimal)
+            cause = self._cause_of(*reproduced, executor, is_minimal)
         if cause is None:
             self._unconfirmed.add(signature)
             return case.check, failed if related else _not_confirmed(failed)
@@ -122,8 +121,12 @@ class Investigator:
         if failed.was_stopped:
             return case, failed  # reaching the full limit once more, after shrinking, is enough to confirm it
         run_fresh = functools.partial(self._run_if_selected, executor.run_fresh)
-        if diagnosed := self.checks[case.check].diagnose(case, failed, run_fresh):
-            return diagnosed
+        with executor.fresh() as shared:  # most failures have no deeper cause, and a worker on a GPU takes a second
+            diagnosed = self.checks[case.check].diagnose(
+                case, failed, functools.partial(self._run_if_selected, shared.run)
+            )
+        if diagnosed and isinstance(outcome := run_fresh(diagnosed[0]), Failed):
+            return diagnosed[0], outcome
         tries = 1 if self._compiles(case) else TRIES_TO_REPRODUCE
         with_history = [check.after_history(history, case.call) for check in self.checks.values()] if history else []
         for candidate in [case, *filter(None, with_history), *[case] * (tries - 1)]:
@@ -139,9 +142,12 @@ class Investigator:
         cost = check.shrink_cost(case, failed)
         if cost is None:
             return Cause(check, replace(self._finding(case, failed), families=frozenset()))
-        with Minimizer(executor, case, failed, cost, self._note_pending) as minimizer:
+        allowance = functools.partial(executor.ledger.extra, FOR_BUILDS)
+        with Minimizer(executor, case, failed, cost, self._note_pending) as minimizer, allowance():
             if not is_minimal:
-                if not (smallest := minimizer.smallest()):
+                with allowance():
+                    smallest = minimizer.smallest()
+                if not smallest:
                     return None
                 case, failed = smallest
             run = functools.partial(self._run_if_selected, minimizer.run)

@@ -29,6 +29,7 @@ from opcheck.strategies.corners import corners
 from opcheck.strategies.edits import elements
 from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import cpu_by_default
+from opcheck.workers.builds import Ledger
 from opcheck.workers.limits import Deadline, OutOfTime
 from opcheck.workers.subject import Subject
 
@@ -39,8 +40,9 @@ MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
 DRAWS_FOR_EACH_EXAMPLE = 3  # calls that are outside the domain, or refused, do not use up the examples
 # What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
-LEAST_FOR_BUILDS = 9.0
-MOST_FOR_BUILDS = 30.0
+LEAST_FOR_BUILDS = 8.0
+MOST_FOR_BUILDS = 40.0
+FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
@@ -115,7 +117,7 @@ class Search:
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
         self.detours = Detours(self.run)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
-        self.is_first_call = True
+        self.steps_recorded = 0
         self.wanted_calls = settings.max_examples
         self.evidence = verdict.Evidence()
         self.sound_calls: list[Call] = []
@@ -195,8 +197,7 @@ class Search:
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         assert self.stage is not None
-        if self.is_first_call:
-            self._set_budget_for_builds(executor)
+        self._budget_builds(executor.ledger)
         if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
             if not (detour := self._detour(step, *turned_away, executor)):
                 return
@@ -214,21 +215,21 @@ class Search:
             name = self.stage.check.name if self.stage.check else "search"
             self.progress(self.run, name, self.stage.done, self.stage.steps)
 
-    def _set_budget_for_builds(self, executor: Executor) -> None:
-        self.is_first_call, ledger = False, executor.ledger
-        share = min(max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.spent), MOST_FOR_BUILDS)
-        ledger.budget = ledger.spent + share * max(self.settings.max_examples / 100, 1)
+    def _budget_builds(self, ledger: Ledger) -> None:
+        """The example and the simplest call are built whatever that costs. The first shows what another would."""
+        self.steps_recorded += 1
+        if self.steps_recorded == 1:
+            ledger.reserve = ledger.spent
+        if self.steps_recorded == FREE_STEPS:
+            share = min(max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.reserve), MOST_FOR_BUILDS)
+            ledger.budget = ledger.spent + share * max(self.settings.max_examples / 100, 1)
 
     def _turned_away(self, step: Cases, outcomes: Sequence[Outcome]) -> tuple[Case, Skipped] | None:
         """The case that ended a step because the op did not take the call."""
         for case, outcome in zip(step.cases, outcomes):
-            if isinstance(outcome, Failed):
+            if not isinstance(outcome, Skipped):
                 return None
-            if (
-                isinstance(outcome, Skipped)
-                and outcome.turned_away
-                and self.subject.check(case.check).disqualifies_call
-            ):
+            if outcome.turned_away:
                 return case, outcome
         return None
 

@@ -71,15 +71,16 @@ class Cases:
         if isinstance(domain, Skipped):
             return
         failed: set[str] = set()
+        has_run = False  # the op, on this call
         for case in self.cases:
             check = subject.check(case.check)
             run = functools.partial(_call_the_op if self.only_calls else check.run, trial, case)
             outcome = BLOCKED if failed.intersection(check.blocked_by) else _checked(run, trial, check, case)
             yield outcome
-            turned_away = isinstance(outcome, Skipped) and outcome.turned_away
-            if ends_the_step(outcome) or (turned_away and check.disqualifies_call):
+            if ends_the_step(outcome) or (isinstance(outcome, Skipped) and outcome.turned_away and not has_run):
                 return
-            if isinstance(outcome, Failed) or outcome is BLOCKED or turned_away:
+            has_run = has_run or not isinstance(outcome, Skipped)
+            if isinstance(outcome, Failed) or outcome is BLOCKED:
                 failed.add(case.check)
 
 

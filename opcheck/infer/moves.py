@@ -280,10 +280,10 @@ class _Finder:
         ]
         if not apart or not any(slot in self.stuck for slot in apart):
             return True
+        # An op that takes one tensor's size for all reads past a shorter one, and ignores the rest of a longer one.
         handling = self._handling(move)
-        if handling is Handling.WRONG:  # an op that takes one tensor's size for all reads past the shorter one
-            other_way = self._handling(self.as_move(apart))
-            handling = handling if other_way is Handling.OUTSIDE else other_way
+        if handling >= Handling.WRONG and (other_way := self._handling(self.as_move(apart))) is not Handling.OUTSIDE:
+            handling = handling if other_way is handling else Handling.BREAKS
         if handling < Handling.WRONG:
             for group in self.slots.twins(self.movable):
                 if move.keys() & {*group} and {*apart} & {*group}:

@@ -27,7 +27,8 @@ from opcheck.workers.limits import Died
 INFERENCE_SHARE = 1 / 2  # of a time budget
 MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
-LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 3.0, 12.0
+LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
+COSTLY_BUILD = 4.0  # an op whose example costs more is searched near sizes that it has been built for
 # As multiples of the timeout.
 PATIENCE, PATIENCE_WITH_THE_OP, PATIENCE_WITH_THE_EXAMPLE = 0.25, 0.5, 5
 
@@ -39,6 +40,7 @@ class Prober:
         self.mutated = list(overrides.mutated)
         self.is_own_reference = False
         self.asks_on_cpu = False  # so that an index out of range can be tried
+        self.has_costly_builds = False
         self.out_of_time = False
         self._dies_on_the_example = False
         self._ends = settings.ends.share(INFERENCE_SHARE)
@@ -86,6 +88,7 @@ class Prober:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
         self.is_own_reference = facts.is_own_reference
+        self.has_costly_builds = self.executor.ledger.spent > COSTLY_BUILD
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if new := [name for name in facts.mutated if name not in self.mutated]:
             self.mutated += new
@@ -148,6 +151,11 @@ class Prober:
         """For a call whose kernels the search will need in any case."""
         with self.executor.ledger.extra(math.inf):
             return self.handling(call, gradients)
+
+    def affordable_handling(self, call: Call) -> Handling:
+        """For a choice between calls that would do equally well."""
+        with self.executor.ledger.extra(0 if self.has_costly_builds else math.inf):
+            return self.handling(call)
 
     def is_right(self, call: Call) -> bool:
         return self.ask(call).accepted and self.handling(call) is Handling.RIGHT

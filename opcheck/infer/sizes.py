@@ -92,7 +92,7 @@ def _choose_simplest_sizes(draft: Draft) -> None:
 
     def will_do(sizes: dict[str, int]) -> bool:
         call = draft.call(sizes)
-        handling = draft.prober.essential_handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
+        handling = draft.prober.affordable_handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
         if handling in (Handling.WRONG, Handling.BREAKS) and not on_real_sizes:
             on_real_sizes.append(draft.prober.handling(draft.call()))
         return handling is Handling.RIGHT or handling in on_real_sizes

@@ -67,7 +67,8 @@ class Namespace:
             self.embed(value)
         elif self._claim(name, value):
             if isinstance(value, ModuleType):
-                self.imports[f"import {name}"] = None
+                package = value.__name__.rpartition(".")[0]
+                self.imports[f"from {package} import {name}" if package else f"import {name}"] = None
             elif owner:
                 self.imports[f"from {owner} import {name}"] = None
             else:

@@ -21,7 +21,7 @@ from opcheck.workers.subject import MoreTime, Subject, Task
 # Prices are about the seconds that a cold build takes on a server.
 KERNEL_PRICE = 0.2
 CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
-GRAPH_PRICE = 6.0
+GRAPH_PRICE = 8.0
 
 Built = tuple[tuple[str, float], ...]  # the key and the price of each build
 
@@ -36,12 +36,13 @@ class Ledger:
 
     budget: float = math.inf
     spent: float = 0.0
+    reserve: float = 0.0  # what one more call is likely to cost, if it needs any build
     keys: frozenset[str] = frozenset()
 
     @property
     def allowed(self) -> frozenset[str] | None:
         """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
-        return None if self.spent < self.budget else self.keys
+        return None if self.spent + self.reserve < self.budget else self.keys
 
     def add(self, built: Built) -> None:
         self.spent += sum(price for key, price in built if key not in self.keys)
@@ -51,7 +52,7 @@ class Ledger:
     def extra(self, amount: float) -> Iterator[None]:
         """An allowance of its own, which takes nothing from the budget."""
         budget, spent = self.budget, self.spent
-        self.budget = spent + amount
+        self.budget = spent + amount  # an op whose every build costs more than that gets none
         try:
             yield
         finally:

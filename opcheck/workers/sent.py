@@ -55,9 +55,7 @@ class Sender:
 def _import_afresh(
     surroundings: Surroundings, imports: Sequence[Import], _: object
 ) -> Iterator[module_state.Fingerprints]:
-    surroundings.enter()
-    for each in imports:
-        each.load()
+    surroundings.enter(imports)
     yield module_state.fingerprints()
 
 

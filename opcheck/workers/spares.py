@@ -53,7 +53,7 @@ class Surroundings:
         numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), precision
         return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics)
 
-    def enter(self) -> None:
+    def enter(self, imports: Sequence[Import] = ()) -> None:
         os.chdir(self.folder)
         os.environ.clear()
         os.environ.update(self.environment | LEAVE_CUDA_ALONE)
@@ -63,6 +63,8 @@ class Surroundings:
         torch.set_deterministic_debug_mode(self.deterministic_mode)
         torch.set_float32_matmul_precision(self.matmul_precision)
         torch.backends.cudnn.allow_tf32 = False  # by default cuDNN takes TF32 for some layouts and not for others
+        for each in imports:
+            each.load()
 
 
 class Spares:
@@ -130,9 +132,7 @@ class Spares:
 
 
 def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str, _: object) -> Iterator[None]:
-    surroundings.enter()
-    for each in imports:
-        each.load()
+    surroundings.enter(imports)
     start_device(device)
     yield
 
@@ -140,9 +140,7 @@ def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str,
 def _become_template(surroundings: Surroundings, imports: Sequence[Import], connection: Connection) -> NoReturn:
     requests = recv_handle(connection)
     torch.set_num_threads(1)
-    surroundings.enter()
-    for each in imports:
-        each.load()
+    surroundings.enter(imports)
     connection.send((child.Message.ANSWER, threading.active_count() == 1 and not accelerator_started()))
     connection.send((child.Message.DONE, None))
     connection.close()

@@ -18,6 +18,7 @@ from opcheck.engine.search import Search
 from opcheck.kinds import Fatal, Wrong
 from opcheck.outcome import Failed, Passed
 from opcheck.strategies.corners import corners
+from opcheck.workers.builds import Ledger
 
 SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, dtypes=[torch.float32, torch.float16])
 
@@ -27,6 +28,7 @@ class Pretending:
 
     def __init__(self, search, rule, fresh_rule, log):
         self.subject, self.limits = search.subject, search.settings.limits
+        self.ledger, self.is_outdated = Ledger(), False
         self.search, self.rule, self.fresh_rule, self.log = search, rule, fresh_rule or rule, log
 
     def outcome(self, rule, case):
