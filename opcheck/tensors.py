@@ -108,8 +108,10 @@ def changes_noted(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     differences = {}
     for name, (outline, data) in before.items():
         outline_now, data_now = state(tensors[name])
-        pairs = zip(data, data_now) if outline == outline_now else ()
-        differences[name] = [(old != new).any() for old, new in pairs] + [torch.tensor(outline != outline_now)]
+        differences[name] = [outline != outline_now] + [
+            not torch.equal(old, new) if old.is_cpu or outline != outline_now else (old != new).any()
+            for old, new in zip(data, data_now)
+        ]
     changed += [name for name, flags in differences.items() if any(flags)]
 
 

@@ -293,6 +293,8 @@ def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
     """The usual case, which needs no further run of the function. It goes piece by piece, since a result may be huge."""
     if got.shape != expected.shape:
         return False
+    if got.dtype.itemsize > 1 and torch.equal(got, expected):
+        return True
     margin = ulps * _eps(got.dtype) if inexact(got) else 0
     for one, other in zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)):
         one, other = widen(one), widen(other)

@@ -146,11 +146,14 @@ class Trial:
     @cached_property
     def expected(self) -> Results:
         inputs = self.inputs()
-        generators = generator_states(self.spec, self.device)
         with changes_noted(self.tensors(inputs)) as self.reference_mutated:
             output = self.invoke_reference(inputs)
-        self.reference_draws = generator_states(self.spec, self.device) != generators
         return self._reference_results(output, inputs)
+
+    def _reference_draws(self) -> bool:
+        before = generator_states(self.spec, self.device)
+        self.invoke_reference(self.inputs())
+        return generator_states(self.spec, self.device) != before
 
     def _reference_results(self, output: Any, inputs: dict[str, Any]) -> Results:
         # A reference that returns what the op writes in place says nothing through its own, unchanged inputs.
@@ -244,7 +247,7 @@ class Trial:
     ) -> bool:
         """Returns whether any element was decided."""
         # A reference that draws no numbers has one right result, however random the op is.
-        if self.random and (other is not None or self.spec.random or self.reference_draws):
+        if self.random and (other is not None or self.spec.random or self._reference_draws()):
             raise Skip("the op is random, so only shapes and dtypes were compared", SkipKind.RANDOM)
         if (decided_in_slices := self._require_slices(got, names, other, source)) is not None:
             return decided_in_slices

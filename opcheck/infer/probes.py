@@ -101,7 +101,7 @@ def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subj
 
 def _evaluate(trial: Trial) -> tuple[Results, Results, list[str]]:
     """The results; the same with only the changed elements of each input that is written to; and those inputs."""
-    torch.manual_seed(0)
+    _seed(trial.device)
     inputs = trial.inputs()
     with changes_noted(trial.tensors(inputs)) as mutated:
         results = trial.results((trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs), inputs)
@@ -111,6 +111,13 @@ def _evaluate(trial: Trial) -> tuple[Results, Results, list[str]]:
         if after is not None and after.shape == (old := trial.call.tensors[name].tensor()).shape:
             changes[f"updated {name}"] = after[differs(after, old)]
     return results, changes, mutated
+
+
+def _seed(device: str) -> None:
+    """So that a random op repeats itself. `torch.manual_seed` would take longer than most probes."""
+    torch.default_generator.manual_seed(0)
+    if device.startswith("cuda"):
+        torch.cuda.manual_seed(0)
 
 
 def _are_alike(some: Results, others: Results) -> bool:
@@ -177,7 +184,7 @@ def _stays_inside(trial: Trial) -> bool:
     guard = min(4 * max((tensor.numel for tensor in trial.call.tensors.values()), default=0), LARGEST_GUARD)
 
     def run(padding: float) -> Results:
-        torch.manual_seed(0)
+        _seed(trial.device)
         inputs = trial.inputs(padding=padding, guard=guard)
         with surroundings_watched(inputs):
             return trial.run(inputs)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import warm_python
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
@@ -27,6 +29,13 @@ def faulty():
 
 @pytest.fixture
 def python():
+    return warm_python.run
+
+
+@pytest.fixture
+def cold_python():
+    """For tests of how a program starts."""
+
     def run(*args, **options):
         return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, **options)
 

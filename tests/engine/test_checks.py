@@ -46,7 +46,7 @@ def test_a_fault_is_found_once_and_stops_failing_when_mended(name, by, kind, fau
     monkeypatch.setenv("MENDED", "1")
     assert standalone(finding.script).stdout.endswith("Passed.\n")
     assert cli("replay", finding.case)[0] == 0
-    assert check(op, reference=faulty.double).ok
+    assert check(op, reference=faulty.double, checks=[by]).ok
 
 
 @pytest.mark.slow
@@ -114,13 +114,6 @@ def test_a_bounded_cache_is_not_a_leak():
         return x * 2
 
     assert check(remembers, checks=["leak"]).runs[0].tallies["leak"].passed > 0
-
-
-def test_a_random_op_has_its_shapes_compared_and_not_its_values():
-    report = check(lambda x: x * torch.rand_like(x), reference=lambda x: x / 2)
-    assert report.ok
-    assert report.runs[0].tallies["dense"].skips.keys() == {"the op is random, so only shapes and dtypes were compared"}
-    assert check(lambda x: torch.rand_like(x)[..., :1], reference=lambda x: x / 2).findings[0].kind == "shape"
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_specs_that_share_a_name_or_a_list_all_run_and_replay(specs, cli, projec
 
 
 @pytest.mark.slow
-def test_ctrl_c_during_the_import_of_torch_is_not_lost(python, project):
+def test_ctrl_c_during_the_import_of_torch_is_not_lost(cold_python, project):
     program = (
         "import os, signal, sys, opcheck.cli\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "class Careless:\n"
@@ -73,7 +73,7 @@ def test_ctrl_c_during_the_import_of_torch_is_not_lost(python, project):
         "sys.meta_path.insert(0, Careless)\nopcheck.cli.main()"
     )
     (project / "report.json").write_text('{"ok": true}')
-    done = python("-c", program, "run", "linear", "--json", "report.json", "--junit", "r.xml", "--html", "r.html")
+    done = cold_python("-c", program, "run", "linear", "--json", "report.json", "--junit", "r.xml", "--html", "r.html")
     assert (done.returncode, done.stdout) == (130, ""), done.stderr
     assert json.loads((project / "report.json").read_text())["ok"] is False
 

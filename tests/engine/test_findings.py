@@ -36,7 +36,7 @@ def test_a_threshold_is_found_exactly(faulty):
 @pytest.mark.slow
 def test_a_finding_names_the_difference_from_a_passing_input(faulty):
     (finding,) = findings(faulty.wrong_when_transposed, faulty.double)
-    assert "Fails only when x is transposed." in finding.message
+    assert "Fails when x is transposed, and passes without that." in finding.message
     assert finding.args[0].stride() == (1, 2)
 
 
@@ -44,21 +44,6 @@ def test_a_finding_names_the_difference_from_a_passing_input(faulty):
 def test_two_causes_give_two_findings(faulty):
     found = findings(faulty.two_faults, faulty.double)
     assert sorted((finding.check, finding.kind) for finding in found) == [("dense", "crash"), ("layout", "values")]
-
-
-@pytest.mark.slow
-def test_a_refusal_comes_with_the_line_that_declares_it(faulty):
-    def contiguous_only(x):
-        if not x.is_contiguous():
-            raise ValueError("x is not contiguous")
-        return x * 2
-
-    (finding,) = findings(contiguous_only, faulty.double)
-    assert "looks like a deliberate refusal" in finding.message
-    assert "layouts=['contiguous', 'offset']" in finding.message
-    assert not findings(contiguous_only, faulty.double, layouts=["contiguous", "offset"])
-    (finding,) = findings(lambda x: (x.view(-1) * 2).view(x.shape), faulty.double)
-    assert "looks like an accident" in finding.message
 
 
 @pytest.mark.slow
@@ -128,7 +113,7 @@ def test_the_repro_script(faulty):
 # The layout check failed. This script fails until that is mended.
 #
 # wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 0.00014 as on contiguous copies (2 of 4 float32 elements differ)
-# Fails only when x is transposed.
+# Fails when x is transposed, and passes without that.
 
 from __future__ import annotations
 

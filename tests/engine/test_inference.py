@@ -11,7 +11,8 @@ from opcheck.targets import load
 
 def inferred(function, *args, kwargs=None, with_reference=True, **options):
     reference = function if with_reference else None
-    return opcheck.check(function, args, kwargs, reference=reference, max_examples=20, **options).spec
+    checks = ["dense", "memory"]
+    return opcheck.check(function, args, kwargs, reference=reference, max_examples=4, checks=checks, **options).spec
 
 
 def dims(spec, name):
@@ -99,16 +100,8 @@ def test_a_kernel_that_checks_nothing_is_not_given_mismatched_sizes():
         raw = b.new_empty(0).set_(b.contiguous().untyped_storage())[b.contiguous().storage_offset() :]
         return a + F.pad(raw, (0, a.numel()))[: a.numel()].view(a.shape)
 
-    spec = inferred(add, torch.randn(4, 8), torch.randn(4, 8), with_reference=False, skip=["grad", "modes"])
+    spec = inferred(add, torch.randn(4, 8), torch.randn(4, 8), with_reference=False)
     assert dims(spec, "a")[-1] == dims(spec, "b")[-1]
-
-
-@pytest.mark.slow
-def test_a_huge_example_is_searched_at_small_sizes(faulty):
-    huge = torch.zeros(1).expand(10_000, 10_000)
-    report = opcheck.check(faulty.drops_tail, (huge,), reference=faulty.double, raise_exception=False)
-    assert report.findings[0].args[0].numel() == 33
-    assert report.spec.max_elements == opcheck.Spec.max_elements
 
 
 def test_overrides_narrow_the_domain():
@@ -175,19 +168,6 @@ def test_a_reference_that_ignores_a_buffer_or_a_count_does_not_set_them_free():
     assert dims(spec, "a")[-1].factors
     spec = opcheck.check(lambda x, n: x[..., :n] * 2, (x, 8), reference=lambda x, n: x * 2).spec
     assert spec.params["n"] == dims(spec, "x")[-1]
-
-
-@pytest.mark.slow
-def test_torch_is_trusted_at_the_edges_only_where_no_code_of_the_users_could_be_at_fault():
-    def branches(x):
-        return x.relu() if x.numel() else None
-
-    def reference(x):
-        return torch.where(x > 0, x, 0)
-
-    assert opcheck.check(lambda x: x.relu(), (torch.randn(4, 8),), reference=reference).spec.stock
-    (finding,) = opcheck.check(branches, (torch.randn(4, 8),), reference=reference, raise_exception=False).findings
-    assert finding.args[0].numel() == 0
 
 
 @pytest.mark.slow

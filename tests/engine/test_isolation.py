@@ -49,12 +49,15 @@ def alive(pid):
     [("file", "fork"), ("file", "template"), ("-c", "fork"), ("-c", "template"), ("stdin", "fork")],
 )
 def test_a_crash_is_survived_from_a_program_without_a_main_guard(
-    start, isolation, python, standalone, project, monkeypatch
+    start, isolation, python, cold_python, standalone, project, monkeypatch
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     source = PROGRAM.replace("ISOLATION", repr(isolation))
     (project / "program.py").write_text(source)
-    done = python(*{"file": ["program.py"], "-c": ["-c", source], "stdin": ["-"]}[start], input=source)
+    if start == "stdin":
+        done = cold_python("-", input=source)
+    else:
+        done = python(*{"file": ["program.py"], "-c": ["-c", source]}[start])
     assert done.stdout.startswith("started\n['crash'] "), done.stderr
     repro = standalone(done.stdout.split()[-1])
     assert "started" not in repro.stdout
@@ -65,13 +68,13 @@ def test_a_crash_is_survived_from_a_program_without_a_main_guard(
 
 
 @pytest.mark.slow
-def test_an_op_typed_into_a_notebook_reaches_a_clean_process(python):
+def test_an_op_typed_into_a_notebook_reaches_a_clean_process(cold_python):
     # IPython keeps each cell in `In` and in linecache, and runs it in a __main__ that has no file.
     kernel = (
         "import linecache, sys\nIn = ['', sys.stdin.read()]\n"
         "linecache.cache['<cell>'] = 0, None, In[1].splitlines(True), '<cell>'\nexec(compile(In[1], '<cell>', 'exec'))"
     )
-    done = python("-c", kernel, input=PROGRAM.replace("ISOLATION", "'template'"))
+    done = cold_python("-c", kernel, input=PROGRAM.replace("ISOLATION", "'template'"))
     assert done.stdout.startswith("started\n['crash'] "), done.stderr
 
 

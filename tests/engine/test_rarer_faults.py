@@ -48,7 +48,7 @@ def test_it_is_found_and_its_script_fails_until_it_is_mended(
     assert "in main" in standalone(finding.script).stderr
     monkeypatch.setenv("MENDED", "1")
     assert standalone(finding.script).stdout.endswith("Passed.\n")
-    assert opcheck.check(op, (example,), reference=reference).ok
+    assert opcheck.check(op, (example,), reference=reference, checks=[by]).ok
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ print(opcheck.check(op, (example,), reference=lambda x: x * 2, dtypes=[torch.flo
 """
 
 
-def test_an_autotuned_kernel_that_a_script_has_already_run_reaches_a_worker(project, python):
+def test_an_autotuned_kernel_that_a_script_has_already_run_reaches_a_worker(project, cold_python):
     (project / "script.py").write_text(SCRIPT)
-    done = python("script.py")
+    done = cold_python("script.py")
     assert "PASSED" in done.stdout and "ran in this process" not in done.stdout, done.stdout + done.stderr

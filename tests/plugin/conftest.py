@@ -1,10 +1,11 @@
 """A small project with planted faults, and pytest run on it in another process."""
 
 import json
-import sys
 from dataclasses import dataclass
 
 import pytest
+
+from tests import warm_python
 
 KERNELS = """
 import ctypes
@@ -79,16 +80,25 @@ class Project:
         return json.loads((self.path / name).read_text())
 
     def command(self, *args):
-        return self.pytester.run(sys.executable, "-m", "opcheck", *args)
+        return self.python("-m", "opcheck", *args)
+
+    def python(self, *args):
+        done = warm_python.run(*args, cwd=self.path)
+        print(done.stdout, done.stderr)  # for the report of a failing test
+        return pytest.RunResult(done.returncode, done.stdout.splitlines(), done.stderr.splitlines(), 0)
 
     def pytest(self, *args, plain=False):
-        """With `plain`, no option of opcheck's is added."""
+        """With `plain`, no option of opcheck's is added, and torch is not imported beforehand."""
         log, report = self.path / ".outcomes", self.path / ".report.json"
         log.write_text("")
         report.write_text("{}")
         plugins = ["-p", "opcheck.plugin", "-p", "xdist.plugin", "-p", "outcomes"]
         self.write("outcomes.py", OUTCOMES.format(log=str(log)))
-        result = self.pytester.runpytest_subprocess(*plugins, *[f"--opcheck-json={report}"] * (not plain), *args)
+        if plain:
+            result = self.pytester.runpytest_subprocess(*plugins, *args)
+        else:
+            temporary = f"--basetemp={self.path.with_name(self.path.name + '-tmp')}"
+            result = self.python("-m", "pytest", temporary, *plugins, f"--opcheck-json={report}", *args)
         outcomes = dict(map(json.loads, log.read_text().splitlines()))
         return Ran(result, outcomes, self.read_json(report))
 

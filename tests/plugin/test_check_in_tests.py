@@ -51,7 +51,7 @@ def test_check_takes_the_options_and_fails_in_the_callers_frame(project):
     assert len(ran.having("passed")) == 3
     ran.result.stdout.fnmatch_lines(
         [
-            "E*Fails only when x is transposed.",
+            "E*Fails when x is transposed, and passes without that.",
             "test_ops.py:12: ConformanceError",
             "E*unknown option 'refrence'. Did you mean 'reference'?*",
             "test_ops.py:16: UsageError",

@@ -16,7 +16,7 @@ def test_items_fail_alike_with_and_without_workers(project):
     assert alone.result.ret == 1
     assert alone.having("failed") - {"strided[dense-cpu]"} == {"strided[layout-cpu]", "crashing[dense-cpu]"}
     assert not alone.having("skipped")
-    assert "Fails only when x is transposed." in alone.output
+    assert "Fails when x is transposed, and passes without that." in alone.output
     assert "SIGSEGV" in alone.output
     assert "opcheck/plugin" not in alone.output
 

@@ -1,0 +1,55 @@
+"""An op that compiles as it runs is not taken for hung, and does not compile for every size."""
+
+import subprocess
+import time
+
+import pytest
+import torch
+
+from opcheck import Size, Spec, Tensor
+from opcheck.engine import Settings, run_spec
+
+ROWS = {"x": Tensor(Size("m"), Size("n"))}
+
+
+def double(x):
+    return 2 * x
+
+
+def compiled(log, seconds=0):
+    def backend(graph, inputs):
+        with log.open("a") as file:
+            file.write(".")
+        time.sleep(seconds)
+        return graph.forward
+
+    kernel = torch.compile(lambda x: x + x, backend=backend, dynamic=False)
+    return lambda x: kernel(x)
+
+
+@pytest.mark.slow
+def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp_path):
+    spec = Spec(compiled(tmp_path / "builds"), double, args=ROWS)
+    run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"], isolation="fork"))
+    assert run.ok and run.tallies["dense"].passed == 60
+    assert 2 <= len((tmp_path / "builds").read_text()) <= 5
+    assert "more kernels to be compiled" in "".join(run.notes)
+
+
+@pytest.mark.slow
+def test_compiling_is_no_hang(tmp_path):
+    spec = Spec(compiled(tmp_path / "builds", seconds=1.5), double, args=ROWS)
+    run = run_spec(spec, Settings(max_examples=3, checks=["dense"], timeout=0.5, isolation="fork"))
+    assert run.ok and run.tallies["dense"].passed == 3 and not any("slow" in note for note in run.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "passed"), [("timeout 2 sh -c 'while :; do :; done'", 3), ("sleep 3", 0)])
+def test_waiting_for_a_busy_program_is_no_hang_and_for_an_idle_one_is(command, passed):
+    def op(x):
+        if not x.is_contiguous() or not passed:
+            subprocess.run(command, shell=True)
+        return 2 * x
+
+    run = run_spec(Spec(op, double, args=ROWS), Settings(max_examples=3, checks=["dense"], timeout=0.4))
+    assert run.tallies["dense"].passed == passed

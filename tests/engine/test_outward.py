@@ -1,0 +1,313 @@
+"""The search starts at the example, and keeps what that shows until there is evidence that it may change."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from opcheck import Computed, ceil_div
+from opcheck.checks import slices
+from opcheck.engine import Settings
+from opcheck.infer import infer
+from opcheck.infer.example import Example
+from opcheck.overrides import Overrides
+from opcheck.relations import lengths_of, longest_step, starts_of
+from opcheck.targets import load
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def check(op, *args, reference, **options):
+    return opcheck.check(op, args, reference=reference, raise_exception=False, **{"checks": ["dense"]} | options)
+
+
+def inferred(op, *args, reference=None):
+    return infer(Example.of(op, args, None, reference or op), Overrides(), Settings()).spec
+
+
+def dims(spec, name):
+    return [dim for dim in spec.tensors[name].dims if not any(size.plain is None for size in dim.sizes)]
+
+
+def double(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("by", ["dense", "grad", "modes", "schema"])
+def test_the_example_is_a_case_of_each_check_at_its_real_size(by):
+    def op(x):
+        if x.shape != (2, 128, 160):
+            return 2 * x
+        faults = {
+            "dense": lambda: 2 * x + 1,
+            "grad": lambda: 3 * x - x.detach(),
+            "modes": lambda: 2 * x + x.requires_grad,
+            "schema": lambda: x.mul_(2),
+        }
+        return faults[by]()
+
+    (finding,) = check(op, torch.randn(2, 128, 160), reference=double, checks=[by], max_examples=2).findings
+    assert (finding.check, finding.args[0].shape) == (by, (2, 128, 160))
+
+
+def test_an_example_that_runs_is_never_blamed():
+    def op(x):
+        assert x.shape[-1] in (64, 128) and x.shape[-2] % 128 == 0, "head size"
+        return 2 * x
+
+    report = check(op, torch.randn(2, 4, 128, 64), reference=double, max_examples=20)
+    assert report.ok and report.runs[0].tallies["dense"].passed == 20
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_ELEMENTS", 2**12)
+    widest = []
+
+    def reference(x):
+        widest.append(x.numel() * (x.dtype == torch.float64))
+        return x.softmax(-1)
+
+    def op(x):
+        out = (x.exp() / x.exp().sum(-1, keepdim=True)).clone()
+        out[499:500] += wrong
+        return out
+
+    options = {"max_examples": 1, "isolation": "none", "dtypes": [torch.float32]}
+    report = check(op, torch.randn(500, 64), reference=reference, **options)
+    assert report.ok != wrong
+    assert wrong or 0 < max(widest) <= 2**12
+
+
+def test_a_dtype_on_which_the_op_is_wrong_stays_in_the_domain():
+    def op(x, index):
+        return x[index if index.dtype == torch.int64 else torch.zeros_like(index)]
+
+    (finding,) = check(op, torch.randn(9, 4), torch.tensor([3, 1, 7]), reference=lambda x, index: x[index]).findings
+    assert "index is int32" in finding.conditions
+
+
+def test_a_second_float_dtype_is_varied_too():
+    def op(x, scale):
+        return (x * (scale if scale.dtype == torch.float32 else 0)).to(x.dtype)
+
+    report = check(op, torch.randn(4, 8).to(BF16), torch.randn(8), reference=lambda x, scale: (x * scale).to(x.dtype))
+    assert [finding.args[1].dtype.itemsize for finding in report.findings] == [2]
+
+
+def test_the_defaults_of_a_schema_are_varied():
+    library = torch.library.Library("outward", "FRAGMENT")
+    library.define("shift(Tensor x, bool negate=False, int by=1) -> Tensor")
+    library.impl("shift", lambda x, negate=False, by=1: x + 1, "CPU")
+    op = torch.ops.outward.shift.default
+    report = check(op, torch.randn(4, 5), reference=lambda x, negate=False, by=1: (-x if negate else x) + by)
+    assert sorted(finding.conditions[0].split()[0] for finding in report.findings) == ["by", "negate"]
+
+
+def test_an_optional_argument_that_the_example_leaves_out_is_tried():
+    def op(x, w, bias=None):
+        return x @ w.t() + (0 if bias is None else 2 * bias)
+
+    def reference(x, w, bias=None):
+        return F.linear(x, w, bias)
+
+    (finding,) = check(op, torch.randn(3, 5), torch.randn(4, 5), reference=reference).findings
+    assert "bias is given" in finding.conditions
+
+
+def test_how_the_reference_is_written_does_not_change_the_domain():
+    reductions = {"sum": torch.sum, "max": torch.amax}
+
+    def by_table(x, how):
+        return reductions[how](x, -1)
+
+    def by_branches(x, how):
+        assert how in ("sum", "max")
+        return x.sum(-1) if how == "sum" else x.amax(-1)
+
+    def maintenance(x, how):
+        return by_branches(x, how)
+
+    x = torch.randn(4, 5)
+    specs = [inferred(by_table, x, "sum", reference=each) for each in (by_table, by_branches, maintenance)]
+    assert specs[0].scalars["how"].choices == ("sum", "max")
+    assert all((spec.params, spec.tolerance) == (specs[0].params, specs[0].tolerance) for spec in specs)
+
+
+def first_half_twice(x, table):
+    half = table[..., : table.shape[-1] // 2]
+    return x * torch.cat((half, half), -1)
+
+
+def inverse_root(x, table):
+    return x * table / table.clamp(min=0).sqrt() ** 2 * table
+
+
+# The op relies on something that the example's table shows, and that the reference does not ask for.
+STRUCTURES = {
+    "equal halves": (lambda: torch.randn(8, 8).repeat(1, 2), first_half_twice),
+    "normalised rows": (lambda: torch.randn(8, 16).softmax(-1), lambda x, t: x * t / t.sum(-1, keepdim=True)),
+    "unit rows": (lambda: F.normalize(torch.randn(8, 16)), lambda x, t: x * F.normalize(t, dim=-1)),
+    "a sign": (lambda: -torch.rand(8, 16), lambda x, table: -x * table.abs()),
+    "whole numbers": (lambda: torch.randint(-3, 4, (8, 16)).float(), lambda x, table: x * table.round()),
+    "a size of 1": (lambda: torch.randn(1), lambda x, table: x * table[:1]),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_what_the_op_relies_on_is_kept_and_what_it_does_not_is_let_go(name):
+    make, op = STRUCTURES[name]
+    x, table = torch.randn(8, 16), make()
+    report = check(op, x, table, reference=torch.mul, max_examples=40, dtypes=[torch.float32])
+    assert report.ok, str(report)
+    free = inferred(torch.mul, x, table).tensors["other"]
+    assert (free.pattern, free.low, free.high) == (None, None, None) and free.dims[-1].sizes
+
+
+def test_a_backward_may_rely_on_what_the_forward_does_not():
+    def reference(logits, p):
+        return -(p * logits.log_softmax(-1)).sum()
+
+    def op(logits, p):
+        gradient = (logits.softmax(-1) - p).detach()  # which needs rows that add up to 1
+        return reference(logits.detach(), p.detach()) + ((logits - logits.detach()) * gradient).sum()
+
+    spec = inferred(op, torch.randn(4, 8), torch.randn(4, 8).softmax(-1), reference=reference)
+    assert spec.tensors["p"].pattern == "probabilities"
+
+
+def test_an_index_column_among_floats_stays_an_index():
+    def area(images, boxes):
+        return images[boxes[:, 0].long()].sum(-1) * (boxes[:, 2] - boxes[:, 1]).sqrt()
+
+    corner = torch.rand(12, 1)
+    boxes = torch.cat([torch.randint(3, (12, 1)), corner, corner + 0.5 + torch.rand(12, 1)], 1)
+    report = check(area, torch.randn(3, 5), boxes, reference=lambda *args: 1 * area(*args), dtypes=[torch.float32])
+    assert report.spec.tensors["boxes"].high == dims(report.spec, "images")[0] - 1
+    assert report.ok and len(report.runs[0].coverage.sizes["images_0"]) > 3
+
+
+@pytest.mark.parametrize("slots", [[5, 0, 7], [5, 0, 5], [[5, 0], [7, 2]]], ids=["distinct", "repeated", "matrix"])
+def test_a_slot_written_twice_may_take_either_value(slots):
+    def reference(rows, cache, slots):
+        for row, slot in zip(rows.flatten(0, -2), slots.flatten().tolist()):
+            cache[slot] = row
+
+    def op(rows, cache, slots):
+        reference(rows.flatten(0, -2).flip(0), cache, slots.flatten().flip(0))
+
+    slots = torch.tensor(slots)
+    report = check(op, torch.randn(*slots.shape, 4), torch.zeros(9, 4), slots, reference=reference, max_examples=40)
+    assert report.ok, str(report)
+
+
+def test_a_slot_added_to_twice_must_get_both():
+    def op(rows, table, slots):
+        table[slots] += rows
+
+    def reference(rows, table, slots):
+        table.index_add_(0, slots, rows)
+
+    assert check(op, torch.randn(3, 4), torch.randn(9, 4), torch.tensor([5, 0, 7]), reference=reference).findings
+
+
+def test_a_longer_tensor_whose_surplus_the_reference_ignores_stays_as_long_as_the_other():
+    spec = inferred(lambda boxes, scores: boxes[scores.argsort()], torch.randn(10, 4), torch.randn(10))
+    assert dims(spec, "boxes")[0] == dims(spec, "scores")[0]
+
+
+def attention(q, k):
+    return (q @ k.mT).softmax(-1) @ k
+
+
+def test_tensors_of_one_shape_come_apart_only_if_the_op_knows_that_they_may():
+    def takes_one_length(q, k):
+        return attention(q, k[..., : q.shape[-2], :])
+
+    q, k = torch.randn(2, 2, 6, 4)
+    together, apart = (inferred(op, q, k, reference=attention) for op in (takes_one_length, attention))
+    assert dims(together, "q")[1] == dims(together, "k")[1]
+    assert dims(apart, "q")[1] != dims(apart, "k")[1]
+
+
+def test_heads_are_a_multiple_of_the_key_heads():
+    def grouped(q, k):
+        return (q * k.repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(-1)
+
+    spec = inferred(grouped, torch.randn(5, 8, 7), torch.randn(5, 2, 7))
+    [key_heads] = dims(spec, "k")[1].sizes
+    assert key_heads in dims(spec, "q")[1].sizes and len(dims(spec, "q")[1].sizes) == 2
+
+
+def test_a_group_size_the_scales_and_a_packed_width_are_related():
+    def unpack(packed, scales, group):
+        nibbles = (packed[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+        return nibbles * scales.repeat_interleave(group, 0)
+
+    spec = inferred(unpack, torch.randint(-(2**31), 2**31, (96, 5), dtype=torch.int32), torch.randn(3, 40), 32)
+    (rows, words), (groups, columns) = dims(spec, "packed"), dims(spec, "scales")
+    assert {*rows.sizes} == {*groups.sizes, *spec.params["group"].sizes}
+    assert columns == 8 * words
+
+
+def test_a_last_group_may_be_short_where_the_reference_allows_it():
+    def scaled(x, scales):
+        return x * scales[torch.arange(x.shape[0]) // 8]
+
+    spec = inferred(scaled, torch.randn(24), torch.randn(3))
+    assert dims(spec, "scales") == [ceil_div(dims(spec, "x")[0], 8)]
+
+
+def paged(cache, table, lengths):
+    rows = [cache[pages].flatten(0, 1)[:length].sum(0) for pages, length in zip(table, lengths.tolist())]
+    return torch.stack(rows)
+
+
+def test_a_block_table_points_into_the_cache_and_lengths_stay_within_their_pages():
+    spec = inferred(paged, torch.randn(10, 4, 7), torch.tensor([[3, 9, 0], [5, 1, 8]]), torch.tensor([12, 5]))
+    (pages, page, _), (batch, width) = dims(spec, "cache"), dims(spec, "table")
+    assert spec.tensors["table"].high == pages - 1
+    assert {*spec.tensors["lengths"].high.sizes} == {*page.sizes, *width.sizes}
+    assert dims(spec, "lengths") == [batch]
+
+
+def test_offsets_follow_the_tokens_and_the_longest_sequence_follows_them(project):
+    def reference(x, offsets, longest):
+        return torch.stack([x[start:end].sum(0) for start, end in zip(offsets, offsets[1:])])
+
+    def op(x, offsets, longest):
+        return torch.stack([x[start:end][:longest].sum(0) for start, end in zip(offsets, offsets[1:])])
+
+    report = check(op, torch.randn(12, 5), torch.tensor([0, 3, 10, 12]), 7, reference=reference, max_examples=40)
+    assert report.ok, str(report)
+    assert report.spec.tensors["offsets"].high == dims(report.spec, "x")[0]
+    (project / "printed.py").write_text(report.spec_source())
+    assert load("printed.py")[0].computed == {"longest": Computed(longest_step, "offsets")}
+
+
+def test_starts_and_lengths_of_one_tensor_stay_related():
+    def sums(x, starts, lengths):
+        return torch.stack([x[start : start + length].sum(0) for start, length in zip(starts, lengths)])
+
+    spec = inferred(sums, torch.randn(12, 5), torch.tensor([0, 3, 10]), torch.tensor([3, 7, 2]))
+    assert spec.computed == {"starts": Computed(starts_of, "lengths")}
+    assert spec.tensors["lengths"].high == dims(spec, "x")[0]
+
+
+def test_cached_lengths_may_exceed_the_new_tokens_and_never_fall_short():
+    def extend(q, cache, table, lengths, offsets):
+        return q + paged(cache, table, lengths).repeat_interleave(offsets.diff(), 0)
+
+    table, lengths, offsets = torch.tensor([[3, 9, 0], [5, 1, 8]]), torch.tensor([12, 5]), torch.tensor([0, 12, 17])
+    spec = inferred(extend, torch.randn(17, 7), torch.randn(10, 4, 7), table, lengths, offsets)
+    assert spec.tensors["lengths"].low == Computed(lengths_of, "offsets")
+
+
+def test_padding_in_the_example_is_drawn_and_no_other_negative_index():
+    spec = inferred(F.cross_entropy, torch.randn(6, 9), torch.tensor([3, -100, 8, 0, 1, 5]))
+    assert (spec.tensors["target"].low, spec.tensors["target"].sentinel) == (0, -100)

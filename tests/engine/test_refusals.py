@@ -1,0 +1,161 @@
+"""In an inferred domain, what the op cleanly refuses is a limit. docs/check.md has the table that these follow."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import opcheck
+from opcheck import Size, Spec, Tensor
+from opcheck.engine import Settings, run_spec
+
+BF16 = torch.bfloat16
+
+
+def double(x):
+    return 2 * x
+
+
+def check(op, x=None, **options):
+    torch.manual_seed(0)
+    x = torch.randn(8, 16) if x is None else x
+    defaults = {"reference": double, "checks": ["dense", "grad"], "max_examples": 50}
+    return opcheck.check(op, (x,), raise_exception=False, **defaults | options)
+
+
+def picky(x):
+    assert x.is_contiguous() and x.dtype in (torch.float16, BF16)
+    return (2 * x.view(-1, x.shape[-1])).view(x.shape)  # raises by accident on an empty tensor
+
+
+def test_each_cause_of_a_refusal_is_one_limit():
+    report = check(picky, torch.randn(8, 16, dtype=BF16))
+    assert report.ok and report.exit_status == 0
+    assert sorted(limit.family for limit in report.limits) == ["dtype", "empty", "layout"]
+    assert all(limit.message in str(report) for limit in report.limits)
+    assert report.runs[0].tallies["dense"].passed == 50  # none of the search was used up
+
+
+@pytest.mark.slow
+def test_strict_makes_findings_of_them():
+    report = check(picky, torch.randn(8, 16, dtype=BF16), strict=True)
+    assert len(report.findings) == 3 and not report.limits
+
+
+def test_a_written_spec_is_a_promise():
+    run = run_spec(Spec(picky, double, args={"x": Tensor(Size("n", min=1))}), Settings(max_examples=2))
+    assert run.findings and not run.limits
+
+
+def failing_backward(when):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert not when(gradient)
+            return 2 * gradient
+
+    return Double.apply
+
+
+def raising(when, error):
+    def op(x):
+        if when(x):
+            error()
+        return 2 * x
+
+    return op
+
+
+def refuse():
+    raise ValueError("not for this")
+
+
+def stumble():
+    return {}["missing"]
+
+
+def fault():
+    raise RuntimeError("an illegal memory access was encountered")
+
+
+def is_strided(x):
+    return not x.is_contiguous()
+
+
+LIMITS = {
+    "its own raise": raising(is_strided, refuse),
+    "torch._check": raising(is_strided, lambda: torch._check(False)),
+    "an accident on an empty tensor": raising(lambda x: not x.numel(), stumble),
+    "an accident on a whole dtype": raising(lambda x: x.dtype == BF16, stumble),
+    "an accident at another rank": raising(lambda x: x.dim() > 2, stumble),
+    "a backward on a whole dtype": failing_backward(lambda gradient: gradient.dtype == BF16),
+}
+FINDINGS = {
+    "an accident on a layout": raising(is_strided, stumble),
+    "torch's complaint about a layout": lambda x: (2 * x.view(-1)).view(x.shape),
+    "an accident on a size": raising(lambda x: x.shape[-1] == 1, stumble),
+    "an accident on a layout of one dtype": raising(lambda x: x.dtype == torch.float32 and is_strided(x), stumble),
+    "an illegal access on an empty tensor": raising(lambda x: not x.numel(), fault),
+    "a wrong shape on an empty tensor": lambda x: 2 * x if x.numel() else x.new_zeros(1),
+    "an assert in the backward": failing_backward(is_strided),
+    "no gradient on some calls": lambda x: 2 * (x.detach() if x.shape[-1] == 1 else x),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_limit(name):
+    report = check(LIMITS[name])
+    assert report.ok and len(report.limits) == 1, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_finding(name):
+    report = check(FINDINGS[name])
+    assert len(report.findings) == 1, str(report)
+
+
+def test_an_input_that_never_gets_a_gradient_is_a_limit_and_one_of_zeros_is_a_finding():
+    def verdict(frozen):
+        args = torch.randn(4, 8), torch.randn(4, 8)
+        options = {"reference": torch.mul, "checks": ["grad"], "max_examples": 6, "raise_exception": False}
+        report = opcheck.check(lambda x, w: x * frozen(w), args, name="op", **options)
+        return [limit.message for limit in report.limits], len(report.findings)
+
+    assert verdict(lambda w: w.detach()) == (["op: gives w no gradient"], 0)
+    assert verdict(lambda w: w.detach() + 0 * w) == ([], 1)
+
+
+@pytest.mark.parametrize("step", [8, 64])
+def test_a_limit_does_not_hide_a_fault(step):
+    def op(x):
+        assert x.dtype == BF16 and x.shape[-1] % step == 0
+        return 2 * x + (x.shape[-1] > 128)
+
+    (finding,) = check(op, torch.randn(8, 64, dtype=BF16), checks=["dense"]).findings
+    assert finding.args[0].shape[-1] == 128 + step
+
+
+def test_running_out_of_memory_is_a_skip():
+    report = check(raising(lambda x: x.numel() > 1000, lambda: torch.empty(2**50)))
+    assert report.ok and not report.limits
+    assert "not enough memory" in str(report)
+
+
+@pytest.mark.slow
+def test_limits_are_in_every_format_and_a_known_failure_that_has_become_one_fails_nothing(cli, project):
+    (project / "printed.py").write_text(check(picky, torch.randn(8, 16, dtype=BF16), max_examples=1).spec_source())
+    entry = '[[tool.opcheck.known-failures]]\nop = "picky"\ncheck = "layout"\nreason = "contiguous only"\n'
+    (project / "pyproject.toml").write_text(entry)
+    options = ["--max-examples", 20, "--json", "r.json", "--junit", "r.xml", "--html", "r.html"]
+    status, printed = cli("run", "printed.py", *options)
+    assert status == 0 and "Limit: picky" in printed
+    limits = json.loads((project / "r.json").read_text())["limits"]
+    assert limits and all(limit.keys() == {"op", "message"} for limit in limits)
+    in_junit = [each.text for each in ElementTree.parse(project / "r.xml").iter("skipped")]
+    assert all(limit["message"] in in_junit for limit in limits)
+    assert 'id="limits"' in (project / "r.html").read_text()
+    assert cli("run", "printed.py", "--max-examples", 20, "--strict")[0] == 1

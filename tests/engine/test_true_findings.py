@@ -1,0 +1,227 @@
+"""A pass has compared what it says, a finding is true, and its advice works."""
+
+import ast
+import collections
+import functools
+import re
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+
+
+def check(op, *args, **options):
+    torch.manual_seed(0)
+    defaults = {"checks": ["dense"], "max_examples": 10}
+    return opcheck.check(op, args or (torch.randn(8, 16),), raise_exception=False, **defaults | options)
+
+
+def double(x):
+    return 2 * x
+
+
+WRAPPERS = {
+    "array": lambda t: t.detach().double().numpy(),
+    "mapping": lambda t: collections.UserDict(y=t),
+    "object": lambda t: types.SimpleNamespace(y=t),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_result_inside_something_else_is_compared(name):
+    wrap = WRAPPERS[name]
+    (finding,) = check(lambda x: (x + 1, wrap(3 * x)), reference=lambda x: (x + 1, wrap(2 * x))).findings
+    assert "output[1]" in finding.message
+
+
+def test_a_result_that_cannot_be_compared_is_named():
+    report = check(lambda x: (x + 1, "fast"), reference=lambda x: (x + 1, "slow"))
+    assert report.ok and "Not compared: output[1] (a str)." in report.runs[0].notes
+
+
+def test_results_in_a_dict_are_paired_by_key():
+    def op(x):
+        return {"b": 2 * x, "a": x + 1}
+
+    assert check(op, reference=lambda x: {"a": x + 1, "b": 2 * x}, checks=["dense", "grad"]).ok
+
+
+@pytest.mark.slow
+def test_a_dtensor_is_compared_by_its_full_tensor(python, project):
+    (project / "program.py").write_text(
+        "import opcheck, torch, torch.distributed as dist\n"
+        "from torch.distributed.tensor import DTensor, Replicate, init_device_mesh\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "mesh = init_device_mesh('cpu', (1,))\n"
+        "for factor in (2, 3):\n"
+        "    op = lambda x: DTensor.from_local(factor * x, mesh, [Replicate()])\n"
+        "    options = dict(reference=lambda x: 2 * x, max_examples=8, raise_exception=False, name=str(factor))\n"
+        "    print(opcheck.check(op, (torch.randn(4, 6),), **options).ok)\n"
+    )
+    done = python("program.py")
+    assert done.stdout.split() == ["True", "False"], done.stderr
+
+
+def test_a_random_op_is_held_to_a_reference_that_is_not():
+    (finding,) = check(lambda x: 3 * x + 1e-7 * torch.randn_like(x), reference=double).findings
+    assert finding.kind == "random"
+    assert check(lambda x: 2 * x + 0 * torch.randn_like(x), reference=double).ok
+
+
+def test_a_pass_of_two_random_functions_says_that_no_value_was_compared():
+    report = check(lambda x: x * torch.rand_like(x), reference=lambda x: torch.rand_like(x), checks=["dense", "schema"])
+    assert report.ok and "no value was compared" in str(report)
+    assert check(lambda x: torch.rand_like(x)[..., :1], reference=torch.rand_like).findings[0].kind == "shape"
+
+
+TRIPLE = torch.library.custom_op("true::triple", lambda x: 3 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "is_own"),
+    [
+        (TRIPLE, lambda x: torch.ops.true.triple(x), True),
+        (double, lambda x: double(x), True),
+        (double, double, True),
+        (double, lambda x: double(x.double()).to(x.dtype), False),
+    ],
+)
+def test_an_op_that_is_its_own_reference_is_named_so(op, reference, is_own):
+    assert any("reference calls the op" in note for note in check(op, reference=reference).runs[0].notes) == is_own
+
+
+def test_nan_may_spread_within_a_call_that_it_has_reached_and_no_further():
+    def by_product(x):
+        return x @ torch.eye(x.shape[-1], dtype=x.dtype)  # its zeros carry a NaN along the row
+
+    assert check(by_product, reference=torch.clone, max_examples=60, dtypes=[torch.float32]).findings[0].conditions == (
+        "x holds an infinity",
+    )
+    assert check(by_product, reference=torch.clone, max_examples=60, values=["normal", "nan"]).ok
+    first = check(
+        lambda x: by_product(x)[..., :0].sum() + by_product(x).sum() * 0,
+        reference=lambda x: x.new_zeros(()),
+        values=["normal", "nan"],
+    )
+    assert first.findings
+
+
+def is_transposed(x):
+    return x.dim() > 1 and min(x.shape[-2:]) > 1 and x.stride(-1) > x.stride(-2) > 0
+
+
+# Two faults of an op that multiplies.
+PAIRS = {
+    "two layouts of two arguments": (lambda x, w: is_transposed(x), lambda x, w: w.storage_offset() > 0),
+    "two kinds of values": (lambda x, w: bool((x == 0).any()), lambda x, w: bool((x.abs() > 100).any())),
+    "two sizes": (lambda x, w: x.shape[-2:-1] == (1,), lambda x, w: x.shape[-1] > 128),
+    "two faults in one dtype": (
+        lambda x, w: x.dtype == torch.float16 and bool((x.abs() > 100).any()),
+        lambda x, w: x.dtype == torch.float16 and is_transposed(x),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PAIRS)
+def test_two_faults_are_two_findings(name):
+    def op(x, w):
+        return x * w + 1000 * any(fault(x, w) for fault in PAIRS[name]) * (1 + (x * w).abs())
+
+    examples = 300 if "dtype" in name else 110
+    report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=examples)
+    assert len(report.findings) == 2, str(report)
+
+
+@pytest.mark.slow
+def test_an_op_that_ignores_the_strides_of_all_its_inputs_has_one_fault():
+    def op(x, w):
+        return x * w + (not (x.is_contiguous() and w.is_contiguous()))
+
+    report = check(
+        op,
+        torch.randn(8, 16),
+        torch.randn(8, 16),
+        reference=torch.mul,
+        checks=["dense", "layout", "grad"],
+        max_examples=80,
+    )
+    assert len(report.findings) == 1, str(report)
+
+
+def test_wrong_values_on_every_call_do_not_hide_a_write():
+    report = check(lambda x: x.add_(1) * 5, reference=double, checks=["dense", "schema"])
+    assert [finding.check for finding in report.findings] == ["dense", "schema"]
+
+
+def test_repeated_values_are_not_blamed_where_the_fault_is_about_something_else():
+    def op(x):
+        return 2 * x + (x == 1).any()
+
+    (finding,) = check(op, reference=double, max_examples=60).findings
+    assert "x holds repeated values" not in finding.conditions
+
+
+def stumbles(when):
+    return lambda x: {False: 2 * x}[bool(when(x))]
+
+
+ADVISED = {
+    "layouts": stumbles(lambda x: not x.is_contiguous()),
+    "aligned layouts": stumbles(lambda x: not x.is_contiguous() or x.storage_offset()),
+    "sizes": stumbles(lambda x: x.shape[-1] % 4),
+    "mutated": lambda x: x.mul_(2),
+    "tolerance": lambda x: (2 * x).half().to(x.dtype).where(x.abs() < 1e4, 2 * x),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADVISED)
+def test_following_the_advice_removes_the_finding(name):
+    options = {"reference": double, "checks": ["dense", "schema"], "max_examples": 60}
+    first = check(ADVISED[name], **options).findings[0]
+    option, value = re.search(r"pass (\w+)=(.*)\.$", first.advice).groups()
+    assert option == name.split()[-1]
+    given = eval(value) if option == "tolerance" else ast.literal_eval(value)
+    assert check(ADVISED[name], **options, **{option: given}).ok
+
+
+@pytest.mark.slow
+def test_advice_to_loosen_the_tolerance_is_for_small_errors():
+    def op(a, b):
+        return a * b + 1 + (a.shape[-1] == 33)
+
+    report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=lambda a, b: a * b + 1, max_examples=110)
+    assert report.findings and "tolerance=" not in str(report)
+
+
+def wrong_forward(self, x):
+    return F.linear(x, self.weight, self.bias) + 1
+
+
+def wrapping(layer):
+    forward = layer.forward
+    return lambda x: forward(x) + 1
+
+
+PATCHES = {
+    "a method": lambda layer: types.MethodType(wrong_forward, layer),
+    "a partial": lambda layer: functools.partial(wrong_forward, layer),
+    "a closure": wrapping,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PATCHES)
+def test_the_script_of_a_model_with_patched_layers_runs(name, standalone):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(16, 4), torch.nn.Tanh())
+
+    patched = model()
+    patched[0].forward = PATCHES[name](patched[0])
+    (finding,) = check(patched, reference=model()).findings
+    assert "AssertionError: output is" in standalone(finding.script).stderr
