@@ -101,7 +101,7 @@ def _entries(error: BaseException) -> Iterator[TracebackType]:
 
 
 def _is_stated(error: BaseException) -> bool:
-    """Whether it comes from a `raise` or an `assert` of the op, or of a function in torch.nn that the op hands on to."""
+    """Whether it comes from a `raise` or an `assert` of the op, or of a function of torch.nn that it calls."""
     *_, entry = None, *_entries(error)
     if entry is None:
         return False

@@ -49,13 +49,11 @@ def on_refusal(spec: Spec, raised: Raised, conditions: Sequence[Condition]) -> I
                     yield declare(spec, opening, "layouts", own, f"layouts={layouts}", name)
             case Family.DTYPE:
                 yield declare(spec, opening, "dtypes", [spec.dtypes[0]])
-            case Family.VALUES:
-                yield declare(spec, opening, "values", {name: ["normal"]}, "values=['normal']", name)
             case Family.EMPTY:
                 yield declare(spec, opening, "min_size", 1, "min=1", "each size")
             case Family.SIZE:
                 yield from _on_a_size(spec, opening, name)
-            case _ if name:
+            case family if family == name:  # a scalar, or a tensor that is None
                 yield declare(spec, opening, "fixed", [name], "only its first choice", name)
 
 

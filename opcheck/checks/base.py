@@ -79,9 +79,12 @@ class Cause:
         return [each for each in self.conditions if each.family != Family.SIZE] or [*self.conditions]
 
     def avoided(self, call: Call) -> Call:
-        """The call without one of the conditions, if it has them all. The rest stay, since another fault may need them."""
+        """The call without one of the conditions, if it has them all. Another fault may need the rest."""
         changed = [condition.avoid(call) for condition in self.telling if condition.avoid]
         return changed[0] if changed and call not in changed else call
+
+    def may_show_on(self, call: Call) -> bool:
+        return self.avoided(call) != call
 
     def needs_all_that(self, other: Cause) -> bool:
         """Whether each telling condition of another cause is like one of this cause's."""

@@ -1,4 +1,4 @@
-"""Whether an exception is a limit of the op, or a fault. Only an inferred domain has limits; docs/check.md has the rule."""
+"""Whether an exception is a limit of the op, or a fault. docs/check.md has the rule."""
 
 from __future__ import annotations
 

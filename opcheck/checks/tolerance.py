@@ -290,7 +290,7 @@ def is_within_tf32(mismatch: object) -> bool:
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
-    """The usual case, which needs no further run of the function. It goes piece by piece, since a result may be huge."""
+    """The usual case, which needs no further run of the function. It goes piece by piece, for huge results."""
     if got.shape != expected.shape:
         return False
     if got.dtype.itemsize > 1 and torch.equal(got, expected):

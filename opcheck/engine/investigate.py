@@ -20,7 +20,8 @@ from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
-FOR_BUILDS = 4.0  # what shrinking a failure, and then finding its conditions, may each spend on compiling kernels, in the prices of `workers/builds.py`
+# What shrinking a failure, and then finding its conditions, may each spend on kernels, in the prices of `builds.py`.
+FOR_BUILDS = 4.0
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 _TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
@@ -146,7 +147,7 @@ class Investigator:
         with Minimizer(executor, case, failed, cost, self._note_pending) as minimizer, allowance():
             if not is_minimal:
                 with allowance():
-                    smallest = minimizer.smallest()
+                    smallest = minimizer.smallest([known for known in self.causes if known.check.group == check.group])
                 if not smallest:
                     return None
                 case, failed = smallest

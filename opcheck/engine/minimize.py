@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
 from opcheck.case import Case
-from opcheck.checks.base import Cost, Failure
+from opcheck.checks.base import Cause, Cost, Failure
 from opcheck.engine.execute import Executor
 from opcheck.engine.shrink import OutOfAttempts, shrink
-from opcheck.kinds import Fatal
+from opcheck.kinds import Family, Fatal
 from opcheck.outcome import Failed, Outcome
 from opcheck.strategies.edits import elements
 from opcheck.strategies.inputs import simplest_call
@@ -37,6 +37,7 @@ class Minimizer:
         self.confirmer, self.case, self.failed, self.cost, self.on_smaller = executor, case, failed, cost, on_smaller
         self.spec, self.device = executor.subject.spec, executor.subject.device
         self.needs = executor.subject.check(case.check).needs(self.spec, case)
+        self.to_avoid: list[Cause] = []
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -56,8 +57,14 @@ class Minimizer:
     def run(self, case: Case) -> Outcome:
         return self.executor.run_fresh(case) if self.needs.fresh_worker_to_shrink else self.executor.run(case)
 
-    def smallest(self) -> Failure | None:
-        """The smallest case that fails alike in a fresh process. None if the case hit a limit by its size alone."""
+    def smallest(self, known: Sequence[Cause] = ()) -> Failure | None:
+        """The smallest case that fails alike in a fresh process. None if the case hit a limit by its size alone.
+
+        It keeps clear of the known causes, or it could end at a smaller case of another fault.
+        """
+        self.to_avoid = [
+            cause for cause in known if cause.families - {Family.SIZE} and not cause.may_show_on(self.case.call)
+        ]
         each_fresh = self.needs.fresh_worker_to_shrink
         if confirmed := self._shrink_and_confirm(each_fresh):
             return confirmed
@@ -82,6 +89,8 @@ class Minimizer:
             nonlocal budget
             if budget <= 0:
                 raise OutOfAttempts
+            if any(cause.may_show_on(candidate.call) for cause in self.to_avoid):
+                return False
             outcome = self.executor.run_fresh(candidate) if each_fresh else self.executor.run(candidate)
             budget -= cost.each + elements(candidate.call) // ELEMENTS_OF_A_CASE
             if not isinstance(outcome, Failed):

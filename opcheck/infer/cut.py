@@ -18,7 +18,7 @@ def cut_for_probing(draft: Draft) -> Slots:
         if prober.has_reference or slots.elements(slots.real) > HUGE
         else []
     )
-    cuts = {}
+    cuts: dict[int, int] = {}
     for value in values:
         if slots.elements(_with(slots, cuts)) > LARGE and (target := _target(slots, value, cuts)) < value:
             cuts[value] = target

@@ -70,7 +70,7 @@ def _others_for(draft: Draft, name: str, own: dict[str, torch.dtype], main: torc
     if dtype not in FLOATS:
         return []
     candidates = [main] if main in COMPLEX else [other for other in FLOATS[:3] if other != dtype]
-    if main in COMPLEX or [*own.values()].count(dtype) > 1:  # it may have to stay like another
+    if main in COMPLEX or draft.tensors[name].mutated or [*own.values()].count(dtype) > 1:  # it may follow another
         return [other for other in candidates[:1] if draft.prober.is_right(_call(draft, {name: other}))]
     return [other for other in candidates if _accepts(draft, {name: other})]
 
@@ -87,5 +87,7 @@ def _allow_mixed(draft: Draft, shared: Sequence[str], dtypes: Sequence[torch.dty
         if not names or not _accepts(draft, mixed):
             continue
         # Tensors of one rank are peers, such as q, k and v, and only the op can show that they may differ.
-        if {*names} <= {*parameters} or draft.prober.handling(_call(draft, mixed)) >= Handling.WRONG:
+        is_buffer = any(draft.tensors[name].mutated for name in names)
+        least = Handling.RIGHT if is_buffer else Handling.WRONG
+        if ({*names} <= {*parameters} and not is_buffer) or draft.prober.handling(_call(draft, mixed)) >= least:
             draft.tensors |= {name: draft.tensors[name].but(mixed=True) for name in names}

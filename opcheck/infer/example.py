@@ -71,6 +71,12 @@ class Example:
         return {name: leaf for name, leaf in self.leaves.items() if type(leaf) in (bool, int, float, str)}
 
     @property
+    def sizes(self) -> set[int]:
+        """Every number that could be one."""
+        dimensions = {size for tensor in self.tensors.values() for size in tensor.shape}
+        return dimensions | {value for value in self.scalars.values() if type(value) is int}
+
+    @property
     def left_out(self) -> list[str]:
         """The op's arguments that stay at their defaults, since the reference does not share them."""
         return [*_defaults(self.op, len(self.args), self.kwargs)]

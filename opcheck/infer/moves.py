@@ -31,6 +31,7 @@ def find_moves(draft: Draft, slots: Slots) -> list[Move]:
     for value, equals in sorted(finder.by_value(finder.movable).items(), reverse=True):
         finder.partition(equals, value)
     finder.relate()
+    finder.double()
     finder.separate()
     finder.attach_ignored()
     return finder.moves
@@ -74,9 +75,7 @@ class _Finder:
                     break
             else:
                 # Where all stay equal, as in the example, it is enough that the result depends on one of them.
-                whole = self.as_move(rest)
-                if not self.attempt(whole, rest, any_is_enough=True) and len(rest) == len(equals) and value > 1:
-                    self.attempt(whole, rest, any_is_enough=True, factor=2)  # for an op on powers of two
+                self.attempt(self.as_move(rest), rest, any_is_enough=True)
                 return
 
     def _subsets(self, slots: Sequence[Slot], keep_twins: bool) -> list[Group]:
@@ -138,6 +137,12 @@ class _Finder:
     def _spread(self, slots: Sequence[Slot]) -> tuple[bool, float]:
         counts = [max(self.count(slot), 1) for slot in slots]
         return min(counts) == 1, max(counts) / min(counts)
+
+    def double(self) -> None:
+        """For an op on powers of two, which takes no other factor."""
+        for value, equals in self.by_value(self.movable).items():
+            if value > 1 and {*equals} <= {*self.stuck}:
+                self.attempt(self.as_move(equals), equals, any_is_enough=True, factor=2)
 
     def separate(self) -> None:
         """A slot may have needed another to grow with it only to stay the smaller, as k does the number of experts."""
@@ -260,8 +265,11 @@ class _Finder:
 
     def _op_agrees(self, move: Move, has_ones: bool) -> bool:
         """Chance seldom gives a size of 1, or tensors of one shape. For those the op must show that it knows others."""
-        if not self.prober.has_reference:
-            return True
+        if not self.prober.has_reference:  # an op that checks nothing takes a longer tensor, but not a shorter one
+            counts = {self.count(slot) for slot in move if slot in self.movable}
+            apart = [slot for slot in self.stuck if slot not in move and self.count(slot) in counts]
+            is_split = apart and len(counts) == 1 and not has_ones
+            return not is_split or self._with_followers(self.as_move(apart), FACTOR) is not None
         if has_ones:
             handling = self._handling(move)
             if handling is Handling.WRONG:  # a fault, if the op has shown by its result's shape that it knows the size

@@ -284,7 +284,7 @@ def words(call: Call, subject: Subject) -> Iterator[str]:
         if not str(frame.f_globals.get("__name__")).startswith("opcheck"):
             named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
             for value in (*frame.f_code.co_consts, *named, *frame.f_locals.values()):
-                items = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
+                items: Any = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
                 found.update(item for item in items if type(item) is str and item.isidentifier())
 
     inputs = trial.inputs()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opcheck.case import Call
+from opcheck.case import Call, Dense
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.domain import Formula, Size, Tensor, batch
 from opcheck.infer.draft import Draft
@@ -40,7 +40,8 @@ def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes
     unusual = [value for value in (3, 5, 7, 11, 13, 17, 19) if value not in taken] or [23, 29]
     for count in range(len(dims), 0, -1):
         sizes = {size.name: unusual[i % len(unusual)] if i < count else None for i, size in enumerate(dims)}
-        if not takes(draft.call(sizes, tensors)):
+        call = draft.call(sizes, tensors)
+        if not takes(call) or _ignores_the_last(draft, call, names):
             return False
     empty = draft.call({size.name: None if index else 0 for index, size in enumerate(dims)}, tensors)
     least = 0 if draft.prober.allows(empty) else 1
@@ -48,6 +49,13 @@ def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes
     draft.tensors |= {name: draft.tensors[name].but(*dims, *draft.tensors[name].dims) for name in names}
     draft.sizes |= {size.name: size for size in dims}
     return True
+
+
+def _ignores_the_last(draft: Draft, call: Call, names: Sequence[str]) -> bool:
+    """A reference that pairs rows with `zip` takes any batch, and uses only its start."""
+    tensors = [(name, call.tensors[name]) for name in names]
+    shorter = {name: Dense.of(tensor.tensor()[:-1]) for name, tensor in tensors if isinstance(tensor, Dense)}
+    return bool(shorter) and draft.prober.ask(call, call.with_inputs(shorter)).same == (True,)
 
 
 def _make_the_first_optional(draft: Draft, tensors: dict[str, Tensor]) -> None:

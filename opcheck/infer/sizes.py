@@ -46,7 +46,7 @@ def _write_formulas(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
     values, scales = _solved(moves, slots.real)
     scales |= {slot: scale for slot, scale in _solved(moves, slots.base)[1].items() if slot.role is Role.BOUND}
     order = [*slots.real]
-    sizes = []
+    sizes: list[Size] = []
     for move, value in zip(moves, values):
         # It is named after the slot that it is the largest part of.
         def share(slot: Slot) -> tuple[bool, int, int, int]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -72,12 +72,12 @@ class Slots:
     def param(self, name: str, numbers: Numbers) -> Tensor:
         param = self.draft.tensors[name]
         dims = [numbers.get(Slot(name, Role.DIMENSION, dim), size) for dim, size in enumerate(param.dims)]
-        options = {}
+        options: dict[str, Any] = {}
         if total := numbers.get(Slot(name, Role.TOTAL)):
             options["high"] = total
         if bound := numbers.get(Slot(name, Role.BOUND)):
             options["high"] = bound - self.bounds[name].gap
-            options["low"] = min(param.low, options["high"])  # type: ignore[type-var]
+            options["low"] = min(param.low, options["high"])
         return param.but(*dims, **options)
 
     def call(self, numbers: Numbers, lows: Mapping[str, int] | None = None) -> Call:

@@ -15,6 +15,7 @@ from opcheck.tensors import widen
 
 Options = dict[str, Any]
 UNLIKELY = 0.01  # structure that random values have less often than this is taken to be meant
+MOST_ELEMENTS = 2**22  # that are looked at
 MOST_COLUMNS = 8  # of a tensor whose columns may each have a role
 FEWEST_ROWS = 4  # from which such roles can be told
 
@@ -25,8 +26,21 @@ class Pattern:
     options: Options
     by_chance: bool = False  # random values would often have it too
 
+    @property
+    def name(self) -> object:
+        """A name of `PATTERNS`, or a function."""
+        return self.options["pattern"]
+
 
 NO_REPEATS = Pattern("has no repeats", {"pattern": "all_unique"})
+
+
+def some_rows(values: torch.Tensor) -> torch.Tensor:
+    """Of a huge tensor, enough to show what all of it is like."""
+    if values.numel() <= MOST_ELEMENTS:
+        return values
+    rows = values.reshape(-1, values.shape[-1])
+    return rows[:: math.ceil(values.numel() / MOST_ELEMENTS)]
 
 
 def float_patterns(values: torch.Tensor) -> Iterator[Pattern]:

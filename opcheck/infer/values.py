@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 
 import torch
 
 from opcheck.case import Call, Dense, Layout
 from opcheck.case.values import UNIQUE_PATTERNS
-from opcheck.domain import Computed, Tensor, fixed_values
+from opcheck.domain import Tensor, fixed_values
 from opcheck.infer import structure
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
+from opcheck.infer.related import infer_related
 from opcheck.infer.structure import NO_REPEATS, Options, Pattern
-from opcheck.relations import lengths_of, longest, longest_step, same_values, starts_of
 from opcheck.tensors import inexact
 
 SEEDS = (0, 12)
@@ -25,7 +24,7 @@ def infer_values(draft: Draft) -> None:
     for name, tensor in draft.example.call.tensors.items():
         if isinstance(tensor, Dense):
             values.infer_layout(name, tensor)
-    values.relate()
+    infer_related(draft, values.does_as_well)
     for name, tensor in draft.example.call.tensors.items():
         if isinstance(tensor, Dense) and tensor.numel and tensor.dtype != torch.bool and name not in draft.computed:
             if inexact(tensor.dtype):
@@ -39,8 +38,6 @@ class _Values:
 
     def __init__(self, draft: Draft) -> None:
         self.draft, self.prober, self.call = draft, draft.prober, draft.example.call
-        self.sizes = {size for tensor in self.call.tensors.values() for size in tensor.shape}
-        self.sizes |= {value for value in self.call.inputs.values() if type(value) is int}
 
     @functools.cached_property
     def is_finite(self) -> bool:
@@ -75,59 +72,11 @@ class _Values:
             layouts = dict.fromkeys([tensor.traits[0], *param.layouts])
             self.draft.tensors[name] = param.but(layouts=list(layouts), order=tensor.layout.order)
 
-    def relate(self) -> None:
-        """Integers that follow from other integers, as the longest sequence does from the offsets of all."""
-        integers = {
-            name: tensor.tensor()
-            for name, tensor in self.call.tensors.items()
-            if isinstance(tensor, Dense) and tensor.dtype in (torch.int32, torch.int64) and tensor.numel
-            if len(tensor.shape) == 1 and name not in self.prober.mutated and tensor.tensor().any()
-        }
-        patterns = {name: next(structure.integer_patterns(t, self.sizes), None) for name, t in integers.items()}
-        offsets = [name for name, each in patterns.items() if each and each.options["pattern"] == "offsets"]
-        computed = self.draft.computed
-        for source, name in itertools.permutations(integers, 2):
-            for function in (lengths_of,) * (source in offsets) + (starts_of, same_values):
-                value = function(integers[source])
-                is_it = value.dtype == integers[name].dtype and torch.equal(value, integers[name])
-                if is_it and not self._is_taken(name, source) and (function is lengths_of or len(value) > 1):
-                    if function is not same_values or not self._may_differ(name, integers[name], patterns[name]):
-                        computed[name] = Computed(function, source)
-        scalars = [name for name, value in self.call.inputs.items() if type(value) is int and value > 1]
-        for name, source in itertools.product(scalars, [*offsets, *integers]):
-            function = longest_step if source in offsets else longest
-            value = self.call.inputs[name]
-            if name not in computed and source not in computed and function(integers[source]) == value:
-                # The largest index is often a size by chance, while a length that others lack is meant.
-                if source in offsets or not any(value in tensor.shape for tensor in self.call.tensors.values()):
-                    computed[name] = Computed(function, source)
-        self._prefer_own_offsets(scalars, [name for name in offsets if name not in computed], integers)
-
-    def _prefer_own_offsets(self, scalars: list[str], offsets: list[str], integers: dict[str, torch.Tensor]) -> None:
-        """Two equal maxima belong to two equal sets of offsets in their order, as those of queries and keys do."""
-        maxima = [n for n in scalars if n in self.draft.computed and self.draft.computed[n].function is longest_step]
-        if len(maxima) == len(offsets):
-            for name, source in zip(maxima, offsets):
-                if longest_step(integers[source]) == self.call.inputs[name]:
-                    self.draft.computed[name] = Computed(longest_step, source)
-
-    def _is_taken(self, name: str, source: str) -> bool:
-        computed = self.draft.computed
-        return name in computed or source in computed or any(name in each.of for each in computed.values())
-
-    def _may_differ(self, name: str, values: torch.Tensor, pattern: Pattern | None) -> bool:
-        """Of two equal tensors. Offsets are only made shorter, so that a longest length stays long enough."""
-        if pattern and pattern.options["pattern"] == "offsets":
-            lengths = values.diff().flip(0)
-            other = torch.cat([values[:1], lengths.cumsum(0).to(values.dtype)])
-        else:
-            other = values.flip(0)
-        return not torch.equal(other, values) and self.does_as_well(self.call.with_inputs({name: Dense.of(other)}))
-
     def infer_floats(self, name: str, values: torch.Tensor) -> None:
-        free, hull = self.draft.tensors[name], structure.float_range(values)
+        sample = structure.some_rows(values)
+        free, hull = self.draft.tensors[name], structure.float_range(sample)
         ranged = free.but(**hull)
-        for pattern in structure.float_patterns(values):
+        for pattern in structure.float_patterns(sample):
             shaped = self._with_range(name, free.but(**pattern.options), hull, pattern)
             if shaped and not self.is_handled(name, ranged):
                 self._settle(name, shaped, f"{name} {pattern.phrase}")
@@ -139,7 +88,7 @@ class _Values:
 
     def _with_range(self, name: str, param: Tensor, hull: Options, pattern: Pattern | None = None) -> Tensor | None:
         """The widest range that there is evidence for. None if the reference takes not even the example's."""
-        sets_own_range = pattern and pattern.options["pattern"] not in ("repeated_halves", "repeated_pairs", "whole")
+        sets_own_range = pattern and pattern.name not in ("repeated_halves", "repeated_pairs", "whole")
         if not hull or (sets_own_range and param.pattern not in ("sorted", "two_four")):
             return param if self.is_valid(name, param) else None
         low, high = hull["low"], hull["high"]
@@ -150,7 +99,7 @@ class _Values:
                     return narrower
             return None
         # Tensors of ones or of zeros are how people write weights. Only a buffer's zeros are likely to be needed.
-        values = self.call.tensors[name].tensor()
+        values = structure.some_rows(self.call.tensors[name].tensor())
         is_plain = bool((values.double() == float(values.flatten()[0].double())).all()) and values.numel() > 1
         if (low < 0 < high) or (is_plain and (low or not param.mutated)):
             return param
@@ -163,10 +112,10 @@ class _Values:
 
     def infer_integers(self, name: str, values: torch.Tensor) -> None:
         plain = self.draft.tensors[name].but(**structure.integer_range(values))
-        patterns = list(structure.integer_patterns(values, self.sizes))
+        patterns = list(structure.integer_patterns(values, self.draft.example.sizes))
         overwrites = self._last_write_wins(name)  # then even an example that repeats a place is no leave to do so
         if overwrites:
-            patterns = [each for each in patterns if each.options["pattern"] not in UNIQUE_PATTERNS] + [NO_REPEATS]
+            patterns = [each for each in patterns if each.name not in UNIQUE_PATTERNS] + [NO_REPEATS]
         needed = None  # the loosest pattern so far that the op needs
         for pattern in patterns:
             shaped = plain.but(**pattern.options)
@@ -187,7 +136,7 @@ class _Values:
             self._freeze(name, values)
 
     def _needs(self, name: str, plain: Tensor, pattern: Pattern) -> bool:
-        if pattern.options["pattern"] == "offsets" or not self.is_valid(name, plain):
+        if pattern.name == "offsets" or not self.is_valid(name, plain):
             return True
         if pattern.by_chance:
             return not self.prober.has_reference

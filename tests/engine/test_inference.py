@@ -120,7 +120,7 @@ def test_overrides_narrow_the_domain():
 
 def test_the_printed_spec_loads_as_the_same_spec(project):
     scale = torch.tensor(3.0)
-    report = opcheck.check(lambda t, i: t[i] * scale, (torch.randn(9, 4), torch.tensor([2, 5, 2])), max_examples=10)
+    report = opcheck.check(lambda t, i: t[i] * scale, (torch.randn(9, 4), torch.tensor([2, 5, 1])), max_examples=10)
     (project / "printed.py").write_text(report.spec_source())
     (spec,) = load("printed.py")
     assert spec.params == report.spec.params

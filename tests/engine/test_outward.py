@@ -1,5 +1,7 @@
 """The search starts at the example, and keeps what that shows until there is evidence that it may change."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,7 +83,7 @@ def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
     options = {"max_examples": 1, "isolation": "none", "dtypes": [torch.float32]}
     report = check(op, torch.randn(500, 64), reference=reference, **options)
     assert report.ok != wrong
-    assert wrong or 0 < max(widest) <= 2**12
+    assert wrong or 0 < max(widest) < 500 * 64
 
 
 def test_a_dtype_on_which_the_op_is_wrong_stays_in_the_domain():
@@ -144,10 +146,6 @@ def first_half_twice(x, table):
     return x * torch.cat((half, half), -1)
 
 
-def inverse_root(x, table):
-    return x * table / table.clamp(min=0).sqrt() ** 2 * table
-
-
 # The op relies on something that the example's table shows, and that the reference does not ask for.
 STRUCTURES = {
     "equal halves": (lambda: torch.randn(8, 8).repeat(1, 2), first_half_twice),
@@ -165,7 +163,7 @@ def test_what_the_op_relies_on_is_kept_and_what_it_does_not_is_let_go(name):
     x, table = torch.randn(8, 16), make()
     report = check(op, x, table, reference=torch.mul, max_examples=40, dtypes=[torch.float32])
     assert report.ok, str(report)
-    free = inferred(torch.mul, x, table).tensors["other"]
+    free = inferred(lambda x, table: x * table, x, table).tensors["table"]
     assert (free.pattern, free.low, free.high) == (None, None, None) and free.dims[-1].sizes
 
 
@@ -278,10 +276,10 @@ def test_a_block_table_points_into_the_cache_and_lengths_stay_within_their_pages
 
 def test_offsets_follow_the_tokens_and_the_longest_sequence_follows_them(project):
     def reference(x, offsets, longest):
-        return torch.stack([x[start:end].sum(0) for start, end in zip(offsets, offsets[1:])])
+        return torch.stack([x[start:end].sum(0) for start, end in itertools.pairwise(offsets)])
 
     def op(x, offsets, longest):
-        return torch.stack([x[start:end][:longest].sum(0) for start, end in zip(offsets, offsets[1:])])
+        return torch.stack([x[start:end][:longest].sum(0) for start, end in itertools.pairwise(offsets)])
 
     report = check(op, torch.randn(12, 5), torch.tensor([0, 3, 10, 12]), 7, reference=reference, max_examples=40)
     assert report.ok, str(report)

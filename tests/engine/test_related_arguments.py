@@ -64,16 +64,16 @@ def first(x, longest):
     return x[: min(longest, 3)]
 
 
-def test_a_computed_argument_follows_through_shrinking_and_into_the_script(standalone):
+def test_a_computed_argument_follows_through_shrinking_and_into_the_script(python):
     args = {"x": Tensor(n), "longest": Computed(lambda x: len(x))}
     run = run_spec(Spec(first, lambda x, longest: x[:longest], args=args), Settings(max_examples=5, checks=["dense"]))
     (finding,) = run.findings
     assert (len(finding.args[0]), finding.args[1]) == (4, 4)
-    assert "AssertionError" in standalone(finding.script).stderr
+    assert "AssertionError" in python(finding.script).stderr
 
 
 def test_wrong_relations_name_their_cause():
-    with pytest.raises(UsageError, match="'offset'. Did you mean 'offsets'"):
+    with pytest.raises(UsageError, match=r"'offset'\. Did you mean 'offsets'"):
         Spec(torch.clone, args={"offsets": Tensor(n), "longest": Computed(lambda offset: 0)})
     with pytest.raises(UsageError, match="ceil_div"):
         n / 8

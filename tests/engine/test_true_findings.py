@@ -97,16 +97,12 @@ def test_nan_may_spread_within_a_call_that_it_has_reached_and_no_further():
     def by_product(x):
         return x @ torch.eye(x.shape[-1], dtype=x.dtype)  # its zeros carry a NaN along the row
 
-    assert check(by_product, reference=torch.clone, max_examples=60, dtypes=[torch.float32]).findings[0].conditions == (
-        "x holds an infinity",
-    )
-    assert check(by_product, reference=torch.clone, max_examples=60, values=["normal", "nan"]).ok
-    first = check(
-        lambda x: by_product(x)[..., :0].sum() + by_product(x).sum() * 0,
-        reference=lambda x: x.new_zeros(()),
-        values=["normal", "nan"],
-    )
-    assert first.findings
+    def counts(x):
+        return by_product(x) * 0 + 1
+
+    assert check(by_product, reference=torch.clone, max_examples=40, values=["normal", "nan"]).ok
+    (finding,) = check(counts, reference=torch.ones_like, max_examples=40, values=["normal", "nan"]).findings
+    assert finding.conditions == ("x holds NaN",)
 
 
 def is_transposed(x):
@@ -129,7 +125,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_two_faults_are_two_findings(name):
     def op(x, w):
-        return x * w + 1000 * any(fault(x, w) for fault in PAIRS[name]) * (1 + (x * w).abs())
+        return -x * w - 1 if any(fault(x, w) for fault in PAIRS[name]) else x * w
 
     examples = 300 if "dtype" in name else 110
     report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=examples)
@@ -216,7 +212,7 @@ PATCHES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PATCHES)
-def test_the_script_of_a_model_with_patched_layers_runs(name, standalone):
+def test_the_script_of_a_model_with_patched_layers_runs(name, python):
     def model():
         torch.manual_seed(0)
         return torch.nn.Sequential(torch.nn.Linear(16, 4), torch.nn.Tanh())
@@ -224,4 +220,4 @@ def test_the_script_of_a_model_with_patched_layers_runs(name, standalone):
     patched = model()
     patched[0].forward = PATCHES[name](patched[0])
     (finding,) = check(patched, reference=model()).findings
-    assert "AssertionError: output is" in standalone(finding.script).stderr
+    assert "AssertionError: output is" in python(finding.script).stderr

@@ -13,6 +13,8 @@ from opcheck.workers.limits import Died
 class Echo:
     """Its outcome is the step itself."""
 
+    is_outdated = False
+
     def __init__(self, log):
         self.log, self.step = log, None
 

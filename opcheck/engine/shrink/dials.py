@@ -25,6 +25,7 @@ CallDial = Sequence[Edit]  # a dial that changes one call
 MOST_BLOCKS = 8  # a long sequence of calls loses them in blocks, until it is this short
 FEW_CALLS = 3  # up to this many calls are also shrunk one by one
 ABSENT = 0  # as a cap on sizes: optional dimensions go, and the others become as small as they can
+TILES = (64, 32, 16, 8)
 # A fault that goes by the remainder of a size is kept by few steps down, but by one of these.
 TILE_EDGES = sorted({1, 2, 3, *(2**power + extra for power in range(2, 24) for extra in (0, 1))})
 
@@ -81,6 +82,12 @@ def _call_rounds(spec: Spec, current: Callable[[], list[Call]]) -> Iterator[list
     for candidates, from_end in itertools.product((_tile_edges_below, _every_size_below), (False, True)):
         for groups in (_each_size, _equal_sizes):
             yield [_size_dial(spec, names, current(), candidates, from_end) for names in groups(current())]
+    if spec.inferred:  # the op may refuse every size but the multiples of some tile
+        for step in TILES:
+            yield [
+                _size_dial(spec, names, current(), partial(_multiples_below, step), False)
+                for names in _each_size(current())
+            ]
     pairs = itertools.permutations(spec.sizes, 2)
     yield _changing(current(), [[partial(_folded, spec, *pair)] for pair in pairs if spec.sizes[pair[0]].optional])
     for name in spec.tensors:
@@ -126,6 +133,10 @@ def _every_size_below(size: Size, value: int) -> Sequence[int]:
     if size.choices:
         return sorted(choice for choice in size.choices if 0 < choice < value)
     return range(size.nearest(1), value, size.multiple_of)
+
+
+def _multiples_below(step: int, size: Size, value: int) -> Sequence[int]:
+    return [each for each in range(step, value, step) if size.allows(each)] if value % step == 0 else []
 
 
 def _size_dial(
