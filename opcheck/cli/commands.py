@@ -33,7 +33,7 @@ def run(
     write_known: options.WriteKnown = False,
 ) -> None:
     """Search specs for faults."""
-    with reporting_an_early_stop(json=json, junit=junit, html=html):
+    with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
         from opcheck.engine import run_spec
         from opcheck.report import Report
@@ -57,7 +57,7 @@ def run(
         time_budget=time_budget,
         folder=folder,
     )
-    files = report_files(json=json, junit=junit, html=html, write_known=write_known)
+    files = report_files(paths, write_known=write_known)
     report = Report()
     with showing_progress(Console(stderr=True)) as progress:
         for position, spec in enumerate(specs.values()):
@@ -88,13 +88,13 @@ def replay(
     html: options.Html = None,
 ) -> None:
     """Run saved cases again."""
-    with reporting_an_early_stop(json=json, junit=junit, html=html):
+    with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
     from opcheck.engine.replay import case_files, replay
     from opcheck.report import Report
 
     settings = settings_from(started, timeout=timeout, isolation=isolation)
-    files = report_files(json=json, junit=junit, html=html)
+    files = report_files(paths)
     report = Report()
     for path in case_files(file):
         report.runs.append(replay(path, settings, device))

@@ -36,10 +36,10 @@ class Files:
 
 
 @contextlib.contextmanager
-def reporting_an_early_stop(**paths: Path | None) -> Iterator[None]:
+def reporting_an_early_stop(**paths: Path | None) -> Iterator[dict[str, Path | None]]:
     """Interrupted before its first run, a command writes empty reports, so that old ones are not taken for its own."""
     try:
-        yield
+        yield paths
     except KeyboardInterrupt:
         write_reports(Digest([]), checked_paths(paths))
         raise
@@ -73,7 +73,7 @@ def settings_from(started: float, defaults: dict[str, Any] | None = None, **opti
     return replace(settings, deadline=Deadline(started + settings.time_budget))
 
 
-def report_files(*, write_known: bool = False, **paths: Path | None) -> Files:
+def report_files(paths: dict[str, Path | None], write_known: bool = False) -> Files:
     """Paths are by format: json, junit or html. A file that could not be written after the run is refused now."""
     config = Config.load(Path.cwd())
     if write_known:

@@ -49,7 +49,7 @@ def sweep(
     if more_ops and not ops:
         raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
 
-    with reporting_an_early_stop(json=json, junit=junit, html=html):
+    with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
     from opcheck.sweep import Sweep
     from opcheck.sweep.display import show, showing_progress
@@ -70,7 +70,7 @@ def sweep(
         isolation=isolation,
         folder=folder,
     )
-    files = report_files(json=json, junit=junit, html=html, write_known=write_known)
+    files = report_files(paths, write_known=write_known)
     require_writable(settings.folder / "journal")
     max_calls = settings.max_examples if effort or max_examples else None
     job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures)

@@ -76,8 +76,8 @@ class Slots:
         if total := numbers.get(Slot(name, Role.TOTAL)):
             options["high"] = total
         if bound := numbers.get(Slot(name, Role.BOUND)):
-            options["high"] = bound - self.bounds[name].gap
-            options["low"] = min(param.low, options["high"])
+            high = bound - self.bounds[name].gap
+            options |= {"low": min(param.fill({}, "normal", 0).low or 0, high), "high": high}
         return param.but(*dims, **options)
 
     def call(self, numbers: Numbers, lows: Mapping[str, int] | None = None) -> Call:
