@@ -30,6 +30,7 @@ class Condition:
     avoid: Callable[[Call], Call] | None = None  # removes whatever is like it from any call
     argument: str = ""
     topics: frozenset[str] = frozenset()  # where two conditions of a family share one, one fault may explain both
+    is_vague: bool = False  # no call can be seen to lack it, as with "holds the values shown"
 
     def overlaps(self, other: Condition) -> bool:
         return self.family == other.family and (self.topics == other.topics or bool(self.topics & other.topics))

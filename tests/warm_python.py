@@ -1,8 +1,9 @@
 """`python ARGS` in a process that has imported torch already, which saves most tests four seconds a program."""
 
 import atexit
+import gc
 import importlib
-import multiprocessing
+import multiprocessing.popen_forkserver  # now, since pytester forgets what a test imports, and the server with it
 import os
 import runpy
 import subprocess
@@ -16,10 +17,12 @@ from unittest import mock
 TIMEOUT = 600
 _SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "hypothesis.strategies", "pydantic", "rich.console")
 
-# Only a server that has not touched CUDA can be forked. Asked through NVML, torch leaves it alone.
-with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-    for _name in _SLOW_IMPORTS if "multiprocessing.forkserver" in " ".join(sys.orig_argv) else ():
-        importlib.import_module(_name)
+if "multiprocessing.forkserver" in " ".join(sys.orig_argv):  # this process is the server
+    # Only one that has not touched CUDA can be forked. Asked through NVML, torch leaves it alone.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        for _name in _SLOW_IMPORTS:
+            importlib.import_module(_name)
+    gc.freeze()  # or each program would scan all of that, and pytest does so several times as it ends
 _START_PATH = sys.path.copy()
 
 

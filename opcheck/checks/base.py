@@ -83,6 +83,11 @@ class Cause:
         changed = [condition.avoid(call) for condition in self.telling if condition.avoid]
         return changed[0] if changed and call not in changed else call
 
+    @property
+    def is_recognisable(self) -> bool:
+        """Whether one can tell from a call alone that it may show this cause. Any other size is not enough."""
+        return not any(each.is_vague or each.family == Family.SIZE for each in self.telling)
+
     def may_show_on(self, call: Call) -> bool:
         return self.avoided(call) != call
 
@@ -186,7 +191,7 @@ class Check(ABC):
 
     def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
         """Whether a known cause explains a failure so surely that it needs no investigation."""
-        return False
+        return bool(failed.raised and known.failure.raised and failed.raised.is_like(known.failure.raised))
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
         """Whether an investigated failure of this check is likely to have a known cause."""

@@ -65,7 +65,9 @@ class CompilingCheck(Check):
 
     def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
         """The compiler plans by the fake, so a wrong fake makes compiled code go wrong in any way."""
-        return self.compiles(case) and isinstance(known.check, FakeCheck) and not isinstance(failed.kind, CompileFault)
+        if self.compiles(case) and isinstance(known.check, FakeCheck) and not isinstance(failed.kind, CompileFault):
+            return True
+        return super().follows_from(case, failed, known)
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
         if failed.kind == CompileFault.RECOMPILES:

@@ -233,12 +233,9 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
         raise Fault(Wrong.MUTATION, writes[0])
 
 
-def _reached_on(trial: Trial, call: Call) -> list[str]:
-    return reached(trial.invoke, trial.inputs(call), differentiable(trial.spec, call))
-
-
 def _never_gets_a_gradient(trial: Trial, leaf: str) -> bool:
-    return all(leaf not in _reached_on(trial, call) for call in (trial.call, simplest_call(trial.spec)))
+    calls = [call for call in (trial.call, simplest_call(trial.spec)) if leaf in call.tensors]
+    return not any(reached(trial.invoke, trial.inputs(call), [leaf]) for call in calls)
 
 
 def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
@@ -250,7 +247,8 @@ def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
     lost: set[str] = set()
     with contextlib.suppress(Exception):
         Trial(trial.spec, plain, trial.device).require_domain()
-        lost = {*_reached_on(trial, plain)} & {*reached(trial.invoke_reference, trial.inputs(), leaves)}
+        if elsewhere := reached(trial.invoke, trial.inputs(plain), leaves):
+            lost = {*reached(trial.invoke_reference, trial.inputs(), elsewhere)}
     if lost:
         raise Fault(GradFault.LEFT_OUT, f"gives {min(lost)} no gradient here, though it does on other calls")
 

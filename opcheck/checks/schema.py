@@ -66,9 +66,9 @@ assert not changed, f"the op changes {{changed}}\""""
 
     def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
         own, theirs = failed.evidence, known.failure.evidence
-        return (
-            isinstance(own, Undeclared) and isinstance(theirs, Undeclared) and {*own.arguments} <= {*theirs.arguments}
-        )
+        if isinstance(own, Undeclared) and isinstance(theirs, Undeclared):
+            return {*own.arguments} <= {*theirs.arguments}
+        return super().follows_from(case, failed, known)
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         if isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse

@@ -184,9 +184,9 @@ def _value_suspects(spec: Spec, call: Call, name: str) -> Iterator[Condition]:
     topics, avoid = frozenset(topic for _, topic in _SPECIAL_VALUES.values()), partial(edits.refilled, spec)
     if not param.pattern and not values.is_complex() and values.dtype != torch.bool and _repeats(values).any():
         suspect = _tensor_suspect(name, Family.VALUES, "holds repeated values", partial(_distinct, param), avoid)
-        yield replace(suspect, topics=topics)
+        yield replace(suspect, topics=topics, is_vague=True)
     suspect = _tensor_suspect(name, Family.VALUES, _SHOWN, partial(_redrawn, param), avoid)
-    yield replace(suspect, topics=topics)
+    yield replace(suspect, topics=topics, is_vague=True)
 
 
 def _redrawn(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:

@@ -12,7 +12,7 @@ from opcheck.case import Case
 from opcheck.checks.base import Cause, Cost, Failure
 from opcheck.engine.execute import Executor
 from opcheck.engine.shrink import OutOfAttempts, shrink
-from opcheck.kinds import Family, Fatal
+from opcheck.kinds import Fatal
 from opcheck.outcome import Failed, Outcome
 from opcheck.strategies.edits import elements
 from opcheck.strategies.inputs import simplest_call
@@ -62,9 +62,7 @@ class Minimizer:
 
         It keeps clear of the known causes, or it could end at a smaller case of another fault.
         """
-        self.to_avoid = [
-            cause for cause in known if cause.families - {Family.SIZE} and not cause.may_show_on(self.case.call)
-        ]
+        self.to_avoid = [cause for cause in known if cause.is_recognisable and not cause.may_show_on(self.case.call)]
         each_fresh = self.needs.fresh_worker_to_shrink
         if confirmed := self._shrink_and_confirm(each_fresh):
             return confirmed

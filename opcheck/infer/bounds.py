@@ -10,6 +10,7 @@ import torch
 
 from opcheck.case import Call, Dense
 from opcheck.case.values import MATRIX_PATTERNS, UNIQUE_PATTERNS
+from opcheck.domain import Tensor
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Bound, Role, Slot, Slots
@@ -151,12 +152,19 @@ class _Search:
         if self.param.pattern or not self.prober.has_reference:
             return
         info = torch.iinfo(self.param.dtype[0])
+        if info.bits == 8 and self.prober.is_right(self.draft.drawn(self.name, self._most_of(info))):
+            self._set(low=info.min, high=info.max)
+            return
         bits = max(self.most, -self.least - 1, 1).bit_length()
         low, high = max(-(2**bits), info.min) if self.least < 0 else self.least, min(2**bits - 1, info.max)
         if not self.prober.asks_on_cpu and self.least >= 0:
             return
         if self.most - self.least >= math.floor(0.7 * (high - low)) and self._accepts(high) and self._accepts(low):
             self._set(low=low, high=high)
+
+    def _most_of(self, info: torch.iinfo) -> Tensor:
+        """An op that is right on these takes any byte. Its faults may lie at the ends."""
+        return self.draft.tensors[self.name].but(low=info.min * 3 // 4, high=info.max * 3 // 4)
 
     def _lower(self) -> None:
         """Down to 0 where the reference goes along. Padding needs the op's evidence, as torch takes -1 by accident."""

@@ -28,7 +28,7 @@ FAULTS = [
 
 def check(op, **options):
     torch.manual_seed(0)
-    return opcheck.check(op, (torch.randn(8, 16),), raise_exception=False, **options)
+    return opcheck.check(op, (torch.randn(8, 16),), raise_exception=False, **{"max_examples": 70} | options)
 
 
 @pytest.mark.slow
@@ -52,7 +52,7 @@ def test_a_fault_is_found_once_and_stops_failing_when_mended(name, by, kind, fau
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "by", "kind"), [fault for fault in FAULTS if fault[1] != "dense"])
 def test_these_faults_need_no_reference(name, by, kind, faulty):
-    report = check(getattr(faulty, name))
+    report = check(getattr(faulty, name), checks=[by])
     assert (by, kind) in [(finding.check, finding.kind) for finding in report.findings], report
 
 

@@ -129,8 +129,7 @@ def test_an_op_that_raises_is_reported_once():
         trial.op(*trial.arguments()[0])
 
     def op(x):
-        assert x.is_contiguous()
-        return x * 2
+        return x.view(-1).view(x.shape) * 2
 
     assert [finding.check for finding in check(op, reference=lambda x: x + x).findings] == ["layout"]
 

@@ -1,5 +1,6 @@
 """How small findings get, how they are told apart, and what they say."""
 
+import dataclasses
 import random
 
 import numpy
@@ -19,11 +20,13 @@ def findings(op, reference, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("wrong_when_transposed", (2, 2)), ("wrong_on_one_value", (1, 1))])
 def test_faults_shrink_to_their_smallest_input_on_19_of_20_seeds(name, size, faulty, project):
+    spec = opcheck.check(faulty.double, (torch.randn(32, 64),), reference=lambda x: x + x, max_examples=1).spec
+    spec = dataclasses.replace(spec, op=getattr(faulty, name))
     shapes = []
     for seed in range(20):
-        options = {"seed": seed, "max_examples": 20, "checks": ["dense", "layout"], "folder": project / str(seed)}
-        options["isolation"] = "none"  # these ops cannot crash, and it saves hundreds of processes
-        (finding,) = findings(getattr(faulty, name), faulty.double, **options)
+        settings = Settings(seed=seed, max_examples=20, checks=["dense", "layout"], folder=project / str(seed))
+        settings = dataclasses.replace(settings, isolation="none")  # it saves hundreds of processes
+        (finding,) = run_spec(spec, settings).findings
         shapes.append(torch.atleast_2d(finding.args[0]).shape)
     assert shapes.count(size) >= 19, shapes
 
@@ -121,6 +124,7 @@ import dataclasses
 import math
 import sys
 import torch
+from collections.abc import Mapping
 
 
 def inputs(**around):

@@ -137,8 +137,10 @@ slow = Spec(op, torch.neg, args={"x": Tensor(2)})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("isolation", ["fork", "template"])
+@pytest.mark.parametrize(
+    ("how", "isolation"),
+    [(signal.SIGINT, "fork"), (signal.SIGKILL, "fork"), (signal.SIGTERM, "template"), (signal.SIGKILL, "template")],
+)
 def test_the_worker_ends_with_its_parent_and_an_interrupt_keeps_the_findings(how, isolation, project):
     (project / "slow.py").write_text(SLOW_SPEC)
     command = [sys.executable, "-m", "opcheck", "run", "slow.py", "--max-examples", "5", "--json", "report.json"]

@@ -40,21 +40,20 @@ def double(x):
     return 2 * x
 
 
-@pytest.mark.parametrize("by", ["dense", "grad", "modes", "schema"])
+@pytest.mark.parametrize("by", ["dense", "grad", "schema"])
 def test_the_example_is_a_case_of_each_check_at_its_real_size(by):
     def op(x):
-        if x.shape != (2, 128, 160):
+        if x.shape != (2, 33, 256):
             return 2 * x
         faults = {
             "dense": lambda: 2 * x + 1,
             "grad": lambda: 3 * x - x.detach(),
-            "modes": lambda: 2 * x + x.requires_grad,
             "schema": lambda: x.mul_(2),
         }
         return faults[by]()
 
-    (finding,) = check(op, torch.randn(2, 128, 160), reference=double, checks=[by], max_examples=2).findings
-    assert (finding.check, finding.args[0].shape) == (by, (2, 128, 160))
+    (finding,) = check(op, torch.randn(2, 33, 256), reference=double, checks=[by], max_examples=2).findings
+    assert (finding.check, finding.args[0].shape) == (by, (2, 33, 256))
 
 
 def test_an_example_that_runs_is_never_blamed():

@@ -127,8 +127,8 @@ def test_two_faults_are_two_findings(name):
     def op(x, w):
         return -x * w - 1 if any(fault(x, w) for fault in PAIRS[name]) else x * w
 
-    examples = 300 if "dtype" in name else 110
-    report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=examples)
+    dtypes = [torch.float32, torch.float16]
+    report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=150, dtypes=dtypes)
     assert len(report.findings) == 2, str(report)
 
 

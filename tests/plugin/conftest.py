@@ -87,18 +87,18 @@ class Project:
         print(done.stdout, done.stderr)  # for the report of a failing test
         return pytest.RunResult(done.returncode, done.stdout.splitlines(), done.stderr.splitlines(), 0)
 
-    def pytest(self, *args, plain=False):
-        """With `plain`, no option of opcheck's is added, and torch is not imported beforehand."""
+    def pytest(self, *args, plain=False, cold=False):
+        """With `plain`, no option of opcheck's is added. With either, torch is not imported beforehand."""
         log, report = self.path / ".outcomes", self.path / ".report.json"
         log.write_text("")
         report.write_text("{}")
         plugins = ["-p", "opcheck.plugin", "-p", "xdist.plugin", "-p", "outcomes"]
         self.write("outcomes.py", OUTCOMES.format(log=str(log)))
-        if plain:
-            result = self.pytester.runpytest_subprocess(*plugins, *args)
+        args = [*plugins, *[f"--opcheck-json={report}"] * (not plain), *args]
+        if plain or cold:
+            result = self.pytester.runpytest_subprocess(*args)
         else:
-            temporary = f"--basetemp={self.path.with_name(self.path.name + '-tmp')}"
-            result = self.python("-m", "pytest", temporary, *plugins, f"--opcheck-json={report}", *args)
+            result = self.python("-m", "pytest", f"--basetemp={self.path}-tmp", *args)
         outcomes = dict(map(json.loads, log.read_text().splitlines()))
         return Ran(result, outcomes, self.read_json(report))
 

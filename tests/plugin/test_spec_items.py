@@ -104,7 +104,9 @@ def test_a_remote_worker_needs_no_shared_disk(project, tmp_path):
         "    shutil.rmtree('.opcheck', ignore_errors=True)\n",
     )
     far = tmp_path / "far"
-    ran = project.pytest("-d", f"--tx=popen//chdir={far}", "--rsyncdir=.", "-k", "layout", "--opcheck-html=page.html")
+    ran = project.pytest(
+        "-d", f"--tx=popen//chdir={far}", "--rsyncdir=.", "-k", "layout", "--opcheck-html=page.html", cold=True
+    )
     assert ran.having("failed") == {"strided[layout-cpu]"}
     assert list(far.rglob("test_specs.py")) and not list(far.rglob("strided-*"))
     (finding,) = ran.report["findings"]

@@ -1,6 +1,5 @@
 import functools
 import importlib
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 import impl
 import opcheck
 from opcheck.engine import Settings, replay
+from tests import warm_python
 
 sys.path.insert(0, str(Path(__file__).parent))
 wrappers = importlib.import_module("wrappers")
@@ -101,9 +101,7 @@ def test_a_finding_replays_and_its_script_needs_no_opcheck(check, tmp_path):
     assert "import opcheck" not in source and "from opcheck" not in source
     mended = tmp_path / "mended.py"
     mended.write_text(source.replace("'t keeps the shape'", "None"))
-    runs = [
-        subprocess.run([sys.executable, s], cwd="/", capture_output=True, text=True) for s in (finding.script, mended)
-    ]
+    runs = [warm_python.run(s, cwd="/") for s in (finding.script, mended)]
     assert "has the shape" in runs[0].stderr
     assert runs[1].returncode == 0, runs[1].stderr
 

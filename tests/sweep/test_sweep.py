@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from opcheck.cli import app
 from opcheck.errors import UsageError
+from tests import warm_python
 
 sys.path.insert(0, str(Path(__file__).parent))
 DATABASE = "torch.testing._internal.common_methods_invocations"
@@ -138,5 +139,5 @@ def test_torchs_own_database_through_template_workers(tmp_path, device):
     assert {row["op"] for row in report["checks"] if row["passed"]} == {*ops}, done.stdout + done.stderr
     assert {*found(report)} <= {"div.floor_rounding"}  # a true fault, until torch mends it
     for finding in report["findings"]:
-        script = subprocess.run([sys.executable, finding["script"]], capture_output=True, text=True, cwd="/")
+        script = warm_python.run(finding["script"], cwd="/")
         assert "strides" in script.stderr
