@@ -235,7 +235,8 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
 
 def _never_gets_a_gradient(trial: Trial, leaf: str) -> bool:
     calls = [call for call in (trial.call, simplest_call(trial.spec)) if leaf in call.tensors]
-    return not any(reached(trial.invoke, trial.inputs(call), [leaf]) for call in calls)
+    leaves = ([*dict.fromkeys([leaf, *differentiable(trial.spec, call)])] for call in calls)
+    return not any(leaf in reached(trial.invoke, trial.inputs(call), names) for call, names in zip(calls, leaves))
 
 
 def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:

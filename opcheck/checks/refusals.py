@@ -13,6 +13,7 @@ from opcheck.spec import Spec
 from opcheck.strategies.edits import is_empty
 from opcheck.strategies.inputs import simplest_call
 from opcheck.strategies.sizes import simplest_sizes
+from opcheck.tensors import bits
 
 
 def is_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> bool:
@@ -23,10 +24,35 @@ def is_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> bool:
         return True
     if any(is_empty(spec, call) for call in case.calls):
         return True
+    if not raised.in_backward and _has_a_count_to_spare(trial):
+        return True
     # An accident is a limit too where the op takes no call at all of that dtype, or of that rank.
     for call in case.calls:
         for plain in _plain_calls_like(spec, call, any_rank=not raised.in_backward):
             if _raises(Trial(spec, plain, trial.device), check if raised.in_backward else None):
+                return True
+    return False
+
+
+def _has_a_count_to_spare(trial: Trial) -> bool:
+    """Whether an integer is past what the reference uses of it, as k is in `x[:k]` of a shorter x.
+
+    The reference then takes the call by accident. One that never depends on the integer shows nothing.
+    """
+
+    def is_spare(call: Call, name: str, value: int) -> bool:
+        try:
+            results = [
+                Trial(trial.spec, call.with_inputs({name: v}), trial.device).expected for v in (value, value - 1)
+            ]
+        except Exception:
+            return False
+        return [*map(bits, results[0].values())] == [*map(bits, results[1].values())]
+
+    for name, scalar in trial.spec.scalars.items() if trial.spec.reference else ():
+        value, usual = trial.call.inputs[name], scalar.choices[0]
+        if type(value) is int and type(usual) is int and value > 1 and is_spare(trial.call, name, value):
+            if not is_spare(simplest_call(trial.spec), name, usual):
                 return True
     return False
 

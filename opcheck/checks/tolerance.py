@@ -134,18 +134,23 @@ class Oracle:
             )
             undecided |= ~exact.isfinite() & ~caused
         if self.tolerance.nan_may_spread:
-            undecided |= ~exact.isnan() & self._depends_on(torch.isnan, name) & ~self._is_no_index(got, exact)
+            is_open = ~exact.isnan() & self._depends_on(torch.isnan, name)
+            if is_open.any():
+                undecided |= is_open & ~self._is_no_index(name, got)
         yield (bound := bound.masked_fill(undecided, math.inf))
         if not self.multilinear and self._repeatable:
             yield bound + self._jumps(name, got)
 
-    def _is_no_index(self, got: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    def _is_no_index(self, name: str, got: torch.Tensor) -> torch.Tensor:
         """Which element a NaN makes an op select is open. One past the end of its dimension is wrong all the same."""
-        if got.dtype in (torch.int32, torch.int64) and exact.numel() and exact.min() >= 0:
-            sizes = [size for t in self.inputs for size in t.shape[-1:] if size > exact.max()]
-            if sizes and exact.max() > 0:
-                return got >= max(sizes)
-        return torch.zeros(got.shape, dtype=torch.bool)
+        never = torch.zeros(got.shape, dtype=torch.bool)
+        if got.dtype not in (torch.int32, torch.int64) or not got.numel() or self.exact[name].min() < 0:
+            return never
+        # A count or a place to insert at does reach the size, as the function shows on large numbers.
+        ends = (self._changed(functools.partial(_replaced, torch.isnan, value)) for value in (-6e4, 6e4))
+        largest = max(int(results[name].max()) for results in (self.exact, *filter(None, ends)))
+        sizes = [size for t in self.inputs for size in t.shape[-1:] if size > largest]
+        return got >= max(sizes) if sizes and largest else never
 
     def _multilinear(self, name: str, got: torch.Tensor, size: torch.Tensor) -> Iterator[torch.Tensor]:
         magnitude = _finite(widen((self._absolute or self.exact)[name]).abs())

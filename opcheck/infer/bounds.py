@@ -167,7 +167,7 @@ class _Search:
         return self.draft.tensors[self.name].but(low=info.min * 3 // 4, high=info.max * 3 // 4)
 
     def _lower(self) -> None:
-        """Down to 0 where the reference goes along. Padding needs the op's evidence, as torch takes -1 by accident."""
+        """Down to 0 where the reference goes along. Below that there is only padding."""
         for low in range(min(self.least, 2)):
             if (answer := self.prober.ask(self._at(low))).accepted and (
                 answer.finite or not self.prober.ask(self.base).finite
@@ -178,15 +178,28 @@ class _Search:
         is_index = self.name in self.slots.bounds and self.slots.bounds[self.name].gap and param.dtype[0].itemsize >= 4
         if not is_index or param.sentinel or param.pattern not in (None, *UNIQUE_PATTERNS) or param.mutated:
             return
+        if padding := next(filter(self._is_padding, PADDINGS), None):
+            self._set(sentinel=padding)
+
+    def _is_padding(self, value: int) -> bool:
+        """Torch counts -1 from the end. A reference that does something else with it has been written to."""
+        last = int(self.slots.param(self.name, self.slots.base).high)  # type: ignore[arg-type]
+        answer = self.prober.ask(self._with_largest(value), self._with_largest(last))
+        if not answer.accepted:
+            return False
+        bound = self.slots.bounds[self.name]
+        if value == -1 and answer.same == (False,) and not (bound.saturates or bound.is_guessed):
+            return True
         example = self.draft.example.call
-        for padding in PADDINGS:
-            self.all_at_once = False
-            values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-            values.view(-1)[::2] = padding
-            padded = example.with_inputs({self.name: Dense.of(values)})
-            if self._accepts(padding) and self.prober.handling(padded, gradients=True) is Handling.RIGHT:
-                self._set(sentinel=padding)
-                return
+        values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values.view(-1)[::2] = value
+        return self.prober.handling(example.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
+
+    def _with_largest(self, value: int) -> Call:
+        """With `value` in the place of the largest index."""
+        values = self.base.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values.view(-1)[values.argmax()] = value
+        return self.base.with_inputs({self.name: Dense.of(values)})
 
     def _bind(self, value: int, bound: Bound) -> None:
         slot = Slot(self.name, Role.BOUND)

@@ -114,6 +114,8 @@ class _Corners:
             half, wide = self.call(self.simplest, dtype), self.call(self.simplest, torch.float32)
             for names in dict.fromkeys([(*mixed,), *((name,) for name in mixed)]):
                 yield half.with_inputs({name: wide.inputs[name] for name in names})
+        for name in self.spec.tensors if len(self.spec.tensors) > 1 else ():  # the reference may never read this NaN
+            yield self.varied(self.simplest, name, kind="nan")
         for name in reversed(self.present):
             yield from (self.call(self.sized(self.odd, **{name: LONGEST}), dtype, "positive") for dtype in self.halves)
             yield from (self.call(self.sized(self.odd, **{name: 70}), kind=kind) for kind in ("peaks", "negative"))
@@ -122,6 +124,6 @@ class _Corners:
         for name in reversed(self.present):
             yield from (self.call(self.sized(self.odd, **{name: 300}), kind=kind) for kind in ("masked", "integers"))
         for name in self.spec.tensors if len(self.spec.tensors) > 1 else ():
-            yield from (self.varied(self.simplest, name, kind=kind) for kind in ("nan", "zeros", "special_rows"))
+            yield from (self.varied(self.simplest, name, kind=kind) for kind in ("zeros", "special_rows"))
         for kind, dtype in itertools.product(("zeros", "integers", "nan", "infinite"), self.spec.dtypes[1:]):
             yield self.call(self.simplest, dtype, kind)

@@ -308,3 +308,15 @@ def test_cached_lengths_may_exceed_the_new_tokens_and_never_fall_short():
 def test_padding_in_the_example_is_drawn_and_no_other_negative_index():
     spec = inferred(F.cross_entropy, torch.randn(6, 9), torch.tensor([3, -100, 8, 0, 1, 5]))
     assert (spec.tensors["target"].low, spec.tensors["target"].sentinel) == (0, -100)
+
+
+def test_padding_is_drawn_where_the_reference_defines_it_and_not_where_it_wraps_around():
+    def first_row(table, index):
+        return table[index.clamp(min=0)]
+
+    def zeros(table, index):
+        return first_row(table, index) * (index >= 0)[:, None]
+
+    example = torch.randn(9, 4), torch.tensor([3, 1, 7])
+    assert inferred(first_row, *example, reference=zeros).tensors["index"].sentinel == -1
+    assert inferred(first_row, *example, reference=lambda table, index: table[index]).tensors["index"].sentinel is None

@@ -139,6 +139,14 @@ def test_a_limit_does_not_hide_a_fault(step):
     assert finding.args[0].shape[-1] == 128 + step
 
 
+def test_a_count_that_the_reference_only_clamps_may_be_refused():
+    def largest(x, k):
+        return x.sort(descending=True).values[..., :k]
+
+    report = opcheck.check(lambda x, k: x.topk(k).values, (torch.randn(4, 9), 3), reference=largest, checks=["dense"])
+    assert any("out of range" in limit.message for limit in report.limits)
+
+
 def test_running_out_of_memory_is_a_skip():
     report = check(raising(lambda x: x.numel() > 1000, lambda: torch.empty(2**50)))
     assert report.ok and not report.limits
