@@ -81,6 +81,8 @@ class Cause:
     def avoided(self, call: Call) -> Call:
         """The call without one of the conditions, if it has them all. Another fault may need the rest."""
         changed = [condition.avoid(call) for condition in self.telling if condition.avoid]
+        if self.families == {Family.SIZE}:  # a size that is already the simplest may still be large enough
+            changed = [each for each in changed if each != call]
         return changed[0] if changed and call not in changed else call
 
     @property
