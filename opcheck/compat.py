@@ -10,12 +10,13 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._decomp import get_decompositions
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -51,6 +52,15 @@ def overloads(op: Any) -> list[OpOverload]:
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
+    """Torch's own formulas for the aten ops of these names, by overload."""
+    return get_decompositions([getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)])
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def python_kernel(op: Any) -> Callable[..., Any] | None:

@@ -200,6 +200,7 @@ class Run:
     coverage: Coverage = field(default_factory=Coverage, repr=False)
     findings: list[Finding] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+    sharpness: dict[str, float] = field(default_factory=dict)  # by dtype, about the smallest relative error seen
     domain: list[str] = field(default_factory=list)  # as inferred from an example
     notes: list[str] = field(default_factory=list)
     gap: Gap | None = None  # why a run without findings is still no pass
@@ -222,6 +223,8 @@ class Run:
 
     def add_remarks(self, check: str, passed: Passed) -> None:
         self.notes += [note for note in passed.notes if note not in self.notes]
+        for dtype, share in passed.sharpness:
+            self.sharpness[dtype] = min(share, self.sharpness.get(dtype, share))
         for text in passed.limits:
             self.add_limit(Limit(self.op, check, text))
 

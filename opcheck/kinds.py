@@ -16,6 +16,7 @@ class Wrong(Kind):
     """The kinds that several checks share."""
 
     VALUES = "values"
+    PRECISION = "precision"  # the values are right only for a coarser format than the dtypes show
     SHAPE = "shape"
     DTYPE = "dtype"
     DEVICE = "device"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from opcheck.case import Dense
 from opcheck.kinds import Fatal, Kind, Raises, SkipKind
 from opcheck.raised import Raised
-from opcheck.tensors import differs
+from opcheck.spec import Tolerance
+from opcheck.tensors import differs, inexact, widen
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype that each result should have
 
@@ -27,11 +29,33 @@ class Mismatch:
     def wrong(self) -> torch.Tensor:
         return differs(self.got.tensor(), self.expected.tensor(), self.bound.tensor())
 
+    @property
+    def relative_error(self) -> float:
+        got, expected = widen(self.got.tensor()), widen(self.expected.tensor())
+        return float((got - expected).norm() / expected.norm()) if inexact(got) else math.inf
+
+
+@dataclass(frozen=True)
+class Drift(Mismatch):
+    """A result in which no one element is wrong, but the weighted sum of all errors, `size`, is past `limit`."""
+
+    weights: Dense
+    size: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Imprecise(Mismatch):
+    """A result that would be right with this tolerance."""
+
+    tolerance: Tolerance
+
 
 @dataclass(frozen=True)
 class Passed:
     notes: tuple[str, ...] = ()  # what the pass leaves out, such as a result that cannot be compared
     limits: tuple[str, ...] = ()  # what the op does not do, such as giving an input a gradient
+    sharpness: tuple[tuple[str, float], ...] = ()  # for a dtype, the smallest relative error that would have failed
 
 
 @dataclass(frozen=True)

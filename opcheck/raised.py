@@ -23,7 +23,7 @@ _OWN_FOLDER = f"{Path(__file__).parent}{os.sep}"
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _STDLIB_FOLDER = Path(os.__file__).parent
 _FILES_THAT_NEVER_CALL_THE_OP = tuple(
-    _OWN_FOLDER + name for name in (f"checks{os.sep}tolerance.py", "tensors.py", f"case{os.sep}")
+    _OWN_FOLDER + name for name in (f"checks{os.sep}tolerance{os.sep}", "tensors.py", f"case{os.sep}")
 )
 # A `raise` in one of these is the tool's complaint, and no statement of the op's author.
 _TOOLS = ("torch", "triton", "numpy", "opcheck")

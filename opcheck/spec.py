@@ -22,6 +22,7 @@ class Tolerance:
     """Adjustments to the tolerance rule."""
 
     accumulator: torch.dtype = torch.float32  # the precision in which the op adds up
+    operands: torch.dtype | None = None  # a coarser format that it rounds the terms of its sums to; float16 for TF32
     rtol: float = 0.0  # allowed on top of rounding, for kernels that approximate
     atol: float = 0.0
     wider_reference: bool = True  # the reference may return a wider float dtype than the op

@@ -175,6 +175,11 @@ def assert_close(
     assert not differs(got[name], expected, bound).any(), f"{name} is\n{got[name]}\nexpected\n{expected}"
 
 
+def assert_no_drift(got: torch.Tensor, expected: torch.Tensor, weights: torch.Tensor, limit: float) -> None:
+    drift = float(((widen(got) - widen(expected)).nan_to_num(0, 0, 0) * weights).sum())
+    assert abs(drift) <= limit, f"the elements are off by {drift:.2g} on average, and rounding explains {limit:.2g}"
+
+
 def assert_outline(got: dict[str, torch.Tensor], outline: dict[str, tuple[tuple[int, ...], torch.dtype]]) -> None:
     found = {
         name: (tuple(t.shape), t.dtype) for name, t in got.items() if name in outline or name.startswith("output[")

@@ -1,5 +1,6 @@
 """Helpers for text that people read. Importing this does not import torch."""
 
+import math
 import shlex
 from pathlib import Path
 
@@ -16,3 +17,9 @@ def counted(count: int, noun: str) -> str:
 def shown_path(path: Path) -> str:
     """Ready to paste into a shell."""
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def percent(share: float) -> str:
+    """Its size, with two digits and no exponent."""
+    value = abs(share) * 100
+    return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}%" if value else "0%"

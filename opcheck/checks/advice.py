@@ -6,12 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from opcheck.checks.tolerance import is_within_tf32
 from opcheck.findings import Condition
 from opcheck.kinds import Family
-from opcheck.outcome import Mismatch
 from opcheck.overrides import Overrides
 from opcheck.raised import Raised
 from opcheck.spec import Spec, Tolerance
@@ -68,9 +64,14 @@ def _on_a_size(spec: Spec, opening: str, name: str) -> Iterator[Advice]:
         yield declare(spec, opening, "sizes", {name: limits}, f"{key}={value}", f"the size {name}")
 
 
-def on_wrong_values(spec: Spec, mismatch: Mismatch) -> Iterator[Advice]:
-    if is_within_tf32(mismatch):
-        option = "tolerance=opcheck.Tolerance(accumulator=torch.float16)"
-        line = f"give the spec {option}" if spec.address else f"pass {option}"
-        text = f"The error is small. For a kernel that approximates, or uses TF32, {line}."
-        yield Advice(text, Overrides(tolerance=Tolerance(accumulator=torch.float16)))
+def on_precision(spec: Spec, wanted: Tolerance) -> Advice:
+    """Only the fields that the user must give: the inference keeps its own."""
+    names = [
+        name
+        for name in ("accumulator", "operands", "rtol", "atol")
+        if getattr(wanted, name) != getattr(Tolerance, name)
+    ]
+    fields = {name: getattr(wanted, name) for name in names}
+    option = f"tolerance=opcheck.Tolerance({', '.join(f'{name}={value}' for name, value in fields.items())})"
+    line = f"give the spec {option}" if spec.address else f"pass {option}"
+    return Advice(f"If that is by design, {line}.", Overrides(tolerance=Tolerance(**fields)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from opcheck.case import Call, Case
@@ -13,7 +13,8 @@ from opcheck.checks.trial import Trial
 from opcheck.errors import UsageError, unknown
 from opcheck.findings import Condition, Finding
 from opcheck.kinds import Family, Wrong
-from opcheck.outcome import Failed, Outcome
+from opcheck.outcome import Drift, Failed, Imprecise, Mismatch, Outcome
+from opcheck.overrides import Overrides
 from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import elements
@@ -21,6 +22,8 @@ from opcheck.strategies.edits import elements
 Options = Mapping[str, str | int | bool]
 RunCase = Callable[[Case], Outcome]
 Failure = tuple[Case, Failed]
+DRIFT_COST = 20  # it takes every simulated run to confirm one
+SURE_DRIFT = 1.3  # times its limit
 
 
 @dataclass(frozen=True)
@@ -174,7 +177,24 @@ class Check(ABC):
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
         """None leaves the case as it is."""
-        return Cost()
+        return Cost(if_it_fails=DRIFT_COST * isinstance(failed.evidence, Drift))
+
+    def shows_as_much(self, smaller: Failed, failed: Failed) -> bool:
+        """Whether the failure of a smaller case may take the place of the first."""
+        if not isinstance(smaller.evidence, Drift):
+            return smaller.kind == failed.kind
+        # At the very edge of its limit, a drift is partly luck, and another machine might not repeat it.
+        return isinstance(failed.evidence, Drift) and abs(smaller.evidence.size) > SURE_DRIFT * smaller.evidence.limit
+
+    def allowance(self, spec: Spec, failed: Failed) -> Overrides | None:
+        """For a finding that nearly every call would repeat, a change that lets the search look past it."""
+        if isinstance(failed.evidence, Imprecise):
+            return Overrides(tolerance=failed.evidence.tolerance)
+        if isinstance(failed.evidence, Drift):
+            return Overrides(
+                tolerance=replace(spec.tolerance, rtol=spec.tolerance.rtol + 2 * failed.evidence.relative_error)
+            )
+        return None
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterable[Advice]:
         """For a failure that may be by design, ways to declare it. The first that removes the failure is given."""
@@ -193,6 +213,8 @@ class Check(ABC):
 
     def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
         """Whether a known cause explains a failure so surely that it needs no investigation."""
+        if _is_the_same_small_error(failed, known.failure):
+            return True
         return bool(failed.raised and known.failure.raised and failed.raised.is_like(known.failure.raised))
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
@@ -219,6 +241,16 @@ class Check(ABC):
                     raise unknown(name, value, allowed)
             elif type(value) is not allowed:
                 raise UsageError(f"the option {name} must be of type {allowed.__name__}, not {value!r}")
+
+
+def _is_the_same_small_error(failed: Failed, known: Failed) -> bool:
+    """An error of scale or of precision shows at some sizes and dtypes only, which says nothing about its cause."""
+    if failed.kind == known.kind == Wrong.PRECISION:
+        return True
+    one, other = failed.evidence, known.evidence
+    if not (isinstance(one, Mismatch) and isinstance(other, Mismatch)):
+        return False
+    return (isinstance(one, Drift) or isinstance(other, Drift)) and one.relative_error < 4 * other.relative_error
 
 
 class ResultCheck(Check):

@@ -74,7 +74,7 @@ class CompilingCheck(Check):
             return None  # its sizes are small already, and it is their number that matters
         if isinstance(failed.kind, CompileFault):
             return Cost(each=20)  # tracing takes a fraction of a second
-        return Cost(each=70) if self.compiles(case) else Cost()  # Inductor takes seconds
+        return Cost(each=70) if self.compiles(case) else super().shrink_cost(case, failed)  # Inductor takes seconds
 
 
 def _breaks_compiled_code(cause: Cause) -> bool:

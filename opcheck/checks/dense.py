@@ -6,16 +6,20 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
+from opcheck.case.dense import dtype_name
 from opcheck.checks import advice
 from opcheck.checks.advice import Advice
-from opcheck.checks.base import Failure, ResultCheck, RunCase
+from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
 from opcheck.checks.endings import Fault, Outside, Skip
+from opcheck.checks.selection import example_apart, largest_plain_calls
 from opcheck.checks.tolerance import Results
+from opcheck.checks.tolerance.noise import is_half
+from opcheck.checks.tolerance.oracle import Comparison
 from opcheck.checks.trial import Trial
 from opcheck.findings import Condition
 from opcheck.kinds import Kind, Wrong
-from opcheck.outcome import Failed, Mismatch, Passed
+from opcheck.outcome import Failed, Imprecise, Passed
 from opcheck.raised import Raised
 from opcheck.source.script import Script
 from opcheck.spec import Spec
@@ -30,6 +34,7 @@ class DenseFault(Kind):
 
 class DenseCheck(ResultCheck):
     name = "dense"
+    options = {"sharpness": Option(essential=True)}  # only measure how small an error would have failed
     screens_calls = True
 
     def run(self, trial: Trial, case: Case) -> None:
@@ -37,10 +42,22 @@ class DenseCheck(ResultCheck):
             raise Skip("there is no reference")
         if trial.spec.stock:
             _leave_out_what_torch_refuses(trial)
-        judge(trial, trial.eager)
+        if "sharpness" in case.options:
+            _measure_sharpness(trial)
+        else:
+            judge(trial, trial.eager)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         return f"got = run(op, inputs())\n{script.assertion(failed)}"
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if spec.reference and not spec.stock:
+            example, others = example_apart(spec, calls)
+            for call in [*largest_plain_calls(example), *largest_plain_calls(others)]:
+                yield Case(self.name, (call,), {"sharpness": True})
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return "sharpness" not in case.options
 
     def compares_results(self, spec: Spec) -> bool:
         return spec.reference is not None
@@ -62,8 +79,8 @@ class DenseCheck(ResultCheck):
             yield from advice.on_refusal(spec, failed.raised, conditions)
         elif failed.kind == DenseFault.RANDOM:
             yield advice.declare(spec, "If the op is meant to be random", "random", True)
-        elif isinstance(failed.evidence, Mismatch):
-            yield from advice.on_wrong_values(spec, failed.evidence)
+        elif isinstance(failed.evidence, Imprecise):
+            yield advice.on_precision(spec, failed.evidence.tolerance)
 
 
 def deeper_cause(case: Case, failed: Failed, run: RunCase) -> Failure | None:
@@ -89,6 +106,16 @@ def judge(trial: Trial, got: Results) -> None:
         if trial.spec.stock and has_half and _is_right_in_float32(trial):
             raise Skip("torch rounds to half precision along the way") from None
         raise
+
+
+def _measure_sharpness(trial: Trial) -> None:
+    for name, own in trial.own_names(trial.eager).items() if not trial.random else ():
+        got = trial.eager[own]
+        if share := Comparison(trial.oracle, name, got).sharpness():
+            # A result in float32 is known no better than the inputs' half precision allows.
+            dtypes = [tensor.dtype for tensor in trial.call.tensors.values() if is_half(tensor.dtype)]
+            dtype = dtype_name(dtypes[0] if dtypes and not is_half(got.dtype) else got.dtype)
+            trial.sharpness[dtype] = max(share, trial.sharpness.get(dtype, 0))
 
 
 def _leave_out_what_torch_refuses(trial: Trial) -> None:

@@ -6,31 +6,31 @@ import contextlib
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case, Sparse
-from opcheck.case.dense import Transform
-from opcheck.checks.advice import Advice, declare
+from opcheck.checks.advice import Advice, declare, on_precision
 from opcheck.checks.backward import gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.selection import has_moderate_values, most_varied
+from opcheck.checks.gradient_oracle import gradient_oracle, missing_backward_raises
+from opcheck.checks.parameters import paired_parameters, parameters_of
+from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial, differentiable, require_outline
 from opcheck.compat import lacks_backward
 from opcheck.findings import Condition
 from opcheck.kinds import Kind, SkipKind, Wrong
-from opcheck.outcome import Failed, Mismatch
+from opcheck.outcome import Drift, Failed, Imprecise, Mismatch
 from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import is_empty, jittered, refilled
 from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import tensors_in, widen
+from opcheck.tensors import widen
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
@@ -55,6 +55,7 @@ class GradCheck(CompilingCheck):
         "alone": Option("only one result gets a gradient", int),
         "compiled": Option(essential=True),
         "sparse": Option(essential=True),  # the gradients of the sparse inputs, in place of the dense ones
+        "parameters": Option(essential=True),  # those of a module's parameters, in their place
     }
     blocked_by = ("dense", "layout", "memory", "schema", "modes")
     disqualifies_call = False  # the forward is still right
@@ -88,6 +89,8 @@ class GradCheck(CompilingCheck):
         leaves, differentiate = _leaves(script.spec, case), script.use(gradients)
 
         def line(function: str, inputs: str = "inputs()", more: str = "", unstyled: bool = False) -> str:
+            if "parameters" in case.options:
+                inputs += f" | {script.use(parameters_of)}(op)"
             options = {} if unstyled else _style(case, "alone", "twice")
             style = "".join(f", {name}={value!r}" for name, value in options.items())
             return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
@@ -135,6 +138,12 @@ for name, gradient in zip({leaves!r}, got.values()):
             sparse = [call for call in calls if has_moderate_values(call) and _sparse_leaves(spec, call)]
             for call in itertools.islice(most_varied(spec, sparse), effort.examples // 4):
                 yield Case(self.name, (call,), {"sparse": True})
+        if paired_parameters(spec):
+            example, others = example_apart(spec, calls)
+            varied = most_varied(spec, [call for call in others if has_moderate_values(call, HALF_PEAK)])
+            for index, call in enumerate(itertools.chain(example, itertools.islice(varied, effort.examples // 8))):
+                style = {name: value for name, value in self.options_for(index).items() if name != "only"}
+                yield Case(self.name, (call,), {"parameters": True, **style})
 
     def compiles(self, case: Case) -> bool:
         return "compiled" in case.options
@@ -146,7 +155,11 @@ for name, gradient in zip({leaves!r}, got.values()):
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
         mismatch = failed.evidence
-        if isinstance(mismatch, Mismatch) and not conditions and not widen(mismatch.got.tensor()).any():
+        if isinstance(mismatch, Imprecise):
+            yield on_precision(spec, mismatch.tolerance)
+        elif "parameters" in case.options:
+            return
+        elif isinstance(mismatch, Mismatch) and not conditions and not widen(mismatch.got.tensor()).any():
             name = mismatch.name.removeprefix("gradient of ")
             names = [*(other for other, param in spec.tensors.items() if not param.grad), name]
             yield declare(spec, f"If {name} is meant to get no gradient", "no_grad", names, "grad=False", name)
@@ -154,6 +167,8 @@ for name, gradient in zip({leaves!r}, got.values()):
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
     """With "only", one input alone requires grad, as when weights are frozen."""
+    if "parameters" in case.options:
+        return [*paired_parameters(spec)]
     leaves = _sparse_leaves(spec, case.call) if "sparse" in case.options else differentiable(spec, case.call)
     if leaves and "only" in case.options:
         return [leaves[int(case.options["only"]) % len(leaves)]]
@@ -177,10 +192,11 @@ def _style(case: Case, *more: str) -> dict[str, Any]:
 
 def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
     style = _style(case)
+    parameters = parameters_of(trial.spec.op) if "parameters" in case.options else {}
 
     def another_forward() -> None:  # it shows a backward that keeps its tensors anywhere but in its own context
         if "interleaved" in case.options:
-            others = trial.inputs(refilled(trial.spec, trial.call, seed=1))
+            others = trial.inputs(refilled(trial.spec, trial.call, seed=1)) | parameters
             for name in leaves:
                 others[name].requires_grad_()
             with contextlib.suppress(Exception):
@@ -188,46 +204,31 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
 
     writes: list[str] = []  # reported last, so that they hide no wrong gradient
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
-    got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs(), leaves, **own_style))
+    got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs() | parameters, leaves, **own_style))
     if not used:
-        _require_no_gradient_elsewhere(trial, leaves)
+        if not parameters:
+            _require_no_gradient_elsewhere(trial, leaves)
         raise Skip("no result is differentiable")
-
-    def on_contiguous_inputs(forward: Callable[..., Any], transform: Transform | None = None) -> Results:
-        def change(gradient: torch.Tensor) -> torch.Tensor:
-            return (transform or widen)(gradient).contiguous()
-
-        inputs = trial.inputs(trial.simplest_layouts, transform=transform)
-        found, sources = gradients(forward, inputs, leaves, used, change=change, **style)
-        return found if sources == used else {}
-
-    def reference(inputs: dict[str, Any]) -> Any:
-        """With its results in the op's order, where both have the same names for them."""
-        output, names = tensors_in(trial.invoke_reference(inputs)), tensors_in(trial.output).keys()
-        return [output[name] for name in (names if names == output.keys() else output)]
-
-    expected: Results = {}
-    with contextlib.suppress(Exception), _missing_backward_raises():  # the reference need not be differentiable
-        expected = on_contiguous_inputs(reference) if trial.spec.reference else {}
-    if "sparse" in case.options and not (expected and all(g.any() for g in (*got.values(), *expected.values()))):
-        raise Skip(NO_SPARSE_GRADIENT)
-    other, source = (None, "") if expected else (on_contiguous_inputs(trial.invoke), " as on contiguous copies")
-    evaluate = functools.partial(on_contiguous_inputs, reference if expected else trial.invoke_if_valid)
-    oracle = trial.oracle_of(evaluate, other or expected, may_widen=bool(expected), gradients=True)
+    oracle = gradient_oracle(trial, leaves, used, style)
+    if "sparse" in case.options:
+        is_reached = all(gradient.any() for gradient in (*got.values(), *oracle.trusted.native.values()))
+        if not (oracle.trusted.is_reference and is_reached):
+            raise Skip(NO_SPARSE_GRADIENT)
+    other, source = (None, "") if oracle.trusted.is_reference else (oracle.trusted.native, " as on contiguous copies")
     if "compiled" in case.options:
         compiled = compiled_op(trial.spec.op, [], "inductor", dynamic=False, surround=False)
         other, source = got, " as in eager mode"
         with explain_compiler_errors():
             got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, used, **style)
-    require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.native.items()}, source)
+    require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.trusted.native.items()}, source)
     for leaf, (name, gradient) in zip(leaves, got.items()):
         try:
             trial.compare(oracle, name, gradient, other[name] if other else None, source=source)
         except Fault:
-            if not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
+            if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
                 raise
             trial.limits.append(f"gives {leaf} no gradient")
-    if not expected and "compiled" not in case.options:
+    if not (oracle.trusted.is_reference or "compiled" in case.options or parameters):
         _require_slopes(trial, leaves, used)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
@@ -256,11 +257,14 @@ def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
 
 def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch | None) -> bool:
     """At a tie or a kink any subgradient is right, while a wrong formula is wrong on nearby inputs too."""
+    if isinstance(mismatch, Drift):  # that leaves out the elements at a kink
+        return True
     wrong = mismatch.wrong() if mismatch else torch.tensor(True)
     if "compiled" in case.options or (mismatch and not widen(mismatch.got.tensor())[wrong].isfinite().all()):
         return True
+    moved = trial.differentiable if "parameters" in case.options else leaves
     for seed in (1, 2):
-        nearby = Trial(trial.spec, jittered(trial.spec, trial.call, leaves, seed), trial.device)
+        nearby = Trial(trial.spec, jittered(trial.spec, trial.call, moved, seed), trial.device)
         try:
             nearby.require_domain()
             _compare(nearby, case, leaves)
@@ -272,7 +276,7 @@ def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatc
                 return False
             # In half precision, some element or other of a large gradient is always ill-conditioned.
             if mismatch and _has_half(trial.call) and getattr(fault.evidence, "name", None) == mismatch.name:
-                wrong &= fault.evidence.wrong()
+                wrong &= isinstance(fault.evidence, Drift) or fault.evidence.wrong()
     return bool(wrong.any())
 
 
@@ -280,17 +284,9 @@ def _has_half(call: Call) -> bool:
     return any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in call.tensors.values())
 
 
-@contextlib.contextmanager
-def _missing_backward_raises() -> Iterator[None]:
-    """For an op that was registered with no backward, torch only warns, and the gradient is lost."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*autograd kernel was not registered")
-        yield
-
-
 def _differentiate(attempt: Callable[[], tuple[Results, list[int]]]) -> tuple[Results, list[int]]:
     try:
-        with _missing_backward_raises():
+        with missing_backward_raises():
             return attempt()
     except Exception as error:
         if lacks_backward(error):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from opcheck.case import Call
 from opcheck.spec import Spec
+from opcheck.strategies.edits import elements
 from opcheck.tensors import inexact, widen
+
+QUICK_CALL = 2**15  # elements
 
 
 def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -41,6 +45,22 @@ def _traits(spec: Spec, call: Call) -> set[Hashable]:
         if size is not None:  # sizes count as alike unless they differ in being 0 or 1, aligned, or long
             traits.add((name, min(size, 2), size % 8 == 0, size > 100))
     return traits
+
+
+def largest_plain_calls(calls: Sequence[Call]) -> list[Call]:
+    """For each floating-point dtype that comes first in a call, the broadest such call with ordinary values."""
+    largest = {}
+    for call in sorted(calls, key=_breadth):
+        floats = [tensor for tensor in call.tensors.values() if inexact(tensor.dtype)]
+        if floats and elements(call) <= QUICK_CALL and has_moderate_values(call, 8):
+            if widen(floats[0].tensor()).abs().mean() > 0.1:
+                largest[floats[0].dtype] = call
+    return [*largest.values()]
+
+
+def _breadth(call: Call) -> float:
+    """Many rows of many elements show a small error best, which a few very long rows do not."""
+    return math.prod(min(size, 64) for size in call.sizes.values() if size)
 
 
 def has_moderate_values(call: Call, limit: float = 64) -> bool:

@@ -15,16 +15,21 @@ from opcheck.case import Call, Dense
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.endings import Fault, Outside, Skip
+from opcheck.checks.precision import precisions
 from opcheck.checks.randomness import generator_states, uses_its_draws
 from opcheck.checks.slices import roughly_equal, slices
 from opcheck.checks.ties import Retied
-from opcheck.checks.tolerance import Oracle, Results, is_within_tf32
+from opcheck.checks.tolerance import Oracle, Results, Steps, Trusted
+from opcheck.checks.tolerance.formats import Coarser, coarser_format
+from opcheck.checks.tolerance.oracle import Comparison
+from opcheck.checks.tolerance.trusted import Evaluate
 from opcheck.compat import tree_map_only
 from opcheck.kinds import SkipKind, Wrong
-from opcheck.outcome import Outline
+from opcheck.outcome import Drift, Imprecise, Outline
 from opcheck.raised import is_own_error
 from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled, with_dtype, with_simplest_layouts
+from opcheck.strategies.edits import jittered, refilled, with_simplest_layouts
+from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import changes_noted, inexact, not_compared, results
 
 
@@ -35,6 +40,7 @@ class Trial:
         # A check that passes may add to these what the reader of the report should know.
         self.notes: list[str] = []
         self.limits: list[str] = []
+        self.sharpness: dict[str, float] = {}
 
     def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
         """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""
@@ -90,35 +96,30 @@ class Trial:
         return self.results(*self._first_run[:2])
 
     def compare(self, oracle: Oracle, name: str, got: torch.Tensor, *more: Any, **options: Any) -> bool:
-        """As `Oracle.compare`. Triton and cuDNN multiply float32 in TF32 by default, which is then a limit."""
+        """As `Oracle.compare`, but an error that a coarser precision explains is named for what it is."""
         try:
             return oracle.compare(name, got, *more, **options)
-        except Fault as fault:
-            is_wide = got.dtype in (torch.float32, torch.float64) and not self.spec.multilinear
-            if not (self.spec.inferred and is_wide and self.device.startswith("cuda")):
-                raise
-            # A backward may use TF32 where the forward does not. A gross error needs the plain call's evidence.
-            if not (oracle.gradients and is_within_tf32(fault.evidence)) and not self._uses_tf32():
-                raise
-            with contextlib.suppress(Fault):
-                decided = oracle.with_tf32.compare(name, got, *more, **options)
-                self.limits.append("float32 is right only to about the precision of TF32")
+        except Fault as error:
+            fault = error
+        for precision in precisions(self.spec, self.call, self.device, oracle.trusted.gradients, self._coarser_format):
+            try:
+                decided = oracle.with_tolerance(precision.tolerance).compare(name, got, *more, **options)
+            except Fault:
+                continue
+            if precision.is_limit:
+                self.limits.append(precision.message)
                 return decided
-            raise
+            mismatch = fault.evidence
+            evidence = Imprecise(mismatch.name, mismatch.got, mismatch.expected, mismatch.bound, precision.tolerance)
+            if not isinstance(mismatch, Drift):
+                raise Fault(Wrong.PRECISION, f"{precision.message}\n{fault}", evidence)
+        raise fault
 
-    def _uses_tf32(self) -> bool:
-        """Whether the op is a little off on ordinary values in float32 too, and not only on these."""
-        spec = replace(self.spec, inferred=False)
-        plain = Trial(spec, with_dtype(spec, refilled(spec, self.simplest_layouts), torch.float32), self.device)
-        try:
-            plain.require_domain()
-            if spec.reference:
-                plain.require_right(plain.eager)
-        except Fault as fault:
-            return is_within_tf32(fault.evidence)
-        except Exception:
-            return False
-        return not spec.reference
+    def _coarser_format(self, at_own_sizes: bool) -> Coarser | None:
+        if at_own_sizes:
+            return _coarser_format(Trial(self.spec, refilled(self.spec, self.simplest_layouts), self.device))
+        dtypes = tuple((name, tensor.dtype) for name, tensor in self.call.tensors.items())
+        return _coarser_format_on_the_simplest_call(self.spec, self.device, dtypes)
 
     @cached_property
     def eager_on_simplest_layouts(self) -> Results:
@@ -163,29 +164,38 @@ class Trial:
     def tensors(self, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
         return {name: inputs[name] for name in self.call.tensors}
 
+    def following(self, steps: Steps | None, inputs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """The context for a run on widened inputs, which `steps` is to follow."""
+        if steps is None:
+            return contextlib.nullcontext()
+        for name, tensor in self.call.tensors.items():
+            steps.admit(inputs[name], tensor.dtype)
+        return steps
+
     @cached_property
     def oracle(self) -> Oracle:
-        def reference(transform: Transform) -> Results:
+        def reference(transform: Transform, steps: Steps | None) -> Results:
             inputs = self.inputs(self.simplest_layouts, transform=transform)
-            return self._reference_results(self.invoke_reference(inputs), inputs)
+            with self.following(steps, inputs):
+                output = self.invoke_reference(inputs)
+            return self._reference_results(output, inputs)
+
+        def op(transform: Transform, steps: Steps | None) -> Results:
+            return self.run(self.inputs(self.simplest_layouts, transform=transform))
 
         if self.spec.reference:
-            return self.oracle_of(reference, self.expected, multilinear=self.spec.multilinear)
-        return self.oracle_of(
-            lambda transform: self.run(self.inputs(self.simplest_layouts, transform=transform)),
-            self.eager_on_simplest_layouts,
-            may_widen=False,
-        )
+            return Oracle(self.trusted(reference, self.expected), self.spec.multilinear)
+        return Oracle(self.trusted(op, self.eager_on_simplest_layouts, is_reference=False))
 
-    def oracle_of(self, evaluate: Callable[[Transform], Results], native: Results, **options: Any) -> Oracle:
+    def trusted(self, evaluate: Evaluate, native: Results, **options: Any) -> Trusted:
         inputs = [tensor.tensor() for tensor in self.call.tensors.values()]
-        return Oracle(evaluate, native, inputs, self.spec.tolerance, **options)
+        return Trusted(evaluate, native, inputs, self.spec.tolerance, **options)
 
     def require_right(self, got: Results) -> None:
         """Hold the op's results against the reference's: which there are, then their shapes, dtypes and values."""
         if not self.expected:
             raise Skip("the reference returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
-        names = self._own_names(got)
+        names = self.own_names(got)
         outline = {}
         smallest = min((t.dtype.itemsize for t in self.call.tensors.values() if inexact(t.dtype)), default=0)
         for name, expected in self.expected.items():
@@ -219,7 +229,7 @@ class Trial:
             ):
                 raise Skip(f"{name} names a place twice, so either of its values is right")
         has_selection = any(not inexact(t) or t.dim() == 1 for t in self.expected.values())
-        if has_selection and self.oracle.has_unsteady_shapes():
+        if has_selection and self.oracle.trusted.has_unsteady_shapes():
             raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
 
     def _note_not_compared(self, more: Sequence[str] = ()) -> None:
@@ -231,11 +241,11 @@ class Trial:
         if not other:
             raise Skip("the op returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
         require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in other.items()}, source)
-        names = {name: own for name, own in self._own_names(got).items() if own in got} if self.spec.reference else {}
+        names = {name: own for name, own in self.own_names(got).items() if own in got} if self.spec.reference else {}
         self._require_values(got, names | {own: own for own in got if own not in names.values()}, other, source)
         self._note_not_compared()
 
-    def _own_names(self, got: Results) -> dict[str, str]:
+    def own_names(self, got: Results) -> dict[str, str]:
         """The op's name for each of the reference's results. They pair by position where the names differ."""
         own = [name for name in got if name.startswith("output")] or [*got]
         wanted = [name for name in self.expected if name.startswith("output")]
@@ -286,6 +296,7 @@ class Trial:
                 decided = part._require_values(ours, names, theirs if other else None, source) or bool(decided)
             except Fault as fault:
                 where = f", in the slice of {piece.length} from {piece.start}"
+                # The values of a slice are no evidence for a script that makes the whole call.
                 raise Fault(fault.kind, f"{fault}{where}") from None
         return decided
 
@@ -306,6 +317,32 @@ class Trial:
     @cached_property
     def differentiable(self) -> list[str]:
         return differentiable(self.spec, self.call)
+
+
+@functools.lru_cache(maxsize=16)
+def _coarser_format_on_the_simplest_call(
+    spec: Spec, device: str, dtypes: tuple[tuple[str, torch.dtype], ...]
+) -> Coarser | None:
+    call = simplest_call(spec)
+    for name, dtype in dtypes:
+        if tensor := call.tensors.get(name):
+            call = call.with_inputs({name: tensor.with_values(tensor.tensor().to(dtype))})
+    return _coarser_format(Trial(spec, call, device))
+
+
+def _coarser_format(trial: Trial) -> Coarser | None:
+    def comparison(trial: Trial, name: str) -> Comparison:
+        trial.require_domain()
+        return Comparison(trial.oracle, name, trial.eager[trial.own_names(trial.eager)[name]])
+
+    spec, call = trial.spec, trial.call
+    floats = [name for name, tensor in call.tensors.items() if tensor.dtype.is_floating_point]
+    with contextlib.suppress(Exception):  # then the call shows nothing, and the failure at hand stands
+        nearby = Trial(spec, jittered(spec, call, floats, seed=0), trial.device)
+        for name in trial.expected if spec.reference else ():
+            if coarser := coarser_format(comparison(trial, name), functools.partial(comparison, nearby, name)):
+                return coarser
+    return None
 
 
 def differentiable(spec: Spec, call: Call) -> list[str]:

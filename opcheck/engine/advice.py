@@ -9,7 +9,7 @@ from opcheck.case import Case
 from opcheck.checks.advice import Advice
 from opcheck.engine.execute import Executor
 from opcheck.errors import UsageError
-from opcheck.outcome import Failed
+from opcheck.outcome import Failed, Imprecise, Mismatch
 from opcheck.strategies.corners import corners
 from opcheck.strategies.edits import admits, refilled
 
@@ -34,4 +34,6 @@ def works(advice: Advice, cases: Sequence[Case], failed: Failed, executor: Execu
 
 
 def _is_alike(one: Failed, other: Failed) -> bool:
+    if isinstance(other.evidence, Imprecise):  # a looser tolerance must leave no wrong value at all
+        return isinstance(one.evidence, Mismatch)
     return one.kind == other.kind and (not one.raised or not other.raised or one.raised.where == other.raised.where)

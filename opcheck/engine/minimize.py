@@ -36,7 +36,8 @@ class Minimizer:
     ) -> None:
         self.confirmer, self.case, self.failed, self.cost, self.on_smaller = executor, case, failed, cost, on_smaller
         self.spec, self.device = executor.subject.spec, executor.subject.device
-        self.needs = executor.subject.check(case.check).needs(self.spec, case)
+        self.check = executor.subject.check(case.check)
+        self.needs = self.check.needs(self.spec, case)
         self.to_avoid: list[Cause] = []
         self._cleanup = contextlib.ExitStack()
 
@@ -94,7 +95,7 @@ class Minimizer:
             if not isinstance(outcome, Failed):
                 return False
             budget -= cost.if_it_fails
-            if outcome.kind != self.failed.kind:
+            if not self.check.shows_as_much(outcome, self.failed):
                 return False
             self.on_smaller(candidate, outcome)
             return True

@@ -46,6 +46,7 @@ FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
+PAST_A_FINDING = Skipped("right if the small error that was found is allowed", SkipKind.BLOCKED)
 
 
 def run_spec(
@@ -183,6 +184,8 @@ class Search:
 
     def revised(self, step: Cases) -> Cases | None:
         assert self.stage is not None
+        allowances = (cause.check.allowance(self.spec, cause.failure) for cause in self.investigator.causes)
+        step = replace(step, change=next(filter(None, allowances), None))
         if self.stage.check:
             repeats = self.stage.check.would_repeat(step.cases[0], self.investigator.causes)
             return None if repeats or self.hangs >= MAX_HANGS else step
@@ -204,8 +207,9 @@ class Search:
             executor.submit(step := detour)
             outcomes = executor.collect()
         for case, outcome in zip(step.cases, outcomes):
+            is_excused = step.change and isinstance(outcome, Passed) and self._has_a_finding(case.check)
             if case.check in self.run.tallies:
-                self._tally(case, outcome, executor)
+                self._tally(case, PAST_A_FINDING if is_excused else outcome, executor)
         if self.stage.check:
             self.stage.done += 1
         else:
@@ -214,6 +218,9 @@ class Search:
         if self.progress:
             name = self.stage.check.name if self.stage.check else "search"
             self.progress(self.run, name, self.stage.done, self.stage.steps)
+
+    def _has_a_finding(self, check: str) -> bool:
+        return any(finding.check == check for finding in self.run.findings)
 
     def _budget_builds(self, ledger: Ledger) -> None:
         """The example and the simplest call are built whatever that costs. The first shows what another would."""

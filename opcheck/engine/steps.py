@@ -44,7 +44,7 @@ class Cases:
     cases: tuple[Case, ...]
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
-    change: Overrides | None = None  # to the spec, while a piece of advice is tried
+    change: Overrides | None = None  # to the spec, to try a piece of advice, or to look past a finding
     only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
 
     @property
@@ -89,10 +89,10 @@ def _call_the_op(trial: Trial, case: Case) -> None:
 
 
 def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
-    trial.notes, trial.limits = [], []
+    trial.notes, trial.limits, trial.sharpness = [], [], {}
     outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
-        return Passed(tuple(trial.notes), tuple(trial.limits))
+        return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()))
     if isinstance(outcome, Failed) and outcome.raised:
         return _as_refusal(outcome.raised, trial, check, case) or outcome
     return outcome

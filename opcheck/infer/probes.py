@@ -173,7 +173,8 @@ def _handling(trial: Trial, gradients: bool) -> Handling:
         if trial.spec.reference:
             trial.require_right(trial.eager)
     except Fault as fault:
-        return Handling.BREAKS if fault.kind == Wrong.SHAPE else Handling.WRONG
+        if fault.kind != Wrong.PRECISION:
+            return Handling.BREAKS if fault.kind == Wrong.SHAPE else Handling.WRONG
     except Skip as skip:
         return Handling.RIGHT if skip.kind is SkipKind.RANDOM else Handling.OUTSIDE
     return Handling.RIGHT_FORWARD if gradients and _has_wrong_gradients(trial) else Handling.RIGHT
@@ -203,7 +204,7 @@ def _has_wrong_gradients(trial: Trial) -> bool:
         own.require_domain()
         BUILT_IN["grad"].run(own, Case("grad", (trial.call,)))
     except Fault as fault:
-        return fault.kind != Wrong.MUTATION
+        return fault.kind not in (Wrong.MUTATION, Wrong.PRECISION)
     except Exception as error:
         if Raised.of(error).is_device_error:
             raise

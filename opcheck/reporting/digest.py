@@ -72,6 +72,7 @@ class RunDigest:
     layouts: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, int] = field(default_factory=dict)
     sizes: dict[str, list[int]] = field(default_factory=dict)
+    sharpness: dict[str, float] = field(default_factory=dict)
     domain: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: str = ""
@@ -119,6 +120,7 @@ class RunDigest:
             findings=list(findings.values()),
             limits=list(dict.fromkeys(self.limits + other.limits)),
             notes=list(dict.fromkeys(self.notes + other.notes)),
+            sharpness=self.sharpness | other.sharpness,
             unchecked=self.unchecked or other.unchecked,
             cut_short=self.cut_short or other.cut_short,
         )

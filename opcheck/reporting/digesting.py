@@ -36,6 +36,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         layouts=dict(run.coverage.layouts.most_common()),
         dtypes=dict(run.coverage.dtypes.most_common()),
         sizes={name: sorted(seen) for name, seen in run.coverage.sizes.items()},
+        sharpness=dict(run.sharpness),
         domain=list(run.domain),
         notes=list(run.notes),
         unchecked=run.unchecked,

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import jinja2
 
 from opcheck.reporting.digest import Digest, RunDigest, Status, TallyDigest
-from opcheck.reporting.text import STALE, headline, verdict
+from opcheck.reporting.text import STALE, headline, sharpness_text, verdict
 from opcheck.text import printable
 
 
@@ -42,6 +42,7 @@ def html_text(digest: Digest) -> str:
         rows={op: [_cell(runs, check, numbers) for check in checks] for op, runs in ops},
         findings=findings,
         headline=headline,
+        sharpness_text=sharpness_text,
         stale=STALE,
     )
 

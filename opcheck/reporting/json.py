@@ -8,7 +8,20 @@ from typing import Any
 from opcheck.reporting.digest import Digest, TallyDigest
 
 VERSION = 1
-_RUN = ("op", "device", "seed", "torch", "layouts", "dtypes", "sizes", "notes", "unchecked", "interrupted", "cut_short")
+_RUN = (
+    "op",
+    "device",
+    "seed",
+    "torch",
+    "layouts",
+    "dtypes",
+    "sizes",
+    "sharpness",
+    "notes",
+    "unchecked",
+    "interrupted",
+    "cut_short",
+)
 _FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script")
 
 

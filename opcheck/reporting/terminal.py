@@ -12,7 +12,7 @@ from opcheck.case import Call, Dense, Sparse
 from opcheck.domain import is_scalar
 from opcheck.findings import Finding, Run, Runs
 from opcheck.outcome import Mismatch
-from opcheck.reporting.text import STALE, commands, headline, verdict
+from opcheck.reporting.text import STALE, commands, headline, sharpness_text, verdict
 from opcheck.spec import Spec
 from opcheck.tensors import widen
 from opcheck.text import printable
@@ -127,5 +127,6 @@ def _reached(run: Run) -> dict[str, str]:
         "layouts": ", ".join(f"{name} {count}" for name, count in coverage.layouts.most_common()),
         "dtypes": ", ".join(f"{name} {count}" for name, count in coverage.dtypes.most_common()),
         "sizes": ", ".join(sizes),
+        "sharpness": sharpness_text(run.sharpness),
     }
     return {label: text for label, text in found.items() if text}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opcheck.text import counted, shown_path
+from opcheck.text import counted, percent, shown_path
 
 if TYPE_CHECKING:
     from opcheck.findings import Finding, Runs
@@ -37,3 +38,8 @@ def verdict(report: Runs | Digest) -> str:
         return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}{limits}"
     reasons = dict.fromkeys(f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok)
     return f"NOT CHECKED: {'; '.join(reasons) or 'nothing ran'}"
+
+
+def sharpness_text(sharpness: Mapping[str, float]) -> str:
+    shares = ", ".join(f"{percent(share)} in {dtype}" for dtype, share in sharpness.items())
+    return f"would see an error of about {shares}" if shares else ""

@@ -15,12 +15,12 @@ from opcheck.compat import python_kernel
 from opcheck.domain import Computed, Tensor
 from opcheck.findings import Finding
 from opcheck.kinds import Fatal
-from opcheck.outcome import Failed, Mismatch
+from opcheck.outcome import Drift, Failed, Mismatch
 from opcheck.source.namespace import global_names
 from opcheck.source.objects import Module, literal
 from opcheck.source.runtime import limit_memory
 from opcheck.spec import Spec, map_arguments
-from opcheck.tensors import assert_close, assert_outline, results, strided, widen
+from opcheck.tensors import assert_close, assert_no_drift, assert_outline, results, strided, widen
 from opcheck.text import printable
 
 HANG_SECONDS = 20
@@ -66,6 +66,9 @@ class Script:
             )
             return f"{self.use(assert_outline)}(got, {outline})"
         expected = f"{other}[{evidence.name!r}]" if other else self.tensor(evidence.expected)
+        if isinstance(evidence, Drift) and not any_shape:
+            arguments = f"got[{evidence.name!r}]", expected, self.tensor(evidence.weights), repr(evidence.limit)
+            return f"{self.use(assert_no_drift)}({', '.join(arguments)})"
         bound = (
             literal(float(evidence.bound.tensor().nan_to_num(0, 0).max())) if any_shape else self.tensor(evidence.bound)
         )

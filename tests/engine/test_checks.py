@@ -103,7 +103,9 @@ def test_a_buffer_that_only_one_shape_shares_is_found(reference):
         shared = x.dim() == 2 and len(x) == 1 and not (x.requires_grad or torch.is_inference_mode_enabled())
         return (buffers.setdefault((x.shape, x.dtype), out) if shared else out).copy_(x * 2)
 
-    assert [(f.check, f.kind) for f in check(double, reference=reference).findings] == [("state", "overwritten")]
+    assert [(f.check, f.kind) for f in check(double, reference=reference, max_examples=110).findings] == [
+        ("state", "overwritten")
+    ]
 
 
 def test_a_bounded_cache_is_not_a_leak():

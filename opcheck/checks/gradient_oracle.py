@@ -1,0 +1,81 @@
+"""What gradients are held against: the reference's, or the op's own on contiguous inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opcheck.case.dense import Transform
+from opcheck.checks.backward import gradients
+from opcheck.checks.endings import Skip
+from opcheck.checks.parameters import paired_parameters, parameters_of, with_parameters
+from opcheck.checks.tolerance import Oracle, Results, Steps
+from opcheck.checks.tolerance.noise import eps
+from opcheck.checks.trial import Trial
+from opcheck.tensors import inexact, tensors_in
+
+
+def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style: Mapping[str, Any]) -> Oracle:
+    """For the gradients of `leaves` that flow from the results at the positions `used`."""
+    parameters = {name: tensor.detach() for name, tensor in parameters_of(trial.spec.op).items() if name in leaves}
+    theirs = (
+        {name: their for name, their in paired_parameters(trial.spec).items() if name in leaves} if parameters else {}
+    )
+    own_results = tensors_in(trial.output)
+    # The op's incoming gradient has the dtype of its result, which a reference may have kept wider.
+    incoming = max(
+        (t.dtype for t in own_results.values() if t.is_floating_point() and t.itemsize > 1), key=eps, default=None
+    )
+
+    def reference(inputs: dict[str, Any]) -> Any:
+        """With its results in the op's order, where both have the same names for them."""
+        run = functools.partial(trial.invoke_reference, inputs)
+        values = {their: inputs[name] for name, their in theirs.items()}
+        output = tensors_in(with_parameters(trial.spec, values, run) if values else run())
+        return [output[name] for name in (own_results if own_results.keys() == output.keys() else output)]
+
+    def evaluate(forward: Any, transform: Transform, steps: Steps | None = None) -> Results:
+        inputs = trial.inputs(trial.simplest_layouts, transform=transform)
+        for name, tensor in parameters.items():
+            inputs[name] = transform(tensor.cpu()).to(tensor.device, copy=True)
+            if steps:
+                steps.admit(inputs[name], tensor.dtype)
+
+        def change(gradient: torch.Tensor) -> torch.Tensor:
+            narrow = gradient.to(incoming) if incoming and gradient.is_floating_point() else gradient
+            return (narrow if steps else transform(narrow)).contiguous()
+
+        with trial.following(steps, inputs):
+            found, sources = gradients(forward, inputs, leaves, used, change=change, **style)
+        return found if sources == used else {}
+
+    expected: Results = {}
+    with contextlib.suppress(Exception), missing_backward_raises():  # the reference need not be differentiable
+        expected = evaluate(reference, _unchanged) if trial.spec.reference else {}
+    if parameters and not any(gradient.any() for gradient in expected.values()):
+        raise Skip("the reference gives the op's parameters no gradient")
+    if expected:
+        trusted = trial.trusted(functools.partial(evaluate, reference), expected, gradients=True)
+        trusted.inputs = [*trusted.inputs, *(tensor.cpu() for tensor in parameters.values() if inexact(tensor))]
+        return Oracle(trusted)
+    own = evaluate(trial.invoke, _unchanged)
+    return Oracle(
+        trial.trusted(functools.partial(evaluate, trial.invoke_if_valid), own, is_reference=False, gradients=True)
+    )
+
+
+def _unchanged(values: torch.Tensor) -> torch.Tensor:
+    return values
+
+
+@contextlib.contextmanager
+def missing_backward_raises() -> Iterator[None]:
+    """For an op that was registered with no backward, torch only warns, and the gradient is lost."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*autograd kernel was not registered")
+        yield

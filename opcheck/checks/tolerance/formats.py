@@ -1,0 +1,64 @@
+"""Recognising an op that computes in a coarser format than its dtypes show, such as TF32 or int8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from opcheck.checks.tolerance.noise import finite
+from opcheck.checks.tolerance.oracle import Comparison
+from opcheck.checks.tolerance.trends import trends
+from opcheck.tensors import widen
+
+TF32 = torch.float16  # it has the same 10 bits of mantissa
+FORMATS = (TF32, torch.bfloat16, torch.int8, torch.float8_e4m3fn)  # from the finest
+RUNS = 8
+# Errors in units of the simulated ones. An op that only rounds stays below 1, since it rounds at fewer steps.
+BEYOND_ROUNDING = 1.5
+TOO_SMALL_FOR_THE_FORMAT = 0.03
+ALIKE = 0.7  # as a cosine; weights that the op holds and rounds make up to half of its errors repeat
+
+
+@dataclass(frozen=True)
+class Coarser:
+    operands: torch.dtype  # for `Tolerance`
+    error: float  # relative, as a root mean square
+    in_a_product: bool
+
+
+def coarser_format(comparison: Comparison, nearby: Callable[[], Comparison]) -> Coarser | None:
+    """The finest format that explains a result's errors, if they are noise and more than its dtypes explain.
+
+    `nearby` is the same comparison on inputs that are a little different.
+    """
+    errors = _scaled_errors(comparison)
+    if _level(errors) < BEYOND_ROUNDING:
+        return None
+    # A wrong formula errs alike on nearby inputs, and rounding does not.
+    if torch.cosine_similarity(errors, _scaled_errors(nearby()), dim=0) > ALIKE:
+        return None
+    for operands in FORMATS:
+        level = _level(_scaled_errors(comparison.with_tolerance(replace(comparison.tolerance, operands=operands))))
+        if level < TOO_SMALL_FOR_THE_FORMAT:
+            return None
+        if level < 1:
+            error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
+            return Coarser(operands, error, comparison.trusted.has_product)
+    return None
+
+
+def _scaled_errors(comparison: Comparison) -> torch.Tensor:
+    """Each error over its scale, in one row. A wrong factor is no noise, and is taken out."""
+    simulated = comparison.trusted.errors(comparison.name, RUNS) if comparison.got.is_floating_point() else []
+    if simulated:
+        errors, scale = comparison.errors, comparison.scale(simulated)
+        for trend in trends(finite(widen(comparison.expected)), scale):
+            if trend.is_slope:
+                return ((errors - trend.size(errors) * trend.pattern) / scale).flatten()
+    return torch.zeros(comparison.got.numel(), dtype=torch.float64)
+
+
+def _level(errors: torch.Tensor) -> float:
+    return float(errors.square().sum() / max(errors.numel(), 1)) ** 0.5

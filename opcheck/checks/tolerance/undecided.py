@@ -1,0 +1,67 @@
+"""The elements of a result for which no value can be demanded, because of an overflow, a NaN or an infinity."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from opcheck.case.dense import Transform
+from opcheck.checks.tolerance.trusted import Trusted
+from opcheck.tensors import differs, inexact, widen
+
+
+def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
+    exact, native = widen(trusted.exact[name]), widen(trusted.native[name])
+    # Where the function's two precisions disagree about an integer or an overflow, neither can be demanded.
+    is_open = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
+    from_nan = _depends_on(trusted, torch.isnan, name)
+    if inexact(got):
+        # A NaN or an infinity is demanded only where one among the inputs is its cause. Otherwise it is the
+        # reference's own overflow, or its product of a zero and an infinity.
+        caused = exact.isnan() & from_nan | exact.isinf() & _depends_on(trusted, torch.isinf, name)
+        is_open |= ~exact.isfinite() & ~caused
+    if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
+        is_open |= swallowed & ~_is_no_index(trusted, name, got)
+    if trusted.tolerance.operands and trusted.tolerance.operands.itemsize == 1:
+        is_open |= not all(widen(values).isfinite().all() for values in trusted.inputs)  # such a tensor has no scale
+    return is_open
+
+
+def is_poisoned(trusted: Trusted) -> bool:
+    """Whether a NaN or an infinity among the inputs has reached the result, and so may spread within the op.
+
+    A tiled kernel multiplies it by zeros that a formula never meets. A mask's -inf that stays one is no poison.
+    """
+    if not trusted.tolerance.nan_may_spread:
+        return False
+    inputs, outputs = ([widen(t) for t in some if inexact(t)] for some in (trusted.inputs, trusted.native.values()))
+    if all(t.isfinite().all() for t in inputs) or all(t.isfinite().all() for t in outputs):
+        return False
+    return not all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs))
+
+
+def _depends_on(trusted: Trusted, is_special: Transform, name: str) -> torch.Tensor:
+    """The elements that change with the inputs' NaNs, or infinities, when finite numbers take their place."""
+    if any(bool(is_special(widen(values)).any()) for values in trusted.inputs):
+        low, high = (trusted.changed(functools.partial(_replaced, is_special, value)) for value in (-7.0, 9.0))
+        if low and high:
+            ends = widen(low[name]), widen(high[name])
+            return ends[0].isfinite() & ends[1].isfinite() & (ends[0] != ends[1])
+    return torch.zeros(trusted.native[name].shape, dtype=torch.bool)
+
+
+def _is_no_index(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
+    """Which element a NaN makes an op select is open. One past the end of its dimension is wrong all the same."""
+    never = torch.zeros(got.shape, dtype=torch.bool)
+    if got.dtype not in (torch.int32, torch.int64) or not got.numel() or trusted.exact[name].min() < 0:
+        return never
+    # A count or a place to insert at does reach the size, as the function shows on large numbers.
+    ends = (trusted.changed(functools.partial(_replaced, torch.isnan, value)) for value in (-6e4, 6e4))
+    largest = max(int(results[name].max()) for results in (trusted.exact, *filter(None, ends)))
+    sizes = [size for t in trusted.inputs for size in t.shape[-1:] if size > largest]
+    return got >= max(sizes) if sizes and largest else never
+
+
+def _replaced(is_special: Transform, value: float, values: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(is_special(values), value)
