@@ -30,6 +30,15 @@ class Mismatch:
         return differs(self.got.tensor(), self.expected.tensor(), self.bound.tensor())
 
     @property
+    def excess(self) -> float:
+        """How many times its bound the worst element is off."""
+        wrong = self.wrong()
+        errors = (widen(self.got.tensor()) != widen(self.expected.tensor())).double()
+        if inexact(self.got.dtype):
+            errors = (widen(self.got.tensor()) - widen(self.expected.tensor())).abs()
+        return float((errors / self.bound.tensor())[wrong].nan_to_num(math.inf).max()) if wrong.any() else 0.0
+
+    @property
     def relative_error(self) -> float:
         got, expected = widen(self.got.tensor()), widen(self.expected.tensor())
         return float((got - expected).norm() / expected.norm()) if inexact(got) else math.inf
@@ -42,6 +51,10 @@ class Drift(Mismatch):
     weights: Dense
     size: float
     limit: float
+
+    @property
+    def excess(self) -> float:
+        return abs(self.size) / self.limit
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from opcheck.strategies.edits import elements
 Options = Mapping[str, str | int | bool]
 RunCase = Callable[[Case], Outcome]
 Failure = tuple[Case, Failed]
-DRIFT_COST = 20  # it takes every simulated run to confirm one
-SURE_DRIFT = 1.3  # times its limit
+SURE_EXCESS = 1.5  # times the bound
+SMALL_EXCESS = 70  # below this, it takes many simulated runs to confirm an error
+SMALL_ERROR_COST = 15
 
 
 @dataclass(frozen=True)
@@ -177,14 +178,18 @@ class Check(ABC):
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
         """None leaves the case as it is."""
-        return Cost(if_it_fails=DRIFT_COST * isinstance(failed.evidence, Drift))
+        is_small = isinstance(failed.evidence, Mismatch) and failed.evidence.excess < SMALL_EXCESS
+        return Cost(if_it_fails=SMALL_ERROR_COST if is_small else 0)
 
     def shows_as_much(self, smaller: Failed, failed: Failed) -> bool:
         """Whether the failure of a smaller case may take the place of the first."""
-        if not isinstance(smaller.evidence, Drift):
-            return smaller.kind == failed.kind
-        # At the very edge of its limit, a drift is partly luck, and another machine might not repeat it.
-        return isinstance(failed.evidence, Drift) and abs(smaller.evidence.size) > SURE_DRIFT * smaller.evidence.limit
+        new, old = smaller.evidence, failed.evidence
+        if smaller.kind != failed.kind or (isinstance(new, Drift) and not isinstance(old, Drift)):
+            return False
+        # An error at the very edge of its bound looks like noise, and another machine might not repeat it.
+        return not (isinstance(new, Mismatch) and isinstance(old, Mismatch)) or new.excess >= min(
+            old.excess, SURE_EXCESS
+        )
 
     def allowance(self, spec: Spec, failed: Failed) -> Overrides | None:
         """For a finding that nearly every call would repeat, a change that lets the search look past it."""

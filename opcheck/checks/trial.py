@@ -170,7 +170,7 @@ class Trial:
             return contextlib.nullcontext()
         for name, tensor in self.call.tensors.items():
             steps.admit(inputs[name], tensor.dtype)
-        return steps
+        return steps.following()
 
     @cached_property
     def oracle(self) -> Oracle:

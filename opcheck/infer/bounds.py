@@ -19,6 +19,8 @@ from opcheck.strategies.inputs import tensor_input
 from opcheck.tensors import inexact
 
 PADDINGS = (-1, -100)  # what libraries put where there is no index
+FAR_FROM_THE_EXAMPLE = 2**20  # and still exact in float32
+LARGE = 2**26  # past the integers of float32, while a few of them still add up within int32
 
 
 def find_bounds(draft: Draft, slots: Slots) -> None:
@@ -149,6 +151,9 @@ class _Search:
 
     def _as_data(self) -> None:
         """Values that fill most of so many bits may fill all of them."""
+        if self.prober.has_reference and self._may_be_large():
+            self._set(high=LARGE)
+            return
         if self.param.pattern or not self.prober.has_reference:
             return
         info = torch.iinfo(self.param.dtype[0])
@@ -161,6 +166,16 @@ class _Search:
             return
         if self.most - self.least >= math.floor(0.7 * (high - low)) and self._accepts(high) and self._accepts(low):
             self._set(low=low, high=high)
+
+    def _may_be_large(self) -> bool:
+        """An op on integers alone has one right result at any magnitude. It may lose that by way of a float."""
+        dtypes = [tensor.dtype for tensor in self.base.tensors.values()]
+        if any(map(inexact, dtypes)) or self.param.dtype[0].itemsize < 4 or not self.prober.asks_on_cpu:
+            return False
+        trial, usual = self._at(FAR_FROM_THE_EXAMPLE), self.prober.ask(self.base, measure=True)
+        answer = self.prober.ask(trial, measure=True)
+        is_as_cheap = answer.accepted and (answer.peak, answer.steps) == (usual.peak, usual.steps)
+        return is_as_cheap and answer.are_integers and self.prober.handling(trial) is Handling.RIGHT
 
     def _most_of(self, info: torch.iinfo) -> Tensor:
         """An op that is right on these takes any byte. Its faults may lie at the ends."""

@@ -58,9 +58,10 @@ def _broadcastable(draft: Draft, name: str) -> list[int]:
         if dim.factors and dim in others:
             own = sizes | {size.name: 2 for size in dim.sizes if size.plain is None}
             call = draft.call(own, {name: param}, broadcast=[index])
-            # A true broadcast leaves the result's shape as it was. Otherwise the others' surplus was merely ignored.
-            answer = prober.ask(call)
-            if answer.accepted and answer.shapes == prober.ask(draft.call(own)).shapes:
+            # A true broadcast gives what its copies would. Otherwise the others' surplus was merely ignored.
+            tensor = call.tensors[name]
+            full = tensor.tensor().expand(draft.call(own).tensors[name].shape)
+            if prober.ask(call, call.with_inputs({name: tensor.with_values(full)})).same == (True,):
                 found[index] = prober.handling(call)
     if Handling.RIGHT not in found.values():
         return []

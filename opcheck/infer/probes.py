@@ -40,6 +40,7 @@ class Answer:
     raised: Raised | None = None
     fatal: bool = False
     finite: bool = True
+    are_integers: bool = False  # all the results
     mutates: bool = False  # an input that it leaves alone on the example
     shapes: tuple[torch.Size, ...] = ()
     peak: int = 0  # elements of the largest tensor made
@@ -91,6 +92,7 @@ def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subj
             same.append(False)
     yield Answer(
         finite=all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result)),
+        are_integers=not any(map(inexact, results.values())),
         mutates=bool({*mutated} - {*subject.spec.mutated}),
         shapes=tuple(result.shape for result in results.values()),
         peak=meter.peak,
@@ -173,11 +175,19 @@ def _handling(trial: Trial, gradients: bool) -> Handling:
         if trial.spec.reference:
             trial.require_right(trial.eager)
     except Fault as fault:
+        if fault.kind == Wrong.DTYPE and _promotes(trial):
+            return Handling.OUTSIDE
         if fault.kind != Wrong.PRECISION:
             return Handling.BREAKS if fault.kind == Wrong.SHAPE else Handling.WRONG
     except Skip as skip:
         return Handling.RIGHT if skip.kind is SkipKind.RANDOM else Handling.OUTSIDE
     return Handling.RIGHT_FORWARD if gradients and _has_wrong_gradients(trial) else Handling.RIGHT
+
+
+def _promotes(trial: Trial) -> bool:
+    """Whether the op gives float32 for a mix of precisions, as torch does. A reference may have another convention."""
+    dtypes = {tensor.dtype for tensor in trial.call.tensors.values() if inexact(tensor.dtype)}
+    return len(dtypes) > 1 and all(result.dtype == torch.float32 for result in trial.eager.values())
 
 
 def _stays_inside(trial: Trial) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from opcheck.checks.tolerance.noise import disturbed, eps, unit_of
+from opcheck.checks.tolerance.noise import disturbed, eps, noise, unit_of
 from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id
 from opcheck.spec import Tolerance
 from opcheck.tensors import inexact, parts, widen
@@ -30,6 +32,7 @@ _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the step
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
 # the noise, so this share covers that.
 SHARE_OF_A_LONG_SUM = 1 / 8
+FLOAT16_UNDERFLOW = 2.0**-25  # half the smallest float16
 
 
 class Steps(TorchDispatchMode):
@@ -38,9 +41,9 @@ class Steps(TorchDispatchMode):
     So a table of angles that is made from integers keeps float32's precision beside an input in bfloat16.
     """
 
-    def __init__(self, tolerance: Tolerance, seed: int = 0, by: float = 0) -> None:
+    def __init__(self, tolerance: Tolerance, seed: int = 0, by: float = 0, as_a_backward: bool = False) -> None:
         super().__init__()
-        self.tolerance, self.by = tolerance, by
+        self.tolerance, self.by, self.as_a_backward = tolerance, by, as_a_backward
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
         self.has_product = False
@@ -48,6 +51,11 @@ class Steps(TorchDispatchMode):
     def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Note that a wide tensor stands for one of `dtype`."""
         self._set_unit(tensor, unit_of(dtype, self.tolerance))
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with self, _MaximaDetached() if self.as_a_backward else contextlib.nullcontext():
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -88,6 +96,9 @@ class Steps(TorchDispatchMode):
         return output
 
     def _read(self, values: torch.Tensor, unit: float, is_pointwise: bool) -> torch.Tensor:
+        if self.as_a_backward and unit == eps(torch.float16) / 2 and not values.is_complex():
+            # A backward keeps small factors in float16, where they lose their digits.
+            values = values + noise(values, self.key + 1) * (values != 0) * (FLOAT16_UNDERFLOW * self.by)
         if is_pointwise:
             return disturbed(values, unit, self.key, by=self.by)
         # The errors of a sum's partial results add up as a random walk does.
@@ -105,6 +116,16 @@ class Steps(TorchDispatchMode):
     def _set_unit(self, tensor: torch.Tensor, unit: float) -> None:
         for part in parts(tensor)[-1:]:
             self.units[storage_id(part)] = unit
+
+
+class _MaximaDetached(TorchFunctionMode):
+    """As in a written backward. Autograd's path through the maximum of a softmax takes the row's errors out again."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("amax", "max") and kwargs.get("keepdim", args[-1]) is True:
+            args = args[0].detach(), *args[1:]
+        return func(*args, **kwargs)
 
 
 def _is_widened(value: Any) -> bool:

@@ -52,7 +52,7 @@ class Trusted:
 
     @functools.cached_property
     def exact(self) -> Results:
-        return self._wide or self._undisturbed or self.native
+        return self._wide or (self._try(widen, Steps(self.tolerance)) if self.is_reference else None) or self.native
 
     @functools.cached_property
     def _wide(self) -> Results | None:
@@ -136,7 +136,7 @@ class Trusted:
 
     @functools.cached_property
     def _undisturbed(self) -> Results | None:
-        steps = Steps(self.tolerance)
+        steps = Steps(self.tolerance, as_a_backward=self.gradients)
         results = self._try(widen, steps) if self.is_reference else None
         self.has_product = steps.has_product
         return results
@@ -156,7 +156,7 @@ class Trusted:
     def _differences(self, seed: int, by: float) -> Results:
         assert self._undisturbed is not None
         transform = functools.partial(_off_every_kink, seed) if self.gradients else widen
-        results = self._try(transform, Steps(self.tolerance, seed, by)) or {}
+        results = self._try(transform, Steps(self.tolerance, seed, by, self.gradients)) or {}
         return {
             name: finite(widen(tensor) - widen(self._undisturbed[name])) / by
             for name, tensor in results.items()
