@@ -76,7 +76,7 @@ CASES = {
     "var": (
         lambda x: x.var(-1),
         normal((8, 32)),
-        wide(lambda x: (x - x.mean(-1, True)).square().sum(-1) / (x.shape[-1] - 1)),
+        wide(lambda x: (x - x.mean(-1, True)).square().sum(-1) / max(x.shape[-1] - 1, 0)),
     ),
     "std_half": (
         lambda x: x.std(-1, correction=0),

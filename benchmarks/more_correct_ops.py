@@ -89,7 +89,7 @@ CASES = {
     "var": (
         lambda x: x.var(-1),
         _randn((8, 32)),
-        lambda x: (x - x.mean(-1, keepdim=True)).square().sum(-1) / (x.shape[-1] - 1),
+        lambda x: (x - x.mean(-1, keepdim=True)).square().sum(-1) / max(x.shape[-1] - 1, 0),
     ),
     "std_population": (
         lambda x: x.std(-1, correction=0),

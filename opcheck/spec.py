@@ -22,13 +22,13 @@ class Tolerance:
     """Adjustments to the tolerance rule."""
 
     accumulator: torch.dtype = torch.float32  # the precision in which the op adds up
-    operands: torch.dtype | None = None  # a coarser format that it rounds the terms of its sums to; float16 for TF32
     rtol: float = 0.0  # allowed on top of rounding, for kernels that approximate
     atol: float = 0.0
     wider_reference: bool = True  # the reference may return a wider float dtype than the op
     # None is False in a written spec, and leaves the choice to the inference in `opcheck.check`.
     nan_may_spread: bool | None = None  # a NaN or an infinity among the inputs may spread further than in the reference
     either_rounding: bool | None = None  # a quantized result may round an exact half up or down
+    operands: torch.dtype | None = None  # a coarser format that it rounds the terms of its sums to; float16 for TF32
 
 
 @dataclass(frozen=True, eq=False)

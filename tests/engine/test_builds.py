@@ -23,14 +23,20 @@ def compiled(log, seconds=0):
         time.sleep(seconds)
         return graph.forward
 
-    kernel = torch.compile(lambda x: x + x, backend=backend, dynamic=False)
-    return lambda x: kernel(x)
+    kernels = []  # filled in the worker, since a compiled function cannot be sent there
+
+    def op(x):
+        if not kernels:
+            kernels.append(torch.compile(lambda x: x + x, backend=backend, dynamic=False))
+        return kernels[0](x)
+
+    return op
 
 
 @pytest.mark.slow
 def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp_path):
     spec = Spec(compiled(tmp_path / "builds"), double, args=ROWS)
-    run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"], isolation="fork"))
+    run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"]))
     assert run.ok and run.tallies["dense"].passed == 60
     assert 2 <= len((tmp_path / "builds").read_text()) <= 5
     assert "more kernels to be compiled" in "".join(run.notes)
@@ -39,7 +45,7 @@ def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp
 @pytest.mark.slow
 def test_compiling_is_no_hang(tmp_path):
     spec = Spec(compiled(tmp_path / "builds", seconds=1.5), double, args=ROWS)
-    run = run_spec(spec, Settings(max_examples=3, checks=["dense"], timeout=0.5, isolation="fork"))
+    run = run_spec(spec, Settings(max_examples=3, checks=["dense"], timeout=0.5))
     assert run.ok and run.tallies["dense"].passed == 3 and not any("slow" in note for note in run.notes)
 
 

@@ -1,6 +1,6 @@
 """Each check finds its kind of fault, and its saved case and script fail until the op is mended."""
 
-import time
+import secrets
 
 import pytest
 import torch
@@ -142,5 +142,5 @@ def test_a_backward_around_one_torch_call_is_still_the_users():
 
 @pytest.mark.slow
 def test_an_erratic_op_does_not_widen_its_own_tolerance():
-    report = check(lambda x: x + time.perf_counter_ns() // 1000 % 7, dtypes=[torch.float32], max_examples=10)
+    report = check(lambda x: x + secrets.randbelow(10**6), dtypes=[torch.float32], max_examples=10)
     assert "random=True" in str(report)

@@ -1,0 +1,74 @@
+"""Gradients are held to the rule for results, in half precision and for a module's parameters too."""
+
+import pytest
+import torch
+
+import opcheck
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check(op, x, reference, **options):
+    defaults = {"dtypes": [x.dtype], "checks": ["grad"], "max_examples": 25}
+    return opcheck.check(op, (x,), reference=reference, raise_exception=False, **defaults | options)
+
+
+def with_gradient_times(x, factor):
+    return (x.detach().float() + factor * (x.float() - x.detach().float())).to(x.dtype)
+
+
+@pytest.mark.parametrize("factor", [0, 1.02])
+def test_a_wrong_gradient_of_softmax_in_bfloat16(factor):
+    x = torch.randn(16, 64, dtype=BF16)
+    assert check(
+        lambda x: with_gradient_times(x, factor).softmax(-1), x, lambda x: x.softmax(-1), sizes={"x_1": 64}
+    ).findings
+
+
+def test_a_zero_gradient_of_a_long_mean_in_bfloat16():
+    def op(x):
+        return with_gradient_times(x, x.shape[-1] <= 128).mean(-1)
+
+    assert check(op, torch.randn(8, 256, dtype=BF16), lambda x: x.mean(-1)).findings
+
+
+class Gain(torch.nn.Module):
+    def __init__(self, factor=1, name="weight", dtype=torch.float32):
+        super().__init__()
+        self.register_parameter(name, torch.nn.Parameter(torch.linspace(1, 2, 64, dtype=dtype)))
+        self.factor = factor
+
+    def forward(self, x):
+        [weight] = self.parameters()
+        return x * with_gradient_times(weight, self.factor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("name", ["weight", "named_otherwise"])
+def test_the_gradient_of_a_parameter(name, dtype):
+    x, reference = torch.randn(8, 64, dtype=dtype), Gain(name=name, dtype=dtype)
+    [finding] = check(Gain(0, dtype=dtype), x, reference).findings
+    assert "gradient of the parameter weight" in finding.message
+    assert check(Gain(dtype=dtype), x, reference).ok
+
+
+def test_the_script_for_a_parameter_fails_and_the_module_is_left_as_it_was(standalone, project):
+    op = Gain(0.5)
+    assert check(op, torch.randn(8, 64), Gain()).findings
+    assert op.weight.grad is None
+    [script] = project.glob(".opcheck/*-grad-????????.py")
+    assert "AssertionError" in standalone(script).stderr
+
+
+def test_a_reference_with_no_backward_still_judges_results():
+    with torch.library._scoped_library("no_backward", "FRAGMENT") as library:
+        library.define("double(Tensor x) -> Tensor")
+        library.impl("double", lambda x: 2 * x.detach(), "CPU")
+        options = {"checks": ["dense", "grad"], "isolation": "none"}
+        assert check(lambda x: x + x, torch.randn(8, 16), torch.ops.no_backward.double, **options).ok
+        assert check(lambda x: x * x, torch.randn(8, 16), torch.ops.no_backward.double, **options).findings

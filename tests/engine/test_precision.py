@@ -1,0 +1,136 @@
+"""Errors too small for any one element to show, and kernels that compute in a coarser format than their dtypes."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import opcheck
+from opcheck import Size, Spec, Tensor, Tolerance
+from opcheck.engine import Settings, run_spec
+
+BF16 = torch.bfloat16
+
+
+def check(op, reference, *shapes, dtype=BF16, **options):
+    torch.manual_seed(0)
+    example = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    defaults = {"dtypes": [dtype], "checks": ["dense"], "max_examples": 25}
+    return opcheck.check(op, example, reference=reference, raise_exception=False, **defaults | options)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def scaled_softmax(x):
+    return (x.float().softmax(-1) * 1.01).to(x.dtype)
+
+
+def test_one_percent_in_bfloat16_is_named_and_its_replay_and_script_fail(cli, standalone, project):
+    report = check(scaled_softmax, softmax, (16, 256))
+    [finding] = report.findings
+    assert re.search(r"is (0\.9\d*|1(\.[01])?)% too large throughout", finding.message)
+    assert "tolerance=" not in str(report)
+    [saved], [script] = (list(project.glob(f".opcheck/*-dense-????????.{suffix}")) for suffix in ("json", "py"))
+    assert cli("replay", saved)[0] == 1
+    assert "AssertionError" in standalone(script).stderr
+
+
+def test_a_small_bias_shows_in_the_mean():
+    report = check(lambda a, b: (a.float() @ b.float() + 0.04).to(a.dtype), torch.matmul, (64, 256), (256, 64))
+    assert "too high throughout" in report.findings[0].original.message
+
+
+@pytest.mark.slow
+def test_a_small_error_of_scale_hides_no_other_fault():
+    def op(x):
+        return scaled_softmax(x) * (x.shape[-1] != 33)
+
+    assert len(check(op, softmax, (16, 256), max_examples=100).findings) == 2
+
+
+def test_rounding_a_constant_is_no_error_of_scale():
+    assert check(lambda x: x * torch.tensor(0.2510, dtype=x.dtype), lambda x: x * 0.2510, (64, 256)).ok
+
+
+def test_a_relative_tolerance_allows_an_error_of_scale():
+    assert check(scaled_softmax, softmax, (16, 256), tolerance=Tolerance(rtol=0.02)).ok
+
+
+def test_a_reference_whose_steps_are_unknown_still_judges():
+    def reference(x):
+        return torch.from_numpy(x.float().numpy().cumsum(-1)).to(x.dtype)
+
+    assert check(lambda x: x.float().flip(-1).flip(-1).cumsum(-1).to(x.dtype), reference, (16, 64)).ok
+    assert check(lambda x: x.float().cumsum(-1).to(x.dtype) * 1.5, reference, (16, 64)).findings
+
+
+def test_the_report_says_how_small_an_error_it_would_have_seen():
+    report = check(lambda x: x.float().softmax(-1).to(x.dtype), softmax, (16, 256))
+    sharpness = report.runs[0].sharpness["bfloat16"]
+    assert 0.003 < sharpness < 0.01 and "bfloat16" in str(report)
+    assert not check(lambda x: (x.float().softmax(-1) * (1 + 1.5 * sharpness)).to(x.dtype), softmax, (16, 256)).ok
+
+
+def test_sharpness_is_in_the_json_report(cli, project):
+    (project / "spec.py").write_text(check(torch.exp, lambda x: 2 ** (x * 1.4426950408889634), (8, 16)).spec_source())
+    cli("run", "spec.py", "--check", "dense", "--max-examples", 10, "--json", "report.json")
+    assert 0 < json.loads((project / "report.json").read_text())["runs"][0]["sharpness"]["bfloat16"] < 0.1
+
+
+def as_tf32(x):
+    return (x.float().contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32).where(x.isfinite(), x.float())
+
+
+def as_int8(x):
+    scale = x.float().abs().amax().clamp(min=1e-30) / 127 if x.numel() else 1
+    return (x.float() / scale).round() * scale
+
+
+def as_float8(x):
+    scale = x.float().abs().amax().clamp(min=1e-30) / 448 if x.numel() else 1
+    return (x.float() / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def product_of(rounded, drops_a_tile=False):
+    def product(a, b):
+        kept = a.shape[-1] - 16 * (drops_a_tile and a.shape[-1] > 32)
+        return (rounded(a)[..., :kept] @ rounded(b)[:kept]).to(a.dtype)
+
+    return product
+
+
+SHAPES = (32, 64), (64, 48)
+
+
+def test_tf32_is_a_limit_of_an_inferred_domain():
+    report = check(product_of(as_tf32), torch.matmul, *SHAPES, dtype=torch.float32)
+    assert report.ok and ["TF32" in limit.message for limit in report.limits] == [True]
+
+
+@pytest.mark.slow
+def test_tf32_is_a_finding_in_a_written_spec():
+    m, k, n = (Size(name, plain=32) for name in "mkn")
+    spec = Spec(product_of(as_tf32), torch.matmul, args={"a": Tensor(m, k), "b": Tensor(k, n)}, dtypes=[torch.float32])
+    [finding] = run_spec(spec, Settings(checks=["dense"], max_examples=25)).findings
+    assert finding.kind == "precision" and "TF32" in finding.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rounded", "name"), [(as_int8, "int8"), (as_float8, "float8_e4m3fn")])
+def test_eight_bits_behind_half_precision_are_one_finding_with_advice_that_works(rounded, name):
+    options = {"dtype": torch.float16, "max_examples": 60}
+    report = check(product_of(rounded), torch.matmul, *SHAPES, **options)
+    [finding] = report.findings
+    assert re.search(rf"off by [\d.]+% .* computed in {name}", finding.message)
+    advised = eval(re.search(r"tolerance=(opcheck\.Tolerance\(.*\))", str(report))[1])
+    assert check(product_of(rounded), torch.matmul, *SHAPES, tolerance=advised, **options).ok
+    assert check(product_of(rounded, drops_a_tile=True), torch.matmul, *SHAPES, tolerance=advised, **options).findings
+
+
+@pytest.mark.slow
+def test_a_wrong_formula_is_not_taken_for_a_coarser_format():
+    report = check(lambda x: (1.01 * x.float()).softmax(-1).to(x.dtype), softmax, (16, 256), dtype=torch.float16)
+    assert report.findings and "tolerance=" not in str(report)
