@@ -201,6 +201,12 @@ class Check(ABC):
             )
         return None
 
+    def proven(self, conditions: Sequence[Condition], failed: Failed) -> Sequence[Condition]:
+        """The conditions to report. A small error needs many elements to show, so a pass on fewer proves nothing."""
+        if isinstance(failed.evidence, Drift):
+            return [each for each in conditions if each.family != Family.SIZE and not each.is_vague]
+        return conditions
+
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterable[Advice]:
         """For a failure that may be by design, ways to declare it. The first that removes the failure is given."""
         return ()

@@ -158,10 +158,11 @@ class Investigator:
             candidates = check.advice(self.spec, case, failed, conditions)
             seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
             advice = next((each.text for each in candidates if works(each, seen_on, failed, minimizer.executor)), "")
+        proven = check.proven(conditions, failed)
         finding = replace(
             self._finding(case, failed),
-            conditions=tuple(dict.fromkeys(condition.phrase for condition in conditions)),
-            families=frozenset(str(condition.family) for condition in conditions),
+            conditions=tuple(dict.fromkeys(condition.phrase for condition in proven)),
+            families=frozenset(str(condition.family) for condition in proven),
             advice=advice,
         )
         return Cause(check, finding, conditions)

@@ -19,8 +19,8 @@ from opcheck.strategies.inputs import tensor_input
 from opcheck.tensors import inexact
 
 PADDINGS = (-1, -100)  # what libraries put where there is no index
-FAR_FROM_THE_EXAMPLE = 2**20  # and still exact in float32
-LARGE = 2**26  # past the integers of float32, while a few of them still add up within int32
+FAR_FROM_THE_EXAMPLE = 2**20  # and still harmless to a reference that takes memory in proportion
+LARGE = 2**30  # float32 holds it but not its neighbours, and int32 holds it but not the sum of two
 
 
 def find_bounds(draft: Draft, slots: Slots) -> None:
@@ -172,10 +172,9 @@ class _Search:
         dtypes = [tensor.dtype for tensor in self.base.tensors.values()]
         if any(map(inexact, dtypes)) or self.param.dtype[0].itemsize < 4 or not self.prober.asks_on_cpu:
             return False
-        trial, usual = self._at(FAR_FROM_THE_EXAMPLE), self.prober.ask(self.base, measure=True)
-        answer = self.prober.ask(trial, measure=True)
-        is_as_cheap = answer.accepted and (answer.peak, answer.steps) == (usual.peak, usual.steps)
-        return is_as_cheap and answer.are_integers and self.prober.handling(trial) is Handling.RIGHT
+        usual, far = (self.prober.ask(call, measure=True) for call in (self.base, self._at(FAR_FROM_THE_EXAMPLE)))
+        is_as_cheap = far.accepted and (far.peak, far.steps) == (usual.peak, usual.steps)
+        return is_as_cheap and far.are_integers and self.prober.handling(self._at(LARGE)) is Handling.RIGHT
 
     def _most_of(self, info: torch.iinfo) -> Tensor:
         """An op that is right on these takes any byte. Its faults may lie at the ends."""

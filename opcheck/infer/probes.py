@@ -26,6 +26,7 @@ from opcheck.engine.steps import reraise_if_users_interrupt
 from opcheck.kinds import SkipKind, Wrong
 from opcheck.overrides import Overrides
 from opcheck.raised import Raised
+from opcheck.strategies.edits import jittered
 from opcheck.tensors import changes_noted, differs, inexact, tensors_in, widen
 from opcheck.workers.builds import NotBuilt
 from opcheck.workers.subject import Subject
@@ -75,8 +76,11 @@ class Facts:
 def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subject: Subject) -> Iterator[Answer]:
     device, meter = "cpu" if on_cpu else subject.device, _Meter()
     try:
+        trial = Trial(subject.spec, call, device)
+        if measure:
+            trial.inputs()  # their values are cached, so that drawing them would count on some calls only
         with meter if measure else contextlib.nullcontext():
-            results, changes, mutated = _evaluate(Trial(subject.spec, call, device))
+            results, changes, mutated = _evaluate(trial)
     except BaseException as error:
         reraise_if_users_interrupt(error)
         yield Answer(Raised.of(error))
@@ -236,7 +240,7 @@ def facts(call: Call, subject: Subject) -> Iterator[Facts]:
     inputs = trial.inputs()
     try:
         with changes_noted(trial.tensors(inputs)) as changed:
-            returns = bool(tensors_in(trial.invoke(inputs)))
+            returned = tensors_in(trial.invoke(inputs)).values()
         if subject.device.startswith("cuda"):
             torch.cuda.synchronize()
     except BaseException as error:
@@ -247,14 +251,34 @@ def facts(call: Call, subject: Subject) -> Iterator[Facts]:
     if subject.spec.reference:
         with contextlib.suppress(Exception):  # a fault here is for the search to report
             is_own_reference = _reference_calls_the_op(trial)
-    if subject.spec.reference and returns and changed:
-        undeclared = changed
-        with contextlib.suppress(Exception):
-            inputs = trial.inputs()
-            undeclared = undeclared_changes(lambda: trial.invoke(inputs), inputs, ())
-        trial.require_domain()
-        changed = [name for name in changed if name not in undeclared or name in trial.reference_mutated]
+    if subject.spec.reference and returned and changed:
+        changed = _declared(trial, changed)
+    elif all(any(tensor is given for given in inputs.values()) for tensor in returned):
+        changed = [*dict.fromkeys(changed + _changed_on_other_values(trial))]
     yield Facts(mutated=changed, is_own_reference=is_own_reference)
+
+
+def _declared(trial: Trial, changed: list[str]) -> list[str]:
+    """Those changes to its inputs that the op's schema declares, or that the reference makes too."""
+    undeclared = changed
+    with contextlib.suppress(Exception):
+        inputs = trial.inputs()
+        undeclared = undeclared_changes(lambda: trial.invoke(inputs), inputs, ())
+    trial.require_domain()
+    return [name for name in changed if name not in undeclared or name in trial.reference_mutated]
+
+
+def _changed_on_other_values(trial: Trial) -> list[str]:
+    """A buffer may hold the result already: the op has run on it, or `torch.empty` has reused an earlier result."""
+    floats = [name for name, tensor in trial.call.tensors.items() if tensor.dtype.is_floating_point]
+    try:
+        other = Trial(trial.spec, jittered(trial.spec, trial.call, floats, seed=0), trial.device)
+        inputs = other.inputs()
+        with changes_noted(other.tensors(inputs)) as changed:
+            returns = bool(tensors_in(other.invoke_if_valid(inputs)))
+        return _declared(other, changed) if trial.spec.reference and returns else changed
+    except Exception:  # these values are not for this op
+        return []
 
 
 def _reference_calls_the_op(trial: Trial) -> bool:

@@ -81,7 +81,8 @@ def _columns_with_roles(values: torch.Tensor) -> Pattern | None:
     rows = values.reshape(-1, values.shape[-1])
     if rows.shape[1] > MOST_COLUMNS or not rows.isfinite().all() or values.dim() < 2:
         return None
-    whole = [index for index, column in enumerate(rows.t()) if torch.equal(column, column.round())]
+    is_whole = (rows == rows.round()) & (rows.abs() < 2**24)  # past that, every float32 is
+    whole = is_whole.all(0).nonzero().flatten().tolist()
     ordered_pairs = int((rows[:, :, None] < rows[:, None, :]).all(0).sum())
     pairs = rows.shape[1] * (rows.shape[1] - 1)
     is_ordered = (

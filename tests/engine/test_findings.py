@@ -115,7 +115,7 @@ def test_the_repro_script(faulty):
         """\
 # The layout check failed. This script fails until that is mended.
 #
-# wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 0.00014 as on contiguous copies (2 of 4 float32 elements differ)
+# wrong_when_transposed: output[0, 1]: got 6, expected 4 +/- 9.4e-05 as on contiguous copies (2 of 4 float32 elements differ)
 # Fails when x is transposed, and passes without that.
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ def contiguous_inputs(**around):
 def main():
     expected = run(op, contiguous_inputs())
     got = run(op, inputs())
-    assert_close(got, 'output', expected['output'], bound=torch.tensor([[8.903958898431874e-05, 0.0001384368812393788], [0.00018930435180664062, 0.00019317266639307107]], dtype=torch.float64))
+    assert_close(got, 'output', expected['output'], bound=torch.tensor([[7.003608834564397e-05, 9.353205914029224e-05], [8.013402436301322e-05, 0.00014425073017332657]], dtype=torch.float64))
     print('Passed.')
 
 

@@ -57,12 +57,12 @@ def test_the_gradient_of_a_parameter(name, dtype):
     assert check(Gain(dtype=dtype), x, reference).ok
 
 
-def test_the_script_for_a_parameter_fails_and_the_module_is_left_as_it_was(standalone, project):
+def test_the_script_for_a_parameter_fails_and_the_module_is_left_as_it_was(python, project):
     op = Gain(0.5)
     assert check(op, torch.randn(8, 64), Gain()).findings
     assert op.weight.grad is None
     [script] = project.glob(".opcheck/*-grad-????????.py")
-    assert "AssertionError" in standalone(script).stderr
+    assert "AssertionError" in python(script).stderr
 
 
 def test_a_reference_with_no_backward_still_judges_results():

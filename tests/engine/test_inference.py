@@ -171,6 +171,29 @@ def test_a_reference_that_ignores_a_buffer_or_a_count_does_not_set_them_free():
 
 
 @pytest.mark.slow
+def test_a_buffer_that_already_holds_the_result_is_still_seen_to_be_written():
+    def store(cache, slots, rows):
+        cache[slots] = rows
+
+    def reference(cache, slots, rows):
+        cache.index_copy_(0, slots, rows)
+
+    example = torch.zeros(16, 8), torch.tensor([3, 9, 4]), torch.randn(3, 8)
+    store(*example)
+    assert opcheck.check(store, example, reference=reference, max_examples=20).spec.mutated == ["cache"]
+
+
+@pytest.mark.slow
+def test_integers_grow_large_only_for_an_op_that_takes_large_ones():
+    def check(op, reference):
+        return opcheck.check(op, (counts, counts.flip(0)), reference=reference, checks=["dense"], raise_exception=False)
+
+    counts = torch.randint(1000, (8, 16), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    assert check(lambda a, b: a.float() < b.float(), torch.lt).findings
+    assert check(lambda a, b: (a + b).cumsum(-1, dtype=torch.int32).long(), lambda a, b: (a + b).cumsum(-1)).ok
+
+
+@pytest.mark.slow
 def test_float32_parameters_beside_a_half_input_are_drawn():
     def reference(x, weight, bias):
         assert x.dim() == 2 and weight.dtype == bias.dtype and weight.dtype in (x.dtype, torch.float32)

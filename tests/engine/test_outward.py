@@ -67,7 +67,7 @@ def test_an_example_that_runs_is_never_blamed():
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
-    monkeypatch.setattr(slices, "SLICE_ELEMENTS", 2**12)
+    monkeypatch.setattr(slices, "SLICE_ELEMENTS", 2**14)
     widest = []
 
     def reference(x):
@@ -80,9 +80,9 @@ def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
         return out
 
     options = {"max_examples": 1, "isolation": "none", "dtypes": [torch.float32]}
-    report = check(op, torch.randn(500, 64), reference=reference, **options)
+    report = check(op, torch.randn(500, 256), reference=reference, **options)
     assert report.ok != wrong
-    assert wrong or 0 < max(widest) < 500 * 64
+    assert wrong or 0 < max(widest) < 500 * 256
 
 
 def test_a_dtype_on_which_the_op_is_wrong_stays_in_the_domain():

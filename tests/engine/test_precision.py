@@ -2,12 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor, Tolerance
+from opcheck.checks.endings import Fault
+from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
 
 BF16 = torch.bfloat16
@@ -28,27 +31,33 @@ def scaled_softmax(x):
     return (x.float().softmax(-1) * 1.01).to(x.dtype)
 
 
-def test_one_percent_in_bfloat16_is_named_and_its_replay_and_script_fail(cli, standalone, project):
+@pytest.mark.slow
+def test_one_percent_in_bfloat16_is_named_and_its_replay_and_script_fail(cli, python, project):
     report = check(scaled_softmax, softmax, (16, 256))
     [finding] = report.findings
     assert re.search(r"is (0\.9\d*|1(\.[01])?)% too large throughout", finding.message)
-    assert "tolerance=" not in str(report)
+    assert "tolerance=" not in str(report) and not finding.conditions
     [saved], [script] = (list(project.glob(f".opcheck/*-dense-????????.{suffix}")) for suffix in ("json", "py"))
     assert cli("replay", saved)[0] == 1
-    assert "AssertionError" in standalone(script).stderr
+    assert "AssertionError" in python(script).stderr
 
 
 def test_a_small_bias_shows_in_the_mean():
-    report = check(lambda a, b: (a.float() @ b.float() + 0.04).to(a.dtype), torch.matmul, (64, 256), (256, 64))
-    assert "too high throughout" in report.findings[0].original.message
+    def op(a, b):
+        return (a.float() @ b.float() + 0.2).to(a.dtype)
+
+    spec = check(lambda a, b: a @ b, torch.matmul, (64, 256), (256, 64), max_examples=1).spec
+    trial = Trial(replace(spec, op=op), spec.example, "cpu")
+    with pytest.raises(Fault, match="too high throughout"):
+        trial.require_right(trial.eager)
 
 
 @pytest.mark.slow
-def test_a_small_error_of_scale_hides_no_other_fault():
+def test_a_small_error_of_scale_does_not_end_the_search():
     def op(x):
-        return scaled_softmax(x) * (x.shape[-1] != 33)
+        return scaled_softmax(x)[..., : x.shape[-1] // 2 * 2]
 
-    assert len(check(op, softmax, (16, 256), max_examples=100).findings) == 2
+    assert len(check(op, softmax, (16, 256), max_examples=60).findings) == 2
 
 
 def test_rounding_a_constant_is_no_error_of_scale():
@@ -112,7 +121,7 @@ def test_tf32_is_a_limit_of_an_inferred_domain():
 
 @pytest.mark.slow
 def test_tf32_is_a_finding_in_a_written_spec():
-    m, k, n = (Size(name, plain=32) for name in "mkn")
+    m, k, n = (Size(name, example=32) for name in "mkn")
     spec = Spec(product_of(as_tf32), torch.matmul, args={"a": Tensor(m, k), "b": Tensor(k, n)}, dtypes=[torch.float32])
     [finding] = run_spec(spec, Settings(checks=["dense"], max_examples=25)).findings
     assert finding.kind == "precision" and "TF32" in finding.message

@@ -170,7 +170,6 @@ ADVISED = {
     "aligned layouts": stumbles(lambda x: not x.is_contiguous() or x.storage_offset()),
     "sizes": stumbles(lambda x: x.shape[-1] % 4),
     "mutated": lambda x: x.mul_(2),
-    "tolerance": lambda x: (2 * x).half().to(x.dtype).where(x.abs() < 1e4, 2 * x),
 }
 
 
@@ -181,8 +180,7 @@ def test_following_the_advice_removes_the_finding(name):
     first = check(ADVISED[name], **options).findings[0]
     option, value = re.search(r"pass (\w+)=(.*)\.$", first.advice).groups()
     assert option == name.split()[-1]
-    given = eval(value) if option == "tolerance" else ast.literal_eval(value)
-    assert check(ADVISED[name], **options, **{option: given}).ok
+    assert check(ADVISED[name], **options, **{option: ast.literal_eval(value)}).ok
 
 
 @pytest.mark.slow

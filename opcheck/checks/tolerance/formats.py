@@ -15,7 +15,7 @@ from opcheck.tensors import widen
 TF32 = torch.float16  # it has the same 10 bits of mantissa
 FORMATS = (TF32, torch.bfloat16, torch.int8, torch.float8_e4m3fn)  # from the finest
 RUNS = 8
-# Errors in units of the simulated ones. An op that only rounds stays below 1, since it rounds at fewer steps.
+# Errors in units of the simulated ones. An op that only rounds comes to 1 at most, give or take a few runs' luck.
 BEYOND_ROUNDING = 1.5
 TOO_SMALL_FOR_THE_FORMAT = 0.03
 ALIKE = 0.7  # as a cosine; weights that the op holds and rounds make up to half of its errors repeat
@@ -43,7 +43,7 @@ def coarser_format(comparison: Comparison, nearby: Callable[[], Comparison]) -> 
         level = _level(_scaled_errors(comparison.with_tolerance(replace(comparison.tolerance, operands=operands))))
         if level < TOO_SMALL_FOR_THE_FORMAT:
             return None
-        if level < 1:
+        if level < BEYOND_ROUNDING:
             error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
             return Coarser(operands, error, comparison.trusted.has_product)
     return None
