@@ -74,6 +74,15 @@ class Cause:
         return self.finding.failure
 
     @property
+    def is_slight(self) -> bool:
+        """An error of scale or of precision. It shows on nearly every call, and yet explains no other failure."""
+        return isinstance(self.failure.evidence, Drift | Imprecise)
+
+    @property
+    def is_on_every_call(self) -> bool:
+        return not (self.conditions or self.is_slight)
+
+    @property
     def families(self) -> set[str]:
         return {condition.family for condition in self.conditions}
 
@@ -233,6 +242,8 @@ class Check(ABC):
         raised, known_raised = cause.failure.raised, known.failure.raised
         if known.failure.kind == Wrong.MUTATION and raised and raised.is_refused_write:
             return True
+        if known.is_slight:
+            return _is_the_same_small_error(cause.failure, known.failure)
         if known.check.group != self.group:
             return False
         if raised and known_raised and raised.is_like(known_raised):
@@ -270,7 +281,7 @@ class ResultCheck(Check):
     group = "result"
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        fails_on_any_call = isinstance(known.check, ResultCheck) and not known.conditions
+        fails_on_any_call = isinstance(known.check, ResultCheck) and known.is_on_every_call
         if fails_on_any_call and not cause.failure.fatal and (known.failure.raised or not cause.failure.raised):
             return True
         return super().is_explained_by(cause, known)

@@ -149,8 +149,9 @@ for name, gradient in zip({leaves!r}, got.values()):
         return "compiled" in case.options
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        if isinstance(known.check, ResultCheck) and cause.is_like(known):
-            return True  # a wrong forward has a wrong gradient
+        if isinstance(known.check, ResultCheck) and not known.is_slight:  # a wrong forward has a wrong gradient
+            if cause.is_like(known) or (known.is_on_every_call and cause.failure.kind == known.failure.kind):
+                return True
         return super().is_explained_by(cause, known)
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:

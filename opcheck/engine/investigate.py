@@ -82,7 +82,7 @@ class Investigator:
             withouts = [condition.avoided(case) for condition in known.telling if condition.family != Family.HISTORY]
             if known.families == {Family.SIZE}:
                 withouts = [without for without in withouts if without != case]
-            if not withouts or case in withouts:
+            if not withouts or case in withouts or known.is_slight:
                 continue
             for without in withouts:
                 if isinstance(outcome := executor.run(without), Failed):
@@ -109,7 +109,7 @@ class Investigator:
     def _is_plainly_known(self, check: Check, case: Case, failed: Failed) -> bool:
         for known in self.causes:
             same_kind = known.failure.kind == failed.kind
-            if same_kind and known.check is check and not known.conditions:
+            if same_kind and known.check is check and known.is_on_every_call:
                 return True
             if same_kind and failed.was_stopped:  # telling two of these apart would take minutes
                 return True

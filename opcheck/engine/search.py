@@ -36,6 +36,7 @@ from opcheck.workers.subject import Subject
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
 
 KEPT_CALLS = 240  # for the later cases to choose from; choosing takes time in the square of this
+MAX_REPEATS = 20  # of a fault that is on every call; they leave room for the corner cases to show another
 MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
 DRAWS_FOR_EACH_EXAMPLE = 3  # calls that are outside the domain, or refused, do not use up the examples
@@ -191,12 +192,20 @@ class Search:
             return None if repeats or self.hangs >= MAX_HANGS else step
         if self._has_drawn_enough() or elements(step.call) >= self.too_large:
             return None
+        step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))
         # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
         call = step.call
         for cause in self.investigator.causes:
             if cause.failure.fatal:
                 call = cause.avoided(call)
         return step.with_call(call)
+
+    def _is_settled(self, name: str) -> bool:
+        """Whether a check that no other depends on could only go on confirming its finding."""
+        check = self.subject.check(name)
+        always_fails = any(cause.check is check and cause.is_on_every_call for cause in self.investigator.causes)
+        is_relied_on = check.disqualifies_call or any(name in other.blocked_by for other in self.checks)
+        return always_fails and not is_relied_on and self.run.tallies[name].failed >= MAX_REPEATS
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         assert self.stage is not None
