@@ -33,7 +33,7 @@ _CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torc
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
-_REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by")
+_REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by", "not_supported")
 # Triton's rules for the shape of a tile. A kernel that does not pad to them is not written for that size.
 _TILE_RULES = ("must be a power of 2", "Input shapes should have", "exceeds triton maximum")
 _REFUSED_WRITES = ("written-to tensor", "a leaf Variable", "modified by an inplace operation")
@@ -68,7 +68,9 @@ class Raised:
 
     @property
     def is_device_error(self) -> bool:
-        return not self.out_of_memory and any(sign in self.text for sign in _DEVICE_ERRORS)
+        # cuBLAS, cuSPARSE and their like decline a call with this status before they launch anything.
+        is_harmless = self.out_of_memory or "_STATUS_NOT_SUPPORTED" in self.text
+        return not is_harmless and any(sign in self.text for sign in _DEVICE_ERRORS)
 
     @property
     def is_clean(self) -> bool:

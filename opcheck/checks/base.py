@@ -212,7 +212,7 @@ class Check(ABC):
 
     def proven(self, conditions: Sequence[Condition], failed: Failed) -> Sequence[Condition]:
         """The conditions to report. A small error needs many elements to show, so a pass on fewer proves nothing."""
-        if isinstance(failed.evidence, Drift):
+        if isinstance(failed.evidence, Drift | Imprecise):
             return [each for each in conditions if each.family != Family.SIZE and not each.is_vague]
         return conditions
 

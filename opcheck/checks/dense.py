@@ -111,7 +111,10 @@ def judge(trial: Trial, got: Results) -> None:
 def _measure_sharpness(trial: Trial) -> None:
     for name, own in trial.own_names(trial.eager).items() if not trial.random else ():
         got = trial.eager[own]
-        if share := Comparison(trial.oracle, name, got).sharpness():
+        oracle = trial.oracle
+        if got.dtype == torch.float32 and (limit := next((each for each in trial.precisions() if each.is_limit), None)):
+            oracle = oracle.with_tolerance(limit.tolerance)
+        if share := Comparison(oracle, name, got).sharpness():
             # A result in float32 is known no better than the inputs' half precision allows.
             dtypes = [tensor.dtype for tensor in trial.call.tensors.values() if is_half(tensor.dtype)]
             dtype = dtype_name(dtypes[0] if dtypes and not is_half(got.dtype) else got.dtype)

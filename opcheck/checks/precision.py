@@ -10,7 +10,6 @@ import torch
 from opcheck.case import Call
 from opcheck.case.dense import dtype_name
 from opcheck.checks.tolerance.formats import TF32, Coarser
-from opcheck.checks.tolerance.noise import is_half
 from opcheck.spec import Spec, Tolerance
 from opcheck.tensors import inexact
 from opcheck.text import percent
@@ -26,12 +25,15 @@ class Precision:
 def precisions(
     spec: Spec, call: Call, device: str, gradients: bool, measure: Callable[[bool], Coarser | None]
 ) -> Iterator[Precision]:
-    """`measure` tries the op on ordinary values: at the call's own sizes if given true, or else at the simplest."""
+    """`measure` tries the op on ordinary values: at the call's own sizes if given true, or else at plain ones."""
     tolerance, dtypes = spec.tolerance, [tensor.dtype for tensor in call.tensors.values() if inexact(tensor.dtype)]
     if tolerance.operands or spec.stock:
         return
+    if any(dtype.itemsize == 1 for dtype in dtypes) and tolerance.accumulator == torch.float32:
+        message = "adds up float8 products in fewer bits than float32 has, as tensor cores do"
+        yield Precision(replace(tolerance, accumulator=torch.float16), message)
     # Triton and cuDNN multiply float32 in TF32 by default, and only the author of a written spec has promised more.
-    may_have_limit = spec.inferred and not any(map(is_half, dtypes))
+    may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes)
     on_gpu = device.startswith("cuda")
     tf32 = Precision(replace(tolerance, operands=TF32), "float32 is right only to about the precision of TF32", True)
     # A backward may use it where the forward does not, and a library may do so at some sizes only.
@@ -43,6 +45,3 @@ def precisions(
         name = "TF32 or float16" if coarser.operands == TF32 else dtype_name(coarser.operands)
         message = f"is off by {percent(coarser.error)} on ordinary values, as if it computed in {name}"
         yield Precision(replace(tolerance, operands=coarser.operands), message)
-    if any(dtype.itemsize == 1 for dtype in dtypes) and tolerance.accumulator == torch.float32:
-        message = "adds up float8 products in fewer bits than float32 has, as tensor cores do"
-        yield Precision(replace(tolerance, accumulator=torch.float16), message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,12 @@ from opcheck.case import Call, Dense
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.endings import Fault, Outside, Skip
-from opcheck.checks.precision import precisions
+from opcheck.checks.precision import Precision, precisions
 from opcheck.checks.randomness import generator_states, uses_its_draws
-from opcheck.checks.slices import roughly_equal, slices
+from opcheck.checks.slices import SLICE_ELEMENTS, roughly_equal, slices
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Oracle, Results, Steps, Trusted
-from opcheck.checks.tolerance.formats import Coarser, coarser_format
+from opcheck.checks.tolerance.formats import Coarser, coarser_formats
 from opcheck.checks.tolerance.oracle import Comparison
 from opcheck.checks.tolerance.trusted import Evaluate
 from opcheck.compat import tree_map_only
@@ -28,7 +28,7 @@ from opcheck.kinds import SkipKind, Wrong
 from opcheck.outcome import Drift, Imprecise, Outline
 from opcheck.raised import is_own_error
 from opcheck.spec import Spec
-from opcheck.strategies.edits import jittered, refilled, with_simplest_layouts
+from opcheck.strategies.edits import elements, jittered, refilled, with_simplest_layouts
 from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import changes_noted, inexact, not_compared, results
 
@@ -101,7 +101,7 @@ class Trial:
             return oracle.compare(name, got, *more, **options)
         except Fault as error:
             fault = error
-        for precision in precisions(self.spec, self.call, self.device, oracle.trusted.gradients, self._coarser_format):
+        for precision in self.precisions(oracle.trusted.gradients):
             try:
                 decided = oracle.with_tolerance(precision.tolerance).compare(name, got, *more, **options)
             except Fault:
@@ -115,11 +115,14 @@ class Trial:
                 raise Fault(Wrong.PRECISION, f"{precision.message}\n{fault}", evidence)
         raise fault
 
+    def precisions(self, gradients: bool = False) -> Iterator[Precision]:
+        return precisions(self.spec, self.call, self.device, gradients, self._coarser_format)
+
     def _coarser_format(self, at_own_sizes: bool) -> Coarser | None:
         if at_own_sizes:
             return _coarser_format(Trial(self.spec, refilled(self.spec, self.simplest_layouts), self.device))
         dtypes = tuple((name, tensor.dtype) for name, tensor in self.call.tensors.items())
-        return _coarser_format_on_the_simplest_call(self.spec, self.device, dtypes)
+        return _coarser_format_on_plain_calls(self.spec, self.device, dtypes)
 
     @cached_property
     def eager_on_simplest_layouts(self) -> Results:
@@ -320,14 +323,20 @@ class Trial:
 
 
 @functools.lru_cache(maxsize=16)
-def _coarser_format_on_the_simplest_call(
+def _coarser_format_on_plain_calls(
     spec: Spec, device: str, dtypes: tuple[tuple[str, torch.dtype], ...]
 ) -> Coarser | None:
-    call = simplest_call(spec)
-    for name, dtype in dtypes:
-        if tensor := call.tensors.get(name):
-            call = call.with_inputs({name: tensor.with_values(tensor.tensor().to(dtype))})
-    return _coarser_format(Trial(spec, call, device))
+    """The simplest call may be too small to show a format. The example then has the sizes that the op is made for."""
+    calls = [simplest_call(spec)]
+    if spec.example and elements(spec.example) <= SLICE_ELEMENTS:
+        calls.append(refilled(spec, spec.example))
+    for call in calls:
+        for name, dtype in dtypes:
+            if tensor := call.tensors.get(name):
+                call = call.with_inputs({name: tensor.with_values(tensor.tensor().to(dtype))})
+        if coarser := _coarser_format(Trial(spec, call, device)):
+            return coarser
+    return None
 
 
 def _coarser_format(trial: Trial) -> Coarser | None:
@@ -340,9 +349,21 @@ def _coarser_format(trial: Trial) -> Coarser | None:
     with contextlib.suppress(Exception):  # then the call shows nothing, and the failure at hand stands
         nearby = Trial(spec, jittered(spec, call, floats, seed=0), trial.device)
         for name in trial.expected if spec.reference else ():
-            if coarser := coarser_format(comparison(trial, name), functools.partial(comparison, nearby, name)):
-                return coarser
+            if formats := [*coarser_formats(comparison(trial, name), functools.partial(comparison, nearby, name))]:
+                # On ordinary values, int8 errs much as bfloat16 does. Beside an outlier it loses all the others.
+                harder = Trial(spec, refilled(spec, call, "outlier"), trial.device)
+                return next((each for each in formats if _is_right_in(each.operands, harder, name)), formats[0])
     return None
+
+
+def _is_right_in(operands: torch.dtype, trial: Trial, name: str) -> bool:
+    try:
+        trial.require_domain()
+        oracle = trial.oracle.with_tolerance(replace(trial.spec.tolerance, operands=operands))
+        oracle.compare(name, trial.eager[trial.own_names(trial.eager)[name]])
+    except Exception:
+        return False
+    return True
 
 
 def differentiable(spec: Spec, call: Call) -> list[str]:

@@ -117,6 +117,46 @@ SHAPES = (32, 64), (64, 48)
 def test_tf32_is_a_limit_of_an_inferred_domain():
     report = check(product_of(as_tf32), torch.matmul, *SHAPES, dtype=torch.float32)
     assert report.ok and ["TF32" in limit.message for limit in report.limits] == [True]
+    assert report.runs[0].sharpness["float32"] > 1e-3
+
+
+def test_truncation_to_tf32_does_not_average_out_over_positive_terms_and_is_still_a_limit():
+    example = torch.rand(16, 2048) + 0.5, torch.rand(2048, 16) + 0.5
+    assert opcheck.check(product_of(as_tf32), example, reference=torch.matmul, checks=["dense"], max_examples=1).limits
+
+
+@pytest.mark.slow
+def test_float8_products_added_up_in_few_bits_are_one_finding_with_advice_that_works():
+    def product(a, b, scale):
+        total = torch.zeros(len(a), b.shape[1])
+        for part in range(0, a.shape[1], 32):
+            terms = torch.cat([total[:, None], a[:, part : part + 32, None].float() * b[part : part + 32].float()], 1)
+            unit = torch.exp2(terms.abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor() - 13)
+            total = ((terms / unit).trunc() * unit).sum(1)
+        return (total * scale).bfloat16()
+
+    def check(**options):
+        options |= {"reference": lambda a, b, scale: (a.float() @ b.float() * scale).bfloat16(), "checks": ["dense"]}
+        return opcheck.check(product, example, max_examples=20, raise_exception=False, **options)
+
+    torch.manual_seed(0)
+    example = *(torch.randn(shape).to(torch.float8_e4m3fn) for shape in [(32, 512), (512, 64)]), torch.tensor(0.5)
+    report = check()
+    [finding] = report.findings
+    assert "accumulator=torch.float16" in finding.advice and "TF32" not in str(report)
+    assert check(tolerance=Tolerance(accumulator=torch.float16)).ok
+
+
+@pytest.mark.slow
+def test_int8_in_one_of_two_products_is_not_taken_for_bfloat16():
+    def attention(q, k, v, rounded=lambda x: x):
+        return ((rounded(q) @ rounded(k).mT / 8).softmax(-1) @ v.to(rounded(q).dtype)).to(q.dtype)
+
+    def op(q, k, v):
+        return attention(q, k, v, as_int8)
+
+    report = check(op, lambda q, k, v: attention(q, k, v), *[(32, 64)] * 3, dtype=torch.float16, max_examples=1)
+    assert "operands=torch.int8" in report.findings[0].advice
 
 
 @pytest.mark.slow

@@ -81,12 +81,17 @@ def fault():
     raise RuntimeError("an illegal memory access was encountered")
 
 
+def decline():
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasLtMatmulAlgoGetHeuristic(...)`")
+
+
 def is_strided(x):
     return not x.is_contiguous()
 
 
 LIMITS = {
     "its own raise": raising(is_strided, refuse),
+    "a CUDA library's status": raising(is_strided, decline),
     "torch._check": raising(is_strided, lambda: torch._check(False)),
     "an accident on an empty tensor": raising(lambda x: not x.numel(), stumble),
     "an accident on a whole dtype": raising(lambda x: x.dtype == BF16, stumble),
@@ -166,4 +171,5 @@ def test_limits_are_in_every_format_and_a_known_failure_that_has_become_one_fail
     in_junit = [each.text for each in ElementTree.parse(project / "r.xml").iter("skipped")]
     assert all(limit["message"] in in_junit for limit in limits)
     assert 'id="limits"' in (project / "r.html").read_text()
+    (project / "pyproject.toml").unlink()
     assert cli("run", "printed.py", "--max-examples", 20, "--strict")[0] == 1

@@ -28,25 +28,24 @@ class Coarser:
     in_a_product: bool
 
 
-def coarser_format(comparison: Comparison, nearby: Callable[[], Comparison]) -> Coarser | None:
-    """The finest format that explains a result's errors, if they are noise and more than its dtypes explain.
+def coarser_formats(comparison: Comparison, nearby: Callable[[], Comparison]) -> list[Coarser]:
+    """The formats that explain a result's errors, the finest first, if those are noise and beyond its dtypes'.
 
     `nearby` is the same comparison on inputs that are a little different.
     """
     errors = _scaled_errors(comparison)
     if _level(errors) < BEYOND_ROUNDING:
-        return None
+        return []
     # A wrong formula errs alike on nearby inputs, and rounding does not.
     if torch.cosine_similarity(errors, _scaled_errors(nearby()), dim=0) > ALIKE:
-        return None
+        return []
+    error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
+    formats = []
     for operands in FORMATS:
         level = _level(_scaled_errors(comparison.with_tolerance(replace(comparison.tolerance, operands=operands))))
-        if level < TOO_SMALL_FOR_THE_FORMAT:
-            return None
-        if level < BEYOND_ROUNDING:
-            error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
-            return Coarser(operands, error, comparison.trusted.has_product)
-    return None
+        if TOO_SMALL_FOR_THE_FORMAT <= level < BEYOND_ROUNDING:
+            formats.append(Coarser(operands, error, comparison.trusted.has_product))
+    return formats
 
 
 def _scaled_errors(comparison: Comparison) -> torch.Tensor:

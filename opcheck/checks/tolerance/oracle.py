@@ -133,7 +133,14 @@ class Comparison:
 
     @functools.cached_property
     def _least_bound(self) -> torch.Tensor:
-        return eps(self.got.dtype) * self._size + self._floor + self._allowed + 2 * self._own_errors.abs()
+        share = eps(self.got.dtype) + self._truncation
+        return share * self._size + self._floor + self._allowed + 2 * self._own_errors.abs()
+
+    @property
+    def _truncation(self) -> float:
+        """Tensor cores cut their operands off. That shrinks every term alike, and so does not average out."""
+        operands = self.tolerance.operands
+        return 3 * eps(operands) if operands and operands.itemsize == 2 else 0
 
     @functools.cached_property
     def _allowed(self) -> torch.Tensor:
@@ -209,9 +216,7 @@ class Comparison:
 
     @functools.cached_property
     def _shared(self) -> torch.Tensor:
-        unit = max(self.trusted.unit, unit_of(self.got.dtype, self.tolerance))
-        if self.tolerance.operands:  # truncation errs in one direction, for both operands of each of a few products
-            unit = max(unit, 3 * eps(self.tolerance.operands))
+        unit = max(self.trusted.unit, unit_of(self.got.dtype, self.tolerance), self._truncation)
         return SHARED_ROUNDINGS * unit * self._size + self._floor + self._allowed
 
     def scale(self, simulated: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -24,8 +24,18 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
         is_open |= swallowed & ~_is_no_index(trusted, name, got)
     if trusted.tolerance.operands and trusted.tolerance.operands.itemsize == 1:
-        is_open |= not all(widen(values).isfinite().all() for values in trusted.inputs)  # such a tensor has no scale
+        is_open |= not all(_has_a_scale(values, trusted.tolerance.operands) for values in trusted.inputs)
     return is_open
+
+
+def _has_a_scale(values: torch.Tensor, operands: torch.dtype) -> bool:
+    """Whether one scale fits a tensor into an 8-bit format. Beside an outlier, int8 makes zeros of all the rest."""
+    magnitudes = widen(values).abs()
+    if not magnitudes.isfinite().all():
+        return False
+    if operands.is_floating_point or not inexact(values) or not magnitudes.any():
+        return True
+    return bool(magnitudes[magnitudes > 0].median() * torch.iinfo(operands).max >= magnitudes.max())
 
 
 def is_poisoned(trusted: Trusted) -> bool:
