@@ -68,7 +68,7 @@ def later_verdicts():
         seconds = timed(small, max_examples=count)
         peaks = (resource.getrusage(who).ru_maxrss // 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         print("max_examples={}: {:.1f} s; peak {} MB in the caller, {} MB in a worker".format(count, seconds, *peaks))
-    print(f"an example of 100 million elements: {timed(torch.randn(10_000, 10_000)):.2f} s")
+    print(f"an example of 16 million elements: {timed(torch.randn(4000, 4000)):.2f} s")
 
 
 if __name__ == "__main__":

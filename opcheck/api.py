@@ -23,7 +23,7 @@ from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
-QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 5
+QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 6
 _SETTINGS = ("effort", "checks", "timeout", "isolation", "folder", "max_graphs")
 
 

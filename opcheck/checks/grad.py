@@ -131,8 +131,9 @@ for name, gradient in zip({leaves!r}, got.values()):
         return options
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        # A compiled backward costs two graphs, so it gets one case for every eight of `compile`.
-        for call in itertools.islice(compilable(spec, calls), math.ceil(effort.graphs / 8)):
+        # A compiled backward costs two graphs, so it gets the example and one case for every eight of `compile`.
+        count = math.ceil(effort.graphs / 8) + bool(effort.graphs and spec.example)
+        for call in itertools.islice(compilable(spec, calls), count):
             yield Case(self.name, (call,), {"compiled": True, "incoming": "transposed"})
         if spec.reference:
             sparse = [call for call in calls if has_moderate_values(call) and _sparse_leaves(spec, call)]

@@ -30,6 +30,7 @@ _STACK_BYTES = 256 * 2**20  # Dynamo and Inductor recurse deeply
 _WATCH_SECONDS = 0.2
 
 serving = False  # whether this process is a worker
+_libc = ctypes.CDLL(None)
 _inherited_streams: list[Any] = []
 _parent: Connection | None = None
 _sending = threading.Lock()
@@ -64,7 +65,7 @@ def detach(output: int) -> None:
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def serve(connection: Connection, subject: Subject | None = None, lost_threads: bool = False) -> NoReturn:
@@ -98,12 +99,14 @@ def tell(answer: Any) -> None:
 
 def _prepare_for_the_op() -> None:
     logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):
-        # New memory then holds 0x47 in every byte, so that a read of it fails the same way each time.
-        libc.mallopt(_M_PERTURB, 0xFF ^ 0x47)
     with contextlib.suppress(OSError):  # where memory runs out all the same, Linux is to kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _fill_new_memory(is_on: bool) -> None:
+    """With 0x47 in every byte, so that a read of it fails the same way each time."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_PERTURB, 0xFF ^ 0x47 if is_on else 0)
 
 
 def _waits_for_nobody(thread: threading.Thread) -> bool:
@@ -119,7 +122,9 @@ def _run_tasks(connection: Connection, subject: Subject | None) -> None:
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
+            _fill_new_memory(False)  # each read of a huge task asks for room for all the rest
             task = connection.recv()
+            _fill_new_memory(True)
             try:
                 for answer in task(subject):
                     if isinstance(answer, Subject):  # a worker from a template gets its subject from a task
