@@ -115,7 +115,7 @@ def test_a_time_budget_ends_an_endless_search_with_a_true_report():
 
 @pytest.mark.slow
 def test_a_call_that_the_time_budget_cuts_off_is_no_pass():
-    run = on_three_rows(lambda: time.sleep(10**4), timeout=10**4, time_budget=3)
+    run = on_three_rows(lambda: time.sleep(10**4), timeout=10**4, time_budget=10)  # well past a cold start
     assert not run.ok and not run.findings
     assert run.unchecked.startswith("the time budget ran out")
 
