@@ -15,9 +15,11 @@ from opcheck.tensors import changes_noted, densify, is_plain, parts, tensors_in
 
 def incoming_gradient(output: torch.Tensor, layout: str, device: Any = None) -> torch.Tensor:
     """Fixed, irregular values that every float dtype holds exactly, in the named layout."""
-    index = torch.arange(output.numel()) % 65521  # whole numbers, which simulated rounding leaves alone
-    values = (((index * index * 7919 + index * 1103 + 63) % 65521 % 64) * 2 - 63) / 64
-    values = values.view(output.shape).to(output.dtype).to(device or output.device, non_blocking=output.is_cuda)
+    period, count = 65521, output.numel()
+    index = torch.arange(min(count, period))  # whole numbers, which simulated rounding leaves alone
+    values = (((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63) / 64
+    values = values.to(output.dtype).repeat(count // period + 1)[:count].view(output.shape)
+    values = values.to(device or output.device, non_blocking=output.is_cuda)
     if not values.dim() or not values.numel() or layout == "contiguous":
         return values
     dims = list(range(values.dim()))

@@ -50,7 +50,8 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
             narrow = gradient.to(incoming) if incoming and gradient.is_floating_point() else gradient
             return (narrow if steps else transform(narrow)).contiguous()
 
-        with trial.following(steps, inputs):
+        # Handing each of the many runs to a GPU's autograd thread would take longer than most of them do.
+        with trial.following(steps, inputs), torch.autograd.set_multithreading_enabled(False):
             found, sources = gradients(forward, inputs, leaves, used, change=change, **style)
         return found if sources == used else {}
 

@@ -17,6 +17,7 @@ from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Outcome, Skipped
 from opcheck.raised import Raised
 from opcheck.strategies.edits import resized
+from opcheck.strategies.sizes import fitted
 
 MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
 _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
@@ -40,7 +41,7 @@ class Detours:
                 return None
             if culprit.family == Family.SIZE and outcome.kind is SkipKind.REFUSED:
                 refused_sizes[culprit.argument] = case.call.sizes[culprit.argument]
-            case = culprit.undo(case)
+            case = self._kept_small(culprit.undo(case))
             outcome = run(case)
         if not _is_taken(outcome):
             return None
@@ -95,7 +96,15 @@ class Detours:
         below = [power >> shift for shift in range(1, power.bit_length()) if power >> shift > size.plain]
         for each in dict.fromkeys(map(size.nearest, [*above, power, *below])):
             if each not in (value, size.plain):
-                yield case.with_calls(resized(self.spec, case.call, {name: each}))
+                sizes = fitted(self.spec, {**case.call.sizes, name: each}, spare=[name])
+                yield case.with_calls(resized(self.spec, case.call, sizes))
+
+    def _kept_small(self, case: Case) -> Case:
+        """A size that has gone back to its usual value may stand beside a long one, which then gives way."""
+        sizes = case.call.sizes
+        usual = [name for name, size in self.spec.sizes.items() if sizes[name] == size.plain]
+        smaller = fitted(self.spec, sizes, spare=usual)
+        return case if smaller == sizes else case.with_calls(resized(self.spec, case.call, smaller))
 
     def _add(self, check: Check, refusal: Skipped, condition: Condition | None) -> None:
         if refusal.kind is SkipKind.REFUSED and refusal.raised:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opcheck.checks.tolerance.noise import disturbed, eps, noise, unit_of
+from opcheck.checks.tolerance.noise import disturbed, eps, finite, noise, unit_of
 from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id
 from opcheck.spec import Tolerance
 from opcheck.tensors import inexact, parts, widen
@@ -28,6 +28,7 @@ _FUSED = """
     _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp gelu gelu_backward
     silu_backward native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     native_batch_norm_backward _fused_rms_norm_backward"""
+_SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
 # the noise, so this share covers that.
@@ -54,7 +55,7 @@ class Steps(TorchDispatchMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with self, _MaximaDetached() if self.as_a_backward else contextlib.nullcontext():
+        with self, _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +84,7 @@ class Steps(TorchDispatchMode):
             with self:
                 output = _decompositions()[func](*args, **kwargs)
             if output is not NotImplemented:
-                return output
+                return self._recomputed(output, args[0]) if self.as_a_backward and name in _SOFTMAXES else output
         args = [value if index in written else prepared(value) for index, value in enumerate(args)]
         kwargs = {key: value if key in written else prepared(value) for key, value in kwargs.items()}
         output = func(*args, **kwargs)
@@ -105,6 +106,12 @@ class Steps(TorchDispatchMode):
         walk = math.sqrt(max(values.shape, default=0)) * eps(self.tolerance.accumulator) / 2
         return disturbed(values, max(unit, walk), self.key, self.tolerance.operands, self.by)
 
+    def _recomputed(self, probabilities: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """A fused backward computes the scores again, so their error does not cancel with the saved normaliser's."""
+        scores, self.key = finite(widen(scores)), self.key + 2
+        error = noise(scores, self.key) * scores * unit_of(torch.float32, self.tolerance) * self.by
+        return probabilities.mul_(1 + error)
+
     def _unit(self, value: Any) -> float:
         """Of an operand, or of a dtype that a step is to convert to."""
         if not _is_widened(value):
@@ -118,13 +125,17 @@ class Steps(TorchDispatchMode):
             self.units[storage_id(part)] = unit
 
 
-class _MaximaDetached(TorchFunctionMode):
-    """As in a written backward. Autograd's path through the maximum of a softmax takes the row's errors out again."""
+class _AsAWrittenBackward(TorchFunctionMode):
+    """Autograd's path through a row's maximum or mean takes that statistic's error out again. A formula's does not."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in ("amax", "max") and kwargs.get("keepdim", args[-1]) is True:
-            args = args[0].detach(), *args[1:]
+        name = getattr(func, "__name__", "")
+        if name in ("amax", "max", "mean") and kwargs.get("keepdim", args[-1] if args else False) is True:
+            values = args[0].detach()
+            if name == "mean":  # half of the path stays, since its terms have errors of their own
+                values = (values + args[0]) / 2
+            args = values, *args[1:]
         return func(*args, **kwargs)
 
 
