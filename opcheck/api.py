@@ -39,6 +39,7 @@ def check(
     max_examples: int | None = None,
     jobs: int | None = None,
     time_budget: float | None = None,
+    max_elements: int | None = None,
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
@@ -47,6 +48,7 @@ def check(
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
     What the op cleanly refuses is a limit, listed in `report.limits`. With `strict` it is a finding.
     `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
+    `max_elements` is the most that one tensor may have, apart from the example's own.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
 
     Options that narrow the inferred domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
@@ -61,7 +63,9 @@ def check(
         example = Example.of(op, args, kwargs, reference)
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
         for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples}
-        settings = settings_for(example.device, jobs=jobs, time_budget=time_budget, **for_run)
+        settings = settings_for(
+            example.device, jobs=jobs, time_budget=time_budget, max_elements=max_elements, **for_run
+        )
         with sigterm_as_interrupt(), sharing_spares():
             run = _infer_and_run(example, Overrides(**options), settings.started())
     except UsageError as error:

@@ -333,12 +333,65 @@ def pin_triton_autotuners() -> None:
     tuner.check_disk_cache = lambda self, key, configs, choose: choose()  # the choice must not reach the user's cache
 
 
-_triton_watchers: list[Callable[[str], Any]] = []
+@contextlib.contextmanager
+def triton_config_forced(kernel: str = "", index: int = 0) -> Iterator[dict[str, dict[int, str]]]:
+    """Make the autotuned kernel of this name run one config, in each launch for which its author allows that.
+
+    The dict gets the name of each autotuned kernel that is launched, with the configs that were allowed, by index.
+    """
+    from triton.runtime.autotuner import Autotuner
+
+    allowed_by_kernel: dict[str, dict[int, str]] = {}
+    usual_run = Autotuner.run
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        name, allowed = self.base_fn.__name__, self.configs
+        if self.early_config_prune and len(allowed) > 1:
+            allowed = self.early_config_prune(list(allowed), dict(zip(self.arg_names, args)), **kwargs)
+        indices = [position for position, config in enumerate(self.configs) if config in allowed]
+        allowed_by_kernel.setdefault(name, {}).update({each: _config_text(self.configs[each]) for each in indices})
+        configs = [self.configs[index]] if name == kernel and index in indices else self.configs
+        with mock.patch.object(self, "configs", configs):
+            return usual_run(self, *args, **kwargs)
+
+    with mock.patch.object(Autotuner, "run", run):
+        yield allowed_by_kernel
+
+
+def is_passed_over_by_autotuning(error: Exception) -> bool:
+    """Whether an autotuner would take this error of a config for a reason to use another."""
+    return type(error).__name__ in ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+
+
+def _config_text(config: Any) -> str:
+    settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def keep_stream_busy() -> None:
+    """Queue about 50 ms of waiting on the current CUDA stream, which is longer than most ops take to launch."""
+    torch.cuda._sleep(100_000_000)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of writes by which autograd knows that a saved tensor has changed."""
+    return tensor._version
+
+
+def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """From a dispatch mode, run an op's kernel for a device without coming back to the mode for the op itself."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+_triton_watchers: list[Callable[[str, int], Any]] = []
 
 
 @contextlib.contextmanager
-def around_triton_compiles(watcher: Callable[[str], contextlib.AbstractContextManager[list[int]]]) -> Iterator[None]:
-    """Run each compilation of a jitted kernel inside `watcher(key)`, and tell it the length of the code."""
+def around_triton_compiles(
+    watcher: Callable[[str, int], contextlib.AbstractContextManager[list[int]]],
+) -> Iterator[None]:
+    """Run each compilation of a jitted kernel inside `watcher(key, tile)`, and tell it the length of the code."""
     module = sys.modules.get("triton.compiler")
     if module is not None and not hasattr(module.compile, "watched"):
         # A kernel keeps the function that it first finds here, so this one stays for good.
@@ -356,7 +409,9 @@ def _compile_watched(
 ) -> Any:
     if not _triton_watchers or not hasattr(source, "hash"):
         return compile(source, target, options, **more)
-    with _triton_watchers[-1](f"{source.hash()} {(options or {}).get('num_warps')}") as lengths:
+    constants = [value for value in getattr(source, "constants", {}).values() if type(value) is int]
+    tile = max((value for value in constants if value.bit_count() == 1), default=0)
+    with _triton_watchers[-1](f"{source.hash()} {(options or {}).get('num_warps')}", tile) as lengths:
         kernel = compile(source, target, options, **more)
         lengths.append(len(kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""))
     return kernel

@@ -60,6 +60,7 @@ class Size(_Arithmetic):
     multiple_of: int = 1
     choices: Sequence[int] = ()  # the only values, where given
     optional: bool = False  # the dimension may be absent
+    reach: int | None = None  # how far the `scale` check may go, where `max` is only there to keep the draws cheap
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "choices", tuple(self.choices))

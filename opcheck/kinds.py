@@ -61,6 +61,7 @@ class SkipKind(Enum):
     NOT_APPLICABLE = auto()  # the check has nothing to say about this op, or about this call
     OUTSIDE = auto()  # the call is outside the op's domain, so no other check applies either
     REFUSED = auto()  # the op has a limit there
+    LIMIT = auto()  # the op cannot do what the check asks, and the reason is the text of that limit
     NOT_BUILT = auto()  # the op would have to compile another kernel, which the run cannot afford
     RANDOM = auto()
     NOTHING_TO_COMPARE = auto()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Dense
+from opcheck.case import Case, Dense
 from opcheck.kinds import Fatal, Kind, Raises, SkipKind
 from opcheck.raised import Raised
 from opcheck.spec import Tolerance
@@ -69,6 +69,7 @@ class Passed:
     notes: tuple[str, ...] = ()  # what the pass leaves out, such as a result that cannot be compared
     limits: tuple[str, ...] = ()  # what the op does not do, such as giving an input a gradient
     sharpness: tuple[tuple[str, float], ...] = ()  # for a dtype, the smallest relative error that would have failed
+    leads: tuple[Case | Skipped, ...] = ()  # further cases that this one has shown to be worth running, or why not
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,8 @@ class Overrides:
             else dict(given)
         )
         require_known("limit of a size", limits, list(Size.__dataclass_fields__)[1:])
+        if "max" in limits:
+            limits.setdefault("reach", None)
         limited = replace(
             size, **{"min": max(size.least, self.min_size) if self.min_size else size.min, "example": None, **limits}
         )

@@ -32,6 +32,7 @@ _CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torc
 # Torch, Triton and CUDA have no exception types for the following, so their messages are all there is to go by.
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
+_FAILED_LAUNCHES = ("_STATUS_EXECUTION_FAILED", "graph.execute(", "graph->execute(")  # inside cuBLAS or cuDNN
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
 _REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by", "not_supported")
 # Triton's rules for the shape of a tile. A kernel that does not pad to them is not written for that size.
@@ -70,7 +71,7 @@ class Raised:
     def is_device_error(self) -> bool:
         # cuBLAS, cuSPARSE and their like decline a call with this status before they launch anything.
         is_harmless = self.out_of_memory or "_STATUS_NOT_SUPPORTED" in self.text
-        return not is_harmless and any(sign in self.text for sign in _DEVICE_ERRORS)
+        return not is_harmless and any(sign in self.text for sign in _DEVICE_ERRORS + _FAILED_LAUNCHES)
 
     @property
     def is_clean(self) -> bool:

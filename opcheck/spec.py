@@ -45,7 +45,9 @@ class Spec:
     random: bool = False  # values are not compared; use of torch's, NumPy's or Python's generator is detected
     skip: Sequence[str] = ()  # checks to leave out
     max_elements: int = 2**15  # of one drawn tensor
+    max_elements_at_scale: int | None = None  # of one tensor of the `scale` check; by default the device decides
     inferred: bool = False  # the domain is a guess and no promise, so what the op cleanly refuses is a limit
+    strict: bool = False  # what would be a limit in an inferred domain is a finding, though no spec can promise it
     stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
@@ -61,6 +63,7 @@ class Spec:
         require_type("name", self.name, str, "text")
         require_type("tolerance", self.tolerance, Tolerance, "an opcheck.Tolerance, such as Tolerance(rtol=1e-3)")
         require_type("max_elements", self.max_elements, int, "a whole number")
+        require_type("max_elements_at_scale", self.max_elements_at_scale, int | None, "a whole number")
         if twice := self.args.keys() & self.kwargs.keys():
             raise UsageError(f"{min(twice)!r} is in both args and kwargs")
         object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))
@@ -116,6 +119,14 @@ class Spec:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: param for name, param in self.params.items() if isinstance(param, Tensor)}
+
+    @cached_property
+    def plain_tensors(self) -> list[str]:
+        """Those that reach the op as they are drawn, and whose values are tied to no other argument's."""
+        tied = {name for computed in self.computed.values() for name in computed.of}
+        tied |= {each for name, _, bound in self._computed_bounds for each in (name, *bound.of)}
+        dense = (name for name, param in self.tensors.items() if type(param) is Tensor and not param.convert)
+        return [name for name in dense if name not in tied]
 
     @cached_property
     def mutated(self) -> list[str]:

@@ -39,6 +39,11 @@ class Dense:
     def traits(self) -> tuple[str, ...]:
         return self.layout.names(len(self.shape))
 
+    @property
+    def recipe(self) -> Fill | None:
+        """What a saved case holds in place of the values, if anything."""
+        return self.values if isinstance(self.values, Fill) and self.values.is_saved else None
+
     def tensor(self) -> torch.Tensor:
         """The values that the op sees, on the CPU. It is shared, so do not write to it."""
         values = realise(self.values, self.shape, self.dtype)

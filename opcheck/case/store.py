@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from opcheck.case.call import Case, Input
+from opcheck.case.call import Call, Case, Input
 from opcheck.case.dense import Dense, dtype_name
 from opcheck.case.layout import Layout
 from opcheck.case.sparse import Sparse
 from opcheck.errors import UsageError
 from opcheck.tensors import widen
 
-VERSION = 1
+VERSION = 2  # it adds recipes, and a case without one is written as version 1
 MAX_FILE_BYTES = 32 * 2**20
 
 
@@ -47,7 +47,7 @@ def dumps(saved: SavedCase) -> str:
         for call in case.calls
     ]
     document = {
-        "version": VERSION,
+        "version": VERSION if any(map(_has_a_recipe, case.calls)) else 1,
         "op": saved.op,
         "check": case.check,
         "message": saved.message,
@@ -73,9 +73,9 @@ def load(path: Path) -> SavedCase:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a whole JSON case: {error}") from None
     version = document.get("version") if isinstance(document, dict) else None
-    if type(version) is int and version != VERSION:
+    if type(version) is int and not 1 <= version <= VERSION:
         advice = "; upgrade opcheck" if version > VERSION else ""
-        raise UsageError(f"{path} has format version {version}, and this opcheck reads version {VERSION}{advice}")
+        raise UsageError(f"{path} has format version {version}, and this opcheck reads up to version {VERSION}{advice}")
     return _validated(document, path)
 
 
@@ -113,15 +113,12 @@ def _number(value: float) -> float | str:
 
 def _encode(value: Input) -> Any:
     if isinstance(value, Dense):
-        # Values are spelled out because a seeded recipe could give other numbers in another torch.
-        flat = widen(value.tensor()).flatten()
-        numbers = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).tolist()
         return {
             "type": "dense",
             "dtype": dtype_name(value.dtype),
             "shape": value.shape,
             "layout": _encode_layout(value.layout),
-            "values": [_number(number) for number in numbers],
+            "values": _encode_values(value),
         }
     if isinstance(value, Sparse):
         return {
@@ -143,6 +140,19 @@ def _encode(value: Input) -> Any:
     if isinstance(value, tuple):
         return {"type": "tuple", "value": [_encode(item) for item in value]}
     return [_encode(item) for item in value] if isinstance(value, list) else value
+
+
+def _has_a_recipe(call: Call) -> bool:
+    return any(isinstance(tensor, Dense) and tensor.recipe for tensor in call.tensors.values())
+
+
+def _encode_values(tensor: Dense) -> Any:
+    """They are spelled out where they can be, because a seeded recipe could give other numbers in another torch."""
+    if tensor.recipe:
+        return {key: value for key, value in asdict(tensor.recipe).items() if value is not None and key != "is_saved"}
+    flat = widen(tensor.tensor()).flatten()
+    numbers = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).tolist()
+    return [_number(number) for number in numbers]
 
 
 def _encode_layout(layout: Layout) -> dict[str, Any]:

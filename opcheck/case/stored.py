@@ -1,4 +1,4 @@
-"""Version 1 of a saved case's JSON, as models that validate it and turn it into a case."""
+"""Versions 1 and 2 of a saved case's JSON, as models that validate it and turn it into a case."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from opcheck.case.call import Call, Case, Input
 from opcheck.case.dense import Dense, dtype_name
 from opcheck.case.layout import Layout
 from opcheck.case.sparse import FORMATS, Sparse
+from opcheck.case.values import KINDS, PATTERNS, Fill
 from opcheck.errors import require_known
 
 MAX_ELEMENTS = 2**24  # of one tensor's buffer, and of any one size; a small file must not ask for all memory
@@ -68,14 +69,35 @@ class StoredLayout(BaseModel):
         return layout
 
 
+class StoredRecipe(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: StrictStr
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**63)]
+    low: StrictInt | float | None = None
+    high: StrictInt | float | None = None
+    pattern: StrictStr | None = None
+    sentinel: StrictInt | None = None
+
+    def fill(self) -> Fill:
+        require_known("kind of values", self.kind, KINDS)
+        require_known("pattern", self.pattern or (), PATTERNS)
+        return Fill(**dict(self), is_saved=True)
+
+
 class StoredDense(BaseModel):
     dtype: DType
     shape: Shape
     layout: StoredLayout = StoredLayout()
-    values: list[Any]  # numbers, with "inf", "-inf" and "nan" as text, and each complex one as two
+    # Numbers, with "inf", "-inf" and "nan" as text and each complex one as two. Or else a recipe.
+    values: list[Any] | dict[str, Any]
 
     def decoded(self) -> Dense:
         dtype, layout = _DTYPES[self.dtype], self.layout.layout(self.shape)
+        if isinstance(self.values, dict):
+            tensor = Dense(self.shape, dtype, StoredRecipe.model_validate(self.values).fill(), layout)
+            tensor.tensor()  # a pattern that does not suit the shape fails now, as the file's fault
+            return tensor
         if dtype.is_floating_point or dtype.is_complex:
             values = torch.tensor([float(number) for number in self.values], dtype=torch.float64)
             if dtype.is_complex:

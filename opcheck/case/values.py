@@ -23,6 +23,7 @@ class Fill:
     high: float | None = None  # inclusive
     pattern: str | None = None
     sentinel: int | None = None
+    is_saved: bool = False  # saved cases and scripts hold the recipe, since its numbers are too many
 
 
 @dataclass(frozen=True)

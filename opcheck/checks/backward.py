@@ -93,6 +93,13 @@ def gradients(
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
 
 
+def gradients_of(
+    forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]
+) -> dict[str, torch.Tensor]:
+    """Taken in the plainest way, for a check that varies something else."""
+    return gradients(forward, inputs, leaves, remarks=[])[0]
+
+
 def reached(forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]) -> list[str]:
     """The leaves that get a gradient at all. One of zeros counts."""
     wanted = [inputs[name].requires_grad_() for name in leaves]

@@ -59,6 +59,12 @@ class Cost:
 class Effort:
     examples: int  # drawn calls
     graphs: int  # calls to compile; 0 without `compile`
+    device: str = "cpu"
+    quick: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
 
 
 @dataclass(frozen=True)
@@ -141,13 +147,19 @@ class Check(ABC):
     disqualifies_call = True  # a call on which it fails is not used for later cases
     only_with_compile = False
     may_compile = False  # some of its cases need the compiler
+    for_builds = 0.0  # what each round of its later cases may spend on kernels, in the prices of `workers/builds.py`
+    may_outgrow_limits = False  # its calls are so large that a right op may run out of time or memory
+
+    def why_not(self, spec: Spec, effort: Effort) -> str:
+        """The reason, if a check that has only later cases does not apply to this run."""
+        return ""
 
     def options_for(self, index: int) -> Options:
         """The options of its case on the nth drawn call."""
         return {}
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterable[Case]:
-        """Cases to run after the drawn calls, made from those of them that passed."""
+        """Cases to run after the drawn calls, made from those of them that passed. Each may add `trial.leads`."""
         return ()
 
     def needs(self, spec: Spec, case: Case) -> Needs:
@@ -186,7 +198,7 @@ class Check(ABC):
         return False
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
-        """None leaves the case as it is."""
+        """None leaves the case to `refine` alone."""
         is_small = isinstance(failed.evidence, Mismatch) and failed.evidence.excess < SMALL_EXCESS
         return Cost(if_it_fails=SMALL_ERROR_COST if is_small else 0)
 

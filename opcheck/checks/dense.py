@@ -84,15 +84,26 @@ class DenseCheck(ResultCheck):
 
 
 def deeper_cause(case: Case, failed: Failed, run: RunCase) -> Failure | None:
-    """A wrong result may come from an invalid sparse tensor, from stray memory or from state. Their checks say so."""
-    names = ["sparse"] if failed.fatal or failed.raised else ["sparse", "memory", "state"]
-    for name in names:
-        candidate = Case(name, (case.call,))
-        outcome = run(candidate)
-        # A check that only runs into an exception or a crash has nothing to add.
-        if isinstance(outcome, Failed) and not outcome.fatal and not outcome.raised:
-            return candidate, outcome
-    return None
+    """A wrong result may come from an invalid sparse tensor, stray memory, a race or state. Their checks say so."""
+    if failed.fatal or failed.raised:
+        return as_check("sparse", case, run)
+    found = as_check("sparse", case, run) or as_check("memory", case, run)
+    return found or as_race(case, run) or as_check("state", case, run)
+
+
+def as_check(name: str, case: Case, run: RunCase, **options: bool) -> Failure | None:
+    """A check that only runs into an exception or a crash has nothing to add."""
+    candidate = Case(name, (case.call,), options)
+    outcome = run(candidate)
+    return (candidate, outcome) if isinstance(outcome, Failed) and not outcome.fatal and not outcome.raised else None
+
+
+def as_race(case: Case, run: RunCase) -> Failure | None:
+    """State makes repeats differ too, but in the same way in every fresh process."""
+    if not as_check("race", case, run):
+        return None
+    one, other = (as_check("race", case, run, persistent=True) for _ in range(2))
+    return one if one and other and one[1] != other[1] else None
 
 
 def judge(trial: Trial, got: Results) -> None:

@@ -17,7 +17,7 @@ from opcheck.checks.backward import gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import gradient_oracle, missing_backward_raises
+from opcheck.checks.gradient_oracle import NO_BACKWARD, gradient_oracle, missing_backward_raises
 from opcheck.checks.parameters import paired_parameters, parameters_of
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.tolerance import Results
@@ -292,7 +292,7 @@ def _differentiate(attempt: Callable[[], tuple[Results, list[int]]]) -> tuple[Re
             return attempt()
     except Exception as error:
         if lacks_backward(error):
-            raise Skip("the op has no backward") from error
+            raise Skip(NO_BACKWARD) from error
         raise
 
 

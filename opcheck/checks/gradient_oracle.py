@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,10 @@ from opcheck.checks.parameters import paired_parameters, parameters_of, with_par
 from opcheck.checks.tolerance import Oracle, Results, Steps
 from opcheck.checks.tolerance.noise import eps
 from opcheck.checks.trial import Trial
+from opcheck.kinds import SkipKind
 from opcheck.tensors import inexact, tensors_in
+
+NO_BACKWARD = "the op has no backward"
 
 
 def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style: Mapping[str, Any]) -> Oracle:
@@ -68,6 +71,33 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
     return Oracle(
         trial.trusted(functools.partial(evaluate, trial.invoke_if_valid), own, is_reference=False, gradients=True)
     )
+
+
+def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:
+    """The op's own, for a check that takes them again in another way. What is wrong with these is for `grad`."""
+    if trial.random:
+        raise Skip("the op is random", SkipKind.RANDOM)
+    try:
+        with missing_backward_raises():
+            found, used = gradients(trial.invoke, trial.inputs(), trial.differentiable, remarks=[])
+    except Exception as error:
+        raise Skip(NO_BACKWARD) from error
+    if not used:
+        raise Skip(NO_BACKWARD)
+    return found, used
+
+
+def gradient_comparer(trial: Trial, source: str) -> Callable[[Results], None]:
+    """A function that holds gradients against the usual ones. `source` says, for the message, what is usual."""
+    usual, used = usual_gradients(trial)
+    oracle = functools.cache(lambda: gradient_oracle(trial, trial.differentiable, used, {}))
+
+    def require_same(got: Results) -> None:
+        for name, gradient in got.items():
+            if not torch.equal(gradient, usual[name]):
+                trial.compare(oracle(), name, gradient, usual[name], source=source)
+
+    return require_same
 
 
 def _unchanged(values: torch.Tensor) -> torch.Tensor:

@@ -1,41 +1,52 @@
-"""memory: the op must not read or write outside its inputs' elements, nor leave a result unwritten."""
+"""memory: the op must not read or write outside its inputs' elements or its own buffers, nor use unwritten ones."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
 
-from opcheck.case import Case
-from opcheck.checks.base import ResultCheck
+from opcheck.case import Call, Case
+from opcheck.checks.backward import gradients_of
+from opcheck.checks.base import Effort, Option, ResultCheck
+from opcheck.checks.buffers import own_buffers_watched
 from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.gradient_oracle import usual_gradients
+from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
 from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial
+from opcheck.checks.trial import Trial, differentiable
 from opcheck.kinds import Kind
 from opcheck.outcome import Failed, Mismatch
 from opcheck.source.script import Script
+from opcheck.spec import Spec
 from opcheck.tensors import inexact, parts, widen
 
 GUARD = 512  # spare elements after each input, which is more than one tile of most kernels
 LARGE = 113  # a maximum or a comparison ignores NaN, but not this; every dtype holds it
+EXAMPLES_FOR_EACH_CASE = 20  # that guards the op's own buffers, which slows each of its steps
 
 
 class MemoryFault(Kind):
     READ = "read"
     WRITE = "write"
     UNWRITTEN = "unwritten"
+    OVERRUN = "overrun"  # of a tensor that the op allocated
 
 
 class MemoryCheck(ResultCheck):
     name = "memory"
+    options = {"own": Option(essential=True), "grad": Option(essential=True)}  # the buffers that the op allocates
     blocked_by = ("dense", "layout")
 
     def run(self, trial: Trial, case: Case) -> None:
+        if "own" in case.options:
+            _watch_own_buffers(trial, "grad" in case.options)
+            return
         poisoned = _run_surrounded_by(math.nan, trial)
         with_nan = _difference(trial, poisoned, trial.eager)
         if not with_nan:
@@ -57,6 +68,15 @@ class MemoryCheck(ResultCheck):
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         watched, marked = script.use(surroundings_watched), script.use(new_memory_marked)
+        if "own" in case.options:
+            run, leaves = "invoke(op, given)", differentiable(script.spec, case.call)
+            if "grad" in case.options:
+                run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), given, {leaves!r})"
+            body = f"given = inputs()\nwith {marked}(), {script.use(own_buffers_watched)}() as complaints:\n"
+            body += f"    got = {run}\nassert not complaints, complaints"
+            if failed.kind == MemoryFault.UNWRITTEN:
+                body += "\nassert not any(gradient.isnan().any() for gradient in got.values()), 'never written'"
+            return body
         if failed.kind == MemoryFault.UNWRITTEN:
             assert isinstance(failed.evidence, Mismatch)
             name, marks = failed.evidence.name, script.use(_marks)
@@ -73,6 +93,30 @@ for poison in (float("nan"), {LARGE}):
         got = run(op, poisoned)
         expected = run(op, inputs(guard={GUARD}))
     {script.assertion(failed, "expected")}"""
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        chosen = [*raggedest(spec, calls), *typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CASE)]
+        for index, call in enumerate(chosen[: 2 if effort.quick else None]):
+            yield Case(self.name, (call,), {"own": True})
+            if index % 2 == 0 and differentiable(spec, call):
+                yield Case(self.name, (call,), {"own": True, "grad": True})
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return "own" not in case.options  # the count is of drawn calls
+
+
+def _watch_own_buffers(trial: Trial, in_the_backward: bool) -> None:
+    usual, inputs = usual_gradients(trial)[0] if in_the_backward else {}, trial.inputs()
+    try:
+        with new_memory_marked(), own_buffers_watched() as complaints:
+            got = gradients_of(trial.invoke, inputs, trial.differentiable) if usual else trial.invoke(inputs)
+    except Exception as error:
+        raise Skip("the op does not run under a dispatch mode") from error
+    if complaints:
+        raise Fault(MemoryFault.OVERRUN, complaints[0] + (", with gradients" if usual else ""))
+    for name, gradient in usual.items():
+        if (_marks(got[name]) & ~_marks(gradient)).any() and has_moderate_values(trial.call):
+            raise Fault(MemoryFault.UNWRITTEN, f"the {name} is computed from memory that was never written")
 
 
 def _run_surrounded_by(padding: float, trial: Trial) -> Results:

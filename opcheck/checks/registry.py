@@ -11,17 +11,22 @@ from typing import Any, TypeVar
 
 from opcheck.checks.base import Check
 from opcheck.checks.compile import CompileCheck
+from opcheck.checks.config import ConfigCheck
 from opcheck.checks.defined import DefinedCheck
 from opcheck.checks.dense import DenseCheck
 from opcheck.checks.fake import FakeCheck
 from opcheck.checks.grad import GradCheck
+from opcheck.checks.graph import GraphCheck
 from opcheck.checks.layout import LayoutCheck
 from opcheck.checks.leak import LeakCheck
 from opcheck.checks.memory import MemoryCheck
 from opcheck.checks.modes import ModesCheck
+from opcheck.checks.race import RaceCheck
+from opcheck.checks.scale import ScaleCheck
 from opcheck.checks.schema import SchemaCheck
 from opcheck.checks.sparse import SparseCheck
 from opcheck.checks.state import StateCheck
+from opcheck.checks.stream import StreamCheck
 from opcheck.errors import UsageError, unknown
 
 ENTRY_POINT_GROUP = "opcheck.checks"
@@ -40,6 +45,11 @@ BUILT_IN: dict[str, Check] = {
         GradCheck(),
         StateCheck(),
         LeakCheck(),
+        RaceCheck(),
+        StreamCheck(),
+        GraphCheck(),
+        ConfigCheck(),
+        ScaleCheck(),
         CompileCheck(),
     )
 }

@@ -1,4 +1,4 @@
-"""schema: the op may change an input, or return a view of one, only where it says so."""
+"""schema: the op may change an input, or return a view of one, only where it says so. Arguments may share memory."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
+from opcheck.checks import aliases, versions
 from opcheck.checks.advice import Advice, declare
-from opcheck.checks.base import Cause, Check
+from opcheck.checks.base import Cause, Check, Effort, Option, ResultCheck
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.trial import Trial
+from opcheck.checks.selection import largest_call, typical_calls
+from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import CustomOpWatcher, schema
 from opcheck.findings import Condition
 from opcheck.kinds import Kind, Wrong
@@ -21,6 +23,8 @@ from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.tensors import changes_noted, parts, tensors_in
+
+MOST_PAIRS = 6  # of arguments that are made to share memory
 
 
 class SchemaFault(Kind):
@@ -36,8 +40,23 @@ class Undeclared:
 
 class SchemaCheck(Check):
     name = "schema"
+    options = {
+        "first": Option(values=str, essential=True),  # two arguments that share memory
+        "second": Option(values=str, essential=True),
+        "overlap": Option(essential=True),
+        "versions": Option(essential=True),  # look only for writes that autograd is not told of
+        "grad": Option("inputs require grad"),
+    }
 
     def run(self, trial: Trial, case: Case) -> None:
+        if "first" in case.options:
+            aliases.require_right_when_shared(trial, *_sharing(case))
+        elif "versions" in case.options:
+            versions.require_writes_told(trial, "grad" in case.options)
+        else:
+            self._require_declared_writes(trial)
+
+    def _require_declared_writes(self, trial: Trial) -> None:
         spec, inputs = trial.spec, trial.inputs()
         args, kwargs = spec.arguments(inputs)
         try:
@@ -53,10 +72,42 @@ class SchemaCheck(Check):
             raise Fault(Wrong.MUTATION, f"changes {' and '.join(changed)}, which {why}", Undeclared(tuple(changed)))
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        if "first" in case.options:
+            inputs = script.inputs("separate_inputs", aliases.with_shared_values(case.call, *_sharing(case)))
+            shared = f"{script.use(aliases.sharing_memory)}({inputs}(), *{_sharing(case)!r})"
+            return f"expected = run(op, {inputs}())\ngot = run(op, {shared})\n{script.assertion(failed, 'expected')}"
+        if "versions" in case.options:
+            leaves = differentiable(script.spec, case.call) if "grad" in case.options else []
+            silent = f"{script.use(versions.writes)}(lambda given: invoke(op, given), inputs(), {leaves!r})[0]"
+            return f"silent = {silent}\nassert not silent, f'autograd is not told of the writes to {{silent}}'"
         return f"""\
 given = inputs()
 changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {script.spec.mutated!r})
 assert not changed, f"the op changes {{changed}}\""""
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        typical = [*typical_calls(spec, calls, 0), *largest_call(spec, calls)]
+        for call in typical:
+            if differentiable(spec, call):
+                yield Case(self.name, (call,), {"versions": True, "grad": True})
+            elif spec.mutated:
+                yield Case(self.name, (call,), {"versions": True})
+        for call in typical_calls(spec, calls, 0)[-1:]:
+            for first, second in itertools.islice(aliases.pairs(spec, call), MOST_PAIRS):
+                yield Case(self.name, (call,), {"first": first, "second": second})
+                # No parallel kernel can write to one of two overlapping views.
+                if second not in spec.mutated and spec.tensors[second].pattern is None:
+                    yield Case(self.name, (call,), {"first": first, "second": second, "overlap": True})
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return not case.options  # the count is of drawn calls
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        """An op that writes where it should not, or whose results are unsteady, would fail these too."""
+        is_unsteady = (isinstance(cause.check, ResultCheck) and not cause.check.on_every_call for cause in causes)
+        return any(cause.failure.kind == Wrong.MUTATION and cause.check is self for cause in causes) or (
+            "first" in case.options and any(is_unsteady)
+        )
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
         own, theirs = cause.failure.evidence, known.failure.evidence
@@ -75,6 +126,10 @@ assert not changed, f"the op changes {{changed}}\""""
             names = list(failed.evidence.arguments)
             declared = [*spec.mutated, *names]
             yield declare(spec, "If that is meant", "mutated", declared, "mutated=True", " and ".join(names))
+
+
+def _sharing(case: Case) -> tuple[str, str, bool]:
+    return str(case.options["first"]), str(case.options.get("second")), "overlap" in case.options
 
 
 def buffers(tensor: torch.Tensor) -> set[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -11,12 +12,38 @@ from opcheck.strategies.edits import elements
 from opcheck.tensors import inexact, widen
 
 QUICK_CALL = 2**15  # elements
+LARGE_CALL = 2**22
 
 
 def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
     """The example if it is among the calls, and the others. It may be large, so it gets one case of each check."""
     count = int(bool(calls) and calls[0] == spec.example)
     return [*calls[:count]], [*calls[count:]]
+
+
+def typical_calls(spec: Spec, calls: Sequence[Call], varied: int) -> list[Call]:
+    """The example unless it is huge, the first of the others, and so many varied ones. Their values are ordinary."""
+    example, others = example_apart(spec, calls)
+    others = [call for call in others if elements(call) <= LARGE_CALL and has_moderate_values(call, 16)]
+    example = [call for call in example if elements(call) <= LARGE_CALL or not others]
+    return [*example, *others[:1], *itertools.islice(most_varied(spec, others[1:]), varied)]
+
+
+def raggedest(spec: Spec, calls: Sequence[Call]) -> list[Call]:
+    """The call, if any, in which most sizes are odd and so end in part of any tile, and of those the broadest."""
+
+    def rank(call: Call) -> tuple[int, bool, float]:
+        is_usual = [t.dtype for t in call.tensors.values()] == [t.dtype for t in calls[0].tensors.values()]
+        return sum(size > 1 and size % 2 == 1 for size in call.sizes.values() if size), is_usual, _breadth(call)
+
+    suitable = [call for call in calls if elements(call) <= LARGE_CALL and has_moderate_values(call, 16)]
+    return sorted(suitable, key=rank)[-1:]
+
+
+def largest_call(spec: Spec, calls: Sequence[Call]) -> list[Call]:
+    """The drawn call, if any, that has most elements and ordinary values."""
+    ordered = sorted(example_apart(spec, calls)[1], key=elements, reverse=True)
+    return [*itertools.islice((call for call in ordered if has_moderate_values(call, 16)), 1)]
 
 
 def most_varied(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:

@@ -12,7 +12,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.dense import judge
+from opcheck.checks.dense import as_check, as_race, judge
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.memory import GUARD
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
@@ -100,10 +100,8 @@ class StateCheck(ResultCheck):
         """The last call may be wrong on its own."""
         if failed.fatal:
             return None
-        as_memory = Case("memory", (case.call,))
-        outcome = run(as_memory)
-        if isinstance(outcome, Failed) and not outcome.fatal and not outcome.raised:
-            return as_memory, outcome
+        if found := as_check("memory", case, run) or as_race(case, run):
+            return found
         as_dense = Case("dense", (case.call,))
         outcome = run(as_dense)
         return (as_dense, outcome) if isinstance(outcome, Failed) else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Call, Dense
+from opcheck.case import Call, Case, Dense
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.endings import Fault, Outside, Skip
@@ -24,8 +24,8 @@ from opcheck.checks.tolerance.formats import Coarser, coarser_formats
 from opcheck.checks.tolerance.oracle import Comparison
 from opcheck.checks.tolerance.trusted import Evaluate
 from opcheck.compat import tree_map_only
-from opcheck.kinds import SkipKind, Wrong
-from opcheck.outcome import Drift, Imprecise, Outline
+from opcheck.kinds import Kind, SkipKind, Wrong
+from opcheck.outcome import Drift, Imprecise, Outline, Skipped
 from opcheck.raised import is_own_error
 from opcheck.spec import Spec
 from opcheck.strategies.edits import elements, jittered, refilled, with_simplest_layouts
@@ -41,6 +41,11 @@ class Trial:
         self.notes: list[str] = []
         self.limits: list[str] = []
         self.sharpness: dict[str, float] = {}
+        self.leads: list[Case | Skipped] = []  # to run next, for a later case
+
+    def limit(self, kind: Kind, text: str) -> Fault | Skip:
+        """The exception for something that the op does not do, and that no spec promises."""
+        return Fault(kind, text) if self.spec.strict else Skip(text, SkipKind.LIMIT)
 
     def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
         """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""

@@ -15,6 +15,9 @@ Device = Annotated[str, Option(help="Where the op runs, such as cpu or cuda.")]
 Seed = Annotated[int | None, Option(help="The same seed gives the same run. Default: 0.")]
 Effort = Annotated[str | None, Option(help="How hard to search: quick, ci or nightly. Default: ci.")]
 MaxExamples = Annotated[int | None, Option(help="Calls to draw for each spec. Default: as many as the effort gives.")]
+MaxElements = Annotated[
+    int | None, Option(help="The most elements of one tensor. Default: what the device has room for.")
+]
 Checks = Annotated[list[str] | None, Option("--check", help="Run only this check. May be repeated.")]
 Timeout = Annotated[float | None, Option(help="Seconds after which one check of one call counts as hung. Default: 20.")]
 Isolation = Annotated[str | None, Option(help="How the op's process is made: auto, fork, template, or none to debug.")]

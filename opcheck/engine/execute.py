@@ -51,7 +51,8 @@ class Executor:
 
     def ask(self, task: Task, call: Call, limits: Limits) -> list[Any]:
         """The answers of a task that is no step, on one call. Raises `Died`."""
-        answers = list(self.worker.run(Metered(task, self.ledger.allowed, str(call.describe())), limits))
+        metered = Metered(task, self.ledger.allowed, str(call.describe()), self.ledger.widest_tile)
+        answers = list(self.worker.run(metered, limits))
         if answers and isinstance(answers[-1], Bill):
             self.ledger.add(answers.pop().built)
         return answers
@@ -74,7 +75,7 @@ class Executor:
                 return
         # A check that compiles is as costly as the user has asked it to be.
         label = str(step.call.describe()) if isinstance(step, Cases) else ""
-        task = step if step.needs.compiler else Metered(step, self._allowed, label)
+        task = step if step.needs.compiler else Metered(step, self._allowed, label, self.ledger.widest_tile)
         self._running.send(task, self._limits_for(step.needs))
 
     @property

@@ -23,7 +23,7 @@ TRIES_TO_REPRODUCE = 3  # a race needs more than one
 # What shrinking a failure, and then finding its conditions, may each spend on kernels, in the prices of `builds.py`.
 FOR_BUILDS = 4.0
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
-_TOO_LARGE = {
+TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
     Fatal.OUT_OF_MEMORY: Skipped("the op or the reference takes too much memory at this size", SkipKind.TOO_LARGE),
 }
@@ -141,9 +141,11 @@ class Investigator:
         check, as_drawn = self.checks[case.check], case
         self._note_pending(case, failed)
         cost = check.shrink_cost(case, failed)
-        if cost is None:
-            return Cause(check, replace(self._finding(case, failed), families=frozenset()))
         allowance = functools.partial(executor.ledger.extra, FOR_BUILDS)
+        if cost is None:
+            with executor.fresh() as own, allowance():
+                case, failed = check.refine(self.spec, case, own.run) or (case, failed)
+            return Cause(check, replace(self._finding(case, failed), families=frozenset()))
         with Minimizer(executor, case, failed, cost, self._note_pending) as minimizer, allowance():
             if not is_minimal:
                 with allowance():
@@ -187,4 +189,4 @@ class Investigator:
 
 
 def _not_confirmed(failed: Failed) -> Skipped:
-    return _TOO_LARGE.get(failed.kind, UNCONFIRMED)  # type: ignore[call-overload]
+    return TOO_LARGE.get(failed.kind, UNCONFIRMED)  # type: ignore[call-overload]

@@ -82,6 +82,9 @@ class _Replay:
             script = self.path.with_suffix(".py")
             finding = Finding(run.spec, run.device, case, outcome, case=self.path)
             run.findings.append(replace(finding, script=script if script.exists() else None))
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
+            run.add_limit(Limit(run.op, case.check, outcome.reason))
+            return
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED and outcome.raised:
             run.add_limit(Limit.of_refusal(run.op, case.check, outcome.raised, None))
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict, deque
@@ -15,11 +16,11 @@ from opcheck.engine import verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.around import Detours
 from opcheck.engine.execute import Executor, step_of
-from opcheck.engine.investigate import Investigator
+from opcheck.engine.investigate import TOO_LARGE, Investigator
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
 from opcheck.engine.steps import Cases
-from opcheck.findings import Run, Tally
+from opcheck.findings import Limit, Run, Tally
 from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.kinds import Fatal, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
@@ -60,8 +61,7 @@ def run_spec(
     for param in spec.tensors.values():
         present_device(param.device or "cpu")
     settings = settings.started()
-    if settings.strict:
-        spec = replace(spec, inferred=False)
+    spec = settings.applied(spec)
     search = Search(spec, settings, calls, progress)
     workers = settings.workers(spec, search.checks)
     try:
@@ -129,8 +129,15 @@ class Search:
         self.stage: _Stage | None = None
         # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
         # theirs may make the later cases of a cheap check a mere repeat.
-        self.waiting = deque(sorted(self.checks, key=lambda check: check.on_every_call))
+        self.waiting = deque(sorted(filter(self._applies, self.checks), key=lambda check: check.on_every_call))
+        self.leads: list[Case] = []  # the next round of the present check's later cases
+        self.ledger = Ledger()  # the workers' own, once a step has been recorded
         self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
+
+    def _applies(self, check: Check) -> bool:
+        if reason := check.why_not(self.spec, self.settings.effort):
+            self.run.tallies[check.name].add(Skipped(reason))
+        return not reason
 
     def replay_saved(self, executor: Executor) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
@@ -151,12 +158,19 @@ class Search:
         yield self._drawn_steps(self.stage, drawn, until=examples)
         while self.waiting:
             ends = self.settings.ends.share(1 / max(sum(not check.on_every_call for check in self.waiting), 1))
-            check = self.waiting.popleft()
-            cases = list(check.later_cases(self.spec, self.sound_calls, self.settings.effort))
-            if not cases and not check.on_every_call:
-                self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks", SkipKind.BLOCKED))
-            self.stage = _Stage(check, len(cases), ends)
-            yield self._later_steps(self.stage, check, cases)
+            yield from self._later_rounds(self.waiting.popleft(), ends)
+
+    def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
+        cases = list(check.later_cases(self.spec, self.sound_calls, self.settings.effort))
+        self.stage = _Stage(check, 0, ends)
+        while cases and check.name not in self.unfinished:
+            self.stage.steps += len(cases)
+            self.leads = []
+            with self.ledger.extra(check.for_builds) if check.for_builds else contextlib.nullcontext():
+                yield self._later_steps(self.stage, check, cases)
+            cases = self.leads
+        if self.run.tallies[check.name] == Tally() and not check.on_every_call:
+            self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks", SkipKind.BLOCKED))
 
     def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
@@ -233,6 +247,7 @@ class Search:
 
     def _budget_builds(self, ledger: Ledger) -> None:
         """The example and the simplest call are built whatever that costs. The first shows what another would."""
+        self.ledger = ledger
         self.steps_recorded += 1
         if self.steps_recorded == 1:
             ledger.reserve = ledger.spent
@@ -263,21 +278,34 @@ class Search:
         return step.with_call(nearest.call)
 
     def _tally(self, case: Case, outcome: Outcome, executor: Executor) -> None:
-        name = case.check
+        name, check = case.check, self.subject.check(case.check)
+        if isinstance(outcome, Failed) and outcome.was_stopped and check.may_outgrow_limits:
+            outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
             name, outcome = self.investigator.investigate(case, outcome, executor, self.histories[executor].calls())
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
+            self._follow(name, outcome.leads)
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED:
             self.detours.note(self.subject.check(name), case, outcome, executor)
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT and self.spec.inferred:
+            self.run.add_limit(Limit(self.run.op, name, outcome.reason))
         if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
             self.hangs += 1
-        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE:
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE and not check.may_outgrow_limits:
             # A call near the simplest one's size was slow for another reason, such as a kernel to build.
             if elements(case.call) > 4 * elements(simplest_call(self.spec)):
                 self.too_large = min(self.too_large, elements(case.call))
-        if isinstance(outcome, Failed) or self.subject.check(case.check).counts_as_pass(case):
+        says_why_not = isinstance(outcome, Skipped) and (not check.on_every_call or outcome.kind is SkipKind.LIMIT)
+        if isinstance(outcome, Failed) or says_why_not or check.counts_as_pass(case):
             self.run.tallies[name].add(outcome)
+
+    def _follow(self, check: str, leads: Sequence[Case | Skipped]) -> None:
+        for lead in leads:
+            if isinstance(lead, Skipped):
+                self.run.tallies[check].add(lead)
+            else:
+                self.leads.append(lead)
 
     def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome], executor: Executor) -> None:
         empty = any(size == 0 and self.spec.sizes[name].plain != 0 for name, size in call.sizes.items())

@@ -34,6 +34,8 @@ class Settings:
     seed: int = 0
     max_examples: int = 300
     max_graphs: int | None = None  # calls to compile; by default in proportion to the examples
+    max_elements: int | None = None  # of one tensor; by default the spec and the device decide
+    quick: bool = False  # the checks that add most to a short run are skipped
     checks: Sequence[str] = field(default_factory=lambda: tuple(all_checks()))
     timeout: float = 20.0  # seconds for one check of one call, after which the op counts as hung
     isolation: str = Isolation.AUTO
@@ -49,6 +51,8 @@ class Settings:
         _require_whole("jobs", self.jobs, least=1)
         if self.max_graphs is not None:
             _require_whole("max_graphs", self.max_graphs, least=1)
+        if self.max_elements is not None:
+            _require_whole("max_elements", self.max_elements, least=1)
         require_type("compile", self.compile, bool, "True or False")
         require_type("strict", self.strict, bool, "True or False")
         if not _is_positive(self.timeout) or self.timeout > LONGEST_TIMEOUT:
@@ -75,11 +79,20 @@ class Settings:
     @property
     def effort(self) -> Effort:
         graphs = self.max_graphs or math.ceil(self.max_examples / EXAMPLES_FOR_EACH_GRAPH)
-        return Effort(self.max_examples, graphs if self.compile else 0)
+        return Effort(self.max_examples, graphs if self.compile else 0, self.device, self.quick)
 
     @property
     def limits(self) -> Limits:
         return Limits(self.timeout, memory_for_each(self.jobs))
+
+    def applied(self, spec: Spec) -> Spec:
+        """The spec with those settings that the checks need, so that a saved case keeps them too."""
+        if self.strict and spec.inferred:
+            spec = replace(spec, inferred=False, strict=True)
+        if self.max_elements is not None:
+            drawn = min(spec.max_elements, self.max_elements)
+            spec = replace(spec, max_elements=drawn, max_elements_at_scale=self.max_elements)
+        return spec
 
     def checks_of(self, spec: Spec) -> list[Check]:
         known = all_checks()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -89,13 +91,22 @@ def _call_the_op(trial: Trial, case: Case) -> None:
 
 
 def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
-    trial.notes, trial.limits, trial.sharpness = [], [], {}
+    trial.notes, trial.limits, trial.sharpness, trial.leads = [], [], {}, []
     outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
-        return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()))
+        return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()), tuple(trial.leads))
+    if check.may_outgrow_limits and trial.device.startswith("cuda"):
+        _give_back_gpu_memory()
     if isinstance(outcome, Failed) and outcome.raised:
         return _as_refusal(outcome.raised, trial, check, case) or outcome
     return outcome
+
+
+def _give_back_gpu_memory() -> None:
+    """An exception keeps the tensors of its frames until it has been handled, which is after the check has ended."""
+    with contextlib.suppress(RuntimeError):  # after a device error, the worker's end gives it back
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:

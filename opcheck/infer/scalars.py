@@ -88,7 +88,7 @@ class _Scalar:
             if not self.prober.ask(unknown).accepted:  # or any word would pass
                 yield from self.prober.words(unknown)[:MOST_WORDS]
         elif isinstance(value, int):
-            yield from (value + 1, 1, 0, -1, 2, value - 1, 2 * value, value // 2, 3, -2, self.rank - 1, 7, 37)
+            yield from (value + 1, 1, 0, -1, 2, value - 1, 2 * value, value // 2, 3, -2, self.rank - 1, 7, 8, 37)
         elif 0 < abs(value) < 1e-2:  # an epsilon
             yield from (value * 100, value / 10, 0.5)
         else:

@@ -18,6 +18,7 @@ from opcheck.strategies.sizes import LONGEST
 _EVEN_PATTERNS = ("repeated_halves", "repeated_pairs")
 # Caps for a size in which the reference's work is quadratic, or is a Python loop.
 QUADRATIC_CAP, LOOP_STEPS, LEAST_CAP = 260, 1200, 140
+QUADRATIC_REACH, QUADRATIC_REACH_ON_CPU = 4096, 1024  # for the one or two long calls of the `scale` check
 
 
 def infer_sizes(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
@@ -180,23 +181,28 @@ def _limit(draft: Draft, size: Size) -> None:
     if is_power and step > value // 4 and allows(2 * value) and not any(allows(value // 2 * n) for n in (3, 5, 6, 7)):
         powers = [2**n for n in range(14) if 2**n > 2 * value or allows(2**n)]
         limited = replace(size, choices=sorted({value, real, *powers}))
-    draft.replace_size(replace(limited, max=_affordable(draft, limited)))
+    draft.replace_size(_affordable(draft, limited))
 
 
 def _must_be_even(draft: Draft, size: Size) -> bool:
     return any(p.pattern in _EVEN_PATTERNS and p.dims[-1] == Formula.of(size) for p in draft.tensors.values())
 
 
-def _affordable(draft: Draft, size: Size) -> int | None:
-    """A cap for a size in which the reference's work is quadratic, or is a Python loop."""
-    if size.choices or (not draft.prober.has_reference and draft.example.device != "cpu"):
-        return None
+def _affordable(draft: Draft, size: Size) -> Size:
+    """With a cap, if the reference's work is quadratic in the size, or is a Python loop."""
+    on_cpu = draft.example.device == "cpu"
+    if size.choices or not (draft.prober.has_reference or on_cpu):
+        return size
     low, high = size.nearest(64), size.nearest(128)
     others = {name: other.nearest(2) for name, other in draft.sizes.items() if (other.plain or 0) > 2}
     for rest in (others, {}):  # small ones are cheaper, and show the growth more clearly
         small, large = (draft.prober.ask(draft.call(rest | {size.name: value}), measure=True) for value in (low, high))
         if small.steps and large.steps and high > low:
             loop = (large.steps - small.steps) / (high - low)
-            cap = QUADRATIC_CAP if large.peak > 3 * small.peak else int(LOOP_STEPS / loop) if loop > 0 else LONGEST
-            return max(cap, LEAST_CAP, size.plain or 0) if cap < LONGEST else None
-    return None
+            least = max(LEAST_CAP, size.plain or 0)
+            if large.peak > 3 * small.peak:
+                reach = QUADRATIC_REACH_ON_CPU if on_cpu else QUADRATIC_REACH
+                return replace(size, max=max(QUADRATIC_CAP, least), reach=None if loop > 0 else reach)
+            cap = int(LOOP_STEPS / loop) if loop > 0 else LONGEST
+            return replace(size, max=max(cap, least)) if cap < LONGEST else size
+    return size

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from _pytest.nodes import Node
 
 MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
-_RUN_OPTIONS = ("seed", "effort", "max-examples", "compile", "strict", "devices", "jobs", "time-budget")
+_RUN_OPTIONS = "seed effort max-examples max-elements compile strict devices jobs time-budget"
 _LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
 
 
@@ -33,6 +33,9 @@ def add(parser: pytest.Parser) -> None:
     option("seed", "The same seed gives the same cases. Default: 0.", type=int, metavar="N")
     option("effort", f"How hard to search: {', '.join(EFFORTS)}.", metavar="EFFORT")
     option("max-examples", "Calls to draw for each op, in place of an effort.", type=int, metavar="N")
+    option(
+        "max-elements", "The most elements of one tensor. Default: what the device has room for.", type=int, metavar="N"
+    )
     option("compile", "Also run ops through Inductor.", action="store_true")
     option("no-compile", "Do not, whatever the project says.", action="store_false", dest="opcheck_compile")
     option(
@@ -107,7 +110,7 @@ def _validated(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _loaded(config: pytest.Config) -> tuple[Config, dict[str, Any]]:
     if _LOADED not in config.stash:
-        given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}") for name in _RUN_OPTIONS}
+        given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}") for name in _RUN_OPTIONS.split()}
         with as_usage_error():
             typed = _validated({name: value for name, value in given.items() if value is not None})
             config.stash[_LOADED] = Config.load(config.rootpath), typed

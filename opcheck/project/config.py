@@ -71,6 +71,7 @@ class Config:
         given = {name: value for name, value in self.options.items() if name not in ("effort", "devices", "skip")}
         if "effort" in self.options:
             given.setdefault("max_examples", EFFORTS[self.options["effort"]])
+        given["quick"] = self.options.get("effort") == "quick" and "checks" not in self.options
         settings = Settings(**defaults | given)
         return replace(settings, checks=[name for name in settings.checks if name not in self.options.get("skip", ())])
 

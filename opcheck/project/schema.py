@@ -139,6 +139,7 @@ class Options(_Table):
     effort: Annotated[Text, AfterValidator(_effort)] = ""
     max_examples: Count = 0
     max_graphs: Count = 0
+    max_elements: Count = 0
     compile: Annotated[bool, Field(description="true or false")] = False
     strict: Annotated[bool, Field(description="true or false")] = False
     devices: Annotated[tuple[Device, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 import __future__
 
+import ast
 import dis
 import inspect
 import keyword
@@ -52,16 +53,18 @@ class Namespace:
         """Copy in a function or class of opcheck's, with all that it uses, so that the file needs no opcheck."""
         name = definition.__name__
         if self._claim(name, definition):
-            source = inspect.getsource(definition)
-            scope = vars(sys.modules[definition.__module__])
-            code = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
-            for used in global_names(code):
-                if used in scope and not used.startswith("__") and used != name:
-                    self._provide(used, scope[used])
-            self.helpers.append(source.rstrip())
+            self._copy(name, inspect.getsource(definition), sys.modules[definition.__module__])
         return name
 
-    def _provide(self, name: str, value: Any) -> None:
+    def _copy(self, name: str, source: str, module: ModuleType) -> None:
+        code = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
+        for used in global_names(code):
+            if used in vars(module) and not used.startswith("__") and used != name:
+                self._provide(used, module)
+        self.helpers.append(source.rstrip())
+
+    def _provide(self, name: str, module: ModuleType) -> None:
+        value = vars(module)[name]
         owner = getattr(value, "__module__", "") if callable(value) else ""
         if owner.startswith("opcheck"):
             self.embed(value)
@@ -71,6 +74,8 @@ class Namespace:
                 self.imports[f"from {package} import {name}" if package else f"import {name}"] = None
             elif owner:
                 self.imports[f"from {owner} import {name}"] = None
+            elif isinstance(value, dict):  # a table of functions has no literal
+                self._copy(name, _assignment_of(name, module), module)
             else:
                 self.helpers.append(f"{name} = {value!r}")
 
@@ -100,6 +105,14 @@ def global_names(code: CodeType) -> Iterator[str]:
             yield from global_names(constant)
 
 
+def _assignment_of(name: str, module: ModuleType) -> str:
+    for node in ast.parse(inspect.getsource(module)).body:
+        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+        if isinstance(target, ast.Name) and target.id == name:
+            return ast.unparse(node)
+    raise Unreachable(f"{name!r}, which {module.__name__} does not assign")
+
+
 def _helper_names() -> set[str]:
     ours = (
         "opcheck.checks.",
@@ -109,6 +122,7 @@ def _helper_names() -> set[str]:
         "opcheck.compat",
         "opcheck.source.runtime",
         "opcheck.case.sparse",
+        "opcheck.case.values",
     )
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
     return {name for module in modules for name, item in vars(module).items() if not isinstance(item, ModuleType)}

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from opcheck.case import FORMATS, Call, Case, Dense, Sparse
+from opcheck.case import FORMATS, Call, Case, Dense, Fill, Sparse
 from opcheck.case.sparse import sparse
+from opcheck.case.values import realise
 from opcheck.compat import python_kernel
 from opcheck.domain import Computed, Tensor
 from opcheck.findings import Finding
@@ -23,6 +24,7 @@ from opcheck.spec import Spec, map_arguments
 from opcheck.tensors import assert_close, assert_no_drift, assert_outline, results, strided, widen
 from opcheck.text import printable
 
+MOST_VALUES, FEW_VALUES = 4096, 16  # of a larger result, a script holds only a few of the wrong elements
 HANG_SECONDS = 20
 MEMORY_BYTES = 4 * 2**30
 
@@ -40,6 +42,9 @@ class Script:
         return self.module.embed(definition)
 
     def tensor(self, dense: Dense, device: str = "cpu") -> str:
+        if dense.recipe:
+            self.use(Fill)
+            return f"{self.use(realise)}({dense.recipe!r}, {dense.shape}, {dense.dtype}).to({device!r})"
         values = literal(widen(dense.tensor()).tolist()) if dense.numel else "[]"
         where = "" if device == "cpu" else f", device={device!r}"
         shaped = "" if dense.numel else f".view({dense.shape})"
@@ -65,6 +70,8 @@ class Script:
                 f"{{name: (tuple(t.shape), t.dtype) for name, t in {other}.items()}}" if other else literal(evidence)
             )
             return f"{self.use(assert_outline)}(got, {outline})"
+        if not other and not isinstance(evidence, Drift) and evidence.got.numel > MOST_VALUES:
+            return self._assertion_on_a_few(evidence)
         expected = f"{other}[{evidence.name!r}]" if other else self.tensor(evidence.expected)
         if isinstance(evidence, Drift) and not any_shape:
             arguments = f"got[{evidence.name!r}]", expected, self.tensor(evidence.weights), repr(evidence.limit)
@@ -73,6 +80,14 @@ class Script:
             literal(float(evidence.bound.tensor().nan_to_num(0, 0).max())) if any_shape else self.tensor(evidence.bound)
         )
         return f"{self.use(assert_close)}(got, {evidence.name!r}, {expected}, bound={bound})"
+
+    def _assertion_on_a_few(self, mismatch: Mismatch) -> str:
+        places = mismatch.wrong().flatten().nonzero().flatten()[:FEW_VALUES]
+        expected, bound = (
+            self.tensor(Dense.of(each.tensor().flatten()[places])) for each in (mismatch.expected, mismatch.bound)
+        )
+        got = f"{{{mismatch.name!r}: got[{mismatch.name!r}].flatten()[{places.tolist()}]}}"
+        return f"{self.use(assert_close)}({got}, {mismatch.name!r}, {expected}, bound={bound})"
 
     def _input(self, name: str, value: Any) -> str:
         if not isinstance(value, Dense | Sparse):

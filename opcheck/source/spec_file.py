@@ -56,7 +56,7 @@ def domain_lines(spec: Spec) -> list[str]:
 
     lines = [f"{name} = {source(param)}" for name, param in (spec.params | spec.computed).items()]
     limited = (size for size in spec.sizes.values() if _changed(size, "name", "example"))
-    lines += [definition(dataclasses.replace(size, example=None), source) for size in limited]
+    lines += [definition(dataclasses.replace(size, example=None, reach=None), source) for size in limited]
     return [*lines, f"dtypes = {list(spec.dtypes)}"]
 
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opcheck.compat import around_dynamo_compiles, around_triton_compiles, pin_triton_autotuners
 from opcheck.workers import child
@@ -22,8 +23,14 @@ from opcheck.workers.subject import MoreTime, Subject, Task
 KERNEL_PRICE = 0.2
 CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
 GRAPH_PRICE = 8.0
+# A kernel that holds a whole row in one tile takes minutes to build for a longer row than this.
+WIDEST_TILE = 2**15
 
-Built = tuple[tuple[str, float], ...]  # the key and the price of each build
+
+class Build(NamedTuple):
+    key: str
+    price: float
+    tile: int = 0  # the largest power of two among the kernel's constants
 
 
 class NotBuilt(BaseException):
@@ -38,15 +45,22 @@ class Ledger:
     spent: float = 0.0
     reserve: float = 0.0  # what one more call is likely to cost, if it needs any build
     keys: frozenset[str] = frozenset()
+    widest_built: int = WIDEST_TILE
+
+    @property
+    def widest_tile(self) -> float:
+        """That may be built. An example's own may be wider than any other."""
+        return math.inf if self.budget == math.inf else self.widest_built
 
     @property
     def allowed(self) -> frozenset[str] | None:
         """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
         return None if self.spent + self.reserve < self.budget else self.keys
 
-    def add(self, built: Built) -> None:
-        self.spent += sum(price for key, price in built if key not in self.keys)
-        self.keys |= {key for key, _ in built}
+    def add(self, built: Sequence[Build]) -> None:
+        self.spent += sum(build.price for build in built if build.key not in self.keys)
+        self.keys |= {build.key for build in built}
+        self.widest_built = max([self.widest_built, *(build.tile for build in built)])
 
     @contextlib.contextmanager
     def extra(self, amount: float) -> Iterator[None]:
@@ -63,7 +77,7 @@ class Ledger:
 class Bill:
     """The last answer of a metered task."""
 
-    built: Built
+    built: tuple[Build, ...]
 
 
 @dataclass
@@ -73,7 +87,8 @@ class Metered:
     task: Task
     allowed: frozenset[str] | None = None
     label: str = ""  # of the call, as the key of a graph; Dynamo has no key before it has compiled
-    built: list[tuple[str, float]] = field(default_factory=list)
+    widest_tile: float = math.inf
+    built: list[Build] = field(default_factory=list)
 
     def __call__(self, subject: Subject) -> Iterator[object]:
         if not child.serving:
@@ -85,20 +100,22 @@ class Metered:
         yield Bill(tuple(self.built))
 
     @contextlib.contextmanager
-    def _kernel(self, key: str) -> Iterator[list[int]]:
+    def _kernel(self, key: str, tile: int) -> Iterator[list[int]]:
         """The caller adds the length of the kernel's code to the list."""
+        if tile > self.widest_tile:
+            raise NotBuilt
         lengths: list[int] = []
         with self._building(key):
             try:
                 yield lengths
             finally:
                 size = sum(lengths) / CODE_PER_SECOND
-                self.built.append((key, KERNEL_PRICE + size + size**2 / 2))
+                self.built.append(Build(key, KERNEL_PRICE + size + size**2 / 2, tile))
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:
         with self._building(self.label):
-            self.built.append((self.label, GRAPH_PRICE))
+            self.built.append(Build(self.label, GRAPH_PRICE))
             yield
 
     @contextlib.contextmanager

@@ -1,0 +1,127 @@
+"""config: every Triton autotune config must be right, since another GPU or size may pick any of them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.backward import gradients_of
+from opcheck.checks.base import Cause, Effort, Option
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.gradient_oracle import gradient_comparer, usual_gradients
+from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
+from opcheck.checks.selection import raggedest, typical_calls
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.compat import is_passed_over_by_autotuning, triton_config_forced
+from opcheck.outcome import Failed, Skipped
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+
+NO_CONFIGS = "the op launches no Triton kernel that has several configs"
+_AS_USUAL = " as with the first config"
+
+
+class ConfigCheck(ProductionCheck):
+    name = "config"
+    options = {
+        "most": Option(values=int, essential=True),  # only list the configs, and lead to so many cases
+        "kernel": Option(values=str, essential=True),
+        "index": Option(values=int, essential=True),
+        "grad": WITH_GRADIENTS,
+    }
+    for_builds = 20.0
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if "triton.runtime.autotuner" not in sys.modules:
+            raise Skip(NO_CONFIGS)
+        if "kernel" in case.options:
+            _run_forced(trial, case)
+        else:
+            trial.leads += _cases_for_each_config(trial, int(case.options.get("most", 0)))
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        run, leaves = "run(op, inputs())", differentiable(script.spec, case.call)
+        if "grad" in case.options:
+            run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), inputs(), {leaves!r})"
+        forced = f"{script.use(triton_config_forced)}({case.options.get('kernel')!r}, {case.options.get('index')})"
+        return f"with {forced}:\n    got = {run}\n{script.assertion(failed)}"
+
+    def why_not(self, spec: Spec, effort: Effort) -> str:
+        return "the effort is quick" if effort.quick else ""
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        # Tiles of other sizes go wrong at a ragged end, or only once there are many of them.
+        for call in [*raggedest(spec, calls), *typical_calls(spec, calls, 0)[:1]]:
+            yield Case(self.name, (call,), {"most": effort.examples // 2})
+
+    def counts_as_pass(self, case: Case) -> bool:
+        return "kernel" in case.options
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        return any(self._is_about_the_kernel_of(case, cause) for cause in causes) or super().would_repeat(case, causes)
+
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        if known.check is self:
+            return self._is_about_the_kernel_of(cause.finding.minimal, known)
+        return super().is_explained_by(cause, known)
+
+    def _is_about_the_kernel_of(self, case: Case, cause: Cause) -> bool:
+        return cause.check is self and cause.finding.minimal.options.get("kernel") == case.options.get("kernel")
+
+
+def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:
+    """The kernels take turns, so that each gets its share where not all can be built."""
+    with triton_config_forced() as in_the_forward:
+        trial.invoke(trial.inputs())
+    try:
+        with triton_config_forced() as in_training:
+            usual_gradients(trial)
+    except Skip:
+        in_training = {}
+    # The first config that is allowed is the one that the other checks have run.
+    by_kernel = [
+        [(kernel, index) for index in sorted(configs)[1:]] for kernel, configs in (in_the_forward | in_training).items()
+    ]
+    chosen = list(filter(None, itertools.chain(*itertools.zip_longest(*by_kernel))))
+    if not chosen:
+        raise Skip(NO_CONFIGS)
+    for kernel, index in chosen[:most]:
+        options: dict[str, str | int] = {"kernel": kernel, "index": index}
+        if kernel in in_the_forward:
+            yield Case("config", (trial.call,), options)
+        if kernel in in_training:  # a kernel of the forward may also save something for the backward
+            yield Case("config", (trial.call,), options | {"grad": True})
+    for _ in chosen[most:]:
+        yield Skipped("there are more configs than max_examples allows")
+
+
+def _run_forced(trial: Trial, case: Case) -> None:
+    kernel, index = str(case.options["kernel"]), int(case.options.get("index", 0))
+    if "grad" in case.options:
+        require_same = gradient_comparer(trial, _AS_USUAL)
+    else:
+        require_same = functools.partial(trial.require_same, other=trial.eager, source=_AS_USUAL)
+    with triton_config_forced(kernel, index) as allowed:
+        try:
+            if "grad" in case.options:
+                got = gradients_of(trial.invoke, trial.inputs(), trial.differentiable)
+            else:
+                got = trial.run(trial.inputs())
+            if trial.device.startswith("cuda"):
+                torch.cuda.synchronize()
+        except Exception as error:
+            if is_passed_over_by_autotuning(error):
+                raise Skip("the config does not fit this GPU or this call") from None
+            error.add_note(f"in config {index} of {kernel}"[:79])
+            raise
+    if index not in allowed.get(kernel, {}):
+        raise Skip("the kernel does not use that config on this call")
+    try:
+        require_same(got)
+    except Fault as fault:
+        raise Fault(fault.kind, f"{kernel} is wrong with {allowed[kernel][index]}: {fault}", fault.evidence) from None

@@ -1,0 +1,117 @@
+"""graph: once captured in a CUDA graph, the op must be right on the values that its inputs have at each replay."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.base import Cause, Cost, Effort
+from opcheck.checks.endings import Outside, Skip
+from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, with_other_values, writable
+from opcheck.checks.selection import typical_calls
+from opcheck.checks.stream import StreamCheck
+from opcheck.checks.trial import Trial
+from opcheck.kinds import Kind
+from opcheck.outcome import Failed
+from opcheck.raised import Raised
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.edits import with_simplest_layouts
+
+REPLAYS = 3  # a buffer that is never cleared, or two that take turns, show only after the first
+EXAMPLES_FOR_EACH_CALL = 50
+
+
+class GraphFault(Kind):
+    CAPTURE = "capture"
+
+
+class GraphCheck(ProductionCheck):
+    name = "graph"
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if not trial.device.startswith("cuda"):
+            raise Skip(NEEDS_A_GPU)
+        spec, given = trial.spec, trial.inputs(trial.simplest_layouts)
+        others = _valid([Trial(spec, call, trial.device) for call in _replayed_calls(spec, case.call, trial.device)])
+        expected = [other.eager for other in others]  # first, since an eager call may reset what a replay leaves
+        args, kwargs = spec.arguments(given)
+        try:
+            graph, output = captured(lambda: spec.op(*args, **kwargs))
+        except Exception as error:
+            where = f" (at {Raised.of(error).where})" if Raised.of(error).where else ""
+            raise trial.limit(GraphFault.CAPTURE, f"cannot be captured in a CUDA graph{where}") from error
+        for number, (other, eager) in enumerate(zip(others, expected), 1):
+            replay(graph, given, other.inputs(), writable(spec, case.call, trial.device))
+            other.require_same(trial.results(output, given), eager, f" as without a CUDA graph, in replay {number}")
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        spec, device = script.spec, script.device
+        first = script.inputs("captured_inputs", with_simplest_layouts(spec, case.call))
+        calls = enumerate(_replayed_calls(spec, case.call, device), 1)
+        makers = ", ".join(script.inputs(f"replayed_inputs_{number}", call) for number, call in calls)
+        return f"""\
+makers, given = [{makers}], {first}()
+eager = [run(op, make()) for make in makers]
+args, kwargs = arguments(given)
+graph, output = {script.use(captured)}(lambda: op(*args, **kwargs))
+for make, expected in zip(makers, eager):
+    {script.use(replay)}(graph, given, make(), {writable(spec, case.call, device)!r})
+    got = outcome(output, given)
+    {script.assertion(failed, "expected", any_shape=True)}"""
+
+    def why_not(self, spec: Spec, effort: Effort) -> str:
+        return "" if effort.on_gpu else NEEDS_A_GPU
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        for call in typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CALL):
+            yield Case(self.name, (call,))
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        # A launch on another stream is left out of the graph.
+        return any(isinstance(cause.check, StreamCheck) for cause in causes) or super().would_repeat(case, causes)
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
+        return None if failed.kind == GraphFault.CAPTURE else Cost(each=15)
+
+
+def _replayed_calls(spec: Spec, call: Call, device: str) -> list[Call]:
+    call = with_simplest_layouts(spec, call)
+    return [*(with_other_values(spec, call, device, seed) for seed in range(1, REPLAYS)), call]
+
+
+def _valid(trials: Sequence[Trial]) -> list[Trial]:
+    valid = []
+    for trial in trials:
+        with contextlib.suppress(Outside):
+            trial.require_domain()
+            valid.append(trial)
+    return valid
+
+
+def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """The graph and its output, after the warm-up that torch asks for."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()
+        call()
+        # A wait for the device is the usual obstacle. It would spoil a capture, and with it the process.
+        previous = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+        with torch.cuda.graph(graph, stream=stream):
+            return graph, call()
+
+
+def replay(graph: torch.cuda.CUDAGraph, given: dict[str, Any], values: dict[str, Any], names: Sequence[str]) -> None:
+    for name in names:
+        given[name].copy_(values[name])
+    graph.replay()

@@ -1,0 +1,110 @@
+"""race: repeats of one call, also on several CPU threads, may differ only as the order of a sum would make them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.advice import Advice, declare
+from opcheck.checks.backward import gradients_of
+from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
+from opcheck.checks.endings import Fault
+from opcheck.checks.gradient_oracle import gradient_comparer
+from opcheck.checks.production import WITH_GRADIENTS, would_fail_anyway
+from opcheck.checks.selection import largest_call, raggedest, typical_calls
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.findings import Condition
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+
+THREADS = 3  # few sizes split evenly among them
+# Repeats end with the count or the time. A replay goes on far longer than the search did, so that it fails too.
+REPEATS, PERSISTENT_REPEATS = 250, 10_000
+SECONDS_ON_CPU, SECONDS_ON_GPU, PERSISTENT_SECONDS = 0.02, 0.2, 3.0
+LEAST_REPEATS = 2
+_AS_USUAL = " as in the first run"
+
+
+class RaceCheck(ResultCheck):
+    name = "race"
+    options = {
+        "threads": Option("torch has several CPU threads"),
+        "grad": WITH_GRADIENTS,
+        "persistent": Option(),
+    }
+    on_every_call = False
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if "grad" in case.options:
+            require_same = gradient_comparer(trial, _AS_USUAL)
+            run = functools.partial(gradients_of, trial.invoke, leaves=trial.differentiable)
+        else:
+            require_same = functools.partial(trial.require_same, other=trial.eager, source=_AS_USUAL)
+            run = functools.partial(trial.run)
+        limits = REPEATS, SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU
+        if "persistent" in case.options:
+            limits = PERSISTENT_REPEATS, PERSISTENT_SECONDS
+        runs = repeated_runs(lambda: run(trial.inputs()), *limits, THREADS if "threads" in case.options else 1)
+        with contextlib.closing(runs):
+            for number, got in enumerate(runs, 2):
+                try:
+                    require_same(got)
+                except Fault as fault:
+                    raise Fault(fault.kind, f"run {number} of the same call differs: {fault}", fault.evidence) from None
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        run, leaves = "run(op, inputs())", differentiable(script.spec, case.call)
+        if "grad" in case.options:
+            run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), inputs(), {leaves!r})"
+        limits = f"{PERSISTENT_REPEATS}, {PERSISTENT_SECONDS}, threads={THREADS if 'threads' in case.options else 1}"
+        return f"""\
+torch.set_num_threads(1)
+expected = {run}
+for got in {script.use(repeated_runs)}(lambda: {run}, {limits}):
+    {script.assertion(failed, "expected")}"""
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        # Work is split among threads or blocks only where there is much of it.
+        chosen = [*typical_calls(spec, calls, 0)[:1], *largest_call(spec, calls), *raggedest(spec, calls)]
+        options = {} if effort.on_gpu else {"threads": True}
+        for index, call in enumerate(chosen[: 1 if effort.quick else None]):
+            yield Case(self.name, (call,), options)
+            if index < 2 and differentiable(spec, call) and not effort.quick:
+                yield Case(self.name, (call,), options | {"grad": True})
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(fresh_worker="persistent" in case.options)
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        return would_fail_anyway(case, causes)
+
+    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
+        if not conditions and "threads" not in case.options:  # it may draw from a generator of its own
+            yield declare(spec, "If the op is meant to be random", "random", True)
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
+        return Cost(each=12)
+
+    def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
+        persistent = replace(case, options={**case.options, "persistent": True})
+        return (persistent, outcome) if isinstance(outcome := run(persistent), Failed) else None
+
+
+def repeated_runs(run: Callable[[], Any], most: int, seconds: float, threads: int) -> Generator[Any, None, None]:
+    before, end = torch.get_num_threads(), time.monotonic() + seconds
+    torch.set_num_threads(threads)
+    try:
+        for count in range(most):
+            if count >= LEAST_REPEATS and time.monotonic() > end:
+                return
+            yield run()
+    finally:
+        torch.set_num_threads(before)

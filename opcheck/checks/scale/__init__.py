@@ -1,0 +1,85 @@
+"""scale: the op at the sizes that models use, and with offsets past 2^31.
+
+There are four ways to make a call large, and `way.py` says what they have in common. `drawn` holds the op against the
+reference. `copies`, `pool` and `stride` go where no reference could, and hold the op against itself on a small call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opcheck.case import Call, Case
+from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, RunCase
+from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
+from opcheck.checks.scale.copies import Copies
+from opcheck.checks.scale.drawn import Drawn
+from opcheck.checks.scale.offsets import Pool, Stride
+from opcheck.checks.scale.threshold import threshold
+from opcheck.checks.scale.way import Way
+from opcheck.checks.trial import Trial
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+
+DRAWN = Drawn()
+WAYS: tuple[Way, ...] = (Copies(), Pool(), Stride(), DRAWN)
+
+
+class ScaleCheck(ProductionCheck):
+    name = "scale"
+    options = {
+        "along": Option(values=str, essential=True),  # the size that is large, or the tensor whose stride is
+        "copies": Option("the call is repeated to a length of {:,}", int),
+        "pool": Option("the indexed rows come after {:,} others", int),
+        "stride": Option("a stride is {:,}", int),
+        "grad": WITH_GRADIENTS,
+    }
+    for_builds = 4.0
+    may_outgrow_limits = True
+
+    def run(self, trial: Trial, case: Case) -> None:
+        _way_of(case).run(trial, case)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        return _way_of(case).repro(script, case, failed)
+
+    def why_not(self, spec: Spec, effort: Effort) -> str:
+        if effort.quick:
+            return "the effort is quick"
+        return "" if spec.sizes else "the spec has no size to vary"
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        for way in WAYS if calls else ():
+            yield from way.cases(spec, calls, effort)
+
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(patience=1 if _way_of(case) is DRAWN else 8)  # it may wait for other processes to free the GPU
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        is_drawn = _way_of(case) is DRAWN
+        for known in (cause.finding.minimal for cause in causes if cause.check is self):
+            # One 32-bit offset shows along every size, and in each of the ways to reach 2^31.
+            if known.options.get("along") == case.options.get("along") or not (is_drawn or _way_of(known) is DRAWN):
+                return True
+        return is_drawn and super().would_repeat(case, causes)  # the other ways first try a small call themselves
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
+        return None if "along" in case.options else super().shrink_cost(case, failed)
+
+    def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
+        if "along" not in case.options:
+            return None
+        way = _way_of(case)
+        if "grad" in case.options and isinstance(run(case.without("grad")), Failed):
+            case = case.without("grad")
+        if not (found := threshold(spec, way, case, run)):
+            return None
+        (case, failed), passes = found
+        sentence = f"Fails from {way.amount(case):,} {way.unit(spec, case)}"
+        sentence += "." if passes is None else f", and passes at {passes:,}."
+        return case, replace(failed, message=f"{failed.message}\n{sentence}")
+
+
+def _way_of(case: Case) -> Way:
+    return next((way for way in WAYS if way.option in case.options), DRAWN)

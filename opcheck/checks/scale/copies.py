@@ -1,0 +1,156 @@
+"""A few rows are repeated to a great length. Where the op works row by row, its results must repeat too."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opcheck.case import Call, Case
+from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.checks.base import Effort
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.gradient_oracle import usual_gradients
+from opcheck.checks.scale import drawn
+from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
+from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
+from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.domain import Formula, Size
+from opcheck.kinds import SkipKind, Wrong
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.sizes import simplest_sizes
+
+# Past the 65,535 blocks of a grid's second axis, and many times the blocks of a persistent kernel's first wave.
+FIRST_LENGTH = 2**16 + 2**10
+MOST_ELEMENTS_ON_CPU = 2**26  # of one tensor, unless `max_elements` says otherwise
+NOT_ROW_BY_ROW = "the op does not work row by row along that size"
+
+
+class Copies(Way):
+    option = "copies"
+
+    def cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        for size in spec.sizes.values():
+            if size.plain is None or size.choices or size.bounds:
+                continue
+            length = size.nearest(FIRST_LENGTH)
+            call = plain_call(spec, {**simplest_sizes(spec), size.name: size.nearest(2 * PERIOD)})
+            is_wanted = effort.on_gpu or spec.max_elements_at_scale or not _is_drawn_in_full(spec, calls, size)
+            if is_wanted and length >= FIRST_LENGTH and _repeatable_dims(spec, call, size):
+                yield Case("scale", (call,), {"along": size.name, self.option: length})
+
+    def run(self, trial: Trial, case: Case) -> None:
+        size, length = size_of(trial.spec, case), self.amount(case)
+        what = f"{length:,} {self.unit(trial.spec, case)}"
+        if trial.random:
+            raise Skip("the op is random", SkipKind.RANDOM)
+        if "grad" in case.options:
+            usual_gradients(trial)
+        short = _short_length(trial.spec, case)
+        try:
+            rows = _repeater(trial, case, trial.invoke_if_valid).find_rows(short, _step(size))
+        except Exception as error:
+            raise Skip(NOT_ROW_BY_ROW) from error
+        if not rows:
+            raise Skip(NOT_ROW_BY_ROW)
+        repeater = _repeater(trial, case, trial.invoke)
+        widths = {max(self.elements_for_each(trial.spec, case)), max(each.width for each in rows.values())}
+        default = MOST_ELEMENTS_ON_CPU if trial.device == "cpu" else math.inf
+        require_within_ceiling(trial, length * max(widths), what, default)
+        lengths = [each for each in (_rounded(length // part, size) for part in (64, 8)) if short < each < length]
+        with room_for(what, trial.device):
+            require_quick_enough(repeater.results, [short, *lengths, length], what, trial.device)
+            difference = first_difference(repeater.results(length), rows)
+        if difference:
+            raise Fault(Wrong.VALUES, difference)
+        if "grad" not in case.options:
+            trial.leads += self._leads(trial, case, widths)
+
+    def _leads(self, trial: Trial, case: Case, widths: set[int]) -> Iterator[Case]:
+        """The backward, and then lengths at which the largest input and the largest result pass 2^31 elements."""
+        size, ceiling = size_of(trial.spec, case), trial.spec.max_elements_at_scale
+        if trial.differentiable:
+            yield replace(case, options={**case.options, "grad": True})
+        if self.amount(case) != size.nearest(FIRST_LENGTH) or not (ceiling or trial.device != "cpu"):
+            return
+        # A far narrower tensor would take the wider one past any memory.
+        lengths = {_rounded(INT32_LIMIT // width + 2 * PERIOD, size) for width in widths if 4 * width >= max(widths)}
+        if ceiling and ceiling < INT32_LIMIT:
+            lengths.add(ceiling // max(widths) // _step(size) * _step(size))
+        for length in sorted(lengths):
+            if length > self.amount(case) and size.allows(length):
+                yield replace(case, options={**case.options, self.option: length})
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        spec, size, length = script.spec, size_of(script.spec, case), self.amount(case)
+        short = _short_length(spec, case)
+        scalars = {n: scalars_at(spec, {**case.call.sizes, size.name: n}) for n in (short, short + _step(size), length)}
+        arguments = (
+            f"{_repeatable_dims(spec, case.call, size)!r}, {scalars!r}.get, {spec.mutated!r}, {_leaves(spec, case)!r}"
+        )
+        return f"""\
+repeater = {script.use(Repeater)}(inputs, lambda given: invoke(op, given), {arguments})
+rows = repeater.find_rows({short}, {_step(size)})
+difference = {script.use(first_difference)}(repeater.results({length}), rows)
+assert not difference, difference"""
+
+    def unit(self, spec: Spec, case: Case) -> str:
+        return unit_of_size(spec, case)
+
+    def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
+        is_allowed = size_of(spec, case).allows(amount) and amount > 2 * PERIOD
+        return super().with_amount(spec, case, amount) if is_allowed else None
+
+
+def _is_drawn_in_full(spec: Spec, calls: Sequence[Call], size: Size) -> bool:
+    longest = drawn.LENGTHS[-1]
+    sizes = drawn.smallest_beside(spec, calls, size, longest)
+    return bool(spec.reference and sizes and drawn.elements_at(spec, sizes, size, longest) <= drawn.ceiling(spec))
+
+
+def _repeatable_dims(spec: Spec, call: Call, size: Size) -> dict[str, int]:
+    """Empty where repeating rows would break a pattern, or where values are bounded by the size."""
+    dims = dims_of(spec, call, size) or {}
+    for name, param in spec.tensors.items():
+        if any(size in bound.sizes for bound in param.formulas[len(param.dims) :]):
+            return {}
+        is_whole = param.pattern in ("all_unique", *MATRIX_PATTERNS)
+        if name in dims and (is_whole or (param.pattern not in (None, "whole") and param.dims[-1] == Formula.of(size))):
+            return {}
+    return dims
+
+
+def _repeater(trial: Trial, case: Case, invoke: Callable[[dict[str, Any]], Any]) -> Repeater:
+    spec, size = trial.spec, size_of(trial.spec, case)
+
+    def scalars(length: int) -> dict[str, int | None]:
+        return scalars_at(spec, {**case.call.sizes, size.name: length})
+
+    dims = _repeatable_dims(spec, case.call, size)
+    return Repeater(trial.inputs, invoke, dims, scalars, spec.mutated, _leaves(spec, case))
+
+
+def _leaves(spec: Spec, case: Case) -> list[str]:
+    return differentiable(spec, case.call) if "grad" in case.options else []
+
+
+def _step(size: Size) -> int:
+    """Lengths are as round as the usual one, so that the op takes them and needs no other kernel."""
+    return math.lcm(size.multiple_of, math.gcd(size.plain or 1, 128))
+
+
+def _rounded(length: int, size: Size) -> int:
+    return -(-length // _step(size)) * _step(size)
+
+
+def _short_length(spec: Spec, case: Case) -> int:
+    """Three periods or more. No other dimension has that length or the next, so that the rows can be recognised."""
+    size = size_of(spec, case)
+    taken = {each for tensor in case.call.tensors.values() for each in tensor.shape}
+    lengths = itertools.count(_rounded(3 * PERIOD, size), _step(size))
+    return next(length for length in lengths if taken.isdisjoint((length, length + _step(size))))

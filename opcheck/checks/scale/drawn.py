@@ -1,0 +1,141 @@
+"""One size at a time is as large as in a model, and the op is held against the reference."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opcheck.case import Call, Case
+from opcheck.case.call import Sizes
+from opcheck.checks.base import Effort
+from opcheck.checks.dense import DenseCheck
+from opcheck.checks.grad import GradCheck
+from opcheck.checks.scale.room import seconds_of
+from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
+from opcheck.checks.trial import Trial
+from opcheck.domain import Size
+from opcheck.kinds import SkipKind
+from opcheck.outcome import Failed, Skipped
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.sizes import bounded, fitted, simplest_sizes
+from opcheck.tensors import inexact
+
+# Hidden sizes and contexts, and then a vocabulary. Each is tried only if the one before was quick.
+LENGTHS = (4096, 8192, 16_384, 151_936)
+SHORTEST = 1024  # a size that may be no longer than this is left to the other checks
+# Of one tensor. The tolerance rule works on the CPU, on some thirty copies in float64.
+MOST_ELEMENTS, MOST_ELEMENTS_FOR_GRADIENTS = 2**21, 2**19
+CHEAP_ELEMENTS = 2**19
+SECONDS_ON_CPU, SECONDS_ON_GPU = 0.3, 1.0  # for the op and the reference; the rule runs the latter many times
+ROUTERS = ((128, 8), (256, 8))  # experts, and how many of them a token takes
+MOST_ROUTERS = 6
+
+
+class Drawn(Way):
+    def cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if spec.reference is None:
+            return
+        for size in spec.sizes.values():
+            if (lengths := lengths_of(size)) and (sizes := smallest_beside(spec, calls, size, lengths[-1])):
+                case = Case("scale", (plain_call(spec, sizes),), {"along": size.name})
+                if elements_at(spec, sizes, size, lengths[0]) <= ceiling(spec):
+                    yield from filter(None, [self.with_amount(spec, case, lengths[0])])
+        for call in itertools.islice(_routers(spec), MOST_ROUTERS):
+            yield Case("scale", (call,))
+
+    def run(self, trial: Trial, case: Case) -> None:
+        check = _check_for(case)
+        check.run(trial, Case(check.name, case.calls))
+        if "along" in case.options and "grad" not in case.options:
+            trial.leads += self._leads(trial, case)
+
+    def _leads(self, trial: Trial, case: Case) -> Iterator[Case | Skipped]:
+        spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)
+        following = next((each for each in lengths_of(size) if each > length), None)
+        is_small = elements_at(spec, case.call.sizes, size, length) <= MOST_ELEMENTS_FOR_GRADIENTS
+        if length not in LENGTHS[:2] and trial.differentiable and is_small:  # the drawn calls of `grad` reach those
+            yield replace(case, options={**case.options, "grad": True})
+        if following is None:
+            return
+        what = f"{following:,} {self.unit(spec, case)}"
+        seconds = seconds_of(lambda: trial.invoke_if_valid(trial.inputs()), trial.device) * following / length
+        if elements_at(spec, case.call.sizes, size, following) > ceiling(spec):
+            yield Skipped(f"{what} would be too many to compare", SkipKind.TOO_LARGE)
+        elif seconds > (SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU):
+            yield Skipped(f"{what} would take too long", SkipKind.TOO_LARGE)
+        else:
+            yield from filter(None, [self.with_amount(spec, case, following)])
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        check = _check_for(case)
+        return check.repro(script, Case(check.name, case.calls), failed)
+
+    def unit(self, spec: Spec, case: Case) -> str:
+        return unit_of_size(spec, case)
+
+    def amount(self, case: Case) -> int:
+        return case.call.sizes[str(case.options["along"])] or 0
+
+    def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
+        size = size_of(spec, case)
+        sizes = bounded(spec, {**case.call.sizes, size.name: amount})
+        is_allowed = _at_scale(size).allows(amount) and sizes[size.name] == amount
+        return case.with_calls(plain_call(spec, sizes)) if is_allowed else None
+
+
+def _check_for(case: Case) -> GradCheck | DenseCheck:
+    return GradCheck() if "grad" in case.options else DenseCheck()
+
+
+def _at_scale(size: Size) -> Size:
+    return replace(size, max=max(size.reach, size.most or 0)) if size.reach else size
+
+
+def lengths_of(size: Size) -> list[int]:
+    lengths = {_at_scale(size).nearest(length) for length in LENGTHS if size.plain is not None}
+    return sorted(length for length in lengths if length >= SHORTEST)
+
+
+def ceiling(spec: Spec) -> int:
+    return min(spec.max_elements_at_scale or MOST_ELEMENTS, MOST_ELEMENTS)
+
+
+def elements_at(spec: Spec, sizes: Sizes, size: Size, length: int) -> int:
+    """Of the largest tensor."""
+    return max((math.prod(param.shape({**sizes, size.name: length})) for param in spec.tensors.values()), default=0)
+
+
+def smallest_beside(spec: Spec, calls: Sequence[Call], size: Size, length: int) -> Sizes | None:
+    """The other sizes, from a call that the op has taken. They are above 1 where that is cheap, since 1 hides much."""
+
+    def rank(sizes: Sizes) -> tuple[bool, int]:
+        elements = elements_at(spec, sizes, size, length)
+        has_ones = any(value == 1 != spec.sizes[name].plain for name, value in sizes.items() if name != size.name)
+        return has_ones or elements > CHEAP_ELEMENTS, elements
+
+    usual = simplest_sizes(spec)
+    same_rank = (c.sizes for c in calls if all(bool(c.sizes[name]) == bool(usual[name]) for name in usual))
+    return min(same_rank, key=rank, default=None)
+
+
+def _routers(spec: Spec) -> Iterator[Call]:
+    """Kernels have paths of their own for such pairs. Any small size or integer may be the count."""
+    usual = simplest_sizes(spec)
+    plain = plain_call(spec)
+    integers = [name for name, scalar in spec.scalars.items() if type(scalar.choices[0]) is int]
+    if not integers and all(inexact(tensor.dtype) for tensor in plain.tensors.values()):
+        return
+    counts = {**usual, **{name: plain.inputs[name] for name in integers}}
+    tables = sorted((name for name in usual if usual[name]), key=lambda name: -(usual[name] or 0))
+    for (experts, top), table, count in itertools.product(ROUTERS, tables, counts):
+        value = counts[count]
+        if table == count or not (type(value) is int and 0 < value <= top and value <= (usual[table] or 0)):
+            continue
+        allows_top = top in spec.scalars[count].choices if count in integers else spec.sizes[count].allows(top)
+        if allows_top and spec.sizes[table].allows(experts):
+            sizes = {**usual, table: experts} | ({} if count in integers else {count: top})
+            call = plain_call(spec, fitted(spec, sizes, spare=[table, count]))
+            yield call.with_inputs({count: top} if count in integers else {})

@@ -1,0 +1,94 @@
+"""The memory and the time that a large case may take."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from opcheck.checks.endings import Skip
+from opcheck.checks.trial import Trial
+from opcheck.kinds import SkipKind
+from opcheck.raised import Raised
+
+GPU_SHARE = 2 / 3  # of the memory that is free when the case begins
+WAIT_SECONDS = 120  # for the large cases of other processes
+
+_kept_locks: list[FileLock] = []
+
+
+def too_large(what: str, why: str) -> Skip:
+    return Skip(f"{what} {why}", SkipKind.TOO_LARGE)
+
+
+def require_within_ceiling(trial: Trial, elements: int, what: str, default: float = float("inf")) -> None:
+    if elements > (trial.spec.max_elements_at_scale or default):
+        raise too_large(what, "would be past max_elements")
+
+
+@contextlib.contextmanager
+def room_for(what: str, device: str) -> Iterator[None]:
+    """Running out of memory inside is a skip that names `what`."""
+    with _share_of_the_gpu(what, device) if device.startswith("cuda") else contextlib.nullcontext():
+        try:
+            yield
+        except Exception as error:
+            if Raised.of(error).out_of_memory:
+                traceback.clear_frames(error.__traceback__)  # or they would keep the large tensors
+                raise too_large(what, "would not fit in memory") from None
+            raise
+
+
+@contextlib.contextmanager
+def _share_of_the_gpu(what: str, device: str) -> Iterator[None]:
+    """Processes take turns, so that each finds the GPU free, and all of them together keep to the share."""
+    name = f"opcheck-gpu-{torch.cuda.get_device_properties(device).uuid}.lock"
+    lock = FileLock(Path(tempfile.gettempdir(), name), mode=0o666)
+    try:
+        lock.acquire(WAIT_SECONDS)
+    except Timeout:
+        raise too_large(what, "had to wait too long for the GPU's memory") from None
+    # After a device error the memory cannot be freed, so the lock must last as long as the process.
+    _kept_locks.append(lock)
+    index = torch.device(device).index or 0
+    fraction, (free, total) = torch.cuda.get_per_process_memory_fraction(index), torch.cuda.mem_get_info(index)
+    allowed = (torch.cuda.memory_reserved(index) + GPU_SHARE * free) / total
+    torch.cuda.set_per_process_memory_fraction(min(allowed, fraction), index)
+    try:
+        yield
+    finally:
+        torch.cuda.synchronize(device)
+        torch.cuda.set_per_process_memory_fraction(fraction, index)
+        torch.cuda.empty_cache()
+        _kept_locks.pop().release()
+
+
+def seconds_of(run: Callable[[], Any], device: str) -> float:
+    """Of this process's own time, which a busy machine does not stretch. Waiting for a GPU counts too."""
+    start = time.process_time()
+    run()
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+    return time.process_time() - start
+
+
+def require_quick_enough(run: Callable[[int], Any], amounts: Sequence[int], what: str, device: str) -> None:
+    """Run all but the last of some rising amounts, for as long as each shows that the next would be quick."""
+    limit = 0.5 if device == "cpu" else 10.0
+
+    def timed(amount: int) -> float:
+        return seconds_of(lambda: run(amount), device)
+
+    overhead = timed(amounts[0]) if len(amounts) > 2 else 0
+    for amount, following in itertools.pairwise(amounts[1:]):
+        # Twice if need be, since the first run may have built a kernel.
+        if all((timed(amount) - overhead) * following / amount > limit for _ in range(2)):
+            raise too_large(what, "would take too long")

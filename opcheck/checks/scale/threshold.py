@@ -1,0 +1,62 @@
+"""Shrinking a large case to the least amount at which it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opcheck.case import Case
+from opcheck.checks.base import Failure, RunCase
+from opcheck.checks.scale.way import Way
+from opcheck.outcome import Failed, Passed
+from opcheck.spec import Spec
+
+# A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
+MOST_RUNS, MOST_FATAL_RUNS = 40, 7
+
+
+def threshold(spec: Spec, way: Way, case: Case, run: RunCase) -> tuple[Failure, int | None] | None:
+    """The failure at the least amount that was found, and the largest amount below it that passed."""
+    search = _Search(spec, way, case, run)
+    # Limits lie at powers of two, in the amount or in a tensor's elements, so those are tried first.
+    units = {1, *way.elements_for_each(spec, case)}
+    search.among(2**power // unit + extra for power in range(8, 35) for unit in units for extra in (-1, 0, 1, 2))
+    for step in (128, 16, 1):  # an op may refuse all but round sizes, or need another kernel for them
+        search.between_multiples_of(step)
+    if search.failure is None and isinstance(outcome := run(case), Failed):
+        search.failure = case, outcome
+    return search.failure and (search.failure, search.low or None)
+
+
+class _Search:
+    def __init__(self, spec: Spec, way: Way, case: Case, run: RunCase) -> None:
+        self.spec, self.way, self.case, self.run = spec, way, case, run
+        self.low, self.high = 0, way.amount(case)  # what has passed, and what has failed
+        self.failure: Failure | None = None
+        self.runs = self.fatal_runs = 0
+
+    def among(self, amounts: Iterable[int]) -> None:
+        untried = sorted(set(amounts))
+        while (untried := [each for each in untried if self.low < each < self.high]) and self._can_afford_more():
+            # Nearer the low end, since a pass is cheaper than a failure.
+            self._attempt(untried.pop(len(untried) * 2 // 5))
+
+    def between_multiples_of(self, step: int) -> None:
+        while (amounts := range(self.low // step * step + step, self.high, step)) and self._can_afford_more():
+            if not self._attempt(amounts[len(amounts) // 2]):
+                return
+
+    def _can_afford_more(self) -> bool:
+        return self.runs < MOST_RUNS and self.fatal_runs < MOST_FATAL_RUNS
+
+    def _attempt(self, amount: int) -> bool:
+        """Returns whether it had a verdict."""
+        if (case := self.way.with_amount(self.spec, self.case, amount)) is None:
+            return False
+        outcome = self.run(case)
+        self.runs += 1
+        if isinstance(outcome, Passed):
+            self.low = amount
+        elif isinstance(outcome, Failed) and not outcome.was_stopped:
+            self.high, self.failure = amount, (case, outcome)
+            self.fatal_runs += outcome.fatal
+        return amount in (self.low, self.high)

@@ -1,0 +1,97 @@
+"""What the ways to make a call large have in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opcheck.case import Call, Case, Dense, Fill
+from opcheck.case.call import Sizes
+from opcheck.checks.base import Effort
+from opcheck.checks.endings import Skip
+from opcheck.checks.trial import Trial
+from opcheck.domain import Formula, Size
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.inputs import simplest_call
+
+INT32_LIMIT = 2**31
+SPELLED_OUT = 64  # elements; a larger tensor is saved as its recipe
+
+
+class Way(ABC):
+    option = ""  # holds the amount by which a case is large
+
+    @abstractmethod
+    def cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]: ...
+
+    @abstractmethod
+    def run(self, trial: Trial, case: Case) -> None: ...
+
+    @abstractmethod
+    def repro(self, script: Script, case: Case, failed: Failed) -> str: ...
+
+    @abstractmethod
+    def unit(self, spec: Spec, case: Case) -> str:
+        """What the amount counts, as in "rows of x"."""
+
+    def amount(self, case: Case) -> int:
+        return int(case.options[self.option])
+
+    def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
+        """None if the spec does not allow that."""
+        return replace(case, options={**case.options, self.option: amount})
+
+    def elements_for_each(self, spec: Spec, case: Case) -> set[int]:
+        """How many elements one more of the amount adds to each tensor."""
+        size = size_of(spec, case)
+        params = [spec.tensors[name] for name in case.call.tensors]
+        with_it = [param for param in params if any(size in dim.sizes for dim in param.dims)]
+        return {max(math.prod(param.shape({**case.call.sizes, size.name: 1})), 1) for param in with_it}
+
+
+def size_of(spec: Spec, case: Case) -> Size:
+    if (name := case.options.get("along")) not in spec.sizes:
+        raise Skip(f"the spec has no size named {name}")
+    return spec.sizes[str(name)]
+
+
+def plain_call(spec: Spec, sizes: Sizes | None = None) -> Call:
+    """With ordinary values, which a saved case holds as recipes. So it stays small at any size."""
+    call = simplest_call(spec, sizes)
+    for name, tensor in call.tensors.items():
+        if isinstance(tensor, Dense) and isinstance(tensor.values, Fill) and tensor.numel > SPELLED_OUT:
+            call = call.with_inputs({name: replace(tensor, values=replace(tensor.values, is_saved=True))})
+    return call
+
+
+def dims_of(spec: Spec, call: Call, size: Size) -> dict[str, int] | None:
+    """For each tensor that has the size, its dimension. None if one has it in any other way, or is no plain tensor."""
+    dims = {}
+    for name in call.tensors:
+        param = spec.tensors[name]
+        uses = [dim for dim in param.dims if size in dim.sizes]
+        if uses and (uses != [Formula.of(size)] or name not in spec.plain_tensors):
+            return None
+        if uses:
+            dims[name] = param.present_dims(call.sizes).index(param.dims.index(uses[0]))
+    return dims
+
+
+def scalars_at(spec: Spec, sizes: Sizes) -> dict[str, int | None]:
+    """The integer arguments that are sizes."""
+    return {name: param.value(sizes) for name, param in spec.params.items() if isinstance(param, Formula)}
+
+
+def unit_of_size(spec: Spec, case: Case) -> str:
+    """In the terms of the first tensor that has the size, since an inferred size's name means nothing to the user."""
+    size = size_of(spec, case)
+    for name, tensor in case.call.tensors.items():
+        param = spec.tensors[name]
+        if Formula.of(size) in param.dims:
+            dim = param.present_dims(case.call.sizes).index(param.dims.index(Formula.of(size)))
+            return f"{'elements' if dim == len(tensor.shape) - 1 else 'rows'} in {name}.shape[{dim}]"
+    return f"in the size {size.name}"

@@ -1,0 +1,147 @@
+"""stream: the op's work must be ordered on the caller's CUDA stream, whichever that is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.backward import gradients_of
+from opcheck.checks.base import Cost, Effort, Option
+from opcheck.checks.endings import Skip
+from opcheck.checks.gradient_oracle import gradient_comparer
+from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, with_other_values, writable
+from opcheck.checks.selection import typical_calls
+from opcheck.checks.trial import Trial, differentiable
+from opcheck.compat import keep_stream_busy
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.spec import Spec
+from opcheck.strategies.edits import with_simplest_layouts
+from opcheck.tensors import tensors_in
+
+EXAMPLES_FOR_EACH_CALL = 40
+_AS_USUAL = " as on the default stream, so some work is out of order"
+
+
+class StreamCheck(ProductionCheck):
+    name = "stream"
+    options = {"helpers": Option("the streams that the op switches to are busy"), "grad": WITH_GRADIENTS}
+
+    def run(self, trial: Trial, case: Case) -> None:
+        if not trial.device.startswith("cuda"):
+            raise Skip(NEEDS_A_GPU)
+        spec, call, slow_helpers = trial.spec, trial.simplest_layouts, "helpers" in case.options
+        if "grad" in case.options:
+            require_same = gradient_comparer(trial, _AS_USUAL)
+            require_same(late_gradients(trial.invoke, trial.inputs, trial.differentiable, slow_helpers))
+            return
+        earlier = Trial(spec, with_other_values(spec, call, trial.device, seed=3), trial.device)
+        earlier.require_domain()
+        expected, given = trial.eager_on_simplest_layouts, earlier.inputs()
+        values = {
+            name: tensor for name, tensor in trial.inputs(call).items() if name in writable(spec, call, trial.device)
+        }
+        args, kwargs = spec.arguments(given)
+        got = with_late_inputs(lambda: trial.results(spec.op(*args, **kwargs), given), given, values, slow_helpers)
+        trial.require_same(got, expected, _AS_USUAL)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        spec, slow_helpers = script.spec, "helpers" in case.options
+        if "grad" in case.options:
+            arguments = f"lambda given: invoke(op, given), inputs, {differentiable(spec, case.call)!r}, {slow_helpers}"
+            return f"got = {script.use(late_gradients)}({arguments})\n{script.assertion(failed)}"
+        call = with_simplest_layouts(spec, case.call)
+        earlier = script.inputs("earlier_inputs", with_other_values(spec, call, script.device, seed=3))
+        return f"""\
+expected, given = run(op, inputs()), {earlier}()
+values = {{name: inputs()[name] for name in {writable(spec, call, script.device)!r}}}
+args, kwargs = arguments(given)
+got = {script.use(with_late_inputs)}(lambda: outcome(op(*args, **kwargs), given), given, values, {slow_helpers})
+{script.assertion(failed, "expected")}"""
+
+    def why_not(self, spec: Spec, effort: Effort) -> str:
+        return "" if effort.on_gpu else NEEDS_A_GPU
+
+    def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        for index, call in enumerate(typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CALL)):
+            yield Case(self.name, (call,))
+            yield Case(self.name, (call,), {"helpers": True})
+            if index == 0 and differentiable(spec, call):
+                yield Case(self.name, (call,), {"grad": True})
+                yield Case(self.name, (call,), {"grad": True, "helpers": True})
+
+    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
+        return Cost(each=30)  # each attempt waits for a busy stream
+
+
+def with_late_inputs(
+    run: Callable[[], Any], given: dict[str, Any], values: dict[str, torch.Tensor], slow_helpers: bool
+) -> Any:
+    """On a stream that first waits, and only then writes `values` into `given`. A launch elsewhere reads old ones.
+
+    `run` reads its results on that stream too, and so too early for a slow helper stream that was not joined.
+    """
+    with _on_a_new_stream():
+        run()  # the first allocation on a stream waits for the whole device
+        torch.cuda.synchronize()
+        if not slow_helpers:
+            keep_stream_busy()
+        for name, tensor in values.items():
+            given[name].copy_(tensor)
+        with _other_streams_busy() if slow_helpers else contextlib.nullcontext():
+            return run()
+
+
+def late_gradients(
+    forward: Callable[[dict[str, Any]], Any], inputs: Callable[[], Any], leaves: Sequence[str], slow_helpers: bool
+) -> dict[str, torch.Tensor]:
+    """The same for the backward, whose incoming gradients are what comes late."""
+
+    def late(gradient: torch.Tensor) -> torch.Tensor:
+        if not slow_helpers:
+            keep_stream_busy()
+        return gradient.clone()
+
+    def gradients_through(hook: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        def hooked(given: dict[str, Any]) -> Any:
+            for result in tensors_in(output := forward(given)).values():
+                if result.requires_grad:
+                    result.register_hook(hook)
+            return output
+
+        return gradients_of(hooked, inputs(), leaves)
+
+    with _on_a_new_stream():
+        gradients_through(torch.neg)  # it leaves other values in the memory that the next run is given
+        torch.cuda.synchronize()
+        with _other_streams_busy() if slow_helpers else contextlib.nullcontext():
+            return gradients_through(late)
+
+
+@contextlib.contextmanager
+def _on_a_new_stream() -> Iterator[None]:
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield
+    finally:
+        torch.cuda.synchronize()
+
+
+def _other_streams_busy() -> contextlib.AbstractContextManager[Any]:
+    """`torch.cuda.stream` switches through this function. A switch in C++ is not seen."""
+    own, set_stream = torch.cuda.current_stream(), torch.cuda.set_stream
+    delayed = {own}
+
+    def switch(stream: torch.cuda.Stream) -> None:
+        set_stream(stream)
+        if stream not in delayed:
+            delayed.add(stream)
+            keep_stream_busy()
+
+    return mock.patch.object(torch.cuda, "set_stream", switch)

@@ -1,0 +1,57 @@
+"""Writes that autograd is not told of, for `schema`. An earlier op that saved the tensor then has wrong gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.trial import Trial
+from opcheck.compat import version_of
+from opcheck.kinds import Kind, SkipKind
+from opcheck.strategies.inputs import simplest_call
+from opcheck.tensors import changes_noted, is_plain, tensors_in
+
+
+class VersionFault(Kind):
+    SILENT_WRITE = "silent write"
+
+
+def require_writes_told(trial: Trial, with_grad: bool) -> None:
+    if not (trial.differentiable if with_grad else trial.spec.mutated):
+        raise Skip("no input is differentiable, or written to", SkipKind.NOTHING_TO_VARY)
+    try:
+        silent, _, has_backward = writes(trial.invoke, trial.inputs(), trial.differentiable if with_grad else [])
+    except Exception as error:
+        raise Skip("the op does not take inputs that require grad") from error
+    if not silent:
+        return
+    text = f"writes to {silent[0]} without telling autograd"
+    if has_backward or silent[0] in _told_on_the_simplest_call(trial):
+        raise Fault(VersionFault.SILENT_WRITE, f"{text}, so an earlier op that saved it gets wrong gradients")
+    raise trial.limit(VersionFault.SILENT_WRITE, text)  # as nearly every kernel for inference does
+
+
+def _told_on_the_simplest_call(trial: Trial) -> list[str]:
+    plain = Trial(trial.spec, simplest_call(trial.spec), trial.device)
+    try:
+        return writes(plain.invoke_if_valid, plain.inputs(), [])[1]
+    except Exception:
+        return []
+
+
+def writes(
+    invoke: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]
+) -> tuple[list[str], list[str], bool]:
+    """The inputs that a call writes to in silence, those that it tells of, and whether a result requires grad."""
+    for name in leaves:
+        inputs[name].requires_grad_()
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and is_plain(value)}
+    before = {name: version_of(tensor) for name, tensor in tensors.items()}
+    with changes_noted(tensors) as changed:
+        output = invoke(inputs)
+    told = [name for name in changed if version_of(tensors[name]) != before[name]]
+    has_backward = any(result.grad_fn for result in tensors_in(output).values())
+    return [name for name in changed if name not in told], told, has_backward

@@ -1,0 +1,144 @@
+"""The faults that need a model's sizes, large offsets, threads, repeats or shared memory, as far as a CPU has them."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import opcheck
+
+
+@pytest.fixture
+def ops(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.delenv("MENDED", raising=False)
+    return importlib.import_module("production_ops")
+
+
+def matrix():
+    return (torch.randn(12, 16),)
+
+
+def two_matrices():
+    return torch.randn(12, 16), torch.randn(12, 16)
+
+
+def table():
+    return torch.randn(40, 16), torch.randint(40, (24,), dtype=torch.int32)
+
+
+def router():
+    return torch.randn(16, 64), 2
+
+
+def square(x):
+    return x * x
+
+
+def check(op, example, reference, checks, **options):
+    torch.manual_seed(0)
+    options = {"max_examples": 30, "dtypes": [torch.float32], "raise_exception": False} | options
+    return opcheck.check(op, example(), reference=reference, checks=["dense", *checks], **options)
+
+
+# The op, its example and reference, the check that finds it, and what the message says.
+FAULTS = [
+    ("loses_rows_from_65536", matrix, "double", "scale", "from 65,536 rows in x.shape[0], and passes at 65,535"),
+    ("drops_the_end_of_a_vocabulary", matrix, "row_sums", "scale", "Fails from 100,0"),
+    ("has_a_short_backward", matrix, "double", "scale", "Fails from 12,289 elements in x.shape[1]"),
+    ("has_a_path_for_128_by_8", router, "top_scores", "scale", "k is 8 and scores.shape[0] is 128"),
+    ("looks_up_in_32_bits", table, "look_up", "scale", "unused rows in table.shape[0]"),
+    ("takes_strides_in_32_bits", matrix, "double", "scale", "from 195,225,787 elements in x.stride(0)"),
+    ("shares_scratch_between_threads", matrix, "double", "race", "several CPU threads"),
+    ("loses_an_update_now_and_then", matrix, "double", "race", "of the same call differs"),
+    ("overruns_its_scratch", matrix, "double", "memory", "past the end of a tensor that it allocated"),
+    ("multiplies_unwritten_scratch_by_zero", matrix, "double", "memory", "gradient of x is computed from memory"),
+    ("takes_one_buffer_for_one_tensor", two_matrices, "add", "schema", "x and y overlap"),
+    ("reverses_as_it_reads", two_matrices, "reverse_into", "schema", "x is out"),
+    ("keeps_its_gradient_in_its_input", matrix, None, "schema", "writes to x without telling autograd"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "example", "reference", "found_by", "words"), FAULTS, ids=[row[0] for row in FAULTS])
+def test_a_fault_is_found_and_replays_until_it_is_mended(
+    ops, cli, standalone, monkeypatch, name, example, reference, found_by, words
+):
+    arguments = getattr(ops, name), example, getattr(ops, reference) if reference else square, [found_by]
+    [finding] = check(*arguments).findings
+    assert finding.check == found_by and words in finding.message, finding.message
+    assert finding.case.stat().st_size < 5000 and finding.script.stat().st_size < 40_000
+    assert cli("replay", finding.case)[0] == 1
+    assert "AssertionError" in standalone(finding.script).stderr
+    monkeypatch.setenv("MENDED", "1")
+    assert cli("replay", finding.case)[0] == 0
+    assert standalone(finding.script).returncode == 0
+    assert (report := check(*arguments)).ok, report
+
+
+@pytest.mark.slow
+def test_without_a_reference_the_copies_of_a_row_are_compared(ops, cli, standalone):
+    [finding] = check(ops.loses_rows_from_65536, matrix, None, ["scale"]).findings
+    assert "as in row 1, which has the same inputs\nFails from 65,536 rows" in finding.message
+    assert cli("replay", finding.case)[0] == 1 and "AssertionError" in standalone(finding.script).stderr
+
+
+def test_an_op_that_mixes_its_rows_is_not_held_to_their_copies():
+    report = check(lambda x: x.cumsum(0).softmax(-1), matrix, None, ["scale"])
+    assert not report.findings and "row by row" in str(report)
+
+
+def test_a_clean_refusal_of_a_large_size_is_a_limit(ops):
+    report = check(ops.refuses_long_rows, matrix, ops.double, ["scale"])
+    [limit] = report.limits
+    assert report.ok and "at most 10,000 columns" in limit.message
+
+
+def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project):
+    def op(x):
+        assert x.untyped_storage().nbytes() <= 4 * 60_000 or (project / "too large").touch()
+        return 2 * x
+
+    report = check(op, matrix, ops.double, ["scale"], max_elements=50_000, layouts=["contiguous", "padded"])
+    assert report.ok and not (project / "too large").exists()
+    assert "151,936 elements in x.shape[1] would be too many" in str(report) and "past max_elements" in str(report)
+
+
+def test_a_quick_run_skips_scale_unless_it_is_named(ops):
+    quick = {"reference": ops.double, "effort": "quick", "raise_exception": False}
+    assert "the effort is quick" in str(opcheck.check(ops.loses_rows_from_65536, matrix(), skip=["grad"], **quick))
+    assert opcheck.check(ops.loses_rows_from_65536, matrix(), checks=["scale"], **quick).findings
+
+
+def test_the_order_of_a_sum_is_no_race(ops):
+    report = check(ops.adds_up_in_any_order, matrix, ops.row_sums, ["race"])
+    assert report.ok and report.runs[0].tallies["race"].passed, report
+
+
+def test_an_op_that_mixes_rows_need_not_run_in_place(ops):
+    assert check(ops.reverses_rows_as_it_reads, two_matrices, ops.reverses_rows_into, ["schema"]).ok
+
+
+def test_a_kernel_for_inference_that_never_tells_autograd_has_a_limit(ops):
+    arguments = ops.doubles_through_a_pointer, matrix, lambda x: x.mul_(2) is None or None, ["schema"]
+    report = check(*arguments)
+    assert report.ok and "without telling autograd" in report.limits[0].message
+    assert [finding.kind for finding in check(*arguments, strict=True).findings] == ["silent write"]
+
+
+def test_the_checks_that_need_a_gpu_say_so(ops):
+    tallies = check(ops.double, matrix, ops.double, ["stream", "graph", "config"]).runs[0].tallies
+    assert [*tallies["stream"].skips] == [*tallies["graph"].skips] == ["it needs a CUDA device"]
+    assert "no Triton kernel" in "".join(tallies["config"].skips)
+
+
+def test_only_a_case_with_a_recipe_needs_version_2(ops, cli):
+    [finding] = check(ops.drops_the_end_of_a_vocabulary, matrix, ops.row_sums, ["scale"]).findings
+    saved = json.loads(finding.case.read_text())
+    assert saved["version"] == 2 and finding.args[0].shape[-1] > 100_000
+    saved["calls"][0]["inputs"]["x"]["values"]["kind"] = "nromal"
+    finding.case.write_text(json.dumps(saved))
+    status, printed = cli("replay", finding.case)
+    assert status == 2 and "nromal" in printed
