@@ -18,6 +18,8 @@ from opcheck.checks.tolerance import Oracle, Results, Steps
 from opcheck.checks.tolerance.noise import eps
 from opcheck.checks.trial import Trial
 from opcheck.kinds import SkipKind
+from opcheck.spec import Spec
+from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import inexact, tensors_in
 
 NO_BACKWARD = "the op has no backward"
@@ -75,8 +77,6 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
 
 def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:
     """The op's own, for a check that takes them again in another way. What is wrong with these is for `grad`."""
-    if trial.random:
-        raise Skip("the op is random", SkipKind.RANDOM)
     try:
         with missing_backward_raises():
             found, used = gradients(trial.invoke, trial.inputs(), trial.differentiable, remarks=[])
@@ -84,7 +84,17 @@ def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:
         raise Skip(NO_BACKWARD) from error
     if not used:
         raise Skip(NO_BACKWARD)
+    if trial.random:
+        raise Skip("the op is random", SkipKind.RANDOM)
     return found, used
+
+
+@functools.lru_cache(maxsize=16)
+def has_backward(spec: Spec, device: str) -> bool:
+    try:
+        return bool(usual_gradients(Trial(spec, simplest_call(spec), device)))
+    except Skip:
+        return False
 
 
 def gradient_comparer(trial: Trial, source: str) -> Callable[[Results], None]:

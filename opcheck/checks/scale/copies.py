@@ -12,7 +12,7 @@ from opcheck.case import Call, Case
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.base import Effort
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import usual_gradients
+from opcheck.checks.gradient_oracle import has_backward
 from opcheck.checks.scale import drawn
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
@@ -49,8 +49,6 @@ class Copies(Way):
         what = f"{length:,} {self.unit(trial.spec, case)}"
         if trial.random:
             raise Skip("the op is random", SkipKind.RANDOM)
-        if "grad" in case.options:
-            usual_gradients(trial)
         short = _short_length(trial.spec, case)
         try:
             rows = _repeater(trial, case, trial.invoke_if_valid).find_rows(short, _step(size))
@@ -74,7 +72,7 @@ class Copies(Way):
     def _leads(self, trial: Trial, case: Case, widths: set[int]) -> Iterator[Case]:
         """The backward, and then lengths at which the largest input and the largest result pass 2^31 elements."""
         size, ceiling = size_of(trial.spec, case), trial.spec.max_elements_at_scale
-        if trial.differentiable:
+        if has_backward(trial.spec, trial.device):
             yield replace(case, options={**case.options, "grad": True})
         if self.amount(case) != size.nearest(FIRST_LENGTH) or not (ceiling or trial.device != "cpu"):
             return

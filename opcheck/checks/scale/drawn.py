@@ -12,6 +12,7 @@ from opcheck.case.call import Sizes
 from opcheck.checks.base import Effort
 from opcheck.checks.dense import DenseCheck
 from opcheck.checks.grad import GradCheck
+from opcheck.checks.gradient_oracle import has_backward
 from opcheck.checks.scale.room import seconds_of
 from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
 from opcheck.checks.trial import Trial
@@ -20,11 +21,12 @@ from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed, Skipped
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.strategies.sizes import bounded, fitted, simplest_sizes
+from opcheck.strategies.sizes import LONGEST, bounded, fitted, simplest_sizes
 from opcheck.tensors import inexact
 
 # Hidden sizes and contexts, and then a vocabulary. Each is tried only if the one before was quick.
 LENGTHS = (4096, 8192, 16_384, 151_936)
+FIRST_ON_CPU = 512  # there an op may be slow even at the first of those, and a new size needs no build
 SHORTEST = 1024  # a size that may be no longer than this is left to the other checks
 # Of one tensor. The tolerance rule works on the CPU, on some thirty copies in float64.
 MOST_ELEMENTS, MOST_ELEMENTS_FOR_GRADIENTS = 2**21, 2**19
@@ -41,8 +43,9 @@ class Drawn(Way):
         for size in spec.sizes.values():
             if (lengths := lengths_of(size)) and (sizes := smallest_beside(spec, calls, size, lengths[-1])):
                 case = Case("scale", (plain_call(spec, sizes),), {"along": size.name})
-                if elements_at(spec, sizes, size, lengths[0]) <= ceiling(spec):
-                    yield from filter(None, [self.with_amount(spec, case, lengths[0])])
+                first = lengths[0] if effort.on_gpu else _at_scale(size).nearest(FIRST_ON_CPU)
+                if elements_at(spec, sizes, size, first) <= ceiling(spec):
+                    yield from filter(None, [self.with_amount(spec, case, first)])
         for call in itertools.islice(_routers(spec), MOST_ROUTERS):
             yield Case("scale", (call,))
 
@@ -56,7 +59,8 @@ class Drawn(Way):
         spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)
         following = next((each for each in lengths_of(size) if each > length), None)
         is_small = elements_at(spec, case.call.sizes, size, length) <= MOST_ELEMENTS_FOR_GRADIENTS
-        if length not in LENGTHS[:2] and trial.differentiable and is_small:  # the drawn calls of `grad` reach those
+        is_long = following is None or length > LONGEST  # the calls of `grad` reach that
+        if is_long and is_small and has_backward(spec, trial.device):
             yield replace(case, options={**case.options, "grad": True})
         if following is None:
             return
