@@ -245,14 +245,14 @@ class Check(ABC):
 
     def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
         """Whether a known cause explains a failure so surely that it needs no investigation."""
-        if _is_the_same_small_error(failed, known.failure):
+        if _is_the_same_small_error(failed, known.failure) or _is_a_known_write(failed, known.failure):
             return True
         return bool(failed.raised and known.failure.raised and failed.raised.is_like(known.failure.raised))
 
     def is_explained_by(self, cause: Cause, known: Cause) -> bool:
         """Whether an investigated failure of this check is likely to have a known cause."""
         raised, known_raised = cause.failure.raised, known.failure.raised
-        if known.failure.kind == Wrong.MUTATION and raised and raised.is_refused_write:
+        if _is_a_known_write(cause.failure, known.failure):
             return True
         if known.is_slight:
             return _is_the_same_small_error(cause.failure, known.failure)
@@ -275,6 +275,10 @@ class Check(ABC):
                     raise unknown(name, value, allowed)
             elif type(value) is not allowed:
                 raise UsageError(f"the option {name} must be of type {allowed.__name__}, not {value!r}")
+
+
+def _is_a_known_write(failed: Failed, known: Failed) -> bool:
+    return bool(known.kind == Wrong.MUTATION and failed.raised and failed.raised.is_refused_write)
 
 
 def _is_the_same_small_error(failed: Failed, known: Failed) -> bool:

@@ -41,7 +41,7 @@ class DenseCheck(ResultCheck):
         if trial.spec.reference is None:
             raise Skip("there is no reference")
         if trial.spec.stock:
-            _leave_out_what_torch_refuses(trial)
+            leave_out_what_torch_refuses(trial)
         if "sharpness" in case.options:
             _measure_sharpness(trial)
         else:
@@ -132,7 +132,7 @@ def _measure_sharpness(trial: Trial) -> None:
             trial.sharpness[dtype] = max(share, trial.sharpness.get(dtype, 0))
 
 
-def _leave_out_what_torch_refuses(trial: Trial) -> None:
+def leave_out_what_torch_refuses(trial: Trial) -> None:
     try:
         trial.eager_on_simplest_layouts  # noqa: B018
     except Exception as error:

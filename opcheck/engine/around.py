@@ -67,9 +67,9 @@ class Detours:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""
         ordered = sorted(suspects(self.spec, check, case), key=self._rank)
         for suspect in ordered:
-            simpler = suspect.undo(case)
-            if simpler == case:
+            if (simpler := suspect.undo(case)) == case:
                 continue
+            simpler = self._kept_small(simpler)
             outcome = run(simpler)
             if _is_taken(outcome):
                 self._helped[suspect.family, suspect.argument] += 1

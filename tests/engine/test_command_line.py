@@ -120,7 +120,7 @@ def test_bad_input(args, text, cause, cli, project):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "upgrade opcheck"),
+        ('"version": 1', '"version": 3', "upgrade opcheck"),
         ("]}}}]\n}", "", "not a whole JSON case"),
         ('"shape": [1, 1]', '"shape": [100000, 100000]', "past the limit"),
         ('"layout": {}', '"layout": {"offset": 99999999999}', "past the limit"),

@@ -159,6 +159,15 @@ def test_int8_in_one_of_two_products_is_not_taken_for_bfloat16():
     assert "operands=torch.int8" in report.findings[0].advice
 
 
+def test_int8_may_change_which_of_several_large_scores_wins():
+    def attention(q, k, v, rounded=torch.Tensor.float):
+        return ((rounded(q) @ rounded(k).mT / 8).softmax(-1) @ v.float()).to(q.dtype)
+
+    options = {"tolerance": opcheck.Tolerance(operands=torch.int8), "values": ["normal", "large"], "max_examples": 40}
+    op, reference = (lambda q, k, v: attention(q, k, v, as_int8)), (lambda q, k, v: attention(q, k, v))
+    assert (report := check(op, reference, *[(256, 64)] * 3, **options | {"checks": ["dense"]})).ok, report
+
+
 @pytest.mark.slow
 def test_tf32_is_a_finding_in_a_written_spec():
     m, k, n = (Size(name, example=32) for name in "mkn")

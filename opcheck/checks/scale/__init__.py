@@ -16,7 +16,7 @@ from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
-from opcheck.checks.scale.way import Way
+from opcheck.checks.scale.way import Way, plain_call
 from opcheck.checks.trial import Trial
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
@@ -50,19 +50,17 @@ class ScaleCheck(ProductionCheck):
         return "" if spec.sizes else "the spec has no size to vary"
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        for way in WAYS if calls else ():
-            yield from way.cases(spec, calls, effort)
+        for way in WAYS:  # an op that fails every call in a small way, as by writing to an input, has no sound one
+            yield from way.cases(spec, calls or [plain_call(spec)], effort)
 
     def needs(self, spec: Spec, case: Case) -> Needs:
         return Needs(patience=1 if _way_of(case) is DRAWN else 8)  # it may wait for other processes to free the GPU
 
     def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        is_drawn = _way_of(case) is DRAWN
-        for known in (cause.finding.minimal for cause in causes if cause.check is self):
-            # One 32-bit offset shows along every size, and in each of the ways to reach 2^31.
-            if known.options.get("along") == case.options.get("along") or not (is_drawn or _way_of(known) is DRAWN):
-                return True
-        return is_drawn and super().would_repeat(case, causes)  # the other ways first try a small call themselves
+        if any(_is_past(case, cause.finding.minimal) for cause in causes if cause.check is self):
+            return True
+        # The other ways first try a small call themselves.
+        return _way_of(case) is DRAWN and super().would_repeat(case, causes)
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
         return None if "along" in case.options else super().shrink_cost(case, failed)
@@ -83,3 +81,14 @@ class ScaleCheck(ProductionCheck):
 
 def _way_of(case: Case) -> Way:
     return next((way for way in WAYS if way.option in case.options), DRAWN)
+
+
+def _is_past(case: Case, known: Case) -> bool:
+    """Whether a case lies beyond the threshold of a known failure."""
+    way, known_way = _way_of(case), _way_of(known)
+    if DRAWN not in (way, known_way):  # one 32-bit offset shows along every size, and in each way to reach 2^31
+        return True
+    along = case.options.get("along")
+    if along != known.options.get("along") or ("grad" in known.options and "grad" not in case.options):
+        return False
+    return along is None or way.amount(case) >= known_way.amount(known)

@@ -61,7 +61,7 @@ class Copies(Way):
         default = MOST_ELEMENTS_ON_CPU if trial.device == "cpu" else math.inf
         require_within_ceiling(trial, length * max(widths), what, default)
         lengths = [each for each in (_rounded(length // part, size) for part in (64, 8)) if short < each < length]
-        with room_for(what, trial.device):
+        with room_for(length * max(widths), what, trial.device):
             require_quick_enough(repeater.results, [short, *lengths, length], what, trial.device)
             difference = first_difference(repeater.results(length), rows)
         if difference:

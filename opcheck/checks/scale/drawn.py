@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import torch
 
 from opcheck.case import Call, Case
 from opcheck.case.call import Sizes
 from opcheck.checks.base import Effort
-from opcheck.checks.dense import DenseCheck
+from opcheck.checks.dense import DenseCheck, leave_out_what_torch_refuses
+from opcheck.checks.endings import Skip
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.gradient_oracle import has_backward
+from opcheck.checks.gradient_oracle import gradient_oracle, has_backward, usual_gradients
 from opcheck.checks.scale.room import seconds_of
 from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
+from opcheck.checks.tolerance import Results
+from opcheck.checks.tolerance.noise import eps
 from opcheck.checks.trial import Trial
 from opcheck.domain import Size
 from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed, Skipped
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.strategies.sizes import LONGEST, bounded, fitted, simplest_sizes
-from opcheck.tensors import inexact
+from opcheck.strategies.sizes import bounded, fitted, simplest_sizes
+from opcheck.tensors import differs, inexact, widen
 
 # Hidden sizes and contexts, and then a vocabulary. Each is tried only if the one before was quick.
 LENGTHS = (4096, 8192, 16_384, 151_936)
@@ -30,8 +36,9 @@ FIRST_ON_CPU = 512  # there an op may be slow even at the first of those, and a 
 SHORTEST = 1024  # a size that may be no longer than this is left to the other checks
 # Of one tensor. The tolerance rule works on the CPU, on some thirty copies in float64.
 MOST_ELEMENTS, MOST_ELEMENTS_FOR_GRADIENTS = 2**21, 2**19
-CHEAP_ELEMENTS = 2**19
-SECONDS_ON_CPU, SECONDS_ON_GPU = 0.3, 1.0  # for the op and the reference; the rule runs the latter many times
+CHEAP_ELEMENTS = 2**21
+SECONDS_ON_CPU, SECONDS_ON_GPU = 0.5, 2.0  # for one case
+LONG_SUM_ERROR = 2**-18  # the share by which the order of a long sum may move it in float32
 ROUTERS = ((128, 8), (256, 8))  # experts, and how many of them a token takes
 MOST_ROUTERS = 6
 
@@ -50,25 +57,37 @@ class Drawn(Way):
             yield Case("scale", (call,))
 
     def run(self, trial: Trial, case: Case) -> None:
-        check = _check_for(case)
-        check.run(trial, Case(check.name, case.calls))
-        if "along" in case.options and "grad" not in case.options:
-            trial.leads += self._leads(trial, case)
+        if "grad" in case.options:
+            if not _has_close_gradients(trial):
+                GradCheck().run(trial, Case(GradCheck.name, case.calls))
+            return
+        if trial.spec.stock:
+            leave_out_what_torch_refuses(trial)
+        _ = trial.eager  # before the clock starts, since the op may build a kernel
+        start = time.process_time()
+        if not _are_close(trial.eager, trial.expected):
+            DenseCheck().run(trial, Case(DenseCheck.name, case.calls))
+        if "along" in case.options:
+            trial.leads += self._leads(trial, case, seconds_to_judge=time.process_time() - start)
 
-    def _leads(self, trial: Trial, case: Case) -> Iterator[Case | Skipped]:
+    def _leads(self, trial: Trial, case: Case, seconds_to_judge: float) -> Iterator[Case | Skipped]:
         spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)
+
+        def largest_tensor(at: int) -> float:
+            results = (t.numel() * (at / length) ** t.shape.count(length) for t in trial.eager.values())
+            return max([elements_at(spec, case.call.sizes, size, at), *results])
+
         following = next((each for each in lengths_of(size) if each > length), None)
-        is_small = elements_at(spec, case.call.sizes, size, length) <= MOST_ELEMENTS_FOR_GRADIENTS
-        is_long = following is None or length > LONGEST  # the calls of `grad` reach that
-        if is_long and is_small and has_backward(spec, trial.device):
+        is_small = largest_tensor(length) <= MOST_ELEMENTS_FOR_GRADIENTS
+        if length >= SHORTEST and is_small and has_backward(spec, trial.device):
             yield replace(case, options={**case.options, "grad": True})
         if following is None:
             return
         what = f"{following:,} {self.unit(spec, case)}"
-        seconds = seconds_of(lambda: trial.invoke_if_valid(trial.inputs()), trial.device) * following / length
-        if elements_at(spec, case.call.sizes, size, following) > ceiling(spec):
+        seconds = seconds_to_judge + seconds_of(lambda: trial.invoke_if_valid(trial.inputs()), trial.device)
+        if largest_tensor(following) > ceiling(spec):
             yield Skipped(f"{what} would be too many to compare", SkipKind.TOO_LARGE)
-        elif seconds > (SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU):
+        elif seconds * following / length > (SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU):
             yield Skipped(f"{what} would take too long", SkipKind.TOO_LARGE)
         else:
             yield from filter(None, [self.with_amount(spec, case, following)])
@@ -94,6 +113,32 @@ def _check_for(case: Case) -> GradCheck | DenseCheck:
     return GradCheck() if "grad" in case.options else DenseCheck()
 
 
+def _are_close(got: Results, expected: Results) -> bool:
+    """Close results are spared the tolerance rule, which takes many times as long as the op."""
+    return bool(got) and got.keys() == expected.keys() and all(_is_close(got[name], expected[name]) for name in got)
+
+
+def _is_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Within one rounding overall, and within a few in each element."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not inexact(got) or got.itemsize == 1:
+        return not differs(got, expected).any()
+    errors, sizes = (widen(got) - widen(expected)).abs(), widen(expected).abs()
+    unit, typical = max(eps(got.dtype), LONG_SUM_ERROR), sizes.square().mean().sqrt()
+    is_close_overall = errors.square().mean().sqrt() <= unit * typical < math.inf
+    return bool(is_close_overall and (errors <= 4 * unit * (sizes + typical)).all())
+
+
+def _has_close_gradients(trial: Trial) -> bool:
+    try:
+        got, used = usual_gradients(trial)
+    except Skip:  # `grad` tells an op with no backward from one whose backward fails
+        return False
+    trusted = gradient_oracle(trial, trial.differentiable, used, {}).trusted
+    return trusted.is_reference and _are_close(got, trusted.native)
+
+
 def _at_scale(size: Size) -> Size:
     return replace(size, max=max(size.reach, size.most or 0)) if size.reach else size
 
@@ -116,9 +161,10 @@ def smallest_beside(spec: Spec, calls: Sequence[Call], size: Size, length: int) 
     """The other sizes, from a call that the op has taken. They are above 1 where that is cheap, since 1 hides much."""
 
     def rank(sizes: Sizes) -> tuple[bool, int]:
-        elements = elements_at(spec, sizes, size, length)
-        has_ones = any(value == 1 != spec.sizes[name].plain for name, value in sizes.items() if name != size.name)
-        return has_ones or elements > CHEAP_ELEMENTS, elements
+        others = {name: value for name, value in sizes.items() if value and name != size.name}
+        has_ones = any(value == 1 != spec.sizes[name].plain for name, value in others.items())
+        work = math.prod(others.values())  # an op may loop over every combination of its sizes
+        return has_ones or max(work * length, elements_at(spec, sizes, size, length)) > CHEAP_ELEMENTS, work
 
     usual = simplest_sizes(spec)
     same_rank = (c.sizes for c in calls if all(bool(c.sizes[name]) == bool(usual[name]) for name in usual))

@@ -41,7 +41,8 @@ class _Far(Way):
     def run(self, trial: Trial, case: Case) -> None:
         spec, amount, nearby = trial.spec, self.amount(case), self.nearby(trial.spec, case)
         what = f"{amount:,} {self.unit(spec, case)}"
-        require_within_ceiling(trial, amount * max(self.elements_for_each(spec, case)), what)
+        elements = amount * max(self.elements_for_each(spec, case))
+        require_within_ceiling(trial, elements, what)
 
         def run(amount: int) -> Results:
             move, arguments = self.mover(spec, case, amount)
@@ -56,7 +57,7 @@ class _Far(Way):
         except Exception as error:
             raise Skip("the op depends on where its data lie, also nearby") from error
         amounts = [each for each in (_aligned(amount // part) for part in (256, 16)) if nearby < each < amount]
-        with room_for(what, trial.device):
+        with room_for(elements, what, trial.device):
             require_quick_enough(run, [nearby, *amounts, amount], what, trial.device)
             got = run(amount)
         trial.require_same(got, trial.eager, " as at small offsets")

@@ -20,6 +20,7 @@ from opcheck.kinds import SkipKind
 from opcheck.raised import Raised
 
 GPU_SHARE = 2 / 3  # of the memory that is free when the case begins
+MOST_WITHOUT_A_TURN = 2**26  # elements of one tensor, which is less than a CUDA context takes
 WAIT_SECONDS = 120  # for the large cases of other processes
 
 _kept_locks: list[FileLock] = []
@@ -35,9 +36,10 @@ def require_within_ceiling(trial: Trial, elements: int, what: str, default: floa
 
 
 @contextlib.contextmanager
-def room_for(what: str, device: str) -> Iterator[None]:
-    """Running out of memory inside is a skip that names `what`."""
-    with _share_of_the_gpu(what, device) if device.startswith("cuda") else contextlib.nullcontext():
+def room_for(elements: int, what: str, device: str) -> Iterator[None]:
+    """For tensors of so many elements. Running out of memory inside is a skip that names `what`."""
+    takes_turns = device.startswith("cuda") and elements > MOST_WITHOUT_A_TURN
+    with _share_of_the_gpu(what, device) if takes_turns else contextlib.nullcontext():
         try:
             yield
         except Exception as error:

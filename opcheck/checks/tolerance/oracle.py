@@ -27,6 +27,7 @@ FEW_RUNS = 4
 # Fewer runs give a rougher spread. An error of this many times its bound is as certain as one bound is after all runs.
 CERTAIN_AFTER = {FEW_RUNS: 70, 8: 5, RUNS: 1}
 SHARED_ROUNDINGS = 1.4  # a constant such as 1 / sqrt(d) may be rounded, which puts every element off alike
+ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is about five
 PIECE = 2**20  # elements
 
 
@@ -110,7 +111,16 @@ class Comparison:
         # Near overflow, the order of a sum decides. How far rounding moves a sum shows how large its terms are.
         largest = torch.finfo(self.got.dtype).max
         overflows = (4 * self._size > largest) | (rounding > largest * max(self.trusted.unit, eps(self.got.dtype)))
-        return bound.masked_fill(self._undecided | overflows, math.inf)
+        return bound.masked_fill(self._undecided | overflows | self._is_erratic(rounding), math.inf)
+
+    def _is_erratic(self, rounding: torch.Tensor) -> torch.Tensor:
+        """An 8-bit format can change which of several large scores wins, and a few runs see only some winners."""
+        operands = self.tolerance.operands
+        if not operands or operands.itemsize > 1:
+            return torch.tensor(False)
+        # One step of int8 is a 127th of the largest value, which is about four times a typical one.
+        step = eps(operands) if operands.is_floating_point else 4 / torch.iinfo(operands).max
+        return rounding > ERRATIC_STEPS * step * (self._size + self._size.square().mean().sqrt())
 
     def _for_these_values(self, bound: torch.Tensor) -> torch.Tensor:
         bound = bound if self.other is None else 2 * bound
