@@ -165,3 +165,20 @@ def keeps_its_gradient_in_its_input(x):
 
 def doubles_through_a_pointer(x):
     x.data.mul_(2)
+
+
+class _BiasInHalfPrecision(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        assert x.dim() == 2
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, incoming):
+        # As atomic additions in the gradient's own dtype would. A few rows have a path of their own.
+        is_atomic = broken() and len(incoming) > 3000
+        return incoming, sum(incoming) if is_atomic else incoming.sum(0)
+
+
+def adds_up_a_bias_gradient_in_half_precision(x, bias):
+    return _BiasInHalfPrecision.apply(x, bias)

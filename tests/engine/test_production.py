@@ -85,6 +85,25 @@ def test_without_a_reference_the_copies_of_a_row_are_compared(ops, cli, standalo
     assert cli("replay", finding.case)[0] == 1 and "AssertionError" in standalone(finding.script).stderr
 
 
+@pytest.mark.slow
+def test_a_gradient_that_is_added_up_in_half_precision_fails_for_a_long_batch(ops):
+    example = torch.randn(12, 16).bfloat16(), torch.randn(16).bfloat16()
+    op, options = ops.adds_up_a_bias_gradient_in_half_precision, {"dtypes": [torch.bfloat16]}
+    [finding] = check(op, lambda: example, lambda x, bias: x + bias, ["scale"], **options).findings
+    assert "gradient of bias" in finding.message and not finding.advice
+
+
+@pytest.mark.slow
+def test_a_write_to_an_input_hides_no_fault_at_scale(ops):
+    def op(x):
+        result = ops.loses_rows_from_65536(x)
+        x.copy_(torch.ones_like(x) * 7)
+        return result
+
+    findings = check(op, matrix, ops.double, ["schema", "scale"]).findings
+    assert [finding.check for finding in findings] == ["schema", "scale"]
+
+
 def test_an_op_that_mixes_its_rows_is_not_held_to_their_copies():
     report = check(lambda x: x.cumsum(0).softmax(-1), matrix, None, ["scale"])
     assert not report.findings and "row by row" in str(report)
@@ -110,6 +129,15 @@ def test_a_quick_run_skips_scale_unless_it_is_named(ops):
     quick = {"reference": ops.double, "effort": "quick", "raise_exception": False}
     assert "the effort is quick" in str(opcheck.check(ops.loses_rows_from_65536, matrix(), skip=["grad"], **quick))
     assert opcheck.check(ops.loses_rows_from_65536, matrix(), checks=["scale"], **quick).findings
+
+
+@pytest.mark.slow
+def test_a_fault_that_needs_two_threads_is_found_with_no_options():
+    def op(x):
+        return x.relu() + (torch.get_num_threads() > 1)
+
+    report = opcheck.check(op, (torch.randn(8, 16),), reference=torch.relu, raise_exception=False)
+    assert [finding.check for finding in report.findings] == ["race"]
 
 
 def test_the_order_of_a_sum_is_no_race(ops):

@@ -12,11 +12,11 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.case.call import Sizes
+from opcheck.checks.backward import gradients
 from opcheck.checks.base import Effort
 from opcheck.checks.dense import DenseCheck, leave_out_what_torch_refuses
-from opcheck.checks.endings import Skip
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.gradient_oracle import gradient_oracle, has_backward, usual_gradients
+from opcheck.checks.gradient_oracle import gradient_oracle, has_backward
 from opcheck.checks.scale.room import seconds_of
 from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
 from opcheck.checks.tolerance import Results
@@ -41,6 +41,7 @@ SECONDS_ON_CPU, SECONDS_ON_GPU = 0.5, 2.0  # for one case
 LONG_SUM_ERROR = 2**-18  # the share by which the order of a long sum may move it in float32
 ROUTERS = ((128, 8), (256, 8))  # experts, and how many of them a token takes
 MOST_ROUTERS = 6
+INCOMING = "positive"  # gradients of both signs would cancel, and keep a sum over the long size small
 
 
 class Drawn(Way):
@@ -59,7 +60,7 @@ class Drawn(Way):
     def run(self, trial: Trial, case: Case) -> None:
         if "grad" in case.options:
             if not _has_close_gradients(trial):
-                GradCheck().run(trial, Case(GradCheck.name, case.calls))
+                GradCheck().run(trial, _as_grad(case))
             return
         if trial.spec.stock:
             leave_out_what_torch_refuses(trial)
@@ -93,8 +94,9 @@ class Drawn(Way):
             yield from filter(None, [self.with_amount(spec, case, following)])
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        check = _check_for(case)
-        return check.repro(script, Case(check.name, case.calls), failed)
+        if "grad" in case.options:
+            return GradCheck().repro(script, _as_grad(case), failed)
+        return DenseCheck().repro(script, Case(DenseCheck.name, case.calls), failed)
 
     def unit(self, spec: Spec, case: Case) -> str:
         return unit_of_size(spec, case)
@@ -109,8 +111,8 @@ class Drawn(Way):
         return case.with_calls(plain_call(spec, sizes)) if is_allowed else None
 
 
-def _check_for(case: Case) -> GradCheck | DenseCheck:
-    return GradCheck() if "grad" in case.options else DenseCheck()
+def _as_grad(case: Case) -> Case:
+    return Case(GradCheck.name, case.calls, {"incoming": INCOMING})
 
 
 def _are_close(got: Results, expected: Results) -> bool:
@@ -131,11 +133,10 @@ def _is_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def _has_close_gradients(trial: Trial) -> bool:
-    try:
-        got, used = usual_gradients(trial)
-    except Skip:  # `grad` tells an op with no backward from one whose backward fails
+    got, used = gradients(trial.invoke, trial.inputs(), trial.differentiable, incoming=INCOMING, remarks=[])
+    if not used:
         return False
-    trusted = gradient_oracle(trial, trial.differentiable, used, {}).trusted
+    trusted = gradient_oracle(trial, trial.differentiable, used, {"incoming": INCOMING}).trusted
     return trusted.is_reference and _are_close(got, trusted.native)
 
 
