@@ -8,9 +8,11 @@ import gc
 import importlib
 import inspect
 import logging
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -151,6 +153,10 @@ def lacks_backward(error: BaseException) -> bool:
 
 def lacks_compiler(error: BaseException) -> bool:
     return any(sign in f"{type(error).__name__}: {error}" for sign in ("InvalidCxxCompiler", "TritonMissing"))
+
+
+def is_refused_compilation(error: BaseException) -> bool:
+    return "stance is 'fail_on_recompile'" in str(error)
 
 
 def compiler_message(error: BaseException) -> str:
@@ -384,14 +390,22 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
-_triton_watchers: list[Callable[[str, int], Any]] = []
+@dataclass
+class TritonBuild:
+    """One compilation. A tile is counted in elements for each thread."""
+
+    before_lowering: Callable[[int], None]  # gets the tile before the slow part, which a kernel in the cache skips
+    tile: int = 0
+    length: int = 0  # of the code
+
+
+TritonWatcher = Callable[[str], contextlib.AbstractContextManager[TritonBuild]]
+_triton_watchers: list[TritonWatcher] = []
 
 
 @contextlib.contextmanager
-def around_triton_compiles(
-    watcher: Callable[[str, int], contextlib.AbstractContextManager[list[int]]],
-) -> Iterator[None]:
-    """Run each compilation of a jitted kernel inside `watcher(key, tile)`, and tell it the length of the code."""
+def around_triton_compiles(watcher: TritonWatcher) -> Iterator[None]:
+    """Run each compilation of a jitted kernel inside `watcher(key)`, and fill in what that yields."""
     module = sys.modules.get("triton.compiler")
     if module is not None and not hasattr(module.compile, "watched"):
         # A kernel keeps the function that it first finds here, so this one stays for good.
@@ -409,12 +423,24 @@ def _compile_watched(
 ) -> Any:
     if not _triton_watchers or not hasattr(source, "hash"):
         return compile(source, target, options, **more)
-    constants = [value for value in getattr(source, "constants", {}).values() if type(value) is int]
-    tile = max((value for value in constants if value.bit_count() == 1), default=0)
-    with _triton_watchers[-1](f"{source.hash()} {(options or {}).get('num_warps')}", tile) as lengths:
-        kernel = compile(source, target, options, **more)
-        lengths.append(len(kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""))
+    warps, make_ir = (options or {}).get("num_warps") or 4, source.make_ir
+    with _triton_watchers[-1](f"{source.hash()} {warps}") as build:
+
+        def make_and_show(*args: Any) -> Any:
+            module = make_ir(*args)
+            build.before_lowering(_largest_tile(str(module)) // (32 * warps))
+            return module
+
+        with mock.patch.object(source, "make_ir", make_and_show):
+            kernel = compile(source, target, options, **more)
+        build.tile = _largest_tile(kernel.asm.get("ttir", "")) // (32 * warps)
+        build.length = len(kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or "")
     return kernel
+
+
+def _largest_tile(code: str) -> int:
+    shapes = set(re.findall(r"tensor<([\dx]+)x", code))
+    return max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0)
 
 
 @contextlib.contextmanager

@@ -15,12 +15,12 @@ from opcheck.checks.backward import gradients
 from opcheck.checks.endings import Skip
 from opcheck.checks.parameters import paired_parameters, parameters_of, with_parameters
 from opcheck.checks.tolerance import Oracle, Results, Steps
-from opcheck.checks.tolerance.noise import eps
+from opcheck.checks.tolerance.noise import eps, finite
 from opcheck.checks.trial import Trial
 from opcheck.kinds import SkipKind
 from opcheck.spec import Spec
 from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import inexact, tensors_in
+from opcheck.tensors import inexact, tensors_in, widen
 
 NO_BACKWARD = "the op has no backward"
 
@@ -57,22 +57,22 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
 
         # Handing each of the many runs to a GPU's autograd thread would take longer than most of them do.
         with trial.following(steps, inputs), torch.autograd.set_multithreading_enabled(False):
-            found, sources = gradients(forward, inputs, leaves, used, change=change, **style)
-        return found if sources == used else {}
+            found, reached = gradients(forward, inputs, leaves, used, change=change, **style)
+        return found if reached == used else {}
 
+    sources = [result.detach() for index, result in enumerate(own_results.values()) if index in used]
+    options = {"gradients": True, "weight_of_results": sum(float(finite(widen(t).abs()).sum()) for t in sources)}
     expected: Results = {}
     with contextlib.suppress(Exception), missing_backward_raises():  # the reference need not be differentiable
         expected = evaluate(reference, _unchanged) if trial.spec.reference else {}
     if parameters and not any(gradient.any() for gradient in expected.values()):
         raise Skip("the reference gives the op's parameters no gradient")
     if expected:
-        trusted = trial.trusted(functools.partial(evaluate, reference), expected, gradients=True)
+        trusted = trial.trusted(functools.partial(evaluate, reference), expected, **options)
         trusted.inputs = [*trusted.inputs, *(tensor.cpu() for tensor in parameters.values() if inexact(tensor))]
         return Oracle(trusted)
     own = evaluate(trial.invoke, _unchanged)
-    return Oracle(
-        trial.trusted(functools.partial(evaluate, trial.invoke_if_valid), own, is_reference=False, gradients=True)
-    )
+    return Oracle(trial.trusted(functools.partial(evaluate, trial.invoke_if_valid), own, is_reference=False, **options))
 
 
 def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -20,6 +20,7 @@ from opcheck.checks.gradient_oracle import usual_gradients
 from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial, differentiable
+from opcheck.compat import is_refused_compilation
 from opcheck.kinds import Kind
 from opcheck.outcome import Failed, Mismatch
 from opcheck.source.script import Script
@@ -67,13 +68,10 @@ class MemoryCheck(ResultCheck):
         raise Skip("the result changes with torch's deterministic mode")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        watched, marked = script.use(surroundings_watched), script.use(new_memory_marked)
         if "own" in case.options:
-            run, leaves = "invoke(op, given)", differentiable(script.spec, case.call)
-            if "grad" in case.options:
-                run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), given, {leaves!r})"
-            body = f"given = inputs()\nwith {marked}(), {script.use(own_buffers_watched)}() as complaints:\n"
-            body += f"    got = {run}\nassert not complaints, complaints"
+            leaves = differentiable(script.spec, case.call) if "grad" in case.options else []
+            run = f"{script.use(with_own_buffers_watched)}(lambda given: invoke(op, given), inputs, {leaves!r})"
+            body = f"got, complaints = {run}\nassert not complaints, complaints"
             if failed.kind == MemoryFault.UNWRITTEN:
                 body += "\nassert not any(gradient.isnan().any() for gradient in got.values()), 'never written'"
             return body
@@ -81,17 +79,16 @@ class MemoryCheck(ResultCheck):
             assert isinstance(failed.evidence, Mismatch)
             name, marks = failed.evidence.name, script.use(_marks)
             return (
-                f"with {marked}():\n    got = run(op, inputs())[{name!r}]\n"
+                f"got = {script.use(with_new_memory_marked)}(lambda: run(op, inputs()))[{name!r}]\n"
                 f"unwritten = {marks}(got) & ({script.tensor(failed.evidence.bound)} < float('inf'))\n"
                 f"unwritten &= ~{marks}({script.tensor(failed.evidence.expected)})\n"
                 "assert not unwritten.any(), f'never written: {unwritten.nonzero().tolist()}'"
             )
+        watched = script.use(with_surroundings_watched)
         return f"""\
 for poison in (float("nan"), {LARGE}):
-    poisoned = inputs(padding=poison, guard={GUARD})
-    with {watched}(poisoned), {marked}():
-        got = run(op, poisoned)
-        expected = run(op, inputs(guard={GUARD}))
+    got = {watched}(lambda given: run(op, given), lambda: inputs(padding=poison, guard={GUARD}))
+    expected = {watched}(lambda given: run(op, given), lambda: inputs(guard={GUARD}))
     {script.assertion(failed, "expected")}"""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
@@ -106,10 +103,9 @@ for poison in (float("nan"), {LARGE}):
 
 
 def _watch_own_buffers(trial: Trial, in_the_backward: bool) -> None:
-    usual, inputs = usual_gradients(trial)[0] if in_the_backward else {}, trial.inputs()
+    usual = usual_gradients(trial)[0] if in_the_backward else {}
     try:
-        with new_memory_marked(), own_buffers_watched() as complaints:
-            got = gradients_of(trial.invoke, inputs, trial.differentiable) if usual else trial.invoke(inputs)
+        got, complaints = with_own_buffers_watched(trial.invoke, trial.inputs, trial.differentiable if usual else [])
     except Exception as error:
         raise Skip("the op does not run under a dispatch mode") from error
     if complaints:
@@ -119,10 +115,30 @@ def _watch_own_buffers(trial: Trial, in_the_backward: bool) -> None:
             raise Fault(MemoryFault.UNWRITTEN, f"the {name} is computed from memory that was never written")
 
 
+def with_own_buffers_watched(
+    invoke: Callable[[dict[str, Any]], Any], inputs: Callable[[], dict[str, Any]], leaves: Sequence[str]
+) -> tuple[Any, list[str]]:
+    """The output, or the gradients if there are leaves, and a complaint about any overrun."""
+
+    def run() -> tuple[Any, list[str]]:
+        given = inputs()
+        with own_buffers_watched() as complaints:
+            got = gradients_of(invoke, given, leaves) if leaves else invoke(given)
+        return got, complaints
+
+    return with_new_memory_marked(run)
+
+
+def with_surroundings_watched(run: Callable[[dict[str, Any]], Any], inputs: Callable[[], dict[str, Any]]) -> Any:
+    def watched() -> Any:
+        with surroundings_watched(given := inputs()):
+            return run(given)
+
+    return with_new_memory_marked(watched)
+
+
 def _run_surrounded_by(padding: float, trial: Trial) -> Results:
-    inputs = trial.inputs(padding=padding, guard=GUARD)
-    with surroundings_watched(inputs), new_memory_marked():
-        return trial.run(inputs)
+    return with_surroundings_watched(trial.run, lambda: trial.inputs(padding=padding, guard=GUARD))
 
 
 def _difference(trial: Trial, got: Results, other: Results, source: str = "") -> Fault | None:
@@ -144,19 +160,24 @@ def _require_written(trial: Trial, marked: Results, mismatch: Mismatch) -> None:
         raise Fault(MemoryFault.UNWRITTEN, message, replace(mismatch, expected=mismatch.expected.with_values(right)))
 
 
-@contextlib.contextmanager
-def new_memory_marked() -> Iterator[None]:
+def with_new_memory_marked(run: Callable[[], Any]) -> Any:
     """In deterministic mode `torch.empty` fills its result with NaN, or the largest integer.
 
     Python code is not told of the mode, since some would change to another kernel than the one under test.
+    torch.compile would, so an op that uses it runs unmarked.
     """
     previous = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(previous or "warn")
     try:
-        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", lambda: bool(previous)):
-            yield
+        hidden = mock.patch.object(torch, "are_deterministic_algorithms_enabled", lambda: bool(previous))
+        with hidden, torch.compiler.set_stance("fail_on_recompile"):
+            return run()
+    except RuntimeError as error:
+        if not is_refused_compilation(error):
+            raise
     finally:
         torch.set_deterministic_debug_mode(previous)
+    return run()
 
 
 @contextlib.contextmanager

@@ -34,7 +34,8 @@ def raggedest(spec: Spec, calls: Sequence[Call]) -> list[Call]:
 
     def rank(call: Call) -> tuple[int, bool, float]:
         is_usual = [t.dtype for t in call.tensors.values()] == [t.dtype for t in calls[0].tensors.values()]
-        return sum(size > 1 and size % 2 == 1 for size in call.sizes.values() if size), is_usual, _breadth(call)
+        odd_over_even = sum(1 if size % 2 else -1 for size in call.sizes.values() if size and size > 1)
+        return odd_over_even, is_usual, _breadth(call)
 
     suitable = [call for call in calls if elements(call) <= LARGE_CALL and has_moderate_values(call, 16)]
     return sorted(suitable, key=rank)[-1:]

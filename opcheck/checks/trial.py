@@ -32,6 +32,8 @@ from opcheck.strategies.edits import elements, jittered, refilled, with_simplest
 from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import changes_noted, inexact, not_compared, results
 
+reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
+
 
 class Trial:
     def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
@@ -58,6 +60,8 @@ class Trial:
 
     def invoke_reference(self, inputs: dict[str, Any]) -> Any:
         assert self.spec.reference is not None
+        for listener in reference_listeners:
+            listener()
         args, kwargs = self.spec.arguments(inputs, convert=False)
         return self.spec.reference(*args, **kwargs)
 

@@ -14,23 +14,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opcheck.compat import around_dynamo_compiles, around_triton_compiles, pin_triton_autotuners
+from opcheck.compat import TritonBuild, around_dynamo_compiles, around_triton_compiles, pin_triton_autotuners
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
+from opcheck.workers.patience import patience_with_the_reference
 from opcheck.workers.subject import MoreTime, Subject, Task
 
 # Prices are about the seconds that a cold build takes on a server.
 KERNEL_PRICE = 0.2
 CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
 GRAPH_PRICE = 8.0
-# A kernel that holds a whole row in one tile takes minutes to build for a longer row than this.
-WIDEST_TILE = 2**15
+# Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
+WIDEST_TILE = 256
 
 
 class Build(NamedTuple):
     key: str
     price: float
-    tile: int = 0  # the largest power of two among the kernel's constants
+    tile: int = 0  # the largest, in elements for each thread
 
 
 class NotBuilt(BaseException):
@@ -95,22 +96,23 @@ class Metered:
             yield from self.task(subject)
             return
         pin_triton_autotuners()
-        with around_triton_compiles(self._kernel), around_dynamo_compiles(self._graph):
+        with around_triton_compiles(self._kernel), around_dynamo_compiles(self._graph), patience_with_the_reference():
             yield from self.task(subject)
         yield Bill(tuple(self.built))
 
     @contextlib.contextmanager
-    def _kernel(self, key: str, tile: int) -> Iterator[list[int]]:
-        """The caller adds the length of the kernel's code to the list."""
-        if tile > self.widest_tile:
-            raise NotBuilt
-        lengths: list[int] = []
+    def _kernel(self, key: str) -> Iterator[TritonBuild]:
+        build = TritonBuild(self._require_narrow_enough)
         with self._building(key):
             try:
-                yield lengths
+                yield build
             finally:
-                size = sum(lengths) / CODE_PER_SECOND
-                self.built.append(Build(key, KERNEL_PRICE + size + size**2 / 2, tile))
+                size = build.length / CODE_PER_SECOND
+                self.built.append(Build(key, KERNEL_PRICE + size + size**2 / 2, build.tile))
+
+    def _require_narrow_enough(self, tile: int) -> None:
+        if tile > self.widest_tile:
+            raise NotBuilt
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:

@@ -59,3 +59,21 @@ def test_waiting_for_a_busy_program_is_no_hang_and_for_an_idle_one_is(command, p
 
     run = run_spec(Spec(op, double, args=ROWS), Settings(max_examples=3, checks=["dense"], timeout=0.4))
     assert run.tallies["dense"].passed == passed
+
+
+@pytest.mark.slow
+def test_many_runs_of_a_slow_reference_are_no_hang():
+    def slow(x):
+        time.sleep(0.03)
+        return 2 * x
+
+    spec = Spec(lambda x: 2.001 * x, slow, args={"x": Tensor(2)}, dtypes=[torch.float32])
+    [finding] = run_spec(spec, Settings(max_examples=1, checks=["dense"], timeout=0.5)).findings
+    assert finding.kind == "values"
+
+
+@pytest.mark.slow
+def test_the_memory_check_makes_an_op_compile_nothing_more(tmp_path):
+    spec = Spec(compiled(tmp_path / "builds"), double, args={"x": Tensor(4, 8, grad=False)}, dtypes=[torch.float32])
+    run = run_spec(spec, Settings(max_examples=1, checks=["dense", "memory"]))
+    assert run.ok and run.tallies["memory"].passed == 1 and (tmp_path / "builds").read_text() == "."

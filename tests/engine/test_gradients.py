@@ -72,3 +72,45 @@ def test_a_reference_with_no_backward_still_judges_results():
         options = {"checks": ["dense", "grad"], "isolation": "none"}
         assert check(lambda x: x + x, torch.randn(8, 16), torch.ops.no_backward.double, **options).ok
         assert check(lambda x: x * x, torch.randn(8, 16), torch.ops.no_backward.double, **options).findings
+
+
+def gated_scan(q, k, gate):
+    state, results = torch.zeros_like(k[0], dtype=torch.promote_types(k.dtype, torch.float32)), []
+    for query, key, decay in zip(q.to(state.dtype), k.to(state.dtype), gate.to(state.dtype).exp()):
+        state = state * decay + key
+        results.append(query * state)
+    return torch.stack(results).to(q.dtype)
+
+
+def with_a_gate_gradient_from_running_sums(shifted):
+    class Scan(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, gate):
+            ctx.save_for_backward(q, k, gate)
+            return gated_scan(q, k, gate)
+
+        @staticmethod
+        def backward(ctx, incoming):
+            q, k, gate = (each.detach().float().requires_grad_() for each in ctx.saved_tensors)
+            with torch.enable_grad():
+                of_q, of_k = torch.autograd.grad(gated_scan(q, k, gate), (q, k), incoming.float())
+            # At the first step the terms cancel to zero, or would if these two had not been rounded.
+            if incoming.itemsize == 2:
+                of_q, of_k = (each.half().float() for each in (of_q, of_k))
+            of_gate = (q * of_q - k * of_k).flip(0).cumsum(0).flip(0)
+            return of_q, of_k, of_gate.roll(int(shifted), 0)
+
+    return lambda q, k, gate: Scan.apply(q, k, gate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_gradient_may_be_a_difference_of_running_sums(dtype, shifted):
+    torch.manual_seed(0)
+    example = [each.to(dtype) for each in (*torch.randn(2, 24, 64), torch.randn(24, 64).sigmoid().log())]
+    options = {"dtypes": [dtype], "checks": ["grad"], "max_examples": 40, "sizes": {"q_0": 24}}
+    options["fixed"] = ["q", "k", "gate"]  # the formula is not for broadcast ones
+    op = with_a_gate_gradient_from_running_sums(shifted)
+    report = opcheck.check(op, example, reference=gated_scan, raise_exception=False, **options)
+    assert report.ok != shifted and ("gradient of gate" in str(report)) == shifted, report

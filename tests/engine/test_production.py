@@ -109,6 +109,20 @@ def test_an_op_that_mixes_its_rows_is_not_held_to_their_copies():
     assert not report.findings and "row by row" in str(report)
 
 
+def test_classes_that_are_never_the_target_are_no_unused_pool():
+    def example():
+        return torch.randn(16, 1024).bfloat16(), torch.randint(1024, (16,))
+
+    def loss(logits, target):
+        return torch.nn.functional.cross_entropy(logits.float(), target).to(logits.dtype)
+
+    op, options = torch.nn.functional.cross_entropy, {"dtypes": [torch.bfloat16], "max_examples": 4}
+    report = check(
+        lambda logits, target: loss(logits, target), example, lambda x, y: op(x.double(), y), ["scale"], **options
+    )
+    assert report.ok and "also nearby" in "".join(report.runs[0].tallies["scale"].skips), report
+
+
 def test_a_clean_refusal_of_a_large_size_is_a_limit(ops):
     report = check(ops.refuses_long_rows, matrix, ops.double, ["scale"])
     [limit] = report.limits

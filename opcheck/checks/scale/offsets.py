@@ -22,9 +22,10 @@ from opcheck.domain import Formula, Size
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.tensors import tensors_in
+from opcheck.tensors import inexact, tensors_in
 
 ALIGNMENT = 128  # of an amount, so that the op takes the same path as on the small call
+FILLING = 64  # far from ordinary values, and exact in every dtype
 MOST_STRIDED = 3  # tensors
 
 
@@ -38,20 +39,26 @@ class _Far(Way):
     @abstractmethod
     def nearby(self, spec: Spec, case: Case) -> int: ...
 
+    def fill_unused(self, spec: Spec, case: Case, given: dict[str, Any], amount: int) -> None:
+        """A few zeros may change a result too little to see, as in a softmax, where millions of them would."""
+
     def run(self, trial: Trial, case: Case) -> None:
         spec, amount, nearby = trial.spec, self.amount(case), self.nearby(trial.spec, case)
         what = f"{amount:,} {self.unit(spec, case)}"
         elements = amount * max(self.elements_for_each(spec, case))
         require_within_ceiling(trial, elements, what)
 
-        def run(amount: int) -> Results:
+        def run(amount: int, is_filled: bool = False) -> Results:
             move, arguments = self.mover(spec, case, amount)
             given = move(trial.inputs(), *arguments)
+            if is_filled:
+                self.fill_unused(spec, case, given, amount)
             output = trial.invoke(given)
             return trial.results(*ends_like(output, given, trial.output, trial.inputs()))
 
         try:
-            trial.require_same(run(nearby), trial.eager, "")
+            for is_filled in (False, True):
+                trial.require_same(run(nearby, is_filled), trial.eager, "")
         except Skip:
             raise
         except Exception as error:
@@ -96,6 +103,12 @@ class Pool(_Far):
 
     def nearby(self, spec: Spec, case: Case) -> int:
         return ALIGNMENT
+
+    def fill_unused(self, spec: Spec, case: Case, given: dict[str, Any], amount: int) -> None:
+        for name, dim in (dims_of(spec, case.call, size_of(spec, case)) or {}).items():
+            # Integers may be indices, so they get a value that the call has.
+            value = FILLING if inexact(given[name]) else int(case.call.tensors[name].tensor().max())
+            given[name].narrow(dim, 0, amount).fill_(value)
 
     def unit(self, spec: Spec, case: Case) -> str:
         return f"unused {unit_of_size(spec, case)}"

@@ -28,6 +28,7 @@ FEW_RUNS = 4
 CERTAIN_AFTER = {FEW_RUNS: 70, 8: 5, RUNS: 1}
 SHARED_ROUNDINGS = 1.4  # a constant such as 1 / sqrt(d) may be rounded, which puts every element off alike
 ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is about five
+RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand additions
 PIECE = 2**20  # elements
 
 
@@ -74,9 +75,10 @@ class Comparison:
     def require_right(self) -> bool:
         for bound in self._bounds():
             bound = self._for_these_values(bound)
-            if not (wrong := differs(self.got, self.expected, bound)).any():
+            if not (wrong := differs(self.got, self.expected, bound + self._residue)).any():
                 self._require_no_drift(bound)
                 return not differs(self.got, self.expected).any() or bool((bound < math.inf).any())
+        bound = bound + self._residue
         raise Fault(Wrong.VALUES, self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound)))
 
     @functools.cached_property
@@ -99,7 +101,7 @@ class Comparison:
         yield self._bound(torch.maximum(reach(8), self._from_the_steps(2)))
         for runs, factor in CERTAIN_AFTER.items():
             yield (bound := self._bound(torch.maximum(reach(RUNS), self._from_the_steps(runs))))
-            if differs(self.got, self.expected, factor * self._for_these_values(bound)).any():
+            if differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue).any():
                 return
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
@@ -162,6 +164,18 @@ class Comparison:
         underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
         accumulator = min(eps(self.tolerance.accumulator), eps(torch.float32))
         return underflow if self.multilinear else underflow + 32 * accumulator * (1 + min(self._peak, 1000))
+
+    @functools.cached_property
+    def _residue(self) -> float:
+        """What is left in a gradient that a backward gets as a difference of running sums, as that of a scan's gate.
+
+        It is noise, so the trends do not allow for it.
+        """
+        if not (self.trusted.gradients and inexact(self.got) and self.got.numel() and self.name in self.trusted.native):
+            return 0.0
+        own = max(unit_of(self.got.dtype, self.tolerance), self.trusted.unit, self._truncation)
+        terms = float(self._size.max()) + self.trusted.weight_of_results / self.got.numel()
+        return max(own, RESIDUE_IN_FLOAT32) * terms if own > eps(torch.float32) else 0.0
 
     @functools.cached_property
     def _peak(self) -> float:
