@@ -61,7 +61,7 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
         return found if reached == used else {}
 
     sources = [result.detach() for index, result in enumerate(own_results.values()) if index in used]
-    options = {"gradients": True, "weight_of_results": sum(float(finite(widen(t).abs()).sum()) for t in sources)}
+    options = {"gradients": True, "norm_of_results": sum(float(finite(widen(t).abs()).norm()) for t in sources)}
     expected: Results = {}
     with contextlib.suppress(Exception), missing_backward_raises():  # the reference need not be differentiable
         expected = evaluate(reference, _unchanged) if trial.spec.reference else {}

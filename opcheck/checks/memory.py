@@ -25,6 +25,8 @@ from opcheck.kinds import Kind
 from opcheck.outcome import Failed, Mismatch
 from opcheck.source.script import Script
 from opcheck.spec import Spec
+from opcheck.strategies.inputs import simplest_call
+from opcheck.strategies.sizes import fitted, simplest_sizes
 from opcheck.tensors import inexact, parts, widen
 
 GUARD = 512  # spare elements after each input, which is more than one tile of most kernels
@@ -93,6 +95,9 @@ for poison in (float("nan"), {LARGE}):
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         chosen = [*raggedest(spec, calls), *typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CASE)]
+        if chosen and not effort.quick:  # an odd count of elements ends in part of any vector
+            odd = {name: value and spec.sizes[name].nearest(value | 1) for name, value in simplest_sizes(spec).items()}
+            chosen.append(simplest_call(spec, fitted(spec, odd)))
         for index, call in enumerate(chosen[: 2 if effort.quick else None]):
             yield Case(self.name, (call,), {"own": True})
             if index % 2 == 0 and differentiable(spec, call):

@@ -29,6 +29,7 @@ CERTAIN_AFTER = {FEW_RUNS: 70, 8: 5, RUNS: 1}
 SHARED_ROUNDINGS = 1.4  # a constant such as 1 / sqrt(d) may be rounded, which puts every element off alike
 ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is about five
 RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand additions
+LARGEST_OVER_TYPICAL = 8  # among products of normal values
 PIECE = 2**20  # elements
 
 
@@ -173,9 +174,13 @@ class Comparison:
         """
         if not (self.trusted.gradients and inexact(self.got) and self.got.numel() and self.name in self.trusted.native):
             return 0.0
-        own = max(unit_of(self.got.dtype, self.tolerance), self.trusted.unit, self._truncation)
-        terms = float(self._size.max()) + self.trusted.weight_of_results / self.got.numel()
-        return max(own, RESIDUE_IN_FLOAT32) * terms if own > eps(torch.float32) else 0.0
+        unit = max(unit_of(self.got.dtype, self.tolerance), self.trusted.unit, self._truncation)
+        if unit < eps(torch.float32):  # double precision was demanded
+            return 0.0
+        # The terms are about as large as the gradient. Where that is small, only the op's results show their size.
+        largest = float(self._size.max())
+        largest_term = LARGEST_OVER_TYPICAL * self.trusted.norm_of_results / math.sqrt(self.got.numel())
+        return unit * (largest or largest_term) + RESIDUE_IN_FLOAT32 * (largest + largest_term)
 
     @functools.cached_property
     def _peak(self) -> float:

@@ -37,7 +37,7 @@ class Trusted:
     tolerance: Tolerance
     is_reference: bool = True  # the op may stand in for one, but might misread float64
     gradients: bool = False  # at a kink any subgradient is right, while a result at a tie has one right value
-    weight_of_results: float = 0.0  # for gradients: the sum of the magnitudes of the results that they flow from
+    norm_of_results: float = 0.0  # for gradients: that of the results which they flow from
     has_product: bool = field(default=False, init=False)  # known once there has been a simulated run
 
     def __post_init__(self) -> None:
