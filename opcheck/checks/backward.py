@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,10 +86,15 @@ def gradients(
             remarks.append(message)
         return found
 
-    found = backward(retain_graph=twice)
-    if twice:
-        with contextlib.suppress(Exception):  # a backward may refuse to run again, but not be wrong in silence
-            found = backward(retain_graph=False)
+    # A backward may refuse to keep its graph or to run again, but not be wrong in silence.
+    found = None
+    for retain_graph in (True, False) if twice else (False,):
+        try:
+            found = backward(retain_graph)
+        except Exception:
+            if not retain_graph and found is None:
+                raise
+    assert found is not None
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
 
 

@@ -15,7 +15,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.endings import Fault
+from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.gradient_oracle import gradient_comparer
 from opcheck.checks.production import WITH_GRADIENTS, would_fail_anyway
 from opcheck.checks.selection import largest_call, raggedest, typical_calls
@@ -58,6 +58,8 @@ class RaceCheck(ResultCheck):
                 try:
                     require_same(got)
                 except Fault as fault:
+                    if "grad" not in case.options:
+                        _skip_if_strides_are_misread(trial)
                     raise Fault(fault.kind, f"run {number} of the same call differs: {fault}", fault.evidence) from None
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
@@ -96,6 +98,15 @@ for got in {script.use(repeated_runs)}(lambda: {run}, {limits}):
     def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
         persistent = replace(case, options={**case.options, "persistent": True})
         return (persistent, outcome) if isinstance(outcome := run(persistent), Failed) else None
+
+
+def _skip_if_strides_are_misread(trial: Trial) -> None:
+    """Such an op reads whatever lies beside its input, which changes from run to run."""
+    try:
+        if trial.simplest_layouts != trial.call:
+            trial.require_same(trial.eager, trial.eager_on_simplest_layouts, "")
+    except Fault:
+        raise Skip("the strides are misread, which `layout` reports") from None
 
 
 def repeated_runs(run: Callable[[], Any], most: int, seconds: float, threads: int) -> Generator[Any, None, None]:

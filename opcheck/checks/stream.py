@@ -103,9 +103,10 @@ def late_gradients(
     """The same for the backward, whose incoming gradients are what comes late."""
 
     def late(gradient: torch.Tensor) -> torch.Tensor:
+        arriving = -gradient  # what a launch on another stream will read
         if not slow_helpers:
             keep_stream_busy()
-        return gradient.clone()
+        return arriving.copy_(gradient)
 
     def gradients_through(hook: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
         def hooked(given: dict[str, Any]) -> Any:
@@ -117,7 +118,7 @@ def late_gradients(
         return gradients_of(hooked, inputs(), leaves)
 
     with _on_a_new_stream():
-        gradients_through(torch.neg)  # it leaves other values in the memory that the next run is given
+        gradients_through(lambda gradient: late(-gradient))  # other values stay in the memory that the next run gets
         torch.cuda.synchronize()
         with _other_streams_busy() if slow_helpers else contextlib.nullcontext():
             return gradients_through(late)

@@ -206,7 +206,9 @@ class _Search:
             return True
         example = self.draft.example.call
         values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values.view(-1)[::2] = value
+        # A reference that wraps around would write one slot many times, and on a GPU any of those writes may win.
+        is_unique = self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS
+        values.view(-1)[slice(1) if is_unique else slice(None, None, 2)] = value
         return self.prober.handling(example.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
 
     def _with_largest(self, value: int) -> Call:

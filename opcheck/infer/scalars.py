@@ -47,15 +47,17 @@ class _Scalar:
             return []
         if is_ignored and type(self.value) is int:
             return self._launch_parameters([*valid])
+        if is_ignored and type(self.value) is not bool:  # an option that a short reference leaves out
+            return [choice for choice in valid if self._is_right(choice, "the value")]
         if isinstance(self.value, str):  # a KeyError is how many ops refuse a word
             return [word for word in valid if self.prober.handling(self._with(word)) is not Handling.BREAKS]
         is_axis = self._is_axis()
         return [choice for choice in valid if is_axis or not self._changes_sign(choice) or self._is_right(choice)]
 
-    def _is_right(self, choice: Any) -> bool:
+    def _is_right(self, choice: Any, kept: str = "the sign") -> bool:
         if self.prober.is_right(self._with(choice)):
             return True
-        self.draft.keep(f"the sign of {self.name}")
+        self.draft.keep(f"{kept} of {self.name}")
         return False
 
     def _changes_sign(self, choice: Any) -> bool:

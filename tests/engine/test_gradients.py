@@ -114,3 +114,18 @@ def test_a_gradient_may_be_a_difference_of_running_sums(dtype, shifted):
     op = with_a_gate_gradient_from_running_sums(shifted)
     report = opcheck.check(op, example, reference=gated_scan, raise_exception=False, **options)
     assert report.ok != shifted and ("gradient of gate" in str(report)) == shifted, report
+
+
+def test_a_backward_may_refuse_to_keep_its_graph():
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, incoming):
+            assert not torch._C._autograd._get_current_graph_task_keep_graph(), "its buffers are donated"
+            return 2 * incoming
+
+    options = {"reference": lambda x: 2 * x, "checks": ["grad"], "max_examples": 12}
+    assert opcheck.check(lambda x: Doubling.apply(x), (torch.randn(4, 8),), **options).ok

@@ -77,3 +77,14 @@ def test_numbers_that_are_drawn_and_not_used_hide_no_fault():
 
     report = check(op, 0.0, reference=lambda x, p: F.dropout(x, p), layouts=["contiguous", "transposed"], fixed=["p"])
     assert [finding.check for finding in report.findings] == ["layout"]
+
+
+def test_a_row_in_which_the_reference_meets_infinity_minus_infinity_is_open():
+    def reference(x):
+        return (x - x.amax(-1, keepdim=True)).clamp(min=-1)
+
+    def op(x):
+        return reference(x).where(~x.isposinf().any(-1, keepdim=True), x)
+
+    options = {"values": ["normal", "infinite"], "checks": ["dense"], "max_examples": 30}
+    assert opcheck.check(op, (torch.randn(4, 8),), reference=reference, **options).ok

@@ -320,3 +320,23 @@ def test_padding_is_drawn_where_the_reference_defines_it_and_not_where_it_wraps_
     example = torch.randn(9, 4), torch.tensor([3, 1, 7])
     assert inferred(first_row, *example, reference=zeros).tensors["index"].sentinel == -1
     assert inferred(first_row, *example, reference=lambda table, index: table[index]).tensors["index"].sentinel is None
+
+
+def test_a_kernel_that_skips_minus_one_is_not_held_to_a_reference_that_wraps_around():
+    def reference(rows, cache, slots):
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+
+    def op(rows, cache, slots):
+        reference(rows[slots >= 0], cache, slots[slots >= 0])
+
+    example = torch.randn(40, 8).to(BF16), torch.randn(32, 16, 8).to(BF16), torch.randperm(512)[:40]
+    assert inferred(op, *example, reference=reference).tensors["slots"].sentinel is None
+
+
+@pytest.mark.parametrize(("given", "default"), [("sum", "mean"), (1.0, 0.5)])
+def test_an_option_that_the_reference_ignores_keeps_its_value_if_the_op_heeds_it(given, default):
+    def op(x, option=default):
+        return x.sum() if option == given else x.mean()
+
+    report = check(op, torch.randn(8, 16), given, reference=lambda x, option: x.sum(), max_examples=40)
+    assert report.ok and "the value of option" in str(report)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -152,6 +153,15 @@ def test_a_fault_that_needs_two_threads_is_found_with_no_options():
 
     report = opcheck.check(op, (torch.randn(8, 16),), reference=torch.relu, raise_exception=False)
     assert [finding.check for finding in report.findings] == ["race"]
+
+
+@pytest.mark.slow
+def test_stray_memory_that_misread_strides_bring_in_is_no_race():
+    def op(x):
+        return 2 * x + (0 if x.is_contiguous() else os.urandom(1)[0] + 1)
+
+    report = check(op, matrix, lambda x: 2 * x, ["layout", "race"], layouts=["contiguous", "transposed"])
+    assert [finding.check for finding in report.findings] == ["layout"]
 
 
 def test_the_order_of_a_sum_is_no_race(ops):

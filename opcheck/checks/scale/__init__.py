@@ -76,6 +76,8 @@ class ScaleCheck(ProductionCheck):
         (case, failed), passes = found
         sentence = f"Fails from {way.amount(case):,} {way.unit(spec, case)}"
         sentence += "." if passes is None else f", and passes at {passes:,}."
+        if "grad" in case.options:
+            sentence += " It passes where no gradient is taken."
         return case, replace(failed, message=f"{failed.message}\n{sentence}")
 
 

@@ -21,11 +21,18 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
         # reference's own overflow, or its product of a zero and an infinity.
         caused = exact.isnan() & from_nan | exact.isinf() & _depends_on(trusted, torch.isinf, name)
         is_open |= ~exact.isfinite() & ~caused
+    if trusted.tolerance.nan_may_spread and exact.dim() and (own_nans := exact.isnan() & ~from_nan).any():
+        # The reference has met inf - inf or the like, so what it makes of the rest of that row is chance too.
+        is_open |= (own_nans & _depends_on(trusted, _is_plus_infinity, name)).any(-1, keepdim=True)
     if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
         is_open |= swallowed & ~_is_no_index(trusted, name, got)
     if trusted.tolerance.operands and trusted.tolerance.operands.itemsize == 1:
         is_open |= not all(_has_a_scale(values, trusted.tolerance.operands) for values in trusted.inputs)
     return is_open
+
+
+def _is_plus_infinity(values: torch.Tensor) -> torch.Tensor:
+    return values.real.isposinf()
 
 
 def _has_a_scale(values: torch.Tensor, operands: torch.dtype) -> bool:
