@@ -27,7 +27,7 @@ def incoming_gradient(output: torch.Tensor, layout: str, device: Any = None) -> 
         "expanded": lambda: values.flatten()[0].expand(values.shape),  # as the backward of sum() gives it
         "expanded down": lambda: values[:1].expand(values.shape),
         "expanded across": lambda: values[..., :1].contiguous().expand(values.shape),
-        "positive": lambda: values.abs(),  # a long sum of these outgrows half precision
+        "positive": lambda: values.abs().to(values.dtype),  # a long sum of these outgrows half precision
         "stepped": lambda: torch.stack([values, -values], -1)[..., 0],
         "padded": lambda: torch.cat([values, -values], -1)[..., : values.shape[-1]],
         "offset": lambda: torch.cat([values.new_zeros(1), values.flatten()])[1:].view(values.shape),

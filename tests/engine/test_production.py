@@ -137,7 +137,7 @@ def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project)
 
     report = check(op, matrix, ops.double, ["scale"], max_elements=50_000, layouts=["contiguous", "padded"])
     assert report.ok and not (project / "too large").exists()
-    assert "151,936 elements in x.shape[1] would be too many" in str(report) and "past max_elements" in str(report)
+    assert "151,936 rows in x.shape[0] would be too many" in str(report) and "past max_elements" in str(report)
 
 
 def test_a_quick_run_skips_scale_unless_it_is_named(ops):
