@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Call, Case
+from opcheck.case import Call, Case, Dense
 from opcheck.checks.advice import Advice, on_refusal
-from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
+from opcheck.checks.base import Cause, Effort, Failure, Option, ResultCheck, RunCase
 from opcheck.checks.dense import deeper_cause
 from opcheck.checks.endings import Skip
-from opcheck.checks.selection import has_moderate_values
+from opcheck.checks.selection import has_moderate_values, raggedest
 from opcheck.checks.trial import Trial
 from opcheck.findings import Condition
-from opcheck.kinds import SkipKind
+from opcheck.kinds import Family, SkipKind
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
@@ -28,11 +28,17 @@ CONJUGATED_CALLS = 8  # an op that ignores the flag is wrong on nearly any call,
 
 class LayoutCheck(ResultCheck):
     name = "layout"
-    options = {"conjugated": Option("complex inputs are lazy conjugates")}
+    options = {
+        "conjugated": Option("complex inputs are lazy conjugates"),
+        "windows": Option("the rows of {} overlap, as after unfold", str),
+    }
 
     def run(self, trial: Trial, case: Case) -> None:
         if "conjugated" in case.options:
             _compare_conjugated(trial)
+            return
+        if "windows" in case.options:
+            _compare_windows(trial, str(case.options["windows"]))
             return
         if trial.simplest_layouts == trial.call:
             raise Skip("every input is contiguous", SkipKind.NOTHING_TO_VARY)
@@ -45,6 +51,8 @@ class LayoutCheck(ResultCheck):
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         if "conjugated" in case.options:
             usual, varied = "inputs()", f"{script.use(lazily_conjugated)}(inputs(), {script.spec.mutated!r})"
+        elif name := case.options.get("windows"):
+            usual, varied = "inputs()", f"inputs() | {{{name!r}: {script.use(as_windows)}(inputs()[{name!r}])}}"
         else:
             contiguous = script.inputs("contiguous_inputs", with_simplest_layouts(script.spec, case.call))
             usual, varied = f"{contiguous}()", "inputs()"
@@ -54,6 +62,15 @@ class LayoutCheck(ResultCheck):
         suitable = (call for call in calls if _has_complex(call) and has_moderate_values(call))
         for call in itertools.islice(suitable, CONJUGATED_CALLS):
             yield Case(self.name, (call,), {"conjugated": True})
+        for call in raggedest(spec, calls):
+            for name in _may_be_windows(spec, call):
+                windows = Dense.of(as_windows(call.tensors[name].tensor()).contiguous())
+                varied = with_simplest_layouts(spec, call).with_inputs({name: windows})
+                yield Case(self.name, (varied,), {"windows": name})
+
+    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
+        # An op that misreads plainer strides misreads these too.
+        return "windows" in case.options and any(Family.LAYOUT in cause.families for cause in causes)
 
     def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
         return deeper_cause(case, failed, run)
@@ -78,6 +95,34 @@ def _compare_conjugated(trial: Trial) -> None:
     except Exception as error:  # as torch's own view_as_real and numpy do
         raise Skip("the op refuses lazy conjugates") from error
     trial.require_same(got, trial.eager, " as on resolved conjugates")
+
+
+def as_windows(tensor: torch.Tensor) -> torch.Tensor:
+    """Rows that each start one element after the last. The first row and the last column keep their values."""
+    signal = torch.cat([tensor[..., 0, :], tensor[..., 1:, -1]], -1)
+    return signal.unfold(-1, tensor.shape[-1], 1)
+
+
+def _may_be_windows(spec: Spec, call: Call) -> list[str]:
+    """The matrices whose values may repeat, as they do where stride 0 is allowed."""
+    names = []
+    for name in spec.plain_tensors:
+        param, tensor = spec.tensors[name], call.tensors.get(name)
+        if tensor and len(tensor.shape) > 1 and min(tensor.shape[-2:]) > 1 and tensor.dtype.is_floating_point:
+            if param.pattern is None and "expanded" in param.usable_layouts:
+                names.append(name)
+    return names
+
+
+def _compare_windows(trial: Trial, name: str) -> None:
+    inputs = trial.inputs()
+    if name not in _may_be_windows(trial.spec, trial.call) or not as_windows(inputs[name]).equal(inputs[name]):
+        raise Skip("the rows are no windows of one signal", SkipKind.NOTHING_TO_VARY)
+    try:
+        expected, got = trial.eager, trial.run(inputs | {name: as_windows(inputs[name])})
+    except Exception as error:
+        raise Skip("the op refuses rows that overlap") from error
+    trial.require_same(got, expected, " as on contiguous copies")
 
 
 def _has_complex(call: Call) -> bool:

@@ -100,5 +100,10 @@ def reads_raw_complex(z):
     return 2 * (z.conj() if broken() and z.is_conj() else z)
 
 
+def takes_rows_to_be_apart(x):
+    overlaps = x.dim() == 2 and x.stride() == (1, 1) and min(x.shape) > 1
+    return 2 * (x.flip(0) if broken() and overlaps else x)
+
+
 def int8_magnitude(x):
     return x.abs().int() if broken() else x.int().abs()

@@ -35,6 +35,7 @@ X = torch.linspace(-2, 2, 24).view(4, 6)
         ("sparse_square", X.triu().to_sparse(), lambda a: a.to_dense().square(), "grad", "gradient of a"),
         ("cached_table", X, lambda x: x * 2, "state", "from inference_mode"),
         ("reads_raw_complex", torch.complex(X, X + 1), lambda z: z * 2, "layout", "lazy conjugates"),
+        ("takes_rows_to_be_apart", X, lambda x: x * 2, "layout", "rows of x overlap"),
         ("int8_magnitude", X.to(torch.int8), strict_magnitude, "dense", "got -128"),
     ],
 )
