@@ -22,6 +22,7 @@ from opcheck.kinds import Kind, Wrong
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
+from opcheck.strategies.edits import refilled
 from opcheck.tensors import changes_noted, parts, tensors_in
 
 MOST_PAIRS = 6  # of arguments that are made to share memory
@@ -86,8 +87,9 @@ changed = {script.use(undeclared_changes)}(lambda: invoke(op, given), given, {sc
 assert not changed, f"the op changes {{changed}}\""""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        typical = [*typical_calls(spec, calls, 0), *largest_call(spec, calls)]
-        for call in typical:
+        # A write shows only where it changes a value, which a clamp does not on the narrow range of some draws.
+        large = [refilled(spec, call) for call in largest_call(spec, calls)]
+        for call in [*typical_calls(spec, calls, 0), *large]:
             if differentiable(spec, call):
                 yield Case(self.name, (call,), {"versions": True, "grad": True})
             elif spec.mutated:

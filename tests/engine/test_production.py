@@ -180,6 +180,17 @@ def test_a_kernel_for_inference_that_never_tells_autograd_has_a_limit(ops):
     assert [finding.kind for finding in check(*arguments, strict=True).findings] == ["silent write"]
 
 
+def test_a_silent_write_is_found_where_only_a_large_call_with_wide_values_makes_it():
+    def op(x):
+        (x.data if x.numel() > 4000 else x).clamp_(-2, 2)
+
+    def reference(x):
+        x.clamp_(-2, 2)
+
+    report = opcheck.check(op, matrix(), reference=reference, checks=["dense", "schema"], raise_exception=False)
+    assert [finding.kind for finding in report.findings] == ["silent write"]
+
+
 def test_the_checks_that_need_a_gpu_say_so(ops):
     tallies = check(ops.double, matrix, ops.double, ["stream", "graph", "config"]).runs[0].tallies
     assert [*tallies["stream"].skips] == [*tallies["graph"].skips] == ["it needs a CUDA device"]
