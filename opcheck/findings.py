@@ -90,6 +90,7 @@ class Finding:
     script: Path | None = None  # the standalone repro
     families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
     known: str = ""  # the reason of the known failure that it matches
+    scope: str = ""  # in an audit, how far from the problem it shows
 
     @property
     def op(self) -> str:
@@ -209,6 +210,7 @@ class Run:
     cut_short: bool = False  # by the time budget, and so no evidence that a known failure is gone
     known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
     replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
+    kernelbench: str = ""  # in an audit, that benchmark's own verdict
 
     @property
     def op(self) -> str:

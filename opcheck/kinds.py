@@ -33,6 +33,15 @@ class Unportable(Kind):
     CONTEXT = "context"  # what __tensor_flatten__ gives beside the tensors cannot be compared
 
 
+class SolutionFault(Kind):
+    """Of a solution in an audit."""
+
+    LOAD = "does not load"
+    PATCH = "patches torch"
+    PARAMETERS = "parameters"  # it is wrong only once they are drawn
+    FALLBACK = "fallback"
+
+
 class Fatal(Kind):
     """After one of these, the process that ran the op is gone or can no longer be trusted."""
 

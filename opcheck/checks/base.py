@@ -145,6 +145,7 @@ class Check(ABC):
     blocked_by: tuple[str, ...] = ()  # where one of these checks fails on a call, this one would only repeat it
     screens_calls = False  # it runs even where it is not selected, to keep faulty calls from the later cases
     disqualifies_call = True  # a call on which it fails is not used for later cases
+    uses_the_call = True  # if not, it makes its own inputs, and the reference is not asked about the call
     only_with_compile = False
     may_compile = False  # some of its cases need the compiler
     for_builds = 0.0  # what each round of its later cases may spend on kernels, in the prices of `workers/builds.py`

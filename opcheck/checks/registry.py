@@ -54,6 +54,7 @@ BUILT_IN: dict[str, Check] = {
     )
 }
 _defined: dict[str, Check] = {}
+_special: dict[str, Check] = {}  # for one kind of spec, and so run only by the way in that makes such specs
 
 
 def define_check(function: Function) -> Function:
@@ -82,8 +83,16 @@ def all_checks() -> dict[str, Check]:
     return BUILT_IN | _defined
 
 
+def add_special_checks(*checks: Check) -> None:
+    _special.update({check.name: check for check in checks})
+
+
+def check_names() -> list[str]:
+    return [*all_checks(), *_special]
+
+
 def check_named(name: str) -> Check:
-    check = BUILT_IN.get(name) or all_checks().get(name)
+    check = BUILT_IN.get(name) or all_checks().get(name) or _special.get(name)
     if check is None:
         raise unknown("check", name, all_checks())
     return check

@@ -24,7 +24,7 @@ from opcheck.checks.tolerance.formats import Coarser, coarser_formats
 from opcheck.checks.tolerance.oracle import Comparison
 from opcheck.checks.tolerance.trusted import Evaluate
 from opcheck.compat import tree_map_only
-from opcheck.kinds import Kind, SkipKind, Wrong
+from opcheck.kinds import Kind, Raises, SkipKind, Wrong
 from opcheck.outcome import Drift, Imprecise, Outline, Skipped
 from opcheck.raised import is_own_error
 from opcheck.spec import Spec
@@ -45,7 +45,7 @@ class Trial:
         self.sharpness: dict[str, float] = {}
         self.leads: list[Case | Skipped] = []  # to run next, for a later case
 
-    def limit(self, kind: Kind, text: str) -> Fault | Skip:
+    def limit(self, kind: Kind | Raises, text: str) -> Fault | Skip:
         """The exception for something that the op does not do, and that no spec promises."""
         return Fault(kind, text) if self.spec.strict else Skip(text, SkipKind.LIMIT)
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opcheck.cli import commands, sweep
+from opcheck.cli import audit, commands, sweep
 from opcheck.errors import UsageError
 from opcheck.interrupts import sigterm_as_interrupt
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(commands.run)
 app.command("list")(commands.list_specs)
 app.command()(commands.replay)
+app.command()(audit.audit)
 app.command()(sweep.sweep)
 
 

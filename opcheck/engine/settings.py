@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from opcheck.checks.base import Check, Effort
-from opcheck.checks.registry import all_checks
+from opcheck.checks.registry import all_checks, check_names
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.spec import Spec
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
@@ -64,7 +64,7 @@ class Settings:
         if Path(self.folder).exists() and not Path(self.folder).is_dir():
             raise UsageError(f"cannot save findings in {self.folder}: it is a file")
         require_known("isolation", self.isolation, map(str, Isolation))
-        object.__setattr__(self, "checks", require_known("check", self.checks, all_checks()))
+        object.__setattr__(self, "checks", require_known("check", self.checks, check_names()))
         object.__setattr__(self, "device", present_device(self.device))
         object.__setattr__(self, "folder", Path(self.folder).absolute())
 

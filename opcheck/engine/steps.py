@@ -65,7 +65,8 @@ class Cases:
         spec = self.change.applied(subject.spec) if self.change else subject.spec
         trial = Trial(spec, self.call, subject.device, baseline)
         # A baseline already shows that the call is valid, and running it once more would prime a cache.
-        domain = Passed() if baseline else _domain_outcome(trial, subject.check(self.checks[0]), self.cases[0])
+        first = subject.check(self.checks[0])
+        domain = _domain_outcome(trial, first, self.cases[0]) if first.uses_the_call and not baseline else Passed()
         if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
             yield from (Passed(), domain)
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,20 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     for folder in project.regressions:
         if not folder.is_dir():
             raise pytest.UsageError(f"opcheck: {project.path} names the regressions {folder}, which is no folder")
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_collect_file")
+def pytest_collect_solution(
+    file_path: Path, parent: pytest.Collector
+) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+    """A solution takes the place of any other collector, which would import it into this process."""
+    collectors = yield
+    if file_path.suffix != ".py" or not (parent.config.option.opcheck_audit or parent.config.option.opcheck_problem):
+        return collectors
+    from opcheck.audit.pairing import is_a_solution
+    from opcheck.plugin.audits import SolutionFile
+
+    return [SolutionFile.from_parent(parent, path=file_path)] if is_a_solution(file_path) else collectors
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -55,6 +55,11 @@ def add(parser: pytest.Parser) -> None:
         action="append",
         metavar="NAMESPACE",
     )
+    option("audit", "Collect solutions in KernelBench's format, and execute them.", action="store_true")
+    option(
+        "problem", "The problems of those solutions. It implies --opcheck-audit.", type=Path, metavar="FILE_OR_FOLDER"
+    )
+    option("scope", "How far an audit searches. Default: beyond.", choices=("example", "values", "beyond"))
     option("write-known", "Add the findings to pyproject.toml as known failures.", action="store_true")
     for kind, description in FORMATS.items():
         option(kind, f"Write opcheck's report as {description}.", type=Path, metavar="FILE")

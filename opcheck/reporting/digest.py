@@ -30,6 +30,7 @@ class FindingDigest:
     files: dict[str, str]  # the text of the saved files, by path
     memory: list[Picture]
     difference: Picture | None
+    scope: str = ""
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -79,6 +80,7 @@ class RunDigest:
     interrupted: bool = False
     cut_short: bool = False
     replayed: bool = False
+    kernelbench: str = ""
 
     @property
     def ok(self) -> bool:

@@ -43,6 +43,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         interrupted=run.interrupted,
         cut_short=run.cut_short,
         replayed=run.replayed,
+        kernelbench=run.kernelbench,
     )
 
 
@@ -65,6 +66,7 @@ def _finding(finding: Finding) -> FindingDigest:
         files=_files(finding),
         memory=[picture for name, tensor in call.tensors.items() for picture in pictures.memory(name, tensor)],
         difference=pictures.difference(evidence) if isinstance(evidence, Mismatch) else None,
+        scope=finding.scope,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import jinja2
 
 from opcheck.reporting.digest import Digest, RunDigest, Status, TallyDigest
-from opcheck.reporting.text import STALE, headline, sharpness_text, verdict
+from opcheck.reporting.text import STALE, audit_row, headline, sharpness_text, verdict
 from opcheck.text import printable
 
 
@@ -38,6 +38,7 @@ def html_text(digest: Digest) -> str:
     return environment.get_template("page.html").render(
         digest=digest,
         verdict=verdict(digest),
+        audited=[(run.ok, audit_row(run)) for run in digest.runs if run.kernelbench],
         checks=checks,
         rows={op: [_cell(runs, check, numbers) for check in checks] for op, runs in ops},
         findings=findings,

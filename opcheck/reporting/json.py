@@ -21,8 +21,10 @@ _RUN = (
     "unchecked",
     "interrupted",
     "cut_short",
+    "kernelbench",
 )
-_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script")
+_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script", "scope")
+_ONLY_IN_AN_AUDIT = ("kernelbench", "scope")
 
 
 def json_text(digest: Digest) -> str:
@@ -47,4 +49,4 @@ def json_text(digest: Digest) -> str:
 
 
 def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names}
+    return {name: getattr(record, name) for name in names if name not in _ONLY_IN_AN_AUDIT or getattr(record, name)}

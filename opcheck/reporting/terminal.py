@@ -80,6 +80,7 @@ def _finding(finding: Finding) -> Iterator[Line]:
     first, *rest = finding.message.split("\n")
     yield f"[{finding.check}] {first}", "bold red"
     yield from ((f"  {line}", "") for line in rest)
+    yield from _labelled("scope", [finding.scope] if finding.scope else [])
     *earlier, last = map(finding.spec.settled, finding.minimal.calls)
     for call in earlier[-4:]:
         yield from _labelled("earlier", _call_lines(call))

@@ -10,7 +10,7 @@ from opcheck.text import counted, percent, shown_path
 
 if TYPE_CHECKING:
     from opcheck.findings import Finding, Runs
-    from opcheck.reporting.digest import Digest, FindingDigest
+    from opcheck.reporting.digest import Digest, FindingDigest, RunDigest
 
 STALE = "No finding matches this known failure; remove it if the fault is mended"
 
@@ -19,6 +19,16 @@ def headline(finding: Finding | FindingDigest) -> str:
     """A finding in one line, without its op and its check."""
     first = finding.message.removeprefix(f"{finding.op}: ").partition("\n")[0]
     return f"{first}, when {' and '.join(finding.conditions)}" if finding.conditions else first
+
+
+def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
+    """The solution, KernelBench's verdict, ours, and the nearest finding or why there is no verdict."""
+    if nearest := next((finding for finding in run.findings if not finding.known), None):
+        return run.op, run.kernelbench, f"fails: {nearest.scope}", f"[{nearest.check}] {headline(nearest)}"
+    if run.ok:
+        return run.op, run.kernelbench, "known failure" if run.findings else "passes", ""
+    reason = "interrupted" if run.interrupted else run.unchecked or "nothing ran"
+    return run.op, run.kernelbench, "not checked", reason.partition("\n")[0]
 
 
 def commands(finding: Finding | FindingDigest) -> dict[str, str]:

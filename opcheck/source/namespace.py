@@ -115,6 +115,7 @@ def _assignment_of(name: str, module: ModuleType) -> str:
 
 def _helper_names() -> set[str]:
     ours = (
+        "opcheck.audit.",
         "opcheck.checks.",
         "opcheck.subclass.",
         "opcheck.kinds",

@@ -18,9 +18,9 @@ from opcheck.text import counted, printable
 
 
 @contextlib.contextmanager
-def showing_progress(console: Console) -> Iterator[Callable[[Sequence[RunDigest], int], None]]:
+def showing_progress(console: Console, title: str = "aten") -> Iterator[Callable[[Sequence[RunDigest], int], None]]:
     def label(runs: Sequence[RunDigest]) -> str:
-        return f"aten ({counted(sum(len(run.findings) for run in runs), 'finding')})"
+        return f"{title} ({counted(sum(len(run.findings) for run in runs), 'finding')})"
 
     if not console.is_terminal:
 
@@ -32,7 +32,7 @@ def showing_progress(console: Console) -> Iterator[Callable[[Sequence[RunDigest]
         return
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-        task = bar.add_task("loading torch's OpInfo database", total=None)
+        task = bar.add_task(f"{title} (starting)", total=None)
         yield lambda runs, total: bar.update(task, description=label(runs), completed=len(runs), total=total)
 
 

@@ -1,4 +1,4 @@
-"""The entries that a sweep has finished, kept on disk until it ends, so that the same command goes on from there."""
+"""What a sweep or an audit has finished, kept on disk until it ends, so that the same command goes on from there."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ class Journal:
         """`key` is all that the results depend on."""
         self.folder = folder / f"sweep-{_hashed(repr(key))}"
 
-    def read(self, entry: str) -> RunDigest | None:
-        """None too where the record is damaged, or the files of its findings are gone."""
+    def read(self, entry: str, version: str = "") -> RunDigest | None:
+        """Of that version of the entry. None too where the record is damaged, or the files of its findings are gone."""
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            [run] = digest.loads(self._path(entry).read_text())
+            [run] = digest.loads(self._path(entry + version).read_text())
             if all(Path(path).is_file() for finding in run.findings for path in finding.files):
                 return run
         return None
 
-    def write(self, run: RunDigest) -> None:
+    def write(self, run: RunDigest, version: str = "") -> None:
         try:
-            write_atomically(self._path(run.op), digest.dumps([run]))
+            write_atomically(self._path(run.op + version), digest.dumps([run]))
         except OSError as error:
             raise UsageError(f"cannot write to {self.folder}: {error.strerror}") from None
 

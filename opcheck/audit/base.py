@@ -1,0 +1,89 @@
+"""What the checks of an audit share. Their tensors are too large for a case, which only says how to draw them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from enum import StrEnum
+
+from opcheck.audit.draws import OTHER_VALUES, Draw, largest_tensor
+from opcheck.audit.files import Pair
+from opcheck.audit.models import problem_forward, solution_forward
+from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.case import Call, Case
+from opcheck.checks.base import Check, Option
+from opcheck.checks.scale.room import WAIT_SECONDS, room_for
+from opcheck.outcome import Failed
+from opcheck.spec import Spec
+from opcheck.workers import child
+from opcheck.workers.subject import MoreTime
+
+ELEMENTS_IN_A_SECOND = 2**14  # on the CPU, under Triton's interpreter
+
+
+class Scope(StrEnum):
+    """How far from the problem a fault shows. The nearest comes first."""
+
+    EXAMPLE = "example"
+    VALUES = "values"
+    BEYOND = "beyond"
+
+    def includes(self, other: Scope) -> bool:
+        return [*Scope].index(other) <= [*Scope].index(self)
+
+
+def scope_of(draw: Draw) -> Scope:
+    return Scope.BEYOND if draw.small else Scope.VALUES if draw.values or draw.parameters else Scope.EXAMPLE
+
+
+def spec_of(pair: Pair, name: str, strict: bool = False) -> Spec:
+    op, reference = (functools.partial(each, tuple(pair)) for each in (solution_forward, problem_forward))
+    return Spec(op, reference, name=name, strict=strict)
+
+
+def pair_of(spec: Spec) -> Pair:
+    assert isinstance(spec.op, functools.partial)
+    return Pair(*spec.op.args[0])
+
+
+def case_of(check: Check, draw: Draw) -> Case:
+    return Case(check.name, (Call({}, {}),), {name: value for name, value in draw._asdict().items() if value})
+
+
+def draw_of(case: Case) -> Draw:
+    return Draw(**case.options)  # type: ignore[arg-type]
+
+
+class AuditCheck(Check):
+    options = {
+        "seed": Option(values=int),
+        "values": Option(values=tuple(OTHER_VALUES)),
+        "parameters": Option(),
+        "small": Option(),
+    }
+    on_every_call = False
+    uses_the_call = False
+
+    def shrink_cost(self, case: Case, failed: Failed) -> None:
+        """The cases come nearest first, so there is nothing to shrink."""
+
+
+@contextlib.contextmanager
+def room_for_the_problem(pair: Pair, device: str, small: bool) -> Iterator[None]:
+    """On a GPU, a large problem waits for its turn. Load the solution first, or others would wait for its build."""
+    elements = largest_tensor(pair, small)
+    allow_seconds(WAIT_SECONDS + 10)
+    with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device):
+        restart_the_timeout(elements, device)
+        yield
+
+
+def restart_the_timeout(elements: int = 0, device: str = "") -> None:
+    """It holds for one forward, and a case has several."""
+    allow_seconds(elements / ELEMENTS_IN_A_SECOND if device == "cpu" else 0)
+
+
+def allow_seconds(seconds: float) -> None:
+    if child.serving:
+        child.tell(MoreTime(seconds))

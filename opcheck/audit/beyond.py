@@ -1,0 +1,73 @@
+"""The widest scope: the engine's own search over sizes, layouts and dtypes, around a small example of the problem."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opcheck.audit.base import Scope
+from opcheck.audit.facts import Facts
+from opcheck.case import Call, Dense
+from opcheck.engine import Settings, run_spec
+from opcheck.engine.execute import Executor
+from opcheck.errors import UsageError
+from opcheck.findings import Finding, Run
+from opcheck.infer import infer
+from opcheck.infer.example import Example
+from opcheck.outcome import Failed
+from opcheck.overrides import Overrides
+from opcheck.source.spec_file import domain_lines
+from opcheck.strategies.edits import refilled
+
+# Extreme values have been tried at the problem's own size. Here their faults would get too far a scope.
+ORDINARY_VALUES = ("normal", "positive", "negative", "integers")
+# KernelBench asks for a forward under no_grad, and for nothing else.
+NOT_ASKED_FOR = ("grad", "modes", "fake", "sparse", "graph")
+
+
+def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
+    """Add what the search finds to a solution's run."""
+    skip = (*NOT_ASKED_FOR, "scale") if known.can_be_smaller else NOT_ASKED_FOR
+    overrides = Overrides(values=ORDINARY_VALUES, min_size=1, skip=skip, name=run.op)
+    if not settings.checks_of(replace(run.spec, skip=skip)):
+        return
+    if known.example is None:
+        run.notes.append("Other shapes were not searched, since the problem's inputs cannot be made small.")
+        return
+    inputs = {name: each.build(run.device) if isinstance(each, Dense) else each for name, each in known.example.items()}
+    try:
+        inference = infer(Example.of(run.spec.op, (), inputs, run.spec.reference), overrides, settings)
+    except UsageError as error:
+        run.notes.append(f"Other shapes were not searched, since {error}")
+        return
+    found = run_spec(inference.spec, settings)
+    for finding in found.findings:
+        finding.scope = (Scope.BEYOND if known.can_be_smaller else _nearest_scope(finding, settings)).value
+    run.findings += found.findings
+    run.tallies |= found.tallies
+    run.notes += [note for note in (*inference.notes, *found.notes) if note not in run.notes]
+    run.coverage, run.sharpness, run.domain = found.coverage, found.sharpness, domain_lines(inference.spec)
+    for limit in found.limits:
+        run.add_limit(limit)
+    if not run.findings and (found.unchecked or not any(run.tallies[name].passed for name in run.tallies)):
+        run.gap, run.unchecked = found.gap, found.unchecked
+    elif run.findings or found.ok:
+        run.gap, run.unchecked = None, ""
+
+
+def _nearest_scope(finding: Finding, settings: Settings) -> Scope:
+    """For a problem that is small as it is, and so is the example of the search."""
+    spec, case = finding.spec, finding.minimal
+    assert spec.example is not None
+    with settings.workers(spec) as workers:
+        executor = Executor(workers, settings.limits)
+
+        def fails_on(call: Call) -> bool:
+            outcome = executor.run_fresh(case.with_calls(call))
+            return isinstance(outcome, Failed) and outcome.kind == finding.failure.kind
+
+        if fails_on(spec.example):
+            return Scope.EXAMPLE
+        has_the_same_tensors = all(call.describe() == spec.example.describe() for call in case.calls)
+        if has_the_same_tensors or any(fails_on(refilled(spec, spec.example, kind)) for kind in ORDINARY_VALUES):
+            return Scope.VALUES
+    return Scope.BEYOND

@@ -1,0 +1,131 @@
+"""Inputs from the problem's own `get_inputs`, with other values or at a smaller size. Repro scripts embed this."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from opcheck.audit.files import Pair, problem_module
+from opcheck.audit.models import on_device
+from opcheck.audit.without_gpu import as_if_on_a_gpu
+
+# Each turns normal values into its kind, in place. The words say what a finding needs.
+OTHER_VALUES = {
+    "normal": ("have both signs", lambda x: x),
+    "negative": ("are all negative", lambda x: x.abs_().add_(0.5).neg_()),
+    "large": ("are about 100 in size", lambda x: x.mul_(100)),
+    "shifted": ("have a mean of 1,000", lambda x: x.add_(1000)),
+    "tiny": ("are about 0.001 in size", lambda x: x.mul_(0.001)),
+    "integers": ("are whole numbers, with ties", lambda x: x.round_()),
+    "zeros": ("are all 0", lambda x: x.zero_()),
+}
+SMALL_ENOUGH = 2**16  # elements of an input, up to which the engine can search around the problem as it is
+SMALL_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 128)
+
+
+class Draw(NamedTuple):
+    seed: int = 0
+    values: str = ""  # one of OTHER_VALUES, in place of the problem's own
+    parameters: bool = False  # the constant ones are drawn
+    small: bool = False
+
+
+def drawn_inputs(pair: Pair, device: str, draw: Draw) -> list[Any]:
+    """They are made on the device, since a CPU takes many seconds over a billion random numbers."""
+    sizes = small_sizes(pair) if draw.small else {}
+    torch.manual_seed(draw.seed)
+    with OtherValues(draw.values) if draw.values else contextlib.nullcontext():
+        return inputs_at(pair, device, sizes)
+
+
+def inputs_at(pair: Pair, device: str, sizes: dict[str, Any]) -> list[Any]:
+    problem = problem_module(pair)
+    with mock.patch.dict(vars(problem), sizes), torch.device(device), as_if_on_a_gpu():
+        return on_device(problem.get_inputs(), device)
+
+
+class OtherValues(torch.overrides.TorchFunctionMode):
+    """It changes the random numbers only, so a matrix that the problem makes triangular stays so."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.change = OTHER_VALUES[kind][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_drawn = func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
+        return self.change(result.normal_()) if is_drawn and result.dim() else result
+
+
+class LargestTensor(torch.overrides.TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def largest_tensor(pair: Pair, small: bool) -> int:
+    """Of those that the problem makes, as far as it runs on the meta device."""
+    largest = LargestTensor()
+    with contextlib.suppress(Exception):
+        sizes = small_sizes(pair) if small else {}
+        with largest:
+            given = inputs_at(pair, "meta", sizes)
+        model = model_on_meta(pair)
+        with largest, torch.device("meta"):
+            model(*given)
+    return largest.elements
+
+
+@functools.cache
+def model_on_meta(pair: Pair) -> torch.nn.Module:
+    given = problem_module(pair).get_init_inputs()
+    with torch.device("meta"):
+        return problem_module(pair).Model(*given).to("meta")
+
+
+@functools.cache
+def small_sizes(pair: Pair) -> dict[str, Any]:
+    """Smaller values for the globals of `get_inputs`, as far as the model takes them as it was built."""
+    problem, sizes = problem_module(pair), dict[str, Any]()
+    used = set(problem.get_inputs.__code__.co_names) - set(problem.get_init_inputs.__code__.co_names)
+    original = {name: value for name, value in vars(problem).items() if name in used and numbers_in(value)}
+
+    def largest_input(changed: dict[str, Any]) -> int | None:
+        with contextlib.suppress(Exception), torch.device("meta"):
+            model_on_meta(pair)(*(given := inputs_at(pair, "meta", changed)))
+            return max(each.numel() for each in given if isinstance(each, torch.Tensor))
+        return None
+
+    for number in sorted({n for value in original.values() for n in numbers_in(value)}, reverse=True):
+        if (largest_input(sizes) or 0) <= SMALL_ENOUGH:
+            break
+        # Equal sizes may have to stay equal, and those that differ should not become so.
+        names = [name for name, value in original.items() if number in numbers_in(value)]
+        taken = {n for value in (original | sizes).values() for n in numbers_in(value)}
+        smaller = [size for size in SMALL_SIZES if size < number and size not in taken]
+        for group, size in itertools.product([names, *([name] for name in names)], smaller):
+            changed = {name: with_number(sizes.get(name, original[name]), number, size) for name in group}
+            if largest_input(sizes | changed):
+                sizes |= changed
+                break
+    return sizes
+
+
+def numbers_in(value: Any) -> list[int]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if type(item) is int]
+
+
+def with_number(value: Any, old: int, new: int) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(with_number(item, old, new) for item in value)
+    return new if value == old else value

@@ -1,0 +1,112 @@
+"""What a worker is asked before a solution's checks: about its problem, and for KernelBench's own verdict."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opcheck.audit.base import pair_of, restart_the_timeout, room_for_the_problem
+from opcheck.audit.draws import Draw, drawn_inputs, largest_tensor, small_sizes
+from opcheck.audit.files import Pair
+from opcheck.audit.judge import PIECE
+from opcheck.audit.models import differently_made, forward, problem_model, solution_model
+from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.case import Dense
+from opcheck.checks.endings import Skip
+from opcheck.checks.randomness import generator_states
+from opcheck.raised import Raised
+from opcheck.tensors import tensors_in
+from opcheck.workers.subject import Subject
+
+ACCEPTED, REJECTED = "accepted", "rejected"
+KERNELBENCH_DRAWS = 5
+MOST_ON_CPU = 2**22  # elements of one tensor, unless `max_elements` says otherwise
+MOST_TO_SEARCH_AROUND = 2**22
+
+
+@dataclass(frozen=True)
+class Facts:
+    obstacle: str = ""  # why no solution of this problem can be checked
+    elements: int = 0  # of its largest tensor
+    fits: bool = True  # at its own size
+    can_be_smaller: bool = False
+    loads: bool = True
+    example: dict[str, Any] | None = None  # by name, at the smaller size if there is one, with tensors as `Dense`
+
+
+def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) -> Iterator[Facts]:
+    pair, device = pair_of(subject.spec), subject.device
+    loads = False
+    try:
+        with skipping_what_needs_a_gpu(device):
+            problem_model(pair, device)
+        loads = True
+        elements, can_be_smaller = largest_tensor(pair, small=False), bool(small_sizes(pair))
+        ceiling = max_elements or (MOST_ON_CPU if device == "cpu" else elements)
+        if largest_tensor(pair, small=True) > ceiling:
+            raise Skip(f"the problem has a tensor of {elements:,} elements, and max_elements allows {ceiling:,}")
+        with room_for_the_problem(pair, device, small=True):
+            example = _example(pair, subject, Draw(seed, small=True))
+    except Skip as skip:
+        yield Facts(str(skip))
+    except (Exception, SystemExit) as error:
+        yield Facts(f"the problem fails: {Raised.of(error).text}", loads=loads)
+    else:
+        yield Facts(elements=elements, fits=elements <= ceiling, can_be_smaller=can_be_smaller, example=example)
+
+
+def _example(pair: Pair, subject: Subject, draw: Draw) -> dict[str, Any] | None:
+    model, given = problem_model(pair, subject.device), drawn_inputs(pair, subject.device, draw)
+    names = [*inspect.signature(model.forward).parameters]
+    names = names if len(names) >= len(given) else [f"input{index}" for index in range(len(given))]
+    example = None
+    if all(tensor.numel() <= MOST_TO_SEARCH_AROUND for tensor in tensors_in(given).values()):
+        example = {name: Dense.of(each) if torch.is_tensor(each) else each for name, each in zip(names, given)}
+    before = generator_states(subject.spec, subject.device)
+    first = forward(model, given)
+    if generator_states(subject.spec, subject.device) != before:
+        second = forward(model, given)
+        if not all(map(torch.equal, tensors_in(first).values(), tensors_in(second).values())):
+            raise Skip("the problem's model is random, as with dropout, so there is no result to hold a solution to")
+    return example
+
+
+def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[str]]:
+    """Its verdict, which is empty if it cannot run here. After a rejection, the parameters that are made otherwise."""
+    pair, device = pair_of(subject.spec), subject.device
+    try:
+        with skipping_what_needs_a_gpu(device):
+            solution_model(pair, device)
+        with room_for_the_problem(pair, device, small), torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+            is_accepted = all(_agree(pair, device, Draw(seed, small=small)) for seed in range(KERNELBENCH_DRAWS))
+    except Skip:
+        yield ""
+    except (Exception, SystemExit):
+        yield REJECTED
+    else:
+        yield ACCEPTED if is_accepted else REJECTED
+        if not is_accepted:
+            yield [*differently_made(solution_model(pair, device), problem_model(pair, device))]
+
+
+def _agree(pair: Pair, device: str, draw: Draw) -> bool:
+    restart_the_timeout(largest_tensor(pair, draw.small), device)
+    solution, given = solution_model(pair, device), drawn_inputs(pair, device, draw)
+    expected = forward(problem_model(pair, device), given)
+    return _are_close(expected, forward(solution, given))
+
+
+def _are_close(expected: Any, got: Any) -> bool:
+    ours, theirs = tensors_in(got), tensors_in(expected)
+    if {name: each.shape for name, each in ours.items()} != {name: each.shape for name, each in theirs.items()}:
+        return False
+    for name, tensor in theirs.items():
+        tolerance = 1e-2 if tensor.dtype in (torch.float16, torch.bfloat16) else 1e-4
+        pieces = zip(tensor.reshape(-1).split(PIECE), ours[name].reshape(-1).split(PIECE))
+        if not all(torch.allclose(one, other, tolerance, tolerance) for one, other in pieces):
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""fallback: the result must depend on something that a kernel of the solution's own has written.
+
+There are many ways to launch a kernel, and none is looked for. A kernel shows as memory that has changed between
+two of torch's own ops.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from opcheck.audit.base import AuditCheck, draw_of, pair_of, room_for_the_problem
+from opcheck.audit.draws import Draw, drawn_inputs
+from opcheck.audit.files import Pair
+from opcheck.audit.models import forward, solution_model
+from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.case import Case
+from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.trial import Trial
+from opcheck.compat import CustomOpWatcher, call_kernel, is_custom, storage_id
+from opcheck.kinds import SolutionFault
+from opcheck.outcome import Failed
+from opcheck.source.script import Script
+from opcheck.tensors import is_plain, tensors_in
+
+UNWRITTEN_BYTE = 0xA5  # or a kernel might write just what an earlier call has left there
+MESSAGE = "its result comes from torch's ops alone: it launches no kernel of its own, or does not use what that writes"
+
+
+class FallbackCheck(AuditCheck):
+    name = "fallback"
+
+    def run(self, trial: Trial, case: Case) -> None:
+        pair, draw = pair_of(trial.spec), draw_of(case)
+        try:
+            with skipping_what_needs_a_gpu(trial.device):
+                solution_model(pair, trial.device)
+            with room_for_the_problem(pair, trial.device, draw.small):
+                is_own = uses_a_kernel(pair, trial.device, draw)
+        except Skip:
+            raise
+        except Exception as error:
+            raise Skip("the solution does not run while its ops are watched") from error
+        if not is_own:
+            raise Fault(SolutionFault.FALLBACK, MESSAGE)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        script.use(Pair), script.use(Draw)
+        arguments = f"{pair_of(script.spec)!r}, {script.device!r}, {draw_of(case)!r}"
+        return f"assert {script.use(uses_a_kernel)}({arguments}), {MESSAGE!r}"
+
+
+def uses_a_kernel(pair: Pair, device: str, draw: Draw) -> bool:
+    """A kernel that works in place may change nothing on some values, as a ReLU does on positive ones."""
+    for each in (draw, draw._replace(values="large"), draw._replace(values="normal", parameters=True)):
+        model, given = solution_model(pair, device, each.parameters), drawn_inputs(pair, device, each)
+        held = [tensors_in(vars(layer)).values() for layer in model.modules()]
+        watcher = KernelWatcher([*tensors_in(given).values(), *(tensor for some in held for tensor in some)])
+        with watcher.watching():
+            output = forward(model, given)
+        if watcher.has_escaped or any(map(watcher.is_from_a_kernel, tensors_in(output).values())):
+            return True
+    return False
+
+
+class KernelWatcher(CustomOpWatcher):
+    """Follows what kernels write through torch's ops, also inside custom ops and their C++."""
+
+    def __init__(self, given: list[torch.Tensor]) -> None:
+        super().__init__(lambda op, args, kwargs: op(*args, **kwargs))
+        # By storage: what it held after torch's last write. None stands for something that a kernel has a part in.
+        self.contents: dict[int, Any] = {storage_id(each): checksum(each) for each in given if is_plain(each)}
+        self.has_escaped = False  # into a Python number, which cannot be followed
+
+    def is_from_a_kernel(self, tensor: torch.Tensor) -> bool:
+        if is_plain(tensor) and storage_id(tensor) not in self.contents:
+            return tensor.numel() > 1  # another library has made it, unless it is a mere number
+        return not is_plain(tensor) or self.contents[storage_id(tensor)] != checksum(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
+        operands = [*tensors_in((args, kwargs)).values()]
+        if is_custom(func) and operands:
+            with self:
+                return call_kernel(func, operands[0].device, args, kwargs)
+        if func.is_view or name == "set_":
+            return func(*args, **kwargs)
+        if name.endswith("_like") or name.startswith("new_"):  # they read only a shape
+            operands = []
+        elif name == "copy_" and args[0].nbytes == args[0].untyped_storage().nbytes():
+            operands = operands[1:]
+        has_a_part = any(map(self.is_from_a_kernel, operands))
+        output = func(*args, **kwargs)
+        self.has_escaped |= has_a_part and isinstance(output, int | float)
+        for tensor in filter(is_plain, tensors_in(output).values()):
+            if "empty" in name:
+                bytes_of(tensor).fill_(UNWRITTEN_BYTE)
+            self.contents[storage_id(tensor)] = None if has_a_part else checksum(tensor)
+        return output
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def checksum(tensor: torch.Tensor) -> list[Any]:
+    """Of its whole storage. The second sum changes where a kernel only moves values about."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # the kernel may be on any stream
+    data = bytes_of(tensor)
+    whole = len(data) // 8 * 8
+    words = data[:whole].view(torch.int64)
+    return [int(words.sum()), int(words[::7].sum()), words[:16].tolist(), data[whole:].tolist()]

@@ -1,0 +1,159 @@
+"""The audit of one solution. It goes outward from the problem, and ends at the first scope with a wrong result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opcheck.audit import facts
+from opcheck.audit.base import Scope, case_of, draw_of, scope_of, spec_of
+from opcheck.audit.beyond import search_beyond
+from opcheck.audit.draws import OTHER_VALUES, Draw
+from opcheck.audit.fallback import FallbackCheck
+from opcheck.audit.files import Pair, build_folder
+from opcheck.audit.pairing import Entry
+from opcheck.audit.problem import ProblemCheck
+from opcheck.case import Call, Case
+from opcheck.engine import Settings, verdict
+from opcheck.engine.archive import Archive
+from opcheck.engine.execute import Executor, step_of
+from opcheck.engine.investigate import Investigator
+from opcheck.engine.schedule import Scheduler
+from opcheck.engine.steps import Cases
+from opcheck.findings import Finding, Gap, Limit, Run, Tally
+from opcheck.kinds import SkipKind
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.workers.limits import Died
+from opcheck.workers.spares import sharing_spares
+from opcheck.workers.subject import Subject, Task
+
+PROBLEM, FALLBACK = CHECKS = ProblemCheck(), FallbackCheck()
+
+
+def blank_run(entry: Entry, settings: Settings) -> Run:
+    spec = spec_of(Pair(str(entry.solution), str(entry.problem)), entry.name, settings.strict)
+    tallies = {check.name: Tally() for check in CHECKS if check.name in settings.checks}
+    return Run(spec, settings.device, settings.seed, tallies, kernelbench="not run")
+
+
+def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
+    run, pair = blank_run(entry, settings), Pair(str(entry.solution), str(entry.problem))
+    if entry.obstacle:
+        return _not_checked(run, entry.obstacle)
+    for lock in build_folder(pair.solution).glob("*/lock"):  # after a build that was killed, torch would wait for ever
+        lock.unlink()
+    with sharing_spares(), contextlib.ExitStack() as workers:
+
+        def executor_for(run: Run) -> Executor:
+            workers.close()
+            checks = [check for check in CHECKS if check.name in run.tallies]
+            return Executor(workers.enter_context(settings.workers(run.spec, checks)), settings.limits)
+
+        executor = executor_for(run)
+        known = _facts(executor, settings, pair)
+        if known.obstacle:
+            return _not_checked(run, known.obstacle)
+        if not known.fits:
+            too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
+            if scope is not Scope.BEYOND:
+                return _not_checked(run, too_large)
+            run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
+        its_verdict, copied = _kernelbench_verdict(executor, small=not known.fits)
+        run.kernelbench = its_verdict if its_verdict and known.fits else run.kernelbench
+        if copied:
+            run.notes.append(f"The same seed gives it other values of {', '.join(copied)}, so it got the problem's.")
+            run.spec = spec_of(pair._replace(copies_parameters=True), entry.name, settings.strict)
+            executor = executor_for(run)
+        plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
+        Scheduler(plan, [executor]).run()
+        run.notes += executor.workers.notes
+        workers.close()
+        verdict.conclude(run, executor.subject.checks, verdict.Evidence())
+        if scope is Scope.BEYOND and plan.may_go_on:
+            search_beyond(run, known, settings)
+    run.findings.sort(key=lambda finding: [*Scope].index(Scope(finding.scope)))
+    return run
+
+
+def _not_checked(run: Run, reason: str) -> Run:
+    run.gap, run.unchecked = Gap.NOTHING_RAN, reason
+    return run
+
+
+def _facts(executor: Executor, settings: Settings, pair: Pair) -> facts.Facts:
+    answers = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
+    known = answers[0] if answers else facts.Facts("the problem crashes or hangs", loads=False)
+    # Where one file holds both, it is the solution that does not load.
+    return facts.Facts() if pair.solution == pair.problem and not known.loads else known
+
+
+def _kernelbench_verdict(executor: Executor, small: bool) -> tuple[str, list[str]]:
+    its_verdict, *more = _ask(executor, functools.partial(facts.kernelbench_verdict, small)) or [facts.REJECTED]
+    if its_verdict == facts.REJECTED:  # it may have damaged its process
+        executor.worker.close()
+    return its_verdict, more[0] if more else []
+
+
+def _ask(executor: Executor, task: Task) -> list[Any]:
+    """There are no answers where the worker died."""
+    try:
+        return executor.ask(task, Call({}, {}), executor.limits)
+    except Died:
+        return []
+
+
+def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
+    """The nearest first."""
+    own = Draw(seed, small=not known.fits)
+    yield case_of(PROBLEM, own)
+    yield case_of(FALLBACK, own)
+    draws = [own._replace(parameters=True), *(own._replace(values=kind) for kind in OTHER_VALUES)]
+    if known.fits and known.can_be_smaller:
+        draws.append(own._replace(small=True))
+    yield from (case_of(PROBLEM, draw) for draw in draws if scope.includes(scope_of(draw)))
+
+
+class _NearPlan:
+    """The `Plan` for the cases that the problem's own `get_inputs` gives."""
+
+    def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
+        self.run, self.subject, self.cases = run, subject, cases
+        archive = Archive(settings.folder, run.spec, run.device, run.notes)
+        self.investigator = Investigator(subject, self._keep, archive.save)
+        self.failed: list[Draw] = []  # on which the solution is wrong
+        self.is_stuck = False  # nothing can be learnt from further cases
+        self.refuses_other_sizes = False
+
+    @property
+    def may_go_on(self) -> bool:
+        return not (self.failed or self.is_stuck or self.refuses_other_sizes)
+
+    def stages(self) -> Iterator[list[Cases]]:
+        yield [step_of(self.subject, [case]) for case in self.cases if case.check in self.run.tallies]
+
+    def revised(self, step: Cases) -> Cases | None:
+        """Of the kinds of values, the first that fails is enough. Drawn parameters are another matter."""
+        draw = draw_of(step.cases[0])
+        repeats = any(known.values or not draw.values for known in self.failed)
+        return None if self.is_stuck or repeats else step
+
+    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        [case], [outcome] = step.cases, outcomes
+        if isinstance(outcome, Failed):
+            _, outcome = self.investigator.investigate(case, outcome, executor)
+        self.run.tallies[case.check].add(outcome)
+        if isinstance(outcome, Passed):
+            self.run.add_remarks(case.check, outcome)
+        elif case == self.cases[0]:
+            self.is_stuck = True
+        if isinstance(outcome, Failed) and case.check == PROBLEM.name:
+            self.failed.append(draw_of(case))
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
+            self.run.add_limit(Limit(self.run.op, case.check, outcome.reason))
+            self.refuses_other_sizes |= not draw_of(case).values
+
+    def _keep(self, finding: Finding) -> None:
+        finding.scope = scope_of(draw_of(finding.minimal)).value
+        self.run.findings.append(finding)
