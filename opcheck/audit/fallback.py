@@ -19,8 +19,9 @@ from opcheck.case import Case
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
 from opcheck.compat import CustomOpWatcher, call_kernel, is_custom, storage_id
-from opcheck.kinds import SolutionFault
+from opcheck.kinds import SkipKind, SolutionFault
 from opcheck.outcome import Failed
+from opcheck.raised import Raised
 from opcheck.source.script import Script
 from opcheck.tensors import is_plain, tensors_in
 
@@ -30,6 +31,7 @@ MESSAGE = "its result comes from torch's ops alone: it launches no kernel of its
 
 class FallbackCheck(AuditCheck):
     name = "fallback"
+    if_never_run = "nothing shows that it has a kernel of its own"
 
     def run(self, trial: Trial, case: Case) -> None:
         pair, draw = pair_of(trial.spec), draw_of(case)
@@ -41,7 +43,8 @@ class FallbackCheck(AuditCheck):
         except Skip:
             raise
         except Exception as error:
-            raise Skip("the solution does not run while its ops are watched") from error
+            reason = f"while its ops are watched, it raises {Raised.of(error).text}"
+            raise Skip(reason, SkipKind.COULD_NOT_RUN) from error
         if not is_own:
             raise Fault(SolutionFault.FALLBACK, MESSAGE)
 
@@ -106,7 +109,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksum(tensor: torch.Tensor) -> list[Any]:
     """Of its whole storage. The second sum changes where a kernel only moves values about."""
-    if tensor.is_cuda:
+    if tensor.device.type == "cuda":
         torch.cuda.synchronize(tensor.device)  # the kernel may be on any stream
     data = bytes_of(tensor)
     whole = len(data) // 8 * 8

@@ -8,8 +8,8 @@ import inspect
 import os
 import sys
 import tempfile
+import types
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ class Pair(NamedTuple):
 
 
 @functools.cache
-def problem_module(pair: Pair) -> ModuleType:
+def problem_module(pair: Pair) -> types.ModuleType:
     module = executed(pair.problem, inherits=None)
     for name in ("Model", "get_inputs", "get_init_inputs"):
         if not hasattr(module, name):
@@ -34,7 +34,7 @@ def problem_module(pair: Pair) -> ModuleType:
     return module
 
 
-def solution_module(pair: Pair) -> ModuleType:
+def solution_module(pair: Pair) -> types.ModuleType:
     # KernelBench runs a solution in its problem's namespace, so it may use the names that are there.
     module = executed(pair.solution, inherits=None if pair.solution == pair.problem else pair.problem)
     if not hasattr(module, "ModelNew"):
@@ -42,18 +42,18 @@ def solution_module(pair: Pair) -> ModuleType:
     return module
 
 
-def executed(file: str, inherits: str | None) -> ModuleType:
+def executed(file: str, inherits: str | None) -> types.ModuleType:
     if isinstance(outcome := executed_once(file, inherits), BaseException):
         raise outcome
     return outcome
 
 
 @functools.cache
-def executed_once(file: str, inherits: str | None) -> ModuleType | BaseException:
+def executed_once(file: str, inherits: str | None) -> types.ModuleType | BaseException:
     """A failure is kept too, since a build that fails can take a minute."""
     torch_as_it_was()
     names = vars(executed(inherits, inherits=None)) if inherits else {}
-    module = ModuleType(f"audited_{fingerprint(file)}")
+    module = types.ModuleType(f"audited_{fingerprint(file)}")
     vars(module).update({name: value for name, value in names.items() if not name.startswith("__")}, __file__=file)
     sys.modules[module.__name__] = module
     sys.path.append(str(Path(file).resolve().parent))

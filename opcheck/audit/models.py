@@ -95,8 +95,8 @@ def draw_around(constant: torch.Tensor) -> None:
 def differently_made(model: torch.nn.Module, reference: torch.nn.Module) -> dict[str, torch.Tensor]:
     """For each parameter whose values the reference does not have, the reference's one that it stands for."""
 
-    def summary(tensor: torch.Tensor) -> tuple[int, float, float]:  # the same for a transposed copy
-        return tensor.numel(), float(tensor.data.min()), float(tensor.data.max())
+    def summary(tensor: torch.Tensor) -> tuple[int, int]:  # exactly the same for a transposed copy
+        return tensor.numel(), int(tensor.data.float().view(torch.int32).sum())
 
     ours, theirs = ({name: each for name, each in m.named_parameters() if each.numel()} for m in (model, reference))
     shared = {*map(summary, ours.values())} & {*map(summary, theirs.values())}

@@ -198,17 +198,17 @@ class _Search:
     def _is_padding(self, value: int) -> bool:
         """Torch counts -1 from the end. A reference that does something else with it has been written to."""
         last = int(self.slots.param(self.name, self.slots.base).high)  # type: ignore[arg-type]
-        answer = self.prober.ask(self._with_largest(value), self._with_largest(last))
+        answer = self.prober.ask(self._with_largest(value), self._with_largest(max(last + 1 + value, 0)))
         if not answer.accepted:
             return False
         bound = self.slots.bounds[self.name]
         if value == -1 and answer.same == (False,) and not (bound.saturates or bound.is_guessed):
             return True
+        if self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS and answer.same == (True,):
+            return False  # each such index would name the same slot, and any of those writes may win
         example = self.draft.example.call
         values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        # A reference that wraps around would write one slot many times, and on a GPU any of those writes may win.
-        is_unique = self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS
-        values.view(-1)[slice(1) if is_unique else slice(None, None, 2)] = value
+        values.view(-1)[::2] = value
         return self.prober.handling(example.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
 
     def _with_largest(self, value: int) -> Call:

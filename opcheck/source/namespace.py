@@ -68,11 +68,12 @@ class Namespace:
         owner = getattr(value, "__module__", "") if callable(value) else ""
         if owner.startswith("opcheck"):
             self.embed(value)
+        elif isinstance(value, ModuleType):
+            self._claim(name, value)
+            package = value.__name__.rpartition(".")[0]
+            self.imports[f"from {package} import {name}" if package else f"import {name}"] = None
         elif self._claim(name, value):
-            if isinstance(value, ModuleType):
-                package = value.__name__.rpartition(".")[0]
-                self.imports[f"from {package} import {name}" if package else f"import {name}"] = None
-            elif owner:
+            if owner:
                 self.imports[f"from {owner} import {name}"] = None
             elif isinstance(value, dict):  # a table of functions has no literal
                 self._copy(name, _assignment_of(name, module), module)

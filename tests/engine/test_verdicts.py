@@ -90,7 +90,7 @@ def test_sizes_that_an_op_never_compares_stay_together_without_a_reference(causa
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
     example = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0)).to(dtype).unbind()
-    tensors = opcheck.check(attention, example, max_examples=1).spec.tensors
+    tensors = opcheck.check(attention, example, max_examples=1, skip=["layout"]).spec.tensors
     assert tensors["k"].dims[-2] == tensors["v"].dims[-2]
 
 
