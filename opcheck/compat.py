@@ -384,6 +384,19 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def scoped_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
+    """The kernels that are registered through it last only as long as the block."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def take_dispatch_modes() -> list[Any]:
+    """Leave the dispatch modes that are on, and return them with the outermost first."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    for mode in reversed(modes):
+        mode.__exit__(None, None, None)
+    return modes
+
+
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """From a dispatch mode, run an op's kernel for a device without coming back to the mode for the op itself."""
     key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))

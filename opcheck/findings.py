@@ -211,6 +211,7 @@ class Run:
     known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
     replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
     kernelbench: str = ""  # in an audit, that benchmark's own verdict
+    reached: list[str] = field(default_factory=list)  # in a sweep of a back end, the kernels of it that were called
 
     @property
     def op(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,6 +23,10 @@ Ops = Annotated[
 Jobs = Annotated[int | None, typer.Option(help="Entries to run at once. Default: one for each core.")]
 MaxCalls = Annotated[int | None, typer.Option(help="Calls for each entry, spread over its samples. Default: all.")]
 Effort = Annotated[str | None, typer.Option(help="As many calls for each entry as quick, ci or nightly gives.")]
+SetupFunction = Annotated[
+    str | None, typer.Option(help="A function that turns on the back end to test.", metavar="MODULE:FUNCTION")
+]
+Against = Annotated[str | None, typer.Option(help="A trusted device, which gives the reference.", metavar="DEVICE")]
 
 
 def sweep(
@@ -31,6 +36,8 @@ def sweep(
     jobs: Jobs = None,
     compile: options.Compile = None,
     device: options.Device = "cpu",
+    setup: SetupFunction = None,
+    against: Against = None,
     seed: options.Seed = None,
     effort: Effort = None,
     max_examples: MaxCalls = None,
@@ -44,15 +51,21 @@ def sweep(
     html: options.Html = None,
     write_known: options.WriteKnown = False,
 ) -> None:
-    """Check torch's own ops on other layouts of their OpInfo samples. An interrupted sweep resumes."""
+    """Check torch's own ops, or a back end's, around their OpInfo samples. An interrupted sweep resumes."""
     require_known("library", library, ["aten"])
     if more_ops and not ops:
         raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
+    module, _, function = (setup or "").partition(":")
+    if setup is not None and not (module and function.isidentifier()):
+        raise UsageError(f"--setup takes MODULE:FUNCTION, as in flag_gems:enable, not {setup!r}")
 
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
+    from opcheck.engine.settings import present_device
     from opcheck.sweep import Sweep
+    from opcheck.sweep.back_end import Setup
     from opcheck.sweep.display import show, showing_progress
+    from opcheck.sweep.samples import Target
     from opcheck.workers.lanes import usable_cores
 
     settings = settings_from(
@@ -73,7 +86,8 @@ def sweep(
     files = report_files(paths, write_known=write_known)
     require_writable(settings.folder / "journal")
     max_calls = settings.max_examples if effort or max_examples else None
-    job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures)
+    target = Target(Setup(module, function, str(Path.cwd())) if setup else None, against and present_device(against))
+    job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures, target)
     with showing_progress(Console(stderr=True)) as progress:
         digest = Digest(job.run(progress))
     digest = replace(digest, stale=known.stale(files.config.known_failures, digest.runs))

@@ -81,6 +81,7 @@ class RunDigest:
     cut_short: bool = False
     replayed: bool = False
     kernelbench: str = ""
+    reached: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -44,6 +44,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         cut_short=run.cut_short,
         replayed=run.replayed,
         kernelbench=run.kernelbench,
+        reached=list(run.reached),
     )
 
 

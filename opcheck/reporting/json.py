@@ -22,9 +22,10 @@ _RUN = (
     "interrupted",
     "cut_short",
     "kernelbench",
+    "reached",
 )
 _FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script", "scope")
-_ONLY_IN_AN_AUDIT = ("kernelbench", "scope")
+_LEFT_OUT_IF_EMPTY = ("kernelbench", "scope", "reached")  # only an audit, or a sweep of a back end, has them
 
 
 def json_text(digest: Digest) -> str:
@@ -49,4 +50,4 @@ def json_text(digest: Digest) -> str:
 
 
 def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names if name not in _ONLY_IN_AN_AUDIT or getattr(record, name)}
+    return {name: getattr(record, name) for name in names if name not in _LEFT_OUT_IF_EMPTY or getattr(record, name)}

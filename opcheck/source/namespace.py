@@ -119,6 +119,7 @@ def _helper_names() -> set[str]:
         "opcheck.audit.",
         "opcheck.checks.",
         "opcheck.subclass.",
+        "opcheck.sweep.back_end",
         "opcheck.kinds",
         "opcheck.tensors",
         "opcheck.compat",

@@ -19,8 +19,9 @@ from opcheck.errors import UsageError
 from opcheck.project import known
 from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
-from opcheck.sweep.entry import CHECKS, Sweeper, blank_run, checks_of, sweeper
+from opcheck.sweep.entry import Sweeper, blank_run, checks_of, possible_checks, sweeper
 from opcheck.sweep.journal import Journal
+from opcheck.sweep.samples import Target
 from opcheck.workers.fork import LEAVE_CUDA_ALONE
 from opcheck.workers.lanes import Lanes, Lost
 from opcheck.workers.limits import OutOfTime
@@ -35,9 +36,14 @@ class Sweep:
         ops: Sequence[str] = (),
         max_calls: int | None = None,
         known_failures: Sequence[known.KnownFailure] = (),
+        target: Target | None = None,
     ) -> None:
-        if not checks_of(settings):
-            raise UsageError(f"a sweep has only these checks: {', '.join(CHECKS)} (with --compile)")
+        self.target = target = target or Target()
+        if not checks_of(settings, target):
+            names = ", ".join(possible_checks(target)).replace("compile", "compile (with --compile)")
+            raise UsageError(f"{'a' if target.is_stock else 'this'} sweep has only these checks: {names}")
+        if target.against == settings.device and not target.setup:
+            raise UsageError(f"without --setup, {settings.device} would be held against itself")
         self.ops, self.max_calls, self.known_failures = ops, max_calls, known_failures
         self.ends = settings.ends
         # The lanes have no deadline of their own: this process ends them, and an unfinished entry is run again.
@@ -48,6 +54,7 @@ class Sweep:
             sorted(ops),
             max_calls,
             known_failures,
+            target,
         )
         self.journal = Journal(settings.folder, key)
         self._names = list(dict.fromkeys(ops))  # all of the database's, once a lane has loaded it
@@ -85,7 +92,7 @@ class Sweep:
         self.complete = not lost_any
 
     def _blank(self, entry: str, **fields: Any) -> RunDigest:
-        return replace(digest_of(blank_run(entry, self.settings)), **fields)
+        return replace(digest_of(blank_run(entry, self.settings, self.target)), **fields)
 
     def _entries(self, lanes: Lanes) -> list[str]:
         # Every lane is asked, so that they all load the database at the same time.
@@ -102,7 +109,7 @@ class Sweep:
 
     @contextlib.contextmanager
     def _start_lane(self) -> Iterator[Callable[[str | None], Any]]:
-        with sweeper(self.settings, self.max_calls) as own:
+        with sweeper(self.settings, self.max_calls, self.target) as own:
             yield functools.partial(self._answer, own)
 
     def _answer(self, sweeper: Sweeper, entry: str | None) -> Any:

@@ -14,6 +14,7 @@ from rich.text import Text
 from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
 from opcheck.reporting.text import STALE
 from opcheck.sweep.causes import LABEL
+from opcheck.sweep.scan import NOT_REACHED
 from opcheck.text import counted, printable
 
 
@@ -63,18 +64,31 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
         for reason, count in Counter(total.skips).most_common():
             yield f"  {count:>34}  {reason}", "dim"
     yield from ((f"  {note}", "") for note in dict.fromkeys(note for run in finished for note in run.notes))
-    yield from ((f"  not checked: {run.op}: {run.unchecked}", "yellow") for run in finished if run.unchecked)
+    unchecked = [run for run in finished if run.unchecked and run.unchecked != NOT_REACHED]
+    yield from ((f"  not checked: {run.op}: {run.unchecked}", "yellow") for run in unchecked)
+    if reached := sorted({kernel for run in finished for kernel in run.reached}):
+        reaching = _entries(sum(bool(run.reached) for run in finished))
+        yield f"\n{reaching} reached {counted(len(reached), 'op')} of the back end:", "bold"
+        yield _listed(reached), ""
+    if passed_by := [run.op for run in finished if run.unchecked == NOT_REACHED]:
+        yield f"\n{_entries(len(passed_by))} did not reach the back end:", "bold"
+        yield _listed(passed_by), "dim"
+    yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
     groups = by_cause(digest.findings)
     for cause, findings in groups.items():
         entries = dict.fromkeys(finding.op for finding in findings)
         yield f"\n{cause}: {_entries(len(entries))}", "bold red"
-        yield textwrap.fill(", ".join(entries), 118, initial_indent="  ", subsequent_indent="  "), ""
+        yield _listed([*entries]), ""
         shown = [line for line in findings[0].text.split("\n") if LABEL not in line]
         yield textwrap.indent("\n".join(shown), "  "), ""
     yield "", ""
     yield from ((f"Known failure: [{f.check}] {f.op}: {f.known}", "yellow") for f in digest.known)
     yield from ((f"Stale: {entry}\n  {STALE}.", "yellow") for entry in digest.stale)
     yield _verdict(digest, len(groups)), "bold green" if digest.ok else "bold red"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return textwrap.fill(", ".join(names), 118, initial_indent="  ", subsequent_indent="  ")
 
 
 def _verdict(digest: Digest, causes: int) -> str:

@@ -21,13 +21,14 @@ from opcheck.engine.investigate import UNCONFIRMED, Investigator
 from opcheck.engine.schedule import Scheduler
 from opcheck.errors import UsageError
 from opcheck.files import write_atomically
-from opcheck.findings import Finding, Gap, Run, Tally
+from opcheck.findings import Finding, Gap, Limit, Run, Tally
 from opcheck.kinds import SkipKind
-from opcheck.outcome import Failed, Outcome, Skipped
+from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.source.spec_file import spec_from_source
 from opcheck.spec import Spec
 from opcheck.sweep import scan
 from opcheck.sweep.causes import LABEL
+from opcheck.sweep.samples import Target
 from opcheck.sweep.scan import SampleStep
 from opcheck.targets import load_address
 from opcheck.workers.limits import Died
@@ -37,40 +38,51 @@ CHECKS = ("layout", "fake", "compile")
 GRAPHS = 2  # for each entry, unless the settings say
 
 
-def checks_of(settings: Settings) -> list[str]:
-    return [check.name for check in settings.checks_of(Spec(torch.clone)) if check.name in CHECKS]
+def possible_checks(target: Target) -> tuple[str, ...]:
+    return CHECKS if target.is_stock else ("dense", "layout") if target.against else ("layout",)
 
 
-def blank_run(entry: str, settings: Settings) -> Run:
+def checks_of(settings: Settings, target: Target) -> list[str]:
+    return [check.name for check in settings.checks_of(Spec(torch.clone)) if check.name in possible_checks(target)]
+
+
+def blank_run(entry: str, settings: Settings, target: Target) -> Run:
     """Its spec only gives the name. Each sample has a spec of its own."""
-    tallies = {check: Tally() for check in checks_of(settings)}
+    tallies = {check: Tally() for check in checks_of(settings, target)}
     return Run(Spec(torch.clone, name=entry), settings.device, settings.seed, tallies)
 
 
 @contextlib.contextmanager
-def sweeper(settings: Settings, max_calls: int | None) -> Iterator[Sweeper]:
+def sweeper(settings: Settings, max_calls: int | None, target: Target) -> Iterator[Sweeper]:
     with settings.workers(Spec(torch.clone)) as workers:
-        yield Sweeper(settings, max_calls, Executor(workers, settings.limits))
+        yield Sweeper(settings, max_calls, target, Executor(workers, settings.limits))
 
 
 class Sweeper:
     """Runs one entry after another, in the same worker."""
 
-    def __init__(self, settings: Settings, max_calls: int | None, executor: Executor) -> None:
-        self.settings, self.max_calls, self.executor = settings, max_calls, executor
+    def __init__(self, settings: Settings, max_calls: int | None, target: Target, executor: Executor) -> None:
+        self.settings, self.max_calls, self.target, self.executor = settings, max_calls, target, executor
 
     def entries(self) -> list[str] | UsageError:
-        return _ask(self.executor, scan.entries)
+        try:
+            return _ask(self.executor, functools.partial(scan.entries, self.target))
+        except Died as death:
+            return UsageError(f"loading the ops {death}")
 
     def run(self, entry: str) -> Run:
         settings = self.settings
         graphs = (settings.max_graphs or GRAPHS) if settings.compile else 0
-        request = scan.Request(entry, settings.seed, self.max_calls, graphs)
+        request = scan.Request(entry, settings.seed, self.max_calls, graphs, self.target)
         outline = self._outline(request)
-        if outline.problem:  # an earlier entry may have damaged the worker, or its GPU context
+        if outline.problem not in (
+            "",
+            scan.NOT_REACHED,
+        ):  # an earlier entry may have damaged the worker, or its GPU context
             self.executor.worker.close()
             outline = self._outline(request)
-        run = blank_run(entry, settings)
+        run = blank_run(entry, settings, self.target)
+        run.reached = [*outline.reached]
         if outline.checks and outline.coverage:
             run.coverage = outline.coverage
             plan = _EntryPlan(run, request, outline.checks, settings)
@@ -113,6 +125,10 @@ class _EntryPlan:
         for check, outcome in zip(step.checks, outcomes):
             if isinstance(outcome, Failed):
                 outcome = self._investigate(step, check, outcome, executor)
+            if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED and outcome.raised:
+                self.run.add_limit(Limit.of_refusal(self.run.op, check, outcome.raised, None))
+            if isinstance(outcome, Passed):
+                self.run.add_remarks(check, outcome)
             tally = self.run.tallies[check]
             tally.add(outcome)
             if tally.failed or tally.skips_of(SkipKind.UNCONFIRMED).total() > verdict.TOLERATED_UNCONFIRMED:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opcheck.case import Dense, Layout
+from opcheck.case import Case, Dense, Layout
 from opcheck.checks.compile import CompileFault
+from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.trial import Trial
 from opcheck.compat import TorchDispatchMode, overloads, schema
+from opcheck.engine.steps import outcome_of
 from opcheck.kinds import Wrong
 from opcheck.outcome import Failed
+from opcheck.sweep.back_end import Setup, captured_back_end, on_the_back_end
 from opcheck.tensors import is_plain, tensors_in
 
 # Entries that no rule covers, each with the reason why its values may depend on the layout.
@@ -21,6 +26,9 @@ EXCEPTIONS = {
     "resize_": "it reinterprets the storage, and leaves new elements unwritten",
     "resize_as_": "it reinterprets the storage, and leaves new elements unwritten",
 }
+# Two devices may both be right and yet differ.
+NOT_UNIQUE = """svd linalg.svd svd_lowrank pca_lowrank linalg.eig linalg.eigvals linalg.eigh qr linalg.qr geqrf
+    lu linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.ldl_factor linalg.ldl_factor_ex linalg.lstsq"""
 _PRECONDITION = re.compile(r"contiguous|strides?\b|storage_offset|memory format|align", re.IGNORECASE)
 _NEEDS_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutput", "DynamicOutputShape", "data is not allocated")
 
@@ -43,11 +51,29 @@ def excuse(trial: Trial, check: str, failed: Failed) -> str | None:
     entry = trial.spec.name
     if entry in EXCEPTIONS:
         return EXCEPTIONS[entry]
+    if check == "dense" and entry in NOT_UNIQUE.split() and not failed.raised:
+        return "the factors are not unique"
     if _addresses_storage(entry):
         return "the op addresses the storage, and not the elements"
-    if failed.raised:
+    if _fails_without_the_back_end(trial, check):
+        return "torch's own kernel for the device fails too"
+    if failed.raised and trial.spec.stock:
         return "the op states that it needs another layout" if _states_precondition(trial, failed.raised.text) else None
     return "the op is random" if failed.kind == Wrong.VALUES and _draws_random_numbers(trial) else None
+
+
+def _fails_without_the_back_end(trial: Trial, check: str) -> bool:
+    op = trial.spec.op
+    if not (isinstance(op, functools.partial) and op.func is on_the_back_end):
+        return False
+    setup, stock_op = op.args
+    back_end = captured_back_end(Setup(*setup))
+    if not (back_end.kernels or back_end.modes):  # it cannot be turned off
+        return False
+    stock = Trial(replace(trial.spec, op=stock_op), trial.call, trial.device)
+    # A new device has no kernel but the back end's, and raises.
+    outcome = outcome_of(lambda: BUILT_IN[check].run(stock, Case(check, (trial.call,))), trial.device)
+    return isinstance(outcome, Failed) and not outcome.raised
 
 
 def _addresses_storage(entry: str) -> bool:

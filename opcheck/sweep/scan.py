@@ -18,12 +18,14 @@ from opcheck.findings import Coverage
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.raised import Raised
 from opcheck.source.spec_file import spec_source
+from opcheck.sweep.back_end import captured_back_end, first_kernel_reached
 from opcheck.sweep.causes import cause
 from opcheck.sweep.excuses import excuse, never_run
-from opcheck.sweep.samples import Sample, database, samples
+from opcheck.sweep.samples import Sample, Target, database, free_samples, samples
 from opcheck.workers.subject import MoreTime, Subject
 
 IMPORT_SECONDS = 300.0  # a new worker has the database to load, and samples to make
+NOT_REACHED = "none of its calls reaches the back end"
 CALLS_TO_CHOOSE_FROM = 100  # for compiling; choosing takes time in the square of this
 
 
@@ -35,6 +37,7 @@ class Request:
     seed: int
     max_calls: int | None
     graphs: int  # calls to compile
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Outline:
     checks: Sequence[tuple[str, ...]] = ()  # for each call
     coverage: Coverage | None = None
     problem: str = ""  # why its samples cannot be made
+    reached: tuple[str, ...] = ()  # the kernels of the back end that they call first
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,11 @@ class SampleStep:
 @functools.lru_cache(maxsize=1)
 def _calls(request: Request, device: str) -> list[_Planned]:
     """The same in every process, so that a position names a call even after a crash."""
-    given = samples(request.entry, device, request.seed)
-    calls = [_Planned(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
+    given, _ = _samples(request, device)
+    if request.target.is_stock:
+        calls = [_Planned(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
+    else:
+        calls = [*_calls_for_a_back_end(given, request.target)]
     if request.max_calls and len(calls) > request.max_calls:
         # At random, since an even step could meet the same layout of every sample.
         positions = random.Random(request.seed).sample(range(len(calls)), request.max_calls)
@@ -86,6 +93,29 @@ def _calls(request: Request, device: str) -> list[_Planned]:
         chosen = itertools.islice(compilable(given[0].spec, [each.call for each in some.values()]), request.graphs)
         calls += [replace(some[id(call)], checks=("layout", "compile")) for call in chosen]
     return calls
+
+
+@functools.lru_cache(maxsize=1)
+def _samples(request: Request, device: str) -> tuple[list[Sample], tuple[str, ...]]:
+    """With a back end that registers kernels, only those that reach one, and the kernels that they reach."""
+    given = samples(request.entry, device, request.seed, request.target)
+    if not (request.target.setup and (back_end := captured_back_end(request.target.setup)).kernels):
+        return given, ()
+    op, kernels = database()[request.entry].op, []
+    for sample in given:
+        args, kwargs = sample.spec.arguments(sample.spec.inputs(sample.call, device))
+        kernels.append(first_kernel_reached(back_end, functools.partial(op, *args, **kwargs)))
+    return [*itertools.compress(given, kernels)], tuple(dict.fromkeys(filter(None, kernels)))
+
+
+def _calls_for_a_back_end(given: list[Sample], target: Target) -> Iterator[_Planned]:
+    """Each call has one check, so that a fault of layouts is not also one of values."""
+    for sample in given:
+        as_it_is, *laid_out = sample.calls()
+        yield from [_Planned(sample, as_it_is, ("dense",))] if target.against else []
+        yield from (_Planned(sample, call, ("layout",)) for call in laid_out)
+    for sample in free_samples(given) if target.against else ():
+        yield from (_Planned(sample, call, ("dense",)) for call in sample.varied_calls())
 
 
 def _outcomes(planned: _Planned, checks: Sequence[str], device: str) -> Iterator[Outcome]:
@@ -112,11 +142,28 @@ def _outcomes(planned: _Planned, checks: Sequence[str], device: str) -> Iterator
 # The other tasks that a sweep gives its worker.
 
 
-def entries(subject: Subject) -> Iterator[list[str] | UsageError]:
+def entries(target: Target, subject: Subject) -> Iterator[list[str] | UsageError]:
     try:
-        yield list(database())
+        names = list(database())
+        _require_a_back_end(target, subject.device)
     except UsageError as error:
         yield error
+    else:
+        yield names
+
+
+def _require_a_back_end(target: Target, device: str) -> None:
+    if not (setup := target.setup):
+        return
+    try:
+        back_end = captured_back_end(setup)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"the setup {setup.module}:{setup.function} fails: {Raised.of(error).text}") from None
+    if device == target.against and not (back_end.kernels or back_end.modes):
+        raise UsageError(
+            f"{setup.module}:{setup.function} registers no aten kernel through torch.library and enters no dispatch"
+            f" mode, so the back end cannot be turned off for a reference on {device}; name another device in --against"
+        )
 
 
 def outline(request: Request, subject: Subject) -> Iterator[Outline]:
@@ -125,10 +172,13 @@ def outline(request: Request, subject: Subject) -> Iterator[Outline]:
     except Exception as error:
         yield Outline(problem=f"its samples cannot be made: {Raised.of(error).text}"[:300])
         return
+    if not calls and request.target.setup and samples(request.entry, subject.device, request.seed, request.target):
+        yield Outline(problem=NOT_REACHED)
+        return
     coverage = Coverage()
     for planned in calls:
         coverage.add(planned.call)
-    yield Outline([planned.checks for planned in calls], coverage)
+    yield Outline([planned.checks for planned in calls], coverage, reached=_samples(request, subject.device)[1])
 
 
 def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> Iterator[tuple[str, Call, str]]:
@@ -136,6 +186,7 @@ def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> It
     planned = _calls(step.request, subject.device)[step.position]
     spec, call = planned.sample.spec, planned.call
     likely = cause(Trial(spec, call, subject.device), check, failed)
-    if not failed.fatal and (check == "fake" or failed.raised):  # no value has a part in these, so sizes may shrink
+    # No value has a part in these, so sizes may shrink.
+    if not failed.fatal and (check == "fake" or failed.raised) and not planned.sample.is_free:
         spec, call = planned.sample.resizable(call)
     yield spec_source(spec, placeholders=True), call, likely
