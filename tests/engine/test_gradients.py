@@ -1,5 +1,8 @@
 """Gradients are held to the rule for results, in half precision and for a module's parameters too."""
 
+import importlib
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -129,3 +132,11 @@ def test_a_backward_may_refuse_to_keep_its_graph():
 
     options = {"reference": lambda x: 2 * x, "checks": ["grad"], "max_examples": 12}
     assert opcheck.check(lambda x: Doubling.apply(x), (torch.randn(4, 8),), **options).ok
+
+
+@pytest.mark.slow
+def test_a_fused_attention_may_take_its_row_sums_from_its_rounded_result(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "faults" / "realistic")
+    case = importlib.import_module("value_backward_padded_keys")
+    torch.manual_seed(1)
+    assert opcheck.check(case.fixed, case.example(), reference=case.reference, seed=1, checks=["dense", "grad"]).ok

@@ -124,6 +124,20 @@ def test_classes_that_are_never_the_target_are_no_unused_pool():
     assert report.ok and "also nearby" in "".join(report.runs[0].tallies["scale"].skips), report
 
 
+@pytest.mark.slow
+def test_the_sizes_beside_a_large_one_suit_the_usual_scalars():
+    def op(x, rows_in_a_tile):
+        assert x.dim() == 2 and rows_in_a_tile in (2, 4) and len(x) % rows_in_a_tile == 0 and x.shape[1] <= 8192
+        return x[:, :4096].sum(-1)
+
+    def example():
+        return torch.randn(12, 16), 4
+
+    for seed in range(3):
+        report = check(op, example, lambda x, rows_in_a_tile: x.sum(-1), ["scale"], seed=seed, max_examples=110)
+        assert report.findings
+
+
 def test_a_clean_refusal_of_a_large_size_is_a_limit(ops):
     report = check(ops.refuses_long_rows, matrix, ops.double, ["scale"])
     [limit] = report.limits

@@ -168,7 +168,9 @@ def smallest_beside(spec: Spec, calls: Sequence[Call], size: Size, length: int) 
         return has_ones or max(work * length, elements_at(spec, sizes, size, length)) > CHEAP_ELEMENTS, work
 
     usual = simplest_sizes(spec)
-    same_rank = (c.sizes for c in calls if all(bool(c.sizes[name]) == bool(usual[name]) for name in usual))
+    # The large call will have the usual scalars, and a size may suit only others, as a multiple of a tile does.
+    alike = (c for c in calls if all(c.inputs[name] == each.choices[0] for name, each in spec.scalars.items()))
+    same_rank = (c.sizes for c in alike if all(bool(c.sizes[name]) == bool(usual[name]) for name in usual))
     return min(same_rank, key=rank, default=None)
 
 

@@ -84,6 +84,8 @@ class Steps(TorchDispatchMode):
             with self:
                 output = _decompositions()[func](*args, **kwargs)
             if output is not NotImplemented:
+                if self.as_a_backward and name == "_softmax_backward_data":
+                    return self._with_a_sum_from_elsewhere(output, unit, *args[:3])
                 return self._recomputed(output, args[0]) if self.as_a_backward and name in _SOFTMAXES else output
         args = [value if index in written else prepared(value) for index, value in enumerate(args)]
         kwargs = {key: value if key in written else prepared(value) for key, value in kwargs.items()}
@@ -111,6 +113,15 @@ class Steps(TorchDispatchMode):
         scores, self.key = finite(widen(scores)), self.key + 2
         error = noise(scores, self.key) * scores * unit_of(torch.float32, self.tolerance) * self.by
         return probabilities.mul_(1 + error)
+
+    def _with_a_sum_from_elsewhere(
+        self, gradient: torch.Tensor, unit: float, incoming: torch.Tensor, probabilities: torch.Tensor, dim: int
+    ) -> torch.Tensor:
+        """A fused attention takes each row's sum from its rounded result. That errs as much where the sum is small."""
+        incoming, self.key = finite(widen(incoming)), self.key + 2
+        row_sums = (incoming * probabilities).sum(dim, keepdim=True)
+        typical = row_sums.square().mean().sqrt()
+        return gradient.add_(probabilities * noise(row_sums, self.key) * typical * unit * self.by)
 
     def _unit(self, value: Any) -> float:
         """Of an operand, or of a dtype that a step is to convert to."""
