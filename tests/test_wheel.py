@@ -27,3 +27,12 @@ def test_the_wheel_is_whole_and_runs(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+    pytest.importorskip("triton")
+    example = (ROOT / "README.md").read_text().partition("Save this as `relu.py`:")[2]
+    (tmp_path / "relu.py").write_text(example.split("```")[1].removeprefix("python"))
+    command = [sys.executable, "-m", "opcheck", "audit", "relu.py"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "accepted     fails: values" in done.stdout, done.stdout + done.stderr

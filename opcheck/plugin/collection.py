@@ -20,10 +20,12 @@ _SAVED_NAME = re.compile(r"\w+-\w+-[0-9a-f]{8}\.json")
 def pytest_collection(session: pytest.Session) -> None:
     """A run of the whole suite takes in the regression folders, even those that testpaths leaves out."""
     config = session.config
-    if config.args_source == config.ArgsSource.ARGS:
+    regressions = options.project(config).regressions
+    # In this order, since other projects may have pytest 7.0, which has no `args_source`.
+    if not regressions or config.args_source == config.ArgsSource.ARGS:
         return
     here = config.invocation_params.dir
-    for folder in options.project(config).regressions:
+    for folder in regressions:
         if folder.is_relative_to(here) and not any(_reaches(here / start, folder) for start in config.args):
             config.args = [*config.args, str(folder)]
 

@@ -17,16 +17,27 @@ class Gpu:
     free_gib: float | None  # unknown for a MIG slice, and where memory is shared with the CPU
 
 
+@dataclass(frozen=True)
+class _Card:
+    index: str  # nvidia-smi's, which goes by the PCI bus
+    uuid: str
+    free_gib: float | None
+    model: str
+
+
 def visible() -> list[Gpu]:
-    installed = _installed()
+    cards = _installed()
+    # CUDA counts the fastest GPU first, so its ordinals are nvidia-smi's indices only among GPUs of one model.
+    count_alike = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.model for card in cards}) == 1
     if VISIBLE not in os.environ:
-        return [Gpu(index, free) for index, _, free in installed]
+        return [Gpu(card.index if count_alike else card.uuid, card.free_gib) for card in cards]
     gpus = []
     for name in map(str.strip, os.environ[VISIBLE].split(",")):
-        found = [free for index, uuid, free in installed if name == index or (name and uuid.startswith(name))]
+        found = [card for card in cards if name == card.index or (name and card.uuid.startswith(name))]
         if not found and not name.startswith("MIG-"):
             break  # as CUDA does, at the first name that it does not know
-        gpus.append(Gpu(name, found[0] if found else None))
+        candidates = cards if name.isdigit() and not count_alike else found
+        gpus.append(Gpu(name, min((card.free_gib for card in candidates if card.free_gib is not None), default=None)))
     return gpus
 
 
@@ -46,11 +57,11 @@ def spread() -> None:
         os.environ[VISIBLE] = ",".join(names[first:] + names[:first])
 
 
-def _installed() -> list[tuple[str, str, float | None]]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+def _installed() -> list[_Card]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = re.findall(r"^(\d+), *([^,]+), *(.*?)\s*$", answer, re.MULTILINE)
-    return [(index, uuid, int(mib) / 1024 if mib.isdigit() else None) for index, uuid, mib in rows]
+    rows = re.findall(r"^(\d+), *([^,]+), *([^,\n]*),? *(.*)$", answer, re.MULTILINE)
+    return [_Card(index, uuid, int(mib) / 1024 if mib.isdigit() else None, model) for index, uuid, mib, model in rows]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
+import pkgutil
+import sys
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +22,11 @@ from opcheck.text import printable
 if TYPE_CHECKING:
     from opcheck.plugin.recorder import Recorder
 
+WHY_NOT_ATEN = (
+    "aten cannot be recorded: torch.add and its like go straight to C++, past the torch.ops objects at which calls"
+    " are noted. Use `opcheck sweep aten`, with --setup for a back end"
+)
+
 
 @dataclass
 class Harvest:
@@ -35,6 +42,9 @@ class Recording:
     def __init__(self, config: pytest.Config, namespaces: list[str]) -> None:
         self.config = config
         self.namespaces = list(dict.fromkeys(name.strip() for given in namespaces for name in given.split(",")))
+        if "aten" in self.namespaces:
+            raise pytest.UsageError(f"opcheck: {WHY_NOT_ATEN}")
+        self.project = options.project(config)
         self.harvests: list[Harvest] = []
         self.uncalled: list[str] = []
 
@@ -81,13 +91,26 @@ class Recording:
             harvest.problems[name] = calls.problem if name in registered else "its test unregistered it"
             for example in examples:
                 try:
-                    with hosting(Host(options.project(self.config))):
-                        report = check(example.op, *example.arguments(), raise_exception=False)
+                    with hosting(Host(self.project)):
+                        reference = self._reference_of(name)
+                        report = check(example.op, *example.arguments(), reference=reference, raise_exception=False)
                     runs += [digest_of(run, "recorded calls") for run in report.runs]
                 except UsageError as error:
                     harvest.problems[name] = str(error)
             harvest.runs[name] = digest.dumps(runs)
         return harvest
+
+    def _reference_of(self, op: str) -> Any:
+        """An entry for an op serves each of its overloads that has none."""
+        references = self.project.references
+        if not (name := references.get(op) or references.get(op.partition(".")[0])):
+            return None
+        if (root := str(self.project.path.parent)) not in sys.path:
+            sys.path.append(root)
+        try:
+            return pkgutil.resolve_name(name)
+        except Exception as error:
+            raise UsageError(f"its reference {name} cannot be loaded: {type(error).__name__}: {error}") from None
 
     def _report(self, session: pytest.Session) -> None:
         """One result for each op, as if it had been a test."""
@@ -95,6 +118,10 @@ class Recording:
         called = {name for harvest in self.harvests for name in harvest.runs}
         self.uncalled = sorted(defined - called)
         searched = {name for name in sorted(called) if self._report_op(session, name)}
+        ops = {each for name in defined | called for each in (name, name.partition(".")[0])}
+        for name in self.project.references.keys() - ops:
+            if name.partition("::")[0] in self.namespaces:
+                _log(session, name, "failed", f"NOT CHECKED: in references: {unknown('op', name, sorted(ops))}")
         for namespace in self.namespaces:
             if not any(name.startswith(f"{namespace}::") for name in searched):
                 why = f"no call of {namespace}'s ops was searched around"
@@ -119,7 +146,9 @@ class Recording:
             _log(session, name, "passed", "", runs)
         else:
             problem = next(harvest.problems[name] for harvest in self.harvests if name in harvest.problems)
-            _log(session, name, "skipped", f"{name} was not searched: {problem}")
+            # Whoever gives an op a reference counts on its being compared.
+            has_reference = {name, name.partition(".")[0]} & self.project.references.keys()
+            _log(session, name, "failed" if has_reference else "skipped", f"{name} was not searched: {problem}")
         return bool(runs)
 
 

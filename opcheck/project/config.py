@@ -26,6 +26,7 @@ class Config:
     known_failures: tuple[known.KnownFailure, ...] = ()
     regressions: tuple[Path, ...] = ()
     gpu_gib_per_worker: float = 4.0  # for the CUDA contexts of a pytest worker, the op's processes and their spares
+    references: Mapping[str, str] = field(default_factory=dict)  # for recorded ops, each as MODULE:FUNCTION
 
     @classmethod
     def load(cls, folder: Path) -> Config:
@@ -45,7 +46,8 @@ class Config:
         regressions = tuple(_beside(path, name) for name in options.pop("regressions", ()))
         if (saved := options.pop("folder", None)) and not os.environ.get("OPCHECK_DIR"):
             options["folder"] = _beside(path, saved)
-        return cls(path, options, known_failures, regressions, gpu_gib_per_worker)
+        references = options.pop("references", {})
+        return cls(path, options, known_failures, regressions, gpu_gib_per_worker, references)
 
     def but(self, **options: Any) -> Config:
         """With these options on top. None means not given."""

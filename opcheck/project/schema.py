@@ -44,6 +44,13 @@ def read(model: type[BaseModel], table: Any) -> dict[str, Any]:
 # The validators import torch only when their key is used, since every pytest run reads this table.
 
 
+def _function_name(name: str) -> str:
+    module, _, function = name.partition(":")
+    if not all(map(str.isidentifier, [*module.split("."), *function.split(".")])):
+        raise UsageError(f"a reference is named as MODULE:FUNCTION, not as {name!r}")
+    return name
+
+
 def _check(name: str) -> str:
     from opcheck.checks.registry import all_checks
 
@@ -155,6 +162,10 @@ class ProjectTable(Options):
     folder: Text = ""
     regressions: Annotated[tuple[Text, ...], _NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     gpu_gib_per_worker: Positive = 0
+    references: Annotated[
+        dict[Text, Annotated[Text, AfterValidator(_function_name)]],
+        Field(description='a table such as {"shop::scale" = "tests.references:scale"}'),
+    ] = {}
     known_failures: Annotated[Any, AfterValidator(_known_failures)] = ()
 
 

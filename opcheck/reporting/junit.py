@@ -26,7 +26,8 @@ def junit_text(digest: Digest) -> str:
         for entry in digest.stale:
             suite.append(_case("stale known failures", entry, _element("skipped", message=STALE)))
         root.append(_counted(suite))
-    ElementTree.indent(_counted(root))
+    del _counted(root).attrib["skipped"]  # junit-10.xsd allows it on a suite only
+    ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 

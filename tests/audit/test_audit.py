@@ -1,5 +1,6 @@
 """`opcheck audit` on Triton solutions, under Triton's interpreter."""
 
+import importlib.util
 import json
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,6 +17,8 @@ from tests.audit.kernelbench import (
     changed,
     solution,
 )
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 WITHOUT_OPCHECK = "import runpy, sys; sys.modules['opcheck'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
 LARGE_PROBLEM = changed(PROBLEM, "batch_size = 16", "batch_size = 4096")

@@ -77,6 +77,24 @@ def test_a_namespace_in_which_nothing_is_searched_fails(project):
     assert 'failures="2"' in (project.path / "junit.xml").read_text()
 
 
+@pytest.mark.slow
+def test_a_recorded_op_is_held_to_its_reference(project):
+    project.write("shop.py", OPS)
+    project.write("test_shop.py", TESTS.format(device="cpu"))
+    project.write("truth.py", "def shift(x, by): return x + by * 1.5")
+    references = '"shop::shift" = "truth:shift", "shop::scale" = "truth:gone", "shop::sclae" = "truth:shift"'
+    project.configure(f"max-examples = 10\nreferences = {{{references}}}")
+    ran = project.pytest("--opcheck-record=shop")
+    assert [(each["op"], each["check"]) for each in ran.report["findings"]] == [("shop::shift", "dense")]
+    assert ran.having("failed") == {"shift", "scale", "sclae"}
+    assert "truth:gone cannot be loaded" in ran.output and "Did you mean 'shop::scale'?" in ran.output
+
+
+def test_aten_is_not_recorded_and_the_reason_is_given(project):
+    ran = project.pytest("--opcheck-record=aten")
+    assert ran.result.ret == 4 and "go straight to C++" in ran.output and "opcheck sweep aten" in ran.output
+
+
 @torch.library.custom_op("recorded::bump", mutates_args=("x",))
 def bump(x: torch.Tensor, twice: bool = False) -> None:
     x.add_(2 if twice else 1)

@@ -15,8 +15,9 @@ PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 def cards(tmp_path, monkeypatch):
     """Puts on the path an nvidia-smi whose GPUs have this many MiB free."""
 
-    def install(*free):
-        rows = "".join(f"{index}, GPU-{index}abc, {mib}\n" for index, mib in enumerate(free))
+    def install(*free, models=("H100",) * 8):
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+        rows = "".join(f"{index}, GPU-{index}abc, {mib}, {models[index]}\n" for index, mib in enumerate(free))
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -113,6 +114,15 @@ def test_only_visible_gpus_count(cards, monkeypatch, free, visible, names, room)
         monkeypatch.setenv(gpus.VISIBLE, visible)
     assert [gpu.name for gpu in gpus.visible()] == names
     assert gpus.room_for_workers(4) == room
+
+
+def test_among_different_models_an_ordinal_is_not_an_index(cards, monkeypatch):
+    cards(9000, 80000, models=("T4", "H100"))
+    assert [gpu.name for gpu in gpus.visible()] == ["GPU-0abc", "GPU-1abc"]
+    monkeypatch.setenv(gpus.VISIBLE, "1")  # which to CUDA is the slower one
+    assert gpus.room_for_workers(4) == 2
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert gpus.room_for_workers(4) == 19
 
 
 def test_no_driver_means_no_limit(monkeypatch, tmp_path):

@@ -41,7 +41,8 @@ def test_junit_has_a_test_case_for_each_check(report_of, digested):
         ("shift", "sparse-cpu"): "skipped",
         ("stale known failures", "[dense] shift: wrong on NaN"): "skipped",
     }
-    assert [root.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["6", "2", "0", "3"]
+    assert [root.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["6", "2", "0", None]
+    assert sum(int(suite.get("skipped")) for suite in root) == 3
     assert "python -m opcheck replay .opcheck/scale-layout-0123abcd.json" in cases["scale", "layout-cpu"].text
 
 
