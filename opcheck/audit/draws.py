@@ -13,6 +13,7 @@ import torch
 from opcheck.audit.files import Pair, problem_module
 from opcheck.audit.models import on_device
 from opcheck.audit.without_gpu import as_if_on_a_gpu
+from opcheck.source.lookup import names_in
 
 # Each turns normal values into its kind, in place. The words say what a finding needs.
 OTHER_VALUES = {
@@ -96,7 +97,7 @@ def model_on_meta(pair: Pair) -> torch.nn.Module:
 def small_sizes(pair: Pair) -> dict[str, Any]:
     """Smaller values for the globals of `get_inputs`, as far as the model takes them as it was built."""
     problem, sizes = problem_module(pair), dict[str, Any]()
-    used = set(problem.get_inputs.__code__.co_names) - set(problem.get_init_inputs.__code__.co_names)
+    used = names_used_by(problem.get_inputs) - names_used_by(problem.get_init_inputs)
     original = {name: value for name, value in vars(problem).items() if name in used and numbers_in(value)}
 
     def largest_input(changed: dict[str, Any]) -> int | None:
@@ -118,6 +119,10 @@ def small_sizes(pair: Pair) -> dict[str, Any]:
                 sizes |= changed
                 break
     return sizes
+
+
+def names_used_by(function: Any) -> set[str]:
+    return names_in(function.__code__) if hasattr(function, "__code__") else set()
 
 
 def numbers_in(value: Any) -> list[int]:

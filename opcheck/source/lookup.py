@@ -62,7 +62,7 @@ def is_under_main_guard() -> bool:
 
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that some code mentions, in its nested functions too."""
-    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, type(code))))
 
 
 def _modules(*first: Any) -> Iterator[ModuleType]:
