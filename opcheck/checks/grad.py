@@ -71,12 +71,8 @@ class GradCheck(CompilingCheck):
         if trial.spec.stock and _has_half(trial.call):
             raise Skip("torch rounds to half precision along the way")
         try:
-            _compare(trial, case, leaves)
-        except Fault as fault:
-            if fault.kind in (Wrong.VALUES, GradFault.SLOPE) and not _holds_nearby(trial, case, leaves, fault.evidence):
-                raise Skip("the gradient has a kink at this input, or is ill-conditioned") from None
-            raise
-        except Skip:
+            _compare_away_from_kinks(trial, case, leaves)
+        except (Fault, Skip):
             raise
         except Exception as error:
             if "sparse" in case.options:
@@ -192,7 +188,23 @@ def _style(case: Case, *more: str) -> dict[str, Any]:
     return {name: case.options[name] for name in ("incoming", "last_only", *more) if name in case.options}
 
 
-def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
+def _compare_away_from_kinks(trial: Trial, case: Case, leaves: list[str]) -> None:
+    """A gradient that is at a kink is set aside, so that it hides no fault in the others."""
+    set_aside: list[str] = []
+    while len(set_aside) < len(leaves):
+        try:
+            _compare(trial, case, leaves, set_aside)
+            break
+        except Fault as fault:
+            may_be_a_kink = fault.kind in (Wrong.VALUES, GradFault.SLOPE)
+            if not may_be_a_kink or _holds_nearby(trial, case, leaves, set_aside, fault.evidence):
+                raise
+            set_aside += [fault.evidence.name] if fault.evidence else leaves
+    if set_aside:
+        raise Skip("the gradient has a kink at this input, or is ill-conditioned")
+
+
+def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) -> None:
     style = _style(case)
     parameters = parameters_of(trial.spec.op) if "parameters" in case.options else {}
 
@@ -224,13 +236,15 @@ def _compare(trial: Trial, case: Case, leaves: list[str]) -> None:
             got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, used, **style)
     require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.trusted.native.items()}, source)
     for leaf, (name, gradient) in zip(leaves, got.items()):
+        if name in set_aside:
+            continue
         try:
             trial.compare(oracle, name, gradient, other[name] if other else None, source=source)
         except Fault:
             if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
                 raise
             trial.limits.append(f"gives {leaf} no gradient")
-    if not (oracle.trusted.is_reference or "compiled" in case.options or parameters):
+    if not (oracle.trusted.is_reference or "compiled" in case.options or parameters or set_aside):
         _require_slopes(trial, leaves, used)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
@@ -257,7 +271,7 @@ def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
         raise Fault(GradFault.LEFT_OUT, f"gives {min(lost)} no gradient here, though it does on other calls")
 
 
-def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch | None) -> bool:
+def _holds_nearby(trial: Trial, case: Case, leaves: list[str], set_aside: list[str], mismatch: Mismatch | None) -> bool:
     """At a tie or a kink any subgradient is right, while a wrong formula is wrong on nearby inputs too."""
     if isinstance(mismatch, Drift):  # that leaves out the elements at a kink
         return True
@@ -269,7 +283,7 @@ def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatc
         nearby = Trial(trial.spec, jittered(trial.spec, trial.call, moved, seed), trial.device)
         try:
             nearby.require_domain()
-            _compare(nearby, case, leaves)
+            _compare(nearby, case, leaves, set_aside)
             return False
         except Skip:
             continue

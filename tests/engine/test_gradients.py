@@ -7,6 +7,11 @@ import pytest
 import torch
 
 import opcheck
+from opcheck.case import Case, Dense
+from opcheck.checks.endings import Fault
+from opcheck.checks.grad import GradCheck
+from opcheck.checks.trial import Trial
+from opcheck.strategies.inputs import simplest_call
 
 BF16 = torch.bfloat16
 
@@ -140,3 +145,21 @@ def test_a_fused_attention_may_take_its_row_sums_from_its_rounded_result(monkeyp
     case = importlib.import_module("value_backward_padded_keys")
     torch.manual_seed(1)
     assert opcheck.check(case.fixed, case.example(), reference=case.reference, seed=1, checks=["dense", "grad"]).ok
+
+
+def test_a_kink_in_one_gradient_hides_no_fault_in_another():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bias):
+            ctx.save_for_backward(x)
+            return x.relu() + bias
+
+        @staticmethod
+        def backward(ctx, incoming):  # another subgradient at 0, and a wrong gradient for the bias
+            return incoming * (ctx.saved_tensors[0] >= 0), 2 * incoming
+
+    args = {"x": opcheck.Tensor(4, values=["zeros"]), "bias": opcheck.Tensor(4, values=["normal"])}
+    spec = opcheck.Spec(Scaled.apply, lambda x, bias: x.relu() + bias, args=args)
+    call = simplest_call(spec).with_inputs({"x": Dense.of(torch.zeros(4))})
+    with pytest.raises(Fault, match="gradient of bias"):
+        GradCheck().run(Trial(spec, call, "cpu"), Case("grad", (call,)))
