@@ -152,14 +152,14 @@ def test_a_kink_in_one_gradient_hides_no_fault_in_another():
         @staticmethod
         def forward(ctx, x, bias):
             ctx.save_for_backward(x)
-            return x.relu() + bias
+            return x + bias
 
         @staticmethod
-        def backward(ctx, incoming):  # another subgradient at 0, and a wrong gradient for the bias
-            return incoming * (ctx.saved_tensors[0] >= 0), 2 * incoming
+        def backward(ctx, incoming):  # off at 0 alone, as at a kink, and wrong throughout for the bias
+            return incoming * (ctx.saved_tensors[0] != 0), 2 * incoming
 
     args = {"x": opcheck.Tensor(4, values=["zeros"]), "bias": opcheck.Tensor(4, values=["normal"])}
-    spec = opcheck.Spec(Scaled.apply, lambda x, bias: x.relu() + bias, args=args)
+    spec = opcheck.Spec(Scaled.apply, lambda x, bias: x + bias, args=args)
     call = simplest_call(spec).with_inputs({"x": Dense.of(torch.zeros(4))})
     with pytest.raises(Fault, match="gradient of bias"):
         GradCheck().run(Trial(spec, call, "cpu"), Case("grad", (call,)))
