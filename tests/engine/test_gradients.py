@@ -160,6 +160,6 @@ def test_a_kink_in_one_gradient_hides_no_fault_in_another():
 
     args = {"x": opcheck.Tensor(4, values=["zeros"]), "bias": opcheck.Tensor(4, values=["normal"])}
     spec = opcheck.Spec(Scaled.apply, lambda x, bias: x + bias, args=args)
-    call = simplest_call(spec).with_inputs({"x": Dense.of(torch.zeros(4))})
+    call = simplest_call(spec).with_inputs({"x": Dense.of(torch.arange(4.0))})
     with pytest.raises(Fault, match="gradient of bias"):
         GradCheck().run(Trial(spec, call, "cpu"), Case("grad", (call,)))
