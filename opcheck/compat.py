@@ -313,6 +313,18 @@ def preload_triton() -> None:
         triton_key()
 
 
+def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.AbstractContextManager[Any]:
+    """Under Triton's interpreter, `visit` is called as each block begins, and told whether it is a launch's first."""
+    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+    begin = builder.set_grid_idx
+
+    def visiting(self: Any, *index: int) -> None:
+        visit(not any(index))
+        begin(self, *index)
+
+    return mock.patch.object(builder, "set_grid_idx", visiting)
+
+
 def pin_triton_autotuners() -> None:
     """From now on an autotuned kernel runs its first config that fits the GPU, with no timing."""
     module = sys.modules.get("triton.runtime.autotuner")

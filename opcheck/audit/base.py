@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import time
 from collections.abc import Iterator
 from enum import StrEnum
 
 from opcheck.audit.draws import OTHER_VALUES, Draw, largest_tensor
 from opcheck.audit.files import Pair
 from opcheck.audit.models import problem_forward, solution_forward
-from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Option
 from opcheck.checks.scale.room import WAIT_SECONDS, room_for
+from opcheck.compat import before_interpreted_blocks
 from opcheck.outcome import Failed
 from opcheck.spec import Spec
 from opcheck.workers import child
 from opcheck.workers.subject import MoreTime
 
-ELEMENTS_IN_A_SECOND = 2**14  # on the CPU, under Triton's interpreter
+INTERPRETER_SECONDS = 30  # for one launch
 
 
 class Scope(StrEnum):
@@ -74,14 +77,30 @@ def room_for_the_problem(pair: Pair, device: str, small: bool) -> Iterator[None]
     """On a GPU, a large problem waits for its turn. Load the solution first, or others would wait for its build."""
     elements = largest_tensor(pair, small)
     allow_seconds(WAIT_SECONDS + 10)
-    with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device):
-        restart_the_timeout(elements, device)
+    with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device), _patience_with_the_interpreter():
+        restart_the_timeout()
         yield
 
 
-def restart_the_timeout(elements: int = 0, device: str = "") -> None:
+def _patience_with_the_interpreter() -> contextlib.AbstractContextManager[None]:
+    """A kernel that goes from block to block does not hang, though it may take too long to wait for."""
+    launched = time.monotonic()
+
+    def visit(is_first: bool) -> None:
+        nonlocal launched
+        launched = time.monotonic() if is_first else launched
+        if time.monotonic() > launched + INTERPRETER_SECONDS:
+            raise NeedsGpu(f"its kernel takes the interpreter over {INTERPRETER_SECONDS} seconds, so it needs a GPU")
+        restart_the_timeout()
+
+    return (
+        before_interpreted_blocks(visit) if is_interpreted() and "triton" in sys.modules else contextlib.nullcontext()
+    )
+
+
+def restart_the_timeout() -> None:
     """It holds for one forward, and a case has several."""
-    allow_seconds(elements / ELEMENTS_IN_A_SECOND if device == "cpu" else 0)
+    allow_seconds(0)
 
 
 def allow_seconds(seconds: float) -> None:

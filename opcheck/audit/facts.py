@@ -94,7 +94,7 @@ def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[st
 
 
 def _agree(pair: Pair, device: str, draw: Draw) -> bool:
-    restart_the_timeout(largest_tensor(pair, draw.small), device)
+    restart_the_timeout()
     solution, given = solution_model(pair, device), drawn_inputs(pair, device, draw)
     expected = forward(problem_model(pair, device), given)
     return _are_close(expected, forward(solution, given))

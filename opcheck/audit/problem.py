@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from opcheck.audit import judge
 from opcheck.audit.base import AuditCheck, Scope, draw_of, pair_of, restart_the_timeout, room_for_the_problem, scope_of
-from opcheck.audit.draws import OTHER_VALUES, Draw, drawn_inputs, largest_tensor, small_sizes
+from opcheck.audit.draws import OTHER_VALUES, Draw, drawn_inputs, small_sizes
 from opcheck.audit.files import Pair, require_torch_unpatched
 from opcheck.audit.models import constant_parameters, forward, problem_model, solution_model
 from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
@@ -104,7 +104,7 @@ def _compare(trial: Trial, pair: Pair, draw: Draw) -> None:
         restart_the_timeout()
         return tensors_in(forward(model, inputs), "output")
 
-    restart_the_timeout(largest_tensor(pair, draw.small), device)
+    restart_the_timeout()
     both = run_both(pair, device, draw)
     if not any(tensor.isfinite().any() for tensor in both.expected.values()):
         raise Skip("the problem has no finite result", SkipKind.NOTHING_TO_COMPARE)

@@ -197,7 +197,7 @@ def _compare_away_from_kinks(trial: Trial, case: Case, leaves: list[str]) -> Non
             break
         except Fault as fault:
             may_be_a_kink = fault.kind in (Wrong.VALUES, GradFault.SLOPE)
-            if not may_be_a_kink or _holds_nearby(trial, case, leaves, set_aside, fault.evidence):
+            if not may_be_a_kink or _holds_nearby(trial, case, leaves, fault.evidence):
                 raise
             set_aside += [fault.evidence.name] if fault.evidence else leaves
     if set_aside:
@@ -271,7 +271,7 @@ def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
         raise Fault(GradFault.LEFT_OUT, f"gives {min(lost)} no gradient here, though it does on other calls")
 
 
-def _holds_nearby(trial: Trial, case: Case, leaves: list[str], set_aside: list[str], mismatch: Mismatch | None) -> bool:
+def _holds_nearby(trial: Trial, case: Case, leaves: list[str], mismatch: Mismatch | None) -> bool:
     """At a tie or a kink any subgradient is right, while a wrong formula is wrong on nearby inputs too."""
     if isinstance(mismatch, Drift):  # that leaves out the elements at a kink
         return True
@@ -279,11 +279,12 @@ def _holds_nearby(trial: Trial, case: Case, leaves: list[str], set_aside: list[s
     if "compiled" in case.options or (mismatch and not widen(mismatch.got.tensor())[wrong].isfinite().all()):
         return True
     moved = trial.differentiable if "parameters" in case.options else leaves
+    others = [name for leaf in leaves if mismatch and (name := f"gradient of {leaf}") != mismatch.name]
     for seed in (1, 2):
         nearby = Trial(trial.spec, jittered(trial.spec, trial.call, moved, seed), trial.device)
         try:
             nearby.require_domain()
-            _compare(nearby, case, leaves, set_aside)
+            _compare(nearby, case, leaves, set_aside=others)
             return False
         except Skip:
             continue

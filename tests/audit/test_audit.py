@@ -201,6 +201,12 @@ def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
 
 
 @pytest.mark.slow
+def test_many_slow_blocks_are_no_hang(audit):
+    audited = audit("--scope", "example", "--timeout", 3, many=solution("triton.cdiv(x.numel(), 256)", "10**8"))
+    assert audited.status == 2 and "takes the interpreter over 30 seconds" in audited.row("many")
+
+
+@pytest.mark.slow
 def test_a_file_may_hold_its_own_problem(audit):
     audited = audit(problem=None, right=PROBLEM + SOLUTION, broken=PROBLEM + SOLUTION + "typo", alone=SOLUTION)
     assert audited.row("right") == "accepted passes" and "fails: example [problem] does not load" in audited.row(
