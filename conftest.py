@@ -20,6 +20,9 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)  # xdist already takes every core
+if not torch.cuda.device_count():
+    # After fake tensors, a CUDA build's first backward starts threads even so, and no later test could fork a worker.
+    torch.zeros((), requires_grad=True).backward()
 
 # So that the processes that tests start find this checkout, installed or not.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

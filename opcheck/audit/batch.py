@@ -17,7 +17,6 @@ from opcheck.audit.pairing import Entry
 from opcheck.audit.solution import CHECKS, audit_solution, blank_run
 from opcheck.audit.without_gpu import is_interpreted
 from opcheck.checks.registry import all_checks
-from opcheck.compat import preload
 from opcheck.engine import Settings
 from opcheck.errors import UsageError
 from opcheck.project import known
@@ -25,7 +24,7 @@ from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
 from opcheck.sweep import Progress
 from opcheck.sweep.journal import Journal
-from opcheck.workers.fork import LEAVE_CUDA_ALONE, has_accelerator
+from opcheck.workers.fork import LEAVE_CUDA_ALONE, has_accelerator, preload_for_forks
 from opcheck.workers.lanes import Lanes, Lost
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
@@ -58,8 +57,7 @@ class Audit:
         """A run for each solution. Those that Ctrl-C or the time budget left out are marked so."""
         left_out: dict[str, Any] = {}
         try:
-            with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
-                preload(compiler=self.settings.compile)
+            preload_for_forks(self.settings.compile)
             with contextlib.closing(Lanes(self.jobs, self._start_lane, self.ends)) as lanes:
                 self._run_entries(lanes, progress)
         except KeyboardInterrupt:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 
-from opcheck.compat import preload
 from opcheck.engine import Settings
 from opcheck.errors import UsageError
 from opcheck.project import known
@@ -22,7 +19,7 @@ from opcheck.reporting.digesting import digest_of
 from opcheck.sweep.entry import Sweeper, blank_run, checks_of, possible_checks, sweeper
 from opcheck.sweep.journal import Journal
 from opcheck.sweep.samples import Target
-from opcheck.workers.fork import LEAVE_CUDA_ALONE
+from opcheck.workers.fork import preload_for_forks
 from opcheck.workers.lanes import Lanes, Lost
 from opcheck.workers.limits import OutOfTime
 
@@ -66,8 +63,7 @@ class Sweep:
         """A run for each entry. Those that Ctrl-C or the time budget left out are marked so."""
         left_out: dict[str, Any] = {}
         try:
-            with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
-                preload(compiler=self.settings.compile)
+            preload_for_forks(self.settings.compile)
             with contextlib.closing(Lanes(self.settings.jobs, self._start_lane, self.ends)) as lanes:
                 self._run_entries(lanes, progress)
         except KeyboardInterrupt:

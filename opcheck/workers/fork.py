@@ -10,9 +10,12 @@ import os
 import threading
 import warnings
 from multiprocessing.connection import Connection
+from pathlib import Path
+from unittest import mock
 
 import torch
 
+from opcheck.compat import preload
 from opcheck.workers import child
 from opcheck.workers.limits import Deadline
 from opcheck.workers.process import Process, kill_group
@@ -53,6 +56,25 @@ class _Child:
 
     def exit_code(self) -> int:
         return self.code or 0
+
+
+def preload_for_forks(compiler: bool) -> None:
+    """Do here what each fork would otherwise repeat."""
+    with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
+        if not has_accelerator():
+            # The first backward starts a thread for each device, and fake tensors make a CUDA build claim some.
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.zeros((), device="cpu", requires_grad=True).backward()
+        preload(compiler)
+
+
+def has_autograd_threads() -> bool:
+    """Once they have started, torch refuses every backward in a fork."""
+    names = []
+    for thread in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append(thread.read_text())
+    return any(name.startswith("pt_autograd") for name in names)
 
 
 def has_accelerator() -> bool:

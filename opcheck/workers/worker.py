@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import Any, Self
-from unittest import mock
 
-from opcheck.compat import preload
 from opcheck.errors import UsageError
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import parcel
 from opcheck.workers.builds import Ledger
-from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started, fork_worker, has_accelerator
+from opcheck.workers.fork import (
+    accelerator_started,
+    fork_worker,
+    has_accelerator,
+    has_autograd_threads,
+    preload_for_forks,
+)
 from opcheck.workers.in_process import InProcess, with_own_modules
 from opcheck.workers.limits import Deadline, Died, Limits
 from opcheck.workers.process import MissingThread, Process, WorkerError
@@ -95,8 +98,9 @@ class Workers:
             yield self._forker
 
     def _forker(self) -> Launcher:
-        with mock.patch.dict(os.environ, LEAVE_CUDA_ALONE):
-            preload(self.compiler)
+        preload_for_forks(self.compiler)
+        if has_autograd_threads():
+            raise WorkerError("a fork could run no backward, since autograd has started its threads here")
         return self._fork
 
     def _start_first(self) -> Process | InProcess:

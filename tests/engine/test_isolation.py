@@ -187,3 +187,23 @@ def test_an_op_that_is_slow_on_long_input_has_not_hung(faulty):
 def test_a_lambda_that_was_sent_to_a_clean_process_compiles():
     options = {"isolation": "template", "compile": True, "checks": ["compile"], "max_examples": 1}
     assert opcheck.check(lambda x: x.t(), (torch.randn(2, 3),), **options).runs[0].tallies["compile"].passed == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["check()", "with FakeTensorMode(): torch.ones(2) + 1"])
+def test_a_backward_in_the_caller_does_not_break_those_of_the_workers(cold_python, first):
+    """On a CUDA build with no GPU, fake tensors make autograd start threads, after which no fork can run it."""
+    script = f"""
+import opcheck, torch
+from torch._subclasses import FakeTensorMode
+
+def check():
+    report = opcheck.check(torch.sin, (torch.randn(4),), reference=torch.sin, checks=["grad"], max_examples=5)
+    assert report.runs[0].tallies["grad"].passed and not report.limits, report
+
+{first}
+torch.ones((), requires_grad=True).backward()
+check()
+"""
+    done = cold_python("-c", script)
+    assert done.returncode == 0, done.stderr

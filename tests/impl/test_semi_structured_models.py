@@ -124,8 +124,9 @@ def test_a_layer_is_a_leaf_for_fx():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
-def test_older_ways_to_capture_a_model(capture):
+@pytest.mark.parametrize(("module", "name"), [(torch.jit, "script"), (torch.fx, "symbolic_trace")], ids=["jit", "fx"])
+def test_older_ways_to_capture_a_model(module, name):
+    capture = getattr(module, name, None) or pytest.skip(f"this torch has no {module.__name__}.{name}")
     model, x = impl.sparsify(nn.Sequential(nn.Linear(8, 8, bias=False))), torch.eye(8)
     assert torch.equal(capture(model)(x), model[0].weight.to_dense().t())
 

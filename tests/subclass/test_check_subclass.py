@@ -50,7 +50,8 @@ def test_torchs_own_limits_on_wrappers_are_no_findings(check):
     ops = ["t", "slice", "clone", "deepcopy", "save", "mm"]
     report = check(wrappers.Passing, to_dense=lambda w: w.inner, ops=ops)
     assert report.ok, report
-    assert "storage offset" in report.support["copy.deepcopy(w)"].reason
+    deepcopy = report.support["copy.deepcopy(w)"]
+    assert "storage offset" in deepcopy.reason or (deepcopy.passed and torch.__version__ >= "2.14")
     assert "inference_mode" in report.support["torch.mm(x, w.t())"].reason
 
 
