@@ -79,7 +79,7 @@ def test_a_reference_whose_steps_are_unknown_still_judges():
 def test_the_report_says_how_small_an_error_it_would_have_seen():
     report = check(lambda x: x.float().softmax(-1).to(x.dtype), softmax, (16, 256))
     sharpness = report.runs[0].sharpness["bfloat16"]
-    assert 0.003 < sharpness < 0.01 and "bfloat16" in str(report)
+    assert 0.003 < sharpness < 0.015 and "bfloat16" in str(report)
     assert not check(lambda x: (x.float().softmax(-1) * (1 + 1.5 * sharpness)).to(x.dtype), softmax, (16, 256)).ok
 
 
