@@ -43,15 +43,16 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     for finding in found.findings:
         finding.scope = (Scope.BEYOND if known.can_be_smaller else _nearest_scope(finding, settings)).value
     run.findings += found.findings
+    if run.findings:
+        run.gap, run.unchecked = None, ""
+    elif found.unchecked or not run.tallies:  # without the nearer checks, the verdict is this search's alone
+        run.gap, run.unchecked = found.gap, found.unchecked
+    run.interrupted, run.cut_short = found.interrupted, found.cut_short
     run.tallies |= found.tallies
     run.notes += [note for note in (*inference.notes, *found.notes) if note not in run.notes]
     run.coverage, run.sharpness, run.domain = found.coverage, found.sharpness, domain_lines(inference.spec)
     for limit in found.limits:
         run.add_limit(limit)
-    if not run.findings and (found.unchecked or not any(run.tallies[name].passed for name in run.tallies)):
-        run.gap, run.unchecked = found.gap, found.unchecked
-    elif run.findings or found.ok:
-        run.gap, run.unchecked = None, ""
 
 
 def _nearest_scope(finding: Finding, settings: Settings) -> Scope:

@@ -49,8 +49,8 @@ class FallbackCheck(AuditCheck):
             raise Fault(SolutionFault.FALLBACK, MESSAGE)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        script.use(Pair), script.use(Draw)
-        arguments = f"{pair_of(script.spec)!r}, {script.device!r}, {draw_of(case)!r}"
+        pair, draw = tuple(pair_of(script.spec)), tuple(draw_of(case))
+        arguments = f"{script.use(Pair)}{pair}, {script.device!r}, {script.use(Draw)}{draw}"
         return f"assert {script.use(uses_a_kernel)}({arguments}), {MESSAGE!r}"
 
 

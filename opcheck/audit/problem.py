@@ -43,10 +43,9 @@ class ProblemCheck(AuditCheck):
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         pair, draw = pair_of(script.spec), draw_of(case)
-        script.use(Pair), script.use(Draw)
         body = f"""\
-for draw in {script.use(with_an_earlier_one)}({draw!r}):
-    both = {script.use(run_both)}({pair!r}, {script.device!r}, draw)"""
+for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
+    both = {script.use(run_both)}({script.use(Pair)}{tuple(pair)}, {script.device!r}, draw)"""
         if isinstance(wrong := failed.evidence, judge.WrongElement):
             body += f"""
     got, expected = (each[{wrong.name!r}].flatten()[{wrong.position}] for each in (both.got, both.expected))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opcheck.audit import facts
-from opcheck.audit.base import Scope, case_of, draw_of, scope_of, spec_of
+from opcheck.audit.base import Scope, case_of, draw_of, pair_of, scope_of, spec_of
 from opcheck.audit.beyond import search_beyond
 from opcheck.audit.draws import OTHER_VALUES, Draw
 from opcheck.audit.fallback import FallbackCheck
@@ -25,7 +25,7 @@ from opcheck.engine.steps import Cases
 from opcheck.findings import Finding, Gap, Limit, Run, Tally
 from opcheck.kinds import SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
-from opcheck.workers.limits import Died
+from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.subject import Subject, Task
 
@@ -39,42 +39,49 @@ def blank_run(entry: Entry, settings: Settings) -> Run:
 
 
 def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
-    run, pair = blank_run(entry, settings), Pair(str(entry.solution), str(entry.problem))
+    run, settings = blank_run(entry, settings), settings.started()
     if entry.obstacle:
         return _not_checked(run, entry.obstacle)
-    for lock in build_folder(pair.solution).glob("*/lock"):  # after a build that was killed, torch would wait for ever
+    # After a build that was killed, torch would wait for its lock for ever.
+    for lock in build_folder(str(entry.solution)).glob("*/lock"):
         lock.unlink()
-    with sharing_spares(), contextlib.ExitStack() as workers:
+    try:
+        with sharing_spares():
+            known = _search_nearby(run, scope, settings)
+            if known and scope is Scope.BEYOND:
+                search_beyond(run, known, settings)
+    except OutOfTime:
+        run.cut_short = True
+        if not run.findings:
+            run.gap, run.unchecked = Gap.OUT_OF_TIME, "the time budget ran out"
+    run.findings.sort(key=lambda finding: [*Scope].index(Scope(finding.scope)))
+    return run
 
-        def executor_for(run: Run) -> Executor:
-            workers.close()
-            checks = [check for check in CHECKS if check.name in run.tallies]
-            return Executor(workers.enter_context(settings.workers(run.spec, checks)), settings.limits)
 
-        executor = executor_for(run)
+def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | None:
+    """Returns what is known of the problem, if there is any use in searching further."""
+    pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
+    with contextlib.ExitStack() as stack:
+        executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         known = _facts(executor, settings, pair)
-        if known.obstacle:
-            return _not_checked(run, known.obstacle)
-        if not known.fits:
-            too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
-            if scope is not Scope.BEYOND:
-                return _not_checked(run, too_large)
+        too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
+        if known.obstacle or not (known.fits or scope is Scope.BEYOND):
+            _not_checked(run, known.obstacle or too_large)
+            return None
+        its_verdict, made_otherwise = _kernelbench_verdict(executor, small=not known.fits)
+        if known.fits:
+            run.kernelbench = its_verdict or run.kernelbench
+        else:
             run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
-        its_verdict, copied = _kernelbench_verdict(executor, small=not known.fits)
-        run.kernelbench = its_verdict if its_verdict and known.fits else run.kernelbench
-        if copied:
-            run.notes.append(f"The same seed gives it other values of {', '.join(copied)}, so it got the problem's.")
-            run.spec = spec_of(pair._replace(copies_parameters=True), entry.name, settings.strict)
-            executor = executor_for(run)
+        if names := ", ".join(made_otherwise):
+            run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
+            run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
+            executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
         Scheduler(plan, [executor]).run()
         run.notes += executor.workers.notes
-        workers.close()
-        verdict.conclude(run, executor.subject.checks, verdict.Evidence())
-        if scope is Scope.BEYOND and plan.may_go_on:
-            search_beyond(run, known, settings)
-    run.findings.sort(key=lambda finding: [*Scope].index(Scope(finding.scope)))
-    return run
+    verdict.conclude(run, checks, verdict.Evidence())
+    return known if plan.may_go_on else None
 
 
 def _not_checked(run: Run, reason: str) -> Run:
@@ -152,7 +159,7 @@ class _NearPlan:
             self.failed.append(draw_of(case))
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
             self.run.add_limit(Limit(self.run.op, case.check, outcome.reason))
-            self.refuses_other_sizes |= not draw_of(case).values
+            self.refuses_other_sizes |= case == self.cases[-1] and draw_of(case).small
 
     def _keep(self, finding: Finding) -> None:
         finding.scope = scope_of(draw_of(finding.minimal)).value
