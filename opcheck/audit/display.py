@@ -6,21 +6,19 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.text import Text
 
 from opcheck.audit.base import Scope
 from opcheck.reporting.digest import Digest
+from opcheck.reporting.terminal import print_lines
 from opcheck.reporting.text import STALE, audit_row
-from opcheck.text import counted, printable
+from opcheck.text import counted
 
 HEADINGS = "solution", "KernelBench", "opcheck", "nearest finding"
 LONGEST_FINDING = 110  # characters in the table
 
 
 def show(digest: Digest, resumed: int, console: Console) -> None:
-    for text, style in _lines(digest, resumed):
-        encodable = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        console.print(Text(encodable, style=style), soft_wrap=True)
+    print_lines(_lines(digest, resumed), console)
 
 
 def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:

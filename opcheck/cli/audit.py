@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import load_torch, report_files, reporting_an_early_stop, settings_from
+from opcheck.cli.steps import (
+    exit_after_batch,
+    load_torch,
+    report_files,
+    reporting_an_early_stop,
+    run_batch,
+    settings_from,
+)
 from opcheck.errors import require_known
-from opcheck.files import require_writable
-from opcheck.project import known
-from opcheck.reporting.digest import Digest
-from opcheck.reporting.formats import write_reports
 
 Solutions = Annotated[list[Path], typer.Argument(help="Files that define ModelNew, or folders.", metavar="SOLUTION...")]
 Problem = Annotated[
@@ -59,7 +60,6 @@ def audit(
     from opcheck.audit.batch import Audit, default_settings
     from opcheck.audit.display import show
     from opcheck.audit.pairing import entries
-    from opcheck.sweep.display import showing_progress
     from opcheck.workers.lanes import usable_cores
 
     require_known("scope", scope, map(str, Scope))
@@ -82,16 +82,6 @@ def audit(
         folder=folder,
     )
     files = report_files(paths, write_known=write_known)
-    require_writable(settings.folder / "journal")
     job = Audit(rows, Scope(scope), settings, files.config.known_failures)
-    with showing_progress(Console(stderr=True), "audit") as progress:
-        digest = Digest(job.run(progress))
-    digest = replace(digest, stale=known.stale(files.config.known_failures, digest.runs))
-    show(digest, job.resumed, Console())
-    write_reports(digest, files.reports)
-    if write_known:
-        typer.echo(known.write(files.config.path, digest.findings))
-    if job.complete:
-        job.journal.remove()
-    interrupted = any(run.interrupted for run in digest.runs)
-    raise typer.Exit(1 if digest.findings else 130 if interrupted else 0 if digest.ok else 2)
+    digest = run_batch(job, "audit", show, files)
+    exit_after_batch(digest, digest.ok)

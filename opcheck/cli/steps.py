@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -24,6 +24,7 @@ from opcheck.reporting.formats import checked_paths, write_reports
 if TYPE_CHECKING:
     from opcheck.engine import Settings
     from opcheck.report import Report
+    from opcheck.sweep.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,32 @@ def report_files(paths: dict[str, Path | None], write_known: bool = False) -> Fi
     return Files(checked_paths(paths), config, write_known)
 
 
+def run_batch(batch: Batch, title: str, show: Callable[[Digest, int, Console], None], files: Files) -> Digest:
+    """Run a sweep or an audit, show it and write the files. `show` is also told how many entries were resumed."""
+    from opcheck.sweep.display import showing_progress
+
+    require_writable(batch.settings.folder / "journal")
+    with showing_progress(Console(stderr=True), title) as progress:
+        runs = batch.run(progress)
+    digest = Digest(runs, known.stale(files.config.known_failures, runs))
+    show(digest, batch.resumed, Console())
+    _write(digest, files)
+    if batch.complete:
+        batch.journal.remove()
+    return digest
+
+
+def exit_after_batch(digest: Digest, passed: bool) -> NoReturn:
+    interrupted = any(run.interrupted for run in digest.runs)
+    raise typer.Exit(1 if digest.findings else 130 if interrupted else 0 if passed else 2)
+
+
+def _write(digest: Digest, files: Files) -> None:
+    write_reports(digest, files.reports)
+    if files.write_known:
+        typer.echo(known.write(files.config.path, digest.findings))
+
+
 def finish(report: Report, files: Files) -> NoReturn:
     """Set known failures apart, show the report, write the files, and exit."""
     from opcheck.reporting.digesting import digest_of
@@ -91,7 +118,5 @@ def finish(report: Report, files: Files) -> NoReturn:
     report.stale = known.stale(entries, runs)
     digest = Digest(runs, report.stale)
     show(report, Console())
-    write_reports(digest, files.reports)
-    if files.write_known:
-        typer.echo(known.write(files.config.path, digest.findings))
+    _write(digest, files)
     raise typer.Exit(report.exit_status)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from opcheck.cli import options
-from opcheck.cli.steps import load_torch, report_files, reporting_an_early_stop, settings_from
+from opcheck.cli.steps import (
+    exit_after_batch,
+    load_torch,
+    report_files,
+    reporting_an_early_stop,
+    run_batch,
+    settings_from,
+)
 from opcheck.errors import UsageError, require_known
-from opcheck.files import require_writable
-from opcheck.project import known
-from opcheck.reporting.digest import Digest
-from opcheck.reporting.formats import write_reports
 
 Ops = Annotated[
     list[str] | None, typer.Option(help="OpInfo names, such as add or div.floor_rounding.", metavar="NAME...")
@@ -64,7 +65,7 @@ def sweep(
     from opcheck.engine.settings import present_device
     from opcheck.sweep import Sweep
     from opcheck.sweep.back_end import Setup
-    from opcheck.sweep.display import show, showing_progress
+    from opcheck.sweep.display import show
     from opcheck.sweep.samples import Target
     from opcheck.workers.lanes import usable_cores
 
@@ -84,20 +85,10 @@ def sweep(
         folder=folder,
     )
     files = report_files(paths, write_known=write_known)
-    require_writable(settings.folder / "journal")
     max_calls = settings.max_examples if effort or max_examples else None
     target = Target(Setup(module, function, str(Path.cwd())) if setup else None, against and present_device(against))
     job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures, target)
-    with showing_progress(Console(stderr=True)) as progress:
-        digest = Digest(job.run(progress))
-    digest = replace(digest, stale=known.stale(files.config.known_failures, digest.runs))
-    show(digest, job.resumed, Console())
-    write_reports(digest, files.reports)
-    if write_known:
-        typer.echo(known.write(files.config.path, digest.findings))
-    if job.complete:
-        job.journal.remove()
+    digest = run_batch(job, "aten", show, files)
     # Some entries exist for another device only, which is no reason to fail a sweep of all.
     passed = digest.ok if ops else job.complete and any(run.ok for run in digest.runs)
-    interrupted = any(run.interrupted for run in digest.runs)
-    raise typer.Exit(1 if digest.findings else 130 if interrupted else 0 if passed else 2)
+    exit_after_batch(digest, passed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from rich.console import Console
@@ -22,7 +22,11 @@ SHOWN_VALUES = 16
 
 
 def show(report: Runs, console: Console) -> None:
-    for text, style in _lines(report):
+    print_lines(_lines(report), console)
+
+
+def print_lines(lines: Iterable[Line], console: Console) -> None:
+    for text, style in lines:
         encodable = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
         console.print(Text(encodable, style=style), soft_wrap=True)
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.text import Text
 
 from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
+from opcheck.reporting.terminal import print_lines
 from opcheck.reporting.text import STALE
 from opcheck.sweep.causes import LABEL
 from opcheck.sweep.scan import NOT_REACHED
-from opcheck.text import counted, printable
+from opcheck.text import counted
 
 
 @contextlib.contextmanager
-def showing_progress(console: Console, title: str = "aten") -> Iterator[Callable[[Sequence[RunDigest], int], None]]:
+def showing_progress(console: Console, title: str) -> Iterator[Callable[[Sequence[RunDigest], int], None]]:
     def label(runs: Sequence[RunDigest]) -> str:
         return f"{title} ({counted(sum(len(run.findings) for run in runs), 'finding')})"
 
@@ -46,8 +46,7 @@ def by_cause(findings: Sequence[FindingDigest]) -> dict[str, list[FindingDigest]
 
 
 def show(digest: Digest, resumed: int, console: Console) -> None:
-    for text, style in _lines(digest, resumed):
-        console.print(Text(printable(text), style=style), soft_wrap=True)
+    print_lines(_lines(digest, resumed), console)
 
 
 def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:

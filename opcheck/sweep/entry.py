@@ -75,10 +75,8 @@ class Sweeper:
         graphs = (settings.max_graphs or GRAPHS) if settings.compile else 0
         request = scan.Request(entry, settings.seed, self.max_calls, graphs, self.target)
         outline = self._outline(request)
-        if outline.problem not in (
-            "",
-            scan.NOT_REACHED,
-        ):  # an earlier entry may have damaged the worker, or its GPU context
+        # An earlier entry may have damaged the worker, or its GPU context.
+        if outline.problem not in ("", scan.NOT_REACHED):
             self.executor.worker.close()
             outline = self._outline(request)
         run = blank_run(entry, settings, self.target)
