@@ -1,4 +1,4 @@
-"""Every private name of torch, Triton and Hypothesis that opcheck relies on."""
+"""Every private name of torch and Hypothesis that opcheck relies on."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ import gc
 import importlib
 import inspect
 import logging
-import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -294,98 +292,6 @@ def register_again(op: CustomOpDef, found: dict[tuple[str, Any], Any]) -> None:
             setattr(op, key, function)
 
 
-def is_triton_kernel(value: Any) -> bool:
-    return (type(value).__module__, type(value).__name__) == ("triton.runtime.jit", "JITFunction")
-
-
-def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A function and its arguments, which make the kernel again without what it has compiled."""
-    specialization = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
-    options = kernel.debug, kernel.noinline, kernel._repr, kernel.launch_metadata
-    return type(kernel), (kernel.fn, kernel.version, *specialization, *options)
-
-
-def preload_triton() -> None:
-    """Before its first kernel, Triton hashes its own libraries. That takes a second, and a fork inherits the result."""
-    with contextlib.suppress(Exception):  # it is only a saving
-        from triton.runtime.cache import triton_key
-
-        triton_key()
-
-
-def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.AbstractContextManager[Any]:
-    """Under Triton's interpreter, `visit` is called as each block begins, and told whether it is a launch's first."""
-    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
-    begin = builder.set_grid_idx
-
-    def visiting(self: Any, *index: int) -> None:
-        visit(not any(index))
-        begin(self, *index)
-
-    return mock.patch.object(builder, "set_grid_idx", visiting)
-
-
-def pin_triton_autotuners() -> None:
-    """From now on an autotuned kernel runs its first config that fits the GPU, with no timing."""
-    module = sys.modules.get("triton.runtime.autotuner")
-    if module is None or hasattr(module.Autotuner, "pinned"):
-        return
-    from triton.compiler.errors import CompileTimeAssertionFailure
-
-    tuner, prune = module.Autotuner, module.Autotuner.prune_configs
-
-    def first_that_fits(self: Any, kwargs: dict[str, Any]) -> list[Any]:
-        *configs, last = prune(self, kwargs)
-        for config in configs:
-            arguments = {**self.nargs, **kwargs, **config.all_kwargs()}
-            with contextlib.suppress(module.OutOfResources, CompileTimeAssertionFailure, module.PTXASError):
-                if config.pre_hook:
-                    config.pre_hook(arguments)
-                if kernel := self.fn.run(**arguments | {"warmup": True}):  # the interpreter gives none
-                    kernel._init_handles()
-                return [config]
-        return [last]
-
-    tuner.pinned, tuner.prune_configs = True, first_that_fits
-    tuner._bench = lambda *_, **__: [0.0]
-    tuner.check_disk_cache = lambda self, key, configs, choose: choose()  # the choice must not reach the user's cache
-
-
-@contextlib.contextmanager
-def triton_config_forced(kernel: str = "", index: int = 0) -> Iterator[dict[str, dict[int, str]]]:
-    """Make the autotuned kernel of this name run one config, in each launch for which its author allows that.
-
-    The dict gets the name of each autotuned kernel that is launched, with the configs that were allowed, by index.
-    """
-    from triton.runtime.autotuner import Autotuner
-
-    allowed_by_kernel: dict[str, dict[int, str]] = {}
-    usual_run = Autotuner.run
-
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        name, allowed = self.base_fn.__name__, self.configs
-        if self.early_config_prune and len(allowed) > 1:
-            allowed = self.early_config_prune(list(allowed), dict(zip(self.arg_names, args)), **kwargs)
-        indices = [position for position, config in enumerate(self.configs) if config in allowed]
-        allowed_by_kernel.setdefault(name, {}).update({each: _config_text(self.configs[each]) for each in indices})
-        configs = [self.configs[index]] if name == kernel and index in indices else self.configs
-        with mock.patch.object(self, "configs", configs):
-            return usual_run(self, *args, **kwargs)
-
-    with mock.patch.object(Autotuner, "run", run):
-        yield allowed_by_kernel
-
-
-def is_passed_over_by_autotuning(error: Exception) -> bool:
-    """Whether an autotuner would take this error of a config for a reason to use another."""
-    return type(error).__name__ in ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
-
-
-def _config_text(config: Any) -> str:
-    settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-    return ", ".join(f"{name}={value}" for name, value in settings.items())
-
-
 def keep_stream_busy() -> None:
     """Queue about 50 ms of waiting on the current CUDA stream, which is longer than most ops take to launch."""
     torch.cuda._sleep(100_000_000)
@@ -413,59 +319,6 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """From a dispatch mode, run an op's kernel for a device without coming back to the mode for the op itself."""
     key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-
-
-@dataclass
-class TritonBuild:
-    """One compilation. A tile is counted in elements for each thread."""
-
-    before_lowering: Callable[[int], None]  # gets the tile before the slow part, which a kernel in the cache skips
-    tile: int = 0
-    length: int = 0  # of the code
-
-
-TritonWatcher = Callable[[str], contextlib.AbstractContextManager[TritonBuild]]
-_triton_watchers: list[TritonWatcher] = []
-
-
-@contextlib.contextmanager
-def around_triton_compiles(watcher: TritonWatcher) -> Iterator[None]:
-    """Run each compilation of a jitted kernel inside `watcher(key)`, and fill in what that yields."""
-    module = sys.modules.get("triton.compiler")
-    if module is not None and not hasattr(module.compile, "watched"):
-        # A kernel keeps the function that it first finds here, so this one stays for good.
-        module.compile = functools.partial(_compile_watched, module.compile)  # type: ignore[attr-defined]
-        module.compile.watched = True
-    _triton_watchers.append(watcher)
-    try:
-        yield
-    finally:
-        _triton_watchers.remove(watcher)
-
-
-def _compile_watched(
-    compile: Callable[..., Any], source: Any, target: Any = None, options: Any = None, **more: Any
-) -> Any:
-    if not _triton_watchers or not hasattr(source, "hash"):
-        return compile(source, target, options, **more)
-    warps, make_ir = (options or {}).get("num_warps") or 4, source.make_ir
-    with _triton_watchers[-1](f"{source.hash()} {warps}") as build:
-
-        def make_and_show(*args: Any) -> Any:
-            module = make_ir(*args)
-            build.before_lowering(_largest_tile(str(module)) // (32 * warps))
-            return module
-
-        with mock.patch.object(source, "make_ir", make_and_show):
-            kernel = compile(source, target, options, **more)
-        build.tile = _largest_tile(kernel.asm.get("ttir", "")) // (32 * warps)
-        build.length = len(kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or "")
-    return kernel
-
-
-def _largest_tile(code: str) -> int:
-    shapes = set(re.findall(r"tensor<([\dx]+)x", code))
-    return max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0)
 
 
 @contextlib.contextmanager

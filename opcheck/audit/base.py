@@ -16,9 +16,9 @@ from opcheck.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_ne
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Option
 from opcheck.checks.scale.room import WAIT_SECONDS, room_for
-from opcheck.compat import before_interpreted_blocks
 from opcheck.outcome import Failed
 from opcheck.spec import Spec
+from opcheck.triton_compat import before_interpreted_blocks
 from opcheck.workers import child
 from opcheck.workers.subject import MoreTime
 

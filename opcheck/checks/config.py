@@ -17,10 +17,10 @@ from opcheck.checks.gradient_oracle import gradient_comparer, usual_gradients
 from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
 from opcheck.checks.selection import raggedest, typical_calls
 from opcheck.checks.trial import Trial, differentiable
-from opcheck.compat import is_passed_over_by_autotuning, triton_config_forced
 from opcheck.outcome import Failed, Skipped
 from opcheck.source.script import Script
 from opcheck.spec import Spec
+from opcheck.triton_compat import is_passed_over_by_autotuning, triton_config_forced
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
 _AS_USUAL = " as with the first config"

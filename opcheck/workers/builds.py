@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opcheck.compat import TritonBuild, around_dynamo_compiles, around_triton_compiles, pin_triton_autotuners
+from opcheck.compat import around_dynamo_compiles
+from opcheck.triton_compat import TritonBuild, around_triton_compiles, pin_triton_autotuners
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
 from opcheck.workers.patience import patience_with_the_reference

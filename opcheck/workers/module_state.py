@@ -18,10 +18,11 @@ from typing import Any
 
 import torch
 
-from opcheck.compat import CustomOpDef, is_triton_kernel, python_kernel
+from opcheck.compat import CustomOpDef, python_kernel
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.tensors import is_plain
+from opcheck.triton_compat import is_triton_kernel
 
 Place = tuple[str, ...]  # a module and a global, and perhaps one of that global's attributes
 Fingerprints = Mapping[Place, str]

@@ -27,6 +27,7 @@ from opcheck import compat
 from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, op_name
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
+from opcheck.triton_compat import is_triton_kernel, triton_kernel_recipe
 from opcheck.workers.module_state import is_users
 
 # What a worker imports a script as, so that the part under its main guard does not run.
@@ -156,8 +157,8 @@ class _Packer(cloudpickle.Pickler):
             return self._custom_op(value)
         if place := self._importable_place(value):
             return _attribute, place
-        if compat.is_triton_kernel(value):
-            return compat.triton_kernel_recipe(value)
+        if is_triton_kernel(value):
+            return triton_kernel_recipe(value)
         if type(value) is _CACHED_FUNCTION:
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if type(value) is ThreadPoolExecutor:

@@ -19,7 +19,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
 
-from opcheck.compat import preload, preload_triton
+from opcheck.compat import preload
+from opcheck.triton_compat import preload_triton
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE
 from opcheck.workers.limits import Deadline
