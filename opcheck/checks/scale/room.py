@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import tempfile
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from opcheck.checks.endings import Skip
+from opcheck.checks.scale.turns import PLACES, take_places
 from opcheck.checks.trial import Trial
 from opcheck.kinds import SkipKind
 from opcheck.raised import Raised
 
 GPU_SHARE = 2 / 3  # of the memory that is free when the case begins
 MOST_WITHOUT_A_TURN = 2**26  # elements of one tensor, which is less than a CUDA context takes
+BYTES_FOR_EACH_ELEMENT = 32  # of the largest tensor: eight like it in float32, for inputs, results and scratch
 WAIT_SECONDS = 120  # for the large cases of other processes
-
-_kept_locks: list[FileLock] = []
 
 
 def too_large(what: str, why: str) -> Skip:
@@ -39,7 +37,7 @@ def require_within_ceiling(trial: Trial, elements: int, what: str, default: floa
 def room_for(elements: int, what: str, device: str) -> Iterator[None]:
     """For tensors of so many elements. Running out of memory inside is a skip that names `what`."""
     takes_turns = device.startswith("cuda") and elements > MOST_WITHOUT_A_TURN
-    with _share_of_the_gpu(what, device) if takes_turns else contextlib.nullcontext():
+    with _share_of_the_gpu(elements, what, device) if takes_turns else contextlib.nullcontext():
         try:
             yield
         except Exception as error:
@@ -50,16 +48,14 @@ def room_for(elements: int, what: str, device: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _share_of_the_gpu(what: str, device: str) -> Iterator[None]:
-    """Processes take turns, so that each finds the GPU free, and all of them together keep to the share."""
-    name = f"opcheck-gpu-{torch.cuda.get_device_properties(device).uuid}.lock"
-    lock = FileLock(Path(tempfile.gettempdir(), name), mode=0o666)
+def _share_of_the_gpu(elements: int, what: str, device: str) -> Iterator[None]:
+    """Processes take turns, so that all of them together keep to the share."""
+    gpu = torch.cuda.get_device_properties(device)
+    places = math.ceil(PLACES * elements * BYTES_FOR_EACH_ELEMENT / (GPU_SHARE * gpu.total_memory))
     try:
-        lock.acquire(WAIT_SECONDS)
-    except Timeout:
+        give_back = take_places(str(gpu.uuid), places, WAIT_SECONDS)
+    except TimeoutError:
         raise too_large(what, "had to wait too long for the GPU's memory") from None
-    # After a device error the memory cannot be freed, so the lock must last as long as the process.
-    _kept_locks.append(lock)
     index = torch.device(device).index or 0
     fraction, (free, total) = torch.cuda.get_per_process_memory_fraction(index), torch.cuda.mem_get_info(index)
     allowed = (torch.cuda.memory_reserved(index) + GPU_SHARE * free) / total
@@ -70,7 +66,7 @@ def _share_of_the_gpu(what: str, device: str) -> Iterator[None]:
         torch.cuda.synchronize(device)
         torch.cuda.set_per_process_memory_fraction(fraction, index)
         torch.cuda.empty_cache()
-        _kept_locks.pop().release()
+        give_back()
 
 
 def seconds_of(run: Callable[[], Any], device: str) -> float:
