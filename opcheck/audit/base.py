@@ -6,12 +6,14 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 
-from opcheck.audit.draws import OTHER_VALUES, Draw, largest_tensor
+import torch
+
+from opcheck.audit.draws import OTHER_VALUES, Draw, largest_tensor, parameter_count
 from opcheck.audit.files import Pair
-from opcheck.audit.models import problem_forward, solution_forward
+from opcheck.audit.models import AS_BUILT, problem_forward, solution_forward
 from opcheck.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Option
@@ -23,6 +25,7 @@ from opcheck.workers import child
 from opcheck.workers.subject import MoreTime
 
 INTERPRETER_SECONDS = 30  # for one launch
+PARAMETERS_PER_SECOND = 10**7  # a tenth of what one idle core draws
 
 
 class Scope(StrEnum):
@@ -70,6 +73,13 @@ class AuditCheck(Check):
 
     def shrink_cost(self, case: Case, failed: Failed) -> None:
         """The cases come nearest first, so there is nothing to shrink."""
+
+
+def load(model: Callable[..., torch.nn.Module], pair: Pair, device: str, drawn: bool = AS_BUILT) -> torch.nn.Module:
+    """Build `problem_model` or `solution_model`, with the time that its parameters take."""
+    allow_seconds(parameter_count(pair) / PARAMETERS_PER_SECOND)
+    with skipping_what_needs_a_gpu(device):
+        return model(pair, device, drawn)
 
 
 @contextlib.contextmanager

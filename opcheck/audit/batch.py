@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+from opcheck.audit import CHECKS
 from opcheck.audit.base import Scope
 from opcheck.audit.files import fingerprint
 from opcheck.audit.pairing import Entry
-from opcheck.audit.solution import CHECKS, audit_solution, blank_run
+from opcheck.audit.solution import audit_solution, blank_run
 from opcheck.audit.without_gpu import is_interpreted
 from opcheck.checks.registry import all_checks
 from opcheck.engine import Settings

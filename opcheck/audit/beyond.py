@@ -22,6 +22,7 @@ from opcheck.strategies.edits import refilled
 ORDINARY_VALUES = ("normal", "positive", "negative", "integers")
 # KernelBench asks for a forward under no_grad, and for nothing else.
 NOT_ASKED_FOR = ("grad", "modes", "fake", "sparse", "graph")
+MOST_PARAMETERS = 2**27  # each new worker builds both models, which past this takes seconds
 
 
 def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
@@ -32,6 +33,9 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
         return
     if known.example is None:
         run.notes.append("Other shapes were not searched, since the problem's inputs cannot be made small.")
+        return
+    if known.parameters > MOST_PARAMETERS:
+        run.notes.append(f"Other shapes were not searched, since the model has {known.parameters:,} parameters.")
         return
     inputs = {name: each.build(run.device) if isinstance(each, Dense) else each for name, each in known.example.items()}
     try:
@@ -49,7 +53,8 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
         run.gap, run.unchecked = found.gap, found.unchecked
     run.interrupted, run.cut_short = found.interrupted, found.cut_short
     run.tallies |= found.tallies
-    run.notes += [note for note in (*inference.notes, *found.notes) if note not in run.notes]
+    # Inference's notes would only say that the constructor has fixed some sizes.
+    run.notes += [note for note in found.notes if note not in run.notes]
     run.coverage, run.sharpness, run.domain = found.coverage, found.sharpness, domain_lines(inference.spec)
     for limit in found.limits:
         run.add_limit(limit)

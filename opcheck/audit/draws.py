@@ -86,6 +86,13 @@ def largest_tensor(pair: Pair, small: bool) -> int:
     return largest.elements
 
 
+def parameter_count(pair: Pair) -> int:
+    """It is 0 where the problem cannot be built on the meta device."""
+    with contextlib.suppress(Exception):
+        return sum(parameter.numel() for parameter in model_on_meta(pair).parameters())
+    return 0
+
+
 @functools.cache
 def model_on_meta(pair: Pair) -> torch.nn.Module:
     given = problem_module(pair).get_init_inputs()

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from opcheck.audit.base import pair_of, restart_the_timeout, room_for_the_problem
-from opcheck.audit.draws import Draw, drawn_inputs, largest_tensor, small_sizes
+from opcheck.audit.base import load, pair_of, restart_the_timeout, room_for_the_problem
+from opcheck.audit.draws import Draw, drawn_inputs, largest_tensor, parameter_count, small_sizes
 from opcheck.audit.files import Pair
 from opcheck.audit.judge import PIECE
-from opcheck.audit.models import differently_made, forward, problem_model, solution_model
-from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.audit.models import AS_BUILT, differently_made, forward, problem_model, solution_model
 from opcheck.case import Dense
 from opcheck.checks.endings import Skip
 from opcheck.checks.randomness import generator_states
@@ -32,6 +31,7 @@ MOST_TO_SEARCH_AROUND = 2**22
 class Facts:
     obstacle: str = ""  # why no solution of this problem can be checked
     elements: int = 0  # of its largest tensor
+    parameters: int = 0
     fits: bool = True  # at its own size
     can_be_smaller: bool = False
     loads: bool = True
@@ -42,8 +42,7 @@ def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) 
     pair, device = pair_of(subject.spec), subject.device
     loads = False
     try:
-        with skipping_what_needs_a_gpu(device):
-            problem_model(pair, device)
+        load(problem_model, pair, device)
         loads = True
         elements, can_be_smaller = largest_tensor(pair, small=False), bool(small_sizes(pair))
         ceiling = max_elements or (MOST_ON_CPU if device == "cpu" else elements)
@@ -56,11 +55,17 @@ def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) 
     except (Exception, SystemExit) as error:
         yield Facts(f"the problem fails: {Raised.of(error).text}", loads=loads)
     else:
-        yield Facts(elements=elements, fits=elements <= ceiling, can_be_smaller=can_be_smaller, example=example)
+        yield Facts(
+            elements=elements,
+            parameters=parameter_count(pair),
+            fits=elements <= ceiling,
+            can_be_smaller=can_be_smaller,
+            example=example,
+        )
 
 
 def _example(pair: Pair, subject: Subject, draw: Draw) -> dict[str, Any] | None:
-    model, given = problem_model(pair, subject.device), drawn_inputs(pair, subject.device, draw)
+    model, given = problem_model(pair, subject.device, AS_BUILT), drawn_inputs(pair, subject.device, draw)
     names = [*inspect.signature(model.forward).parameters]
     names = names if len(names) >= len(given) else [f"input{index}" for index in range(len(given))]
     example = None
@@ -79,8 +84,7 @@ def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[st
     """Its verdict, which is empty if it cannot run here. After a rejection, the parameters that are made otherwise."""
     pair, device = pair_of(subject.spec), subject.device
     try:
-        with skipping_what_needs_a_gpu(device):
-            solution_model(pair, device)
+        load(solution_model, pair, device)
         with room_for_the_problem(pair, device, small), torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
             is_accepted = all(_agree(pair, device, Draw(seed, small=small)) for seed in range(KERNELBENCH_DRAWS))
     except Skip:
@@ -90,13 +94,13 @@ def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[st
     else:
         yield ACCEPTED if is_accepted else REJECTED
         if not is_accepted:
-            yield [*differently_made(solution_model(pair, device), problem_model(pair, device))]
+            yield [*differently_made(solution_model(pair, device, AS_BUILT), problem_model(pair, device, AS_BUILT))]
 
 
 def _agree(pair: Pair, device: str, draw: Draw) -> bool:
     restart_the_timeout()
-    solution, given = solution_model(pair, device), drawn_inputs(pair, device, draw)
-    expected = forward(problem_model(pair, device), given)
+    solution, given = solution_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw)
+    expected = forward(problem_model(pair, device, AS_BUILT), given)
     return _are_close(expected, forward(solution, given))
 
 

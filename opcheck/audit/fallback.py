@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from opcheck.audit.base import AuditCheck, draw_of, pair_of, room_for_the_problem
+from opcheck.audit.base import AuditCheck, draw_of, load, pair_of, room_for_the_problem
 from opcheck.audit.draws import Draw, drawn_inputs
 from opcheck.audit.files import Pair
 from opcheck.audit.models import forward, solution_model
-from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
 from opcheck.case import Case
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.trial import Trial
@@ -36,8 +35,7 @@ class FallbackCheck(AuditCheck):
     def run(self, trial: Trial, case: Case) -> None:
         pair, draw = pair_of(trial.spec), draw_of(case)
         try:
-            with skipping_what_needs_a_gpu(trial.device):
-                solution_model(pair, trial.device)
+            load(solution_model, pair, trial.device)
             with room_for_the_problem(pair, trial.device, draw.small):
                 is_own = uses_a_kernel(pair, trial.device, draw)
         except Skip:

@@ -11,17 +11,18 @@ from opcheck.audit.files import Pair, problem_module, solution_module
 from opcheck.audit.without_gpu import as_if_on_a_gpu
 
 BUILD_SEED = 42  # KernelBench's
+AS_BUILT = False  # for `drawn`, which has no default, since the cache would build a model for each spelling
 SPREAD = 0.5  # of a drawn parameter around its constant, which keeps a scale or a variance positive
 
 
 def problem_forward(pair: tuple[Any, ...], /, **inputs: Any) -> Any:
     """The reference of a solution's spec. It takes plain data, so that workers and scripts can be given it."""
-    return forward(problem_model(Pair(*pair), device_of(inputs)), [*inputs.values()])
+    return forward(problem_model(Pair(*pair), device_of(inputs), AS_BUILT), [*inputs.values()])
 
 
 def solution_forward(pair: tuple[Any, ...], /, **inputs: Any) -> Any:
     """The op of that spec."""
-    return forward(solution_model(Pair(*pair), device_of(inputs)), [*inputs.values()])
+    return forward(solution_model(Pair(*pair), device_of(inputs), AS_BUILT), [*inputs.values()])
 
 
 def device_of(given: dict[str, Any]) -> str:
@@ -34,7 +35,7 @@ def forward(model: torch.nn.Module, given: list[Any]) -> Any:
 
 
 @functools.cache
-def problem_model(pair: Pair, device: str, drawn: bool = False) -> torch.nn.Module:
+def problem_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     """With `drawn`, no parameter is all 0 or all 1. It is another model, since one may cache what it has derived."""
     model = built(problem_module(pair).Model, pair, device)
     if drawn:
@@ -44,13 +45,13 @@ def problem_model(pair: Pair, device: str, drawn: bool = False) -> torch.nn.Modu
 
 
 @functools.cache
-def solution_model(pair: Pair, device: str, drawn: bool = False) -> torch.nn.Module:
+def solution_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     model = built(solution_module(pair).ModelNew, pair, device)
     if pair.copies_parameters:
-        for name, parameter in differently_made(model, problem_model(pair, device)).items():
+        for name, parameter in differently_made(model, problem_model(pair, device, AS_BUILT)).items():
             model.get_parameter(name).data.copy_(parameter)
     if drawn:
-        theirs = constant_parameters(problem_model(pair, device))
+        theirs = constant_parameters(problem_model(pair, device, AS_BUILT))
         wanted = {constant_of(parameter) for parameter in theirs.values()}
         buffers = [buffer for name, buffer in model.named_buffers() if name in theirs]
         for tensor in [*model.parameters(), *buffers]:

@@ -7,11 +7,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opcheck.audit import judge
-from opcheck.audit.base import AuditCheck, Scope, draw_of, pair_of, restart_the_timeout, room_for_the_problem, scope_of
+from opcheck.audit.base import (
+    AuditCheck,
+    Scope,
+    draw_of,
+    load,
+    pair_of,
+    restart_the_timeout,
+    room_for_the_problem,
+    scope_of,
+)
 from opcheck.audit.draws import OTHER_VALUES, Draw, drawn_inputs, small_sizes
 from opcheck.audit.files import Pair, require_torch_unpatched
-from opcheck.audit.models import constant_parameters, forward, problem_model, solution_model
-from opcheck.audit.without_gpu import skipping_what_needs_a_gpu
+from opcheck.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
 from opcheck.case import Case
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.tolerance import Results
@@ -34,9 +42,10 @@ class ProblemCheck(AuditCheck):
         pair, draw = pair_of(trial.spec), draw_of(case)
         _require_loading(pair, trial.device, drawn=False)
         if draw.parameters:
-            if not constant_parameters(problem_model(pair, trial.device)):
+            if not constant_parameters(load(problem_model, pair, trial.device)):
                 raise Skip("no parameter starts as all 0 or all 1", SkipKind.NOTHING_TO_VARY)
             _require_loading(pair, trial.device, drawn=True)
+        load(problem_model, pair, trial.device, draw.parameters)
         with _saying_when(trial, pair, draw), room_for_the_problem(pair, trial.device, draw.small):
             for each in with_an_earlier_one(draw):
                 _compare(trial, pair, each)
@@ -83,8 +92,7 @@ def run_both(pair: Pair, device: str, draw: Draw) -> Both:
 
 def _require_loading(pair: Pair, device: str, drawn: bool) -> None:
     try:
-        with skipping_what_needs_a_gpu(device):
-            solution_model(pair, device, drawn)
+        load(solution_model, pair, device, drawn)
     except Skip:
         raise
     except (Exception, SystemExit) as error:
@@ -142,6 +150,6 @@ def _when(pair: Pair, device: str, draw: Draw) -> str:
     if draw.values:
         conditions.append(f"the inputs {OTHER_VALUES[draw.values][0]}")
     if draw.parameters:
-        names = [*constant_parameters(problem_model(pair, device))]
+        names = [*constant_parameters(problem_model(pair, device, AS_BUILT))]
         conditions.append(f"the parameters that start as all 0 or all 1 are drawn ({', '.join(names[:6])})")
     return " and ".join(conditions)

@@ -7,14 +7,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opcheck.audit import facts
+from opcheck.audit import CHECKS, FALLBACK, PROBLEM, facts
 from opcheck.audit.base import Scope, case_of, draw_of, pair_of, scope_of, spec_of
 from opcheck.audit.beyond import search_beyond
 from opcheck.audit.draws import OTHER_VALUES, Draw
-from opcheck.audit.fallback import FallbackCheck
 from opcheck.audit.files import Pair, build_folder
 from opcheck.audit.pairing import Entry
-from opcheck.audit.problem import ProblemCheck
 from opcheck.case import Call, Case
 from opcheck.engine import Settings, verdict
 from opcheck.engine.archive import Archive
@@ -28,8 +26,6 @@ from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.subject import Subject, Task
-
-PROBLEM, FALLBACK = CHECKS = ProblemCheck(), FallbackCheck()
 
 
 def blank_run(entry: Entry, settings: Settings) -> Run:

@@ -13,7 +13,7 @@ from opcheck.engine.advice import works
 from opcheck.engine.conditions import conditions_of
 from opcheck.engine.execute import Executor
 from opcheck.engine.minimize import Minimizer
-from opcheck.findings import Finding
+from opcheck.findings import Condition, Finding
 from opcheck.kinds import Family, Fatal, SkipKind
 from opcheck.outcome import Failed, Outcome, Skipped
 from opcheck.workers.subject import Subject
@@ -157,6 +157,8 @@ class Investigator:
             self._pending = case, failed = check.refine(self.spec, case, run) or (case, failed)
             check = self.checks[case.check]
             conditions = conditions_of(self.spec, check, case, run)
+            if failed.fatal and not failed.was_stopped:
+                conditions = [each for each in conditions if not _passed_by_luck(each, case, executor)]
             candidates = check.advice(self.spec, case, failed, conditions)
             seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
             advice = next((each.text for each in candidates if works(each, seen_on, failed, minimizer.executor)), "")
@@ -186,6 +188,11 @@ class Investigator:
 
     def _run_if_selected(self, run: RunCase, case: Case) -> Outcome:
         return run(case) if case.check in self.checks else _NOT_SELECTED
+
+
+def _passed_by_luck(condition: Condition, case: Case, executor: Executor) -> bool:
+    """Whether a stray access is caught depends on where the tensors lie, and so on what the worker ran before."""
+    return condition.family == Family.VALUES and isinstance(executor.run_fresh(condition.undo(case)), Failed)
 
 
 def _not_confirmed(failed: Failed) -> Skipped:

@@ -76,8 +76,9 @@ class Spares:
         self.waiting: deque[Process] = deque()
         self.started: list[Process] = []
         self.taken = 0
-        # The first worker does not wait for the second template, which may turn out to be of no use.
-        self._start_spare(self.base)
+        # The workers for inference and for the search do not wait for the second template, which may be of no use.
+        for _ in range(2):
+            self._start_spare(self.base)
         self.second = Template()
         self.second_process = self.base.fork(deadline)
         self.second_process.send(functools.partial(_become_template, self.surroundings, imports))

@@ -3,6 +3,7 @@
 import ast
 import collections
 import functools
+import os
 import re
 import types
 
@@ -11,6 +12,11 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
+from opcheck.case import Call, Case, Dense
+from opcheck.checks.registry import BUILT_IN
+from opcheck.engine import Settings
+from opcheck.engine.execute import Executor
+from opcheck.engine.investigate import Investigator
 
 
 def check(op, *args, **options):
@@ -219,3 +225,21 @@ def test_the_script_of_a_model_with_patched_layers_runs(name, python):
     patched[0].forward = PATCHES[name](patched[0])
     (finding,) = check(patched, reference=model()).findings
     assert "AssertionError: output is" in python(finding.script).stderr
+
+
+def test_values_are_not_blamed_for_a_crash_that_depends_on_what_the_worker_ran_before():
+    ran = []
+
+    def op(x):
+        if len(x) >= 40 and not ran:
+            os.abort()
+        ran.append(True)
+        return 2 * x
+
+    size = opcheck.Size("n", min=1, max=64, example=2)
+    spec = opcheck.Spec(op, double, args={"x": opcheck.Tensor(size)}, dtypes=[torch.float32])
+    case = Case("dense", (Call({"n": 40}, {"x": Dense.of(torch.arange(40.0))}),))
+    with Settings().workers(spec, [BUILT_IN["dense"]]) as workers:
+        executor, findings = Executor(workers, Settings().limits), []
+        Investigator(workers.subject, findings.append).investigate(case, executor.run(case), executor, is_minimal=True)
+    assert [finding.conditions for finding in findings] == [("x.shape[0] is 40",)]
