@@ -40,7 +40,8 @@ def test_each_cause_of_a_refusal_is_one_limit():
 @pytest.mark.slow
 def test_strict_makes_findings_of_them():
     report = check(picky, torch.randn(8, 16, dtype=BF16), strict=True)
-    assert len(report.findings) == 3 and not report.limits
+    assert {finding.kind for finding in report.findings} == {"raises AssertionError", "raises RuntimeError"}
+    assert not report.limits
 
 
 def test_a_written_spec_is_a_promise():
