@@ -9,7 +9,7 @@ from collections.abc import Generator
 import pytest
 
 from opcheck.interrupts import sigterm_as_interrupt
-from opcheck.plugin import collection, delivery, gpus, options
+from opcheck.plugin import collection, delivery, gpus, options, sharing
 from opcheck.plugin.recording import Recording
 from opcheck.plugin.summary import Summary
 
@@ -31,6 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
     register = config.pluginmanager.register
     register(collection, "opcheck-collection")
     register(delivery, "opcheck-delivery")
+    register(sharing, "opcheck-sharing")
     if namespaces := config.option.opcheck_record:
         register(Recording(config, namespaces), "opcheck-recording")
     if not hasattr(config, "workerinput"):

@@ -15,6 +15,7 @@ from opcheck.engine import run_spec
 from opcheck.errors import Interrupted
 from opcheck.plugin import options
 from opcheck.plugin.items import CheckItem, absence
+from opcheck.plugin.sharing import searched_once
 from opcheck.project import known
 from opcheck.report import Report
 from opcheck.reporting.digest import RunDigest
@@ -44,7 +45,8 @@ class SpecItem(CheckItem):
 
     def run(self) -> RunDigest:
         if self.batch not in self.search.runs:
-            self.search.runs[self.batch] = self._search()
+            name = f"{self.search.origin} {self.device} {self.batch}"
+            self.search.runs[self.batch] = searched_once(self.config, name, self._search)
         return self.search.runs[self.batch]
 
     def _search(self) -> RunDigest:

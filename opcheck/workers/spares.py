@@ -28,8 +28,9 @@ from opcheck.workers.parcel import Import
 from opcheck.workers.process import Process, start_device
 from opcheck.workers.template import Template, base_template, serve_forks
 
-# Each spare holds a CUDA context of about 0.5 GiB. One is kept at first, and one more each time that none was ready.
-MOST_SPARES = 4
+MOST_SPARES = 4  # each holds a CUDA context of about 0.5 GiB
+# The driver makes one context at a time, for all processes. So spares are added only for a run that uses up workers.
+WORKERS_FOR_EACH_SPARE = 3
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Spares:
             self._start_spare(self._source)
         process = self.waiting.popleft()
         if self.taken and not process.has_answered():
-            self.reserve(min(self.wanted + 1, MOST_SPARES))
+            self.reserve(min(1 + self.taken // WORKERS_FOR_EACH_SPARE, MOST_SPARES))
         self.taken += 1
         list(process.answers())
         self.reserve(self.wanted)

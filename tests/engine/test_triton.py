@@ -56,7 +56,7 @@ def scaled(values):
 @triton.heuristics({"ONE_BLOCK": lambda args: args["count"] <= 64})
 @triton.jit(do_not_specialize=["count"])
 def kernel(source, target, count, BLOCK: tl.constexpr, ONE_BLOCK: tl.constexpr):
-    places = tl.arange(0, BLOCK) + (0 if ONE_BLOCK else tl.program_id(0) * BLOCK)
+    places = tl.arange(0, BLOCK) + (0 if ONE_BLOCK else tl.program_id(0).to(tl.int64) * BLOCK)
     tl.store(target + places, scaled(tl.load(source + places, mask=places < count)), mask=places < count)
 
 def op(x):

@@ -5,18 +5,18 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["width", "row_stride", "column_stride"])
-def kernel(source, target, width, row_stride, column_stride, BLOCK: tl.constexpr):
-    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(source + row * row_stride + columns * column_stride, mask=columns < width)
-    tl.store(target + row * width + columns, values * 2, mask=columns < width)
+@triton.jit(do_not_specialize=["count", "width", "row_stride", "column_stride"])
+def kernel(source, target, count, width, row_stride, column_stride, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + places // width * row_stride + places % width * column_stride, mask=places < count)
+    tl.store(target + places, values * 2, mask=places < count)
 
 
 def launch(x, row_stride, column_stride):
     rows, width = x.shape
     out = torch.empty(rows, width, dtype=x.dtype, device=x.device)
-    if out.numel():
-        kernel[rows, triton.cdiv(width, 64)](x, out, width, row_stride, column_stride, BLOCK=64)
+    if count := out.numel():
+        kernel[(triton.cdiv(count, 256),)](x, out, count, width, row_stride, column_stride, BLOCK=256)
     return out
 
 

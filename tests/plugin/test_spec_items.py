@@ -146,3 +146,24 @@ def test_ctrl_c_keeps_the_findings_in_the_reports(project):
     ran = project.pytest("--opcheck-max-examples=100")
     assert ran.result.ret == pytest.ExitCode.INTERRUPTED
     assert ([each["op"] for each in ran.report["findings"]], ran.report["runs"][0]["interrupted"]) == (["wrong"], True)
+
+
+SLOW_AND_COUNTED = """
+import os, time
+
+def counted(x):
+    open(f"process-{os.getpid()}", "w").close()
+    time.sleep(0.01)
+    return x + x
+
+slow = Spec(counted, reference, args=ARGS)
+"""
+
+
+@pytest.mark.slow
+def test_workers_that_have_items_of_one_spec_search_once(project):
+    project.write_specs(more=SLOW_AND_COUNTED)
+    ran = project.pytest("-n", "2", "-v")
+    assert "[gw0]" in ran.output and "[gw1]" in ran.output
+    assert len(ran.having("passed")) == 3
+    assert len([*project.path.glob("process-*")]) == 1

@@ -22,6 +22,8 @@ INNER_TENSORS: tuple[str, ...] = ("compressed",)
 _WEIGHT_MULTIPLE = 128  # satisfies the library for every dtype
 _ROW_MULTIPLE = 32
 _IDENTITY_ROWS = 2048
+_MOST_ROWS = 2**20  # for one call of the library, which refuses more than 2,097,120
+_MOST_ENTRIES = 2**30  # likewise, which bounds the padded copies
 
 
 def pack(dense: Tensor) -> list[Tensor]:
@@ -99,6 +101,16 @@ def _linear(
 
 def _multiply(x: Tensor, compressed: Tensor, shape: tuple[int, int]) -> Tensor:
     """(M, K) -> (M, N), in any layout."""
+    most_rows = _round_up(min(_MOST_ROWS, _MOST_ENTRIES // max(shape)), _ROW_MULTIPLE)
+    if len(x) <= most_rows:
+        return _multiply_at_once(x, compressed, shape)
+    product = x.new_empty((len(x), shape[0]), dtype=result_dtype(x.dtype))
+    for rows, target in zip(x.split(most_rows), product.split(most_rows)):
+        target.copy_(_multiply_at_once(rows, compressed, shape))
+    return product
+
+
+def _multiply_at_once(x: Tensor, compressed: Tensor, shape: tuple[int, int]) -> Tensor:
     features, columns = shape
     padded = x.new_zeros(_round_up(len(x), _ROW_MULTIPLE), _round_up(columns, _WEIGHT_MULTIPLE))
     padded[: len(x), :columns] = x
