@@ -10,6 +10,7 @@ import inspect
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -212,12 +213,15 @@ def compiler_settings_kept() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Imports make many objects and little garbage, so collecting would take a quarter of their time for nothing."""
+    """For work that makes little garbage. With torch loaded, one collection takes up to a second."""
     was_enabled = gc.isenabled()
     gc.disable()
+    gc.freeze()  # so that even an explicit collection finds nothing to scan
     try:
         yield
     finally:
+        gc.freeze()  # with the next line, this ages the new objects without a scan
+        gc.unfreeze()
         if was_enabled:
             gc.enable()
 
@@ -235,11 +239,22 @@ def preload(compiler: bool) -> None:
         importlib.import_module(COMPILER_MODULE)
 
 
+@functools.cache
+@_no_garbage_collection()
+def _start_hypothesis() -> None:
+    """Its first run collects garbage, only to see that its generator has an owner. It may warn that it saw none."""
+    from hypothesis.internal.entropy import deterministic_PRNG
+
+    with warnings.catch_warnings(action="ignore"), deterministic_PRNG():
+        pass
+
+
 @contextlib.contextmanager
 def without_source_constants() -> Iterator[None]:
     """Hypothesis mixes in constants from whichever modules are loaded, so one seed could give different runs."""
     from hypothesis.internal.conjecture.providers import HypothesisProvider
 
+    _start_hypothesis()
     with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True):
         yield
 

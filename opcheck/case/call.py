@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from opcheck.case.dense import Dense
 from opcheck.case.sparse import Sparse
+from opcheck.tensors import inexact, widen
 
 Input = Dense | Sparse | bool | int | float | str | torch.dtype | tuple[Any, ...] | list[Any] | None
 Sizes = Mapping[str, int | None]  # None where an optional dimension is absent
@@ -23,6 +26,13 @@ class Call:
     @property
     def tensors(self) -> dict[str, Dense | Sparse]:
         return {name: value for name, value in self.inputs.items() if isinstance(value, Dense | Sparse)}
+
+    @cached_property
+    def largest_float(self) -> float:
+        """In size, or NaN if there is one. Each costly check asks this of every call, so it is kept."""
+        floats = [tensor.tensor() for tensor in self.tensors.values() if inexact(tensor.dtype)]
+        peaks = [float(widen(values).abs().max()) for values in floats if values.numel()]
+        return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0)
 
     def with_inputs(self, changes: Mapping[str, Input]) -> Call:
         return Call(self.sizes, {**self.inputs, **changes})

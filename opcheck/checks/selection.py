@@ -93,9 +93,4 @@ def _breadth(call: Call) -> float:
 
 def has_moderate_values(call: Call, limit: float = 64) -> bool:
     """Whether every tensor has elements, none of them NaN or past `limit`. Products of such values do not overflow."""
-    for tensor in call.tensors.values():
-        if not tensor.numel:
-            return False
-        if inexact(tensor.dtype) and not (widen(tensor.tensor()).abs() <= limit).all():
-            return False
-    return True
+    return all(tensor.numel for tensor in call.tensors.values()) and call.largest_float <= limit
