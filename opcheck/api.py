@@ -9,10 +9,11 @@ from typing import Any
 
 from opcheck.engine import Settings, run_spec
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known
-from opcheck.findings import Gap, Run
+from opcheck.findings import Run
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.kinds import Gap
 from opcheck.overrides import Overrides
 from opcheck.project import host, known
 from opcheck.project.config import Config

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
-from opcheck.kinds import Family, SkipKind
+from opcheck.kinds import Family, Gap, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed
 from opcheck.raised import Raised
 from opcheck.spec import Spec
@@ -91,6 +90,7 @@ class Finding:
     families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
     known: str = ""  # the reason of the known failure that it matches
     scope: str = ""  # in an audit, how far from the problem it shows
+    likely_cause: str = ""  # in a sweep, what many entries may share
 
     @property
     def op(self) -> str:
@@ -115,7 +115,8 @@ class Finding:
     @property
     def message(self) -> str:
         what = self.failure.message.removeprefix(f"{self.op} ")
-        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice]))
+        cause = self.likely_cause and f"Cause: {self.likely_cause}"
+        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice, cause]))
 
     @cached_property
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -178,16 +179,6 @@ class Coverage:
         for name, size in call.sizes.items():
             if size is not None:
                 self.sizes.setdefault(name, set()).add(size)
-
-
-class Gap(Enum):
-    """What a run without findings lacks for a pass."""
-
-    NOTHING_RAN = auto()  # the op refused every input, or every case was skipped
-    NOTHING_COMPARED = auto()
-    UNCONFIRMED_FAILURES = auto()
-    CHECK_NEVER_RAN = auto()  # one that the user asked for in particular
-    OUT_OF_TIME = auto()
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The kinds of failure, and the kinds of reason to skip. Repro scripts embed these classes.
+"""The kinds of failure, and of reason to skip a case or to withhold a pass. Repro scripts embed these classes.
 
 The values of `Kind` and `Family` are written to reports and to known failures, so they never change.
 """
@@ -80,6 +80,17 @@ class SkipKind(Enum):
     TOO_LARGE = auto()  # the op ran out of time or memory, which it does not on a smaller call
     UNSUPPORTED = auto()  # a tensor subclass declined the call
     COULD_NOT_RUN = auto()  # the check applies, but something kept it from running
+    OUT_OF_TIME = auto()
+
+
+class Gap(StrEnum):
+    """What a run without findings lacks for a pass."""
+
+    NOTHING_RAN = auto()  # the op refused every input, or every case was skipped
+    NOT_REACHED = auto()  # in a sweep, no call of the entry reaches the back end
+    NOTHING_COMPARED = auto()
+    UNCONFIRMED_FAILURES = auto()
+    CHECK_NEVER_RAN = auto()  # one that the user asked for in particular
     OUT_OF_TIME = auto()
 
 

@@ -21,17 +21,17 @@ from opcheck.audit.draws import OTHER_VALUES, Draw, drawn_inputs, small_sizes
 from opcheck.audit.files import Pair, require_torch_unpatched
 from opcheck.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
 from opcheck.case import Case
+from opcheck.checks.comparison import outline_of, require_outline
 from opcheck.checks.endings import Fault, Skip
+from opcheck.checks.precision import TF32_LIMIT
 from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial, require_outline
+from opcheck.checks.trial import Trial
 from opcheck.compat import version_of
 from opcheck.kinds import Raises, SkipKind, SolutionFault, Wrong
 from opcheck.outcome import Failed
 from opcheck.raised import Raised
 from opcheck.source.script import Script
 from opcheck.tensors import differs, tensors_in
-
-TF32_LIMIT = "float32 is right only to about the precision of TF32"
 
 
 class ProblemCheck(AuditCheck):
@@ -81,7 +81,7 @@ def run_both(pair: Pair, device: str, draw: Draw) -> Both:
     fresh = drawn_inputs(pair, device, draw)
     before = {name: version_of(tensor) for name, tensor in tensors_in(fresh, "input").items()}
     expected = tensors_in(forward(problem_model(pair, device, draw.parameters), fresh), "output")
-    require_outline(got, {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in expected.items()})
+    require_outline(got, outline_of(expected))
     for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
         if version_of(theirs) != before[name]:  # the problem works in place too
             return Both(drawn_inputs(pair, device, draw), got, expected)

@@ -20,8 +20,8 @@ from opcheck.engine.execute import Executor, step_of
 from opcheck.engine.investigate import Investigator
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.steps import Cases
-from opcheck.findings import Finding, Gap, Limit, Run, Tally
-from opcheck.kinds import SkipKind
+from opcheck.findings import Finding, Limit, Run, Tally
+from opcheck.kinds import Gap, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.spares import sharing_spares

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Dense
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.trial import Trial
 from opcheck.kinds import SkipKind
@@ -56,7 +57,7 @@ def require_right_when_shared(trial: Trial, first: str, second: str, overlap: bo
     except Exception as error:
         raise Skip("the op refuses arguments that share memory") from error
     sharing = f"{first} and {second} overlap" if overlap else f"{first} is {second}"
-    separate.require_same(got, expected, f" as on separate copies; in this run {sharing}")
+    require_same(separate, got, expected, f" as on separate copies; in this run {sharing}")
 
 
 def _may_run_in_place(trial: Trial, source: str, target: str) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Check, Cost, Effort, Needs, Option
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.fake import FakeCheck
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
@@ -110,7 +111,7 @@ class CompileCheck(CompilingCheck):
             _require_op_in(graphs, spec)
             expected = each.run(each.inputs(), between_ops(spec.op)) if surround else each.eager
             with contextlib.suppress(Skip):  # a random op has still been compiled, and its shapes compared
-                each.require_same(got, expected, " as in eager mode")
+                require_same(each, got, expected, " as in eager mode")
         if counting and len(graphs) >= SIZES_TO_COUNT:
             message = f"needs a new graph for each of {len(graphs)} sizes: something turns a size into a plain int"
             raise Fault(CompileFault.RECOMPILES, f"{message}, as len() and int() do")

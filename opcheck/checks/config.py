@@ -12,6 +12,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cause, Effort, Option
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.gradient_oracle import gradient_comparer, usual_gradients
 from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
@@ -103,9 +104,9 @@ def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:
 def _run_forced(trial: Trial, case: Case) -> None:
     kernel, index = str(case.options["kernel"]), int(case.options.get("index", 0))
     if "grad" in case.options:
-        require_same = gradient_comparer(trial, _AS_USUAL)
+        require_as_usual = gradient_comparer(trial, _AS_USUAL)
     else:
-        require_same = functools.partial(trial.require_same, other=trial.eager, source=_AS_USUAL)
+        require_as_usual = functools.partial(require_same, trial, other=trial.eager, source=_AS_USUAL)
     with triton_config_forced(kernel, index) as allowed:
         try:
             if "grad" in case.options:
@@ -122,6 +123,6 @@ def _run_forced(trial: Trial, case: Case) -> None:
     if index not in allowed.get(kernel, {}):
         raise Skip("the kernel does not use that config on this call")
     try:
-        require_same(got)
+        require_as_usual(got)
     except Fault as fault:
         raise Fault(fault.kind, f"{kernel} is wrong with {allowed[kernel][index]}: {fault}", fault.evidence) from None

@@ -11,7 +11,9 @@ from opcheck.case.dense import dtype_name
 from opcheck.checks import advice
 from opcheck.checks.advice import Advice
 from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
+from opcheck.checks.comparison import require_right
 from opcheck.checks.endings import Fault, Outside, Skip
+from opcheck.checks.precision import precisions
 from opcheck.checks.selection import example_apart, largest_plain_calls
 from opcheck.checks.tolerance import Results
 from opcheck.checks.tolerance.noise import is_half
@@ -109,7 +111,7 @@ def as_race(case: Case, run: RunCase) -> Failure | None:
 def judge(trial: Trial, got: Results) -> None:
     """Hold results against the reference. One of torch's own ops may round to half precision between its steps."""
     try:
-        trial.require_right(got)
+        require_right(trial, got)
     except Fault as fault:
         if fault.kind == Wrong.VALUES and trial.random:
             raise Fault(DenseFault.RANDOM, f"is random, and the reference is not: {fault}", fault.evidence) from None
@@ -123,7 +125,7 @@ def _measure_sharpness(trial: Trial) -> None:
     for name, own in trial.own_names(trial.eager).items() if not trial.random else ():
         got = trial.eager[own]
         oracle = trial.oracle
-        if got.dtype == torch.float32 and (limit := next((each for each in trial.precisions() if each.is_limit), None)):
+        if got.dtype == torch.float32 and (limit := next((each for each in precisions(trial) if each.is_limit), None)):
             oracle = oracle.with_tolerance(limit.tolerance)
         if share := Comparison(oracle, name, got).sharpness():
             # A result in float32 is known no better than the inputs' half precision allows.
@@ -148,7 +150,7 @@ def _is_right_in_float32(trial: Trial) -> bool:
     }
     wider = Trial(trial.spec, trial.call.with_inputs(widened), trial.device)
     try:
-        wider.require_right(wider.eager)
+        require_right(wider, wider.eager)
     except Exception:
         return False
     return True

@@ -15,13 +15,15 @@ from opcheck.case import Call, Case, Sparse
 from opcheck.checks.advice import Advice, declare, on_precision
 from opcheck.checks.backward import gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
+from opcheck.checks.comparison import outline_of, require_outline
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.gradient_oracle import NO_BACKWARD, gradient_oracle, missing_backward_raises
 from opcheck.checks.parameters import paired_parameters, parameters_of
+from opcheck.checks.precision import compare
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial, differentiable, require_outline
+from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import lacks_backward
 from opcheck.findings import Condition
 from opcheck.kinds import Kind, SkipKind, Wrong
@@ -234,12 +236,12 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         other, source = got, " as in eager mode"
         with explain_compiler_errors():
             got, _ = gradients(lambda given: trial.invoke(given, compiled), trial.inputs(), leaves, used, **style)
-    require_outline(got, {name: (tuple(t.shape), t.dtype) for name, t in oracle.trusted.native.items()}, source)
+    require_outline(got, outline_of(oracle.trusted.native), source)
     for leaf, (name, gradient) in zip(leaves, got.items()):
         if name in set_aside:
             continue
         try:
-            trial.compare(oracle, name, gradient, other[name] if other else None, source=source)
+            compare(trial, oracle, name, gradient, other[name] if other else None, source=source)
         except Fault:
             if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
                 raise

@@ -14,6 +14,7 @@ from opcheck.case.dense import Transform
 from opcheck.checks.backward import gradients
 from opcheck.checks.endings import Skip
 from opcheck.checks.parameters import paired_parameters, parameters_of, with_parameters
+from opcheck.checks.precision import compare
 from opcheck.checks.tolerance import Oracle, Results, Steps
 from opcheck.checks.tolerance.noise import eps, finite
 from opcheck.checks.trial import Trial
@@ -102,12 +103,12 @@ def gradient_comparer(trial: Trial, source: str) -> Callable[[Results], None]:
     usual, used = usual_gradients(trial)
     oracle = functools.cache(lambda: gradient_oracle(trial, trial.differentiable, used, {}))
 
-    def require_same(got: Results) -> None:
+    def require_as_usual(got: Results) -> None:
         for name, gradient in got.items():
             if not torch.equal(gradient, usual[name]):
-                trial.compare(oracle(), name, gradient, usual[name], source=source)
+                compare(trial, oracle(), name, gradient, usual[name], source=source)
 
-    return require_same
+    return require_as_usual
 
 
 def _unchanged(values: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Cost, Effort
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Outside, Skip
 from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, with_other_values, writable
 from opcheck.checks.selection import typical_calls
@@ -47,7 +48,7 @@ class GraphCheck(ProductionCheck):
             raise trial.limit(GraphFault.CAPTURE, f"cannot be captured in a CUDA graph{where}") from error
         for number, (other, eager) in enumerate(zip(others, expected), 1):
             replay(graph, given, other.inputs(), writable(spec, case.call, trial.device))
-            other.require_same(trial.results(output, given), eager, f" as without a CUDA graph, in replay {number}")
+            require_same(other, trial.results(output, given), eager, f" as without a CUDA graph, in replay {number}")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         spec, device = script.spec, script.device

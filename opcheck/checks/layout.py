@@ -11,6 +11,7 @@ import torch
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.advice import Advice, on_refusal
 from opcheck.checks.base import Cause, Effort, Failure, Option, ResultCheck, RunCase
+from opcheck.checks.comparison import require_same
 from opcheck.checks.dense import deeper_cause
 from opcheck.checks.endings import Skip
 from opcheck.checks.selection import has_moderate_values, raggedest
@@ -46,7 +47,7 @@ class LayoutCheck(ResultCheck):
             expected = trial.eager_on_simplest_layouts
         except Exception as error:
             raise Skip("the op raises on contiguous copies too") from error
-        trial.require_same(trial.eager, expected, " as on contiguous copies")
+        require_same(trial, trial.eager, expected, " as on contiguous copies")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         if "conjugated" in case.options:
@@ -94,7 +95,7 @@ def _compare_conjugated(trial: Trial) -> None:
         got = trial.run(lazily_conjugated(trial.inputs(), trial.spec.mutated))
     except Exception as error:  # as torch's own view_as_real and numpy do
         raise Skip("the op refuses lazy conjugates") from error
-    trial.require_same(got, trial.eager, " as on resolved conjugates")
+    require_same(trial, got, trial.eager, " as on resolved conjugates")
 
 
 def as_windows(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,7 +123,7 @@ def _compare_windows(trial: Trial, name: str) -> None:
         expected, got = trial.eager, trial.run(inputs | {name: as_windows(inputs[name])})
     except Exception as error:
         raise Skip("the op refuses rows that overlap") from error
-    trial.require_same(got, expected, " as on contiguous copies")
+    require_same(trial, got, expected, " as on contiguous copies")
 
 
 def _has_complex(call: Call) -> bool:

@@ -15,6 +15,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Effort, Option, ResultCheck
 from opcheck.checks.buffers import own_buffers_watched
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.gradient_oracle import usual_gradients
 from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
@@ -148,7 +149,7 @@ def _run_surrounded_by(padding: float, trial: Trial) -> Results:
 
 def _difference(trial: Trial, got: Results, other: Results, source: str = "") -> Fault | None:
     try:
-        trial.require_same(got, other, source)
+        require_same(trial, got, other, source)
     except Fault as fault:
         return fault
     return None

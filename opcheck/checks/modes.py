@@ -11,6 +11,7 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, Option, Options
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import lacks_backward
@@ -64,7 +65,7 @@ class ModesCheck(Check):
                 raise Skip(f"the reference raises {_PHRASES[mode]} too") from error
             error.add_note(_PHRASES[mode])
             raise
-        trial.require_same(got, trial.eager, f" as by default; this run was {_PHRASES[mode]}")
+        require_same(trial, got, trial.eager, f" as by default; this run was {_PHRASES[mode]}")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         mode = f"{script.use(Mode)}.{_mode_of(case).name}"

@@ -15,6 +15,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.gradient_oracle import gradient_comparer
 from opcheck.checks.production import WITH_GRADIENTS, would_fail_anyway
@@ -44,10 +45,10 @@ class RaceCheck(ResultCheck):
 
     def run(self, trial: Trial, case: Case) -> None:
         if "grad" in case.options:
-            require_same = gradient_comparer(trial, _AS_USUAL)
+            require_as_usual = gradient_comparer(trial, _AS_USUAL)
             run = functools.partial(gradients_of, trial.invoke, leaves=trial.differentiable)
         else:
-            require_same = functools.partial(trial.require_same, other=trial.eager, source=_AS_USUAL)
+            require_as_usual = functools.partial(require_same, trial, other=trial.eager, source=_AS_USUAL)
             run = functools.partial(trial.run)
         limits = REPEATS, SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU
         if "persistent" in case.options:
@@ -56,7 +57,7 @@ class RaceCheck(ResultCheck):
         with contextlib.closing(runs):
             for number, got in enumerate(runs, 2):
                 try:
-                    require_same(got)
+                    require_as_usual(got)
                 except Fault as fault:
                     if "grad" not in case.options:
                         _skip_if_strides_are_misread(trial)
@@ -104,7 +105,7 @@ def _skip_if_strides_are_misread(trial: Trial) -> None:
     """Such an op reads whatever lies beside its input, which changes from run to run."""
     try:
         if trial.simplest_layouts != trial.call:
-            trial.require_same(trial.eager, trial.eager_on_simplest_layouts, "")
+            require_same(trial, trial.eager, trial.eager_on_simplest_layouts, "")
     except Fault:
         raise Skip("the strides are misread, which `layout` reports") from None
 

@@ -12,6 +12,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
+from opcheck.checks.comparison import require_same
 from opcheck.checks.dense import as_check, as_race, judge
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.memory import GUARD
@@ -54,7 +55,7 @@ class StateCheck(ResultCheck):
         else:
             first = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
             second = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
-            trial.require_same(second, first, " as in the same call just before")
+            require_same(trial, second, first, " as in the same call just before")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         if len(case.calls) == 1 and "after_inference" not in case.options:
@@ -136,7 +137,7 @@ def _run_sequence(trial: Trial, case: Case) -> None:
     if trial.spec.reference:
         judge(trial, got)
     elif trial.baseline is not None:
-        trial.require_same(got, trial.baseline, " as in a fresh process")
+        require_same(trial, got, trial.baseline, " as in a fresh process")
 
 
 def _larger(spec: Spec, call: Call) -> Call:

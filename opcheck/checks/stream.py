@@ -12,6 +12,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cost, Effort, Option
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.gradient_oracle import gradient_comparer
 from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, with_other_values, writable
@@ -37,8 +38,8 @@ class StreamCheck(ProductionCheck):
             raise Skip(NEEDS_A_GPU)
         spec, call, slow_helpers = trial.spec, trial.simplest_layouts, "helpers" in case.options
         if "grad" in case.options:
-            require_same = gradient_comparer(trial, _AS_USUAL)
-            require_same(late_gradients(trial.invoke, trial.inputs, trial.differentiable, slow_helpers))
+            require_as_usual = gradient_comparer(trial, _AS_USUAL)
+            require_as_usual(late_gradients(trial.invoke, trial.inputs, trial.differentiable, slow_helpers))
             return
         earlier = Trial(spec, with_other_values(spec, call, trial.device, seed=3), trial.device)
         earlier.require_domain()
@@ -48,7 +49,7 @@ class StreamCheck(ProductionCheck):
         }
         args, kwargs = spec.arguments(given)
         got = with_late_inputs(lambda: trial.results(spec.op(*args, **kwargs), given), given, values, slow_helpers)
-        trial.require_same(got, expected, _AS_USUAL)
+        require_same(trial, got, expected, _AS_USUAL)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         spec, slow_helpers = script.spec, "helpers" in case.options

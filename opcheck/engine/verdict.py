@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opcheck.checks.base import Check
-from opcheck.findings import Gap, Run
-from opcheck.kinds import SkipKind
+from opcheck.findings import Run
+from opcheck.kinds import Gap, SkipKind
 from opcheck.outcome import Outcome, Passed, Skipped
 from opcheck.text import counted
 

@@ -15,6 +15,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.backward import reached
+from opcheck.checks.comparison import require_right
 from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.memory import surroundings_watched
 from opcheck.checks.registry import BUILT_IN
@@ -177,7 +178,7 @@ def _handling(trial: Trial, gradients: bool) -> Handling:
         return Handling.BREAKS
     try:
         if trial.spec.reference:
-            trial.require_right(trial.eager)
+            require_right(trial, trial.eager)
     except Fault as fault:
         if fault.kind == Wrong.DTYPE and _promotes(trial):
             return Handling.OUTSIDE

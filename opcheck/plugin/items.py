@@ -16,6 +16,7 @@ from opcheck.project.config import Config
 from opcheck.reporting.digest import RunDigest, TallyDigest
 from opcheck.text import printable
 
+# No exception type means "not on this device", so the op's own words are all there is to go by.
 _DEVICE_REFUSAL = re.compile(r"\b(cuda|gpu|cpu|is_cuda|is_cpu|backend|active drivers?)\b", re.IGNORECASE)
 
 
@@ -79,7 +80,6 @@ def _refusal_of_device(run: RunDigest) -> str:
     """The op's complaint, if it never returned and only ever complained of the device."""
     if any(run.tallies[check].passed for check in run.tallies.keys() & {"dense", "layout", "schema"}):
         return ""
-    raised = [finding.message for finding in run.findings if finding.kind.startswith("raises")]
-    complaints = [message.partition("raises ")[2].partition("\n")[0] for message in raised] or [run.unchecked]
-    only_that = len(raised) == len(run.findings) and all(map(_DEVICE_REFUSAL.search, complaints))
+    complaints = [finding.raised.partition("\n")[0] for finding in run.findings] or [run.unchecked]
+    only_that = all(map(_DEVICE_REFUSAL.search, complaints))
     return complaints[0][:200] if only_that and "out of memory" not in complaints[0] else ""

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from opcheck.kinds import Gap
+
 Status = Literal["failed", "unchecked", "known", "passed", "skipped"]  # the gravest first
 Picture = dict[str, Any]  # as pictures.py draws it
 
@@ -31,6 +33,8 @@ class FindingDigest:
     memory: list[Picture]
     difference: Picture | None
     scope: str = ""
+    likely_cause: str = ""
+    raised: str = ""  # the op's exception, if the finding is one
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -76,6 +80,7 @@ class RunDigest:
     sharpness: dict[str, float] = field(default_factory=dict)
     domain: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gap: Gap | None = None
     unchecked: str = ""
     interrupted: bool = False
     cut_short: bool = False

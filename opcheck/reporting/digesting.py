@@ -39,6 +39,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         sharpness=dict(run.sharpness),
         domain=list(run.domain),
         notes=list(run.notes),
+        gap=run.gap,
         unchecked=run.unchecked,
         interrupted=run.interrupted,
         cut_short=run.cut_short,
@@ -49,7 +50,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
 
 
 def _finding(finding: Finding) -> FindingDigest:
-    call, evidence = finding.minimal.call, finding.failure.evidence
+    call, evidence, raised = finding.minimal.call, finding.failure.evidence, finding.failure.raised
     return FindingDigest(
         op=finding.op,
         check=finding.check,
@@ -68,6 +69,8 @@ def _finding(finding: Finding) -> FindingDigest:
         memory=[picture for name, tensor in call.tensors.items() for picture in pictures.memory(name, tensor)],
         difference=pictures.difference(evidence) if isinstance(evidence, Mismatch) else None,
         scope=finding.scope,
+        likely_cause=finding.likely_cause,
+        raised=raised.text if raised and not finding.failure.fatal else "",
     )
 
 

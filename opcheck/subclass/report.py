@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from opcheck.findings import Gap, Run, Tally
-from opcheck.kinds import SkipKind
+from opcheck.findings import Run, Tally
+from opcheck.kinds import Gap, SkipKind
 from opcheck.outcome import Failed, Skipped
 from opcheck.report import Report
 from opcheck.reporting.terminal import finding_text

@@ -12,8 +12,6 @@ from opcheck.checks.trial import Trial
 from opcheck.compat import TorchDispatchMode, fake_mode, op_name
 from opcheck.outcome import Failed
 
-LABEL = "Cause: "  # begins the last line of a finding's message
-
 
 def cause(trial: Trial, check: str, failed: Failed) -> str:
     entry = trial.spec.name

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from opcheck.kinds import Gap
 from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
 from opcheck.reporting.terminal import print_lines
 from opcheck.reporting.text import STALE
-from opcheck.sweep.causes import LABEL
-from opcheck.sweep.scan import NOT_REACHED
 from opcheck.text import counted
 
 
@@ -41,7 +40,7 @@ def by_cause(findings: Sequence[FindingDigest]) -> dict[str, list[FindingDigest]
     """The widest cause first."""
     groups: dict[str, list[FindingDigest]] = {}
     for finding in findings:
-        groups.setdefault(finding.message.rpartition(LABEL)[2], []).append(finding)
+        groups.setdefault(finding.likely_cause, []).append(finding)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
 
@@ -63,13 +62,13 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
         for reason, count in Counter(total.skips).most_common():
             yield f"  {count:>34}  {reason}", "dim"
     yield from ((f"  {note}", "") for note in dict.fromkeys(note for run in finished for note in run.notes))
-    unchecked = [run for run in finished if run.unchecked and run.unchecked != NOT_REACHED]
+    unchecked = [run for run in finished if run.unchecked and run.gap is not Gap.NOT_REACHED]
     yield from ((f"  not checked: {run.op}: {run.unchecked}", "yellow") for run in unchecked)
     if reached := sorted({kernel for run in finished for kernel in run.reached}):
         reaching = _entries(sum(bool(run.reached) for run in finished))
         yield f"\n{reaching} reached {counted(len(reached), 'op')} of the back end:", "bold"
         yield _listed(reached), ""
-    if passed_by := [run.op for run in finished if run.unchecked == NOT_REACHED]:
+    if passed_by := [run.op for run in finished if run.gap is Gap.NOT_REACHED]:
         yield f"\n{_entries(len(passed_by))} did not reach the back end:", "bold"
         yield _listed(passed_by), "dim"
     yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
@@ -78,8 +77,7 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
         entries = dict.fromkeys(finding.op for finding in findings)
         yield f"\n{cause}: {_entries(len(entries))}", "bold red"
         yield _listed([*entries]), ""
-        shown = [line for line in findings[0].text.split("\n") if LABEL not in line]
-        yield textwrap.indent("\n".join(shown), "  "), ""
+        yield textwrap.indent(findings[0].text, "  "), ""
     yield "", ""
     yield from ((f"Known failure: [{f.check}] {f.op}: {f.known}", "yellow") for f in digest.known)
     yield from ((f"Stale: {entry}\n  {STALE}.", "yellow") for entry in digest.stale)

@@ -21,13 +21,12 @@ from opcheck.engine.investigate import UNCONFIRMED, Investigator
 from opcheck.engine.schedule import Scheduler
 from opcheck.errors import UsageError
 from opcheck.files import write_atomically
-from opcheck.findings import Finding, Gap, Limit, Run, Tally
-from opcheck.kinds import SkipKind
+from opcheck.findings import Finding, Limit, Run, Tally
+from opcheck.kinds import Gap, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.source.spec_file import spec_from_source
 from opcheck.spec import Spec
 from opcheck.sweep import scan
-from opcheck.sweep.causes import LABEL
 from opcheck.sweep.samples import Target
 from opcheck.sweep.scan import SampleStep
 from opcheck.targets import load_address
@@ -75,8 +74,7 @@ class Sweeper:
         graphs = (settings.max_graphs or GRAPHS) if settings.compile else 0
         request = scan.Request(entry, settings.seed, self.max_calls, graphs, self.target)
         outline = self._outline(request)
-        # An earlier entry may have damaged the worker, or its GPU context.
-        if outline.problem not in ("", scan.NOT_REACHED):
+        if outline.problem:  # an earlier entry may have damaged the worker, or its GPU context
             self.executor.worker.close()
             outline = self._outline(request)
         run = blank_run(entry, settings, self.target)
@@ -86,6 +84,8 @@ class Sweeper:
             plan = _EntryPlan(run, request, outline.checks, settings)
             Scheduler(plan, [self.executor]).run()
             verdict.conclude(run, [BUILT_IN[check] for check in run.tallies], plan.evidence)
+        elif outline.misses_the_back_end:
+            run.gap, run.unchecked = Gap.NOT_REACHED, "none of its calls reaches the back end"
         else:
             run.gap, run.unchecked = Gap.NOTHING_RAN, outline.problem or f"it has no samples for {settings.device}"
         run.notes += self.executor.workers.notes
@@ -143,7 +143,8 @@ class _EntryPlan:
         spec = self._saved_spec(source)
 
         def keep(finding: Finding) -> None:
-            finding.advice = LABEL + cause  # a check's own advice is for those who can declare a limit
+            finding.likely_cause = cause
+            finding.advice = ""  # it is for those who can declare a limit
             self.run.findings.append(finding)
 
         archive = Archive(settings.folder, spec, settings.device, self.run.notes)

@@ -25,7 +25,6 @@ from opcheck.sweep.samples import Sample, Target, database, free_samples, sample
 from opcheck.workers.subject import MoreTime, Subject
 
 IMPORT_SECONDS = 300.0  # a new worker has the database to load, and samples to make
-NOT_REACHED = "none of its calls reaches the back end"
 CALLS_TO_CHOOSE_FROM = 100  # for compiling; choosing takes time in the square of this
 
 
@@ -48,6 +47,14 @@ class Outline:
     coverage: Coverage | None = None
     problem: str = ""  # why its samples cannot be made
     reached: tuple[str, ...] = ()  # the kernels of the back end that they call first
+    misses_the_back_end: bool = False
+
+
+@dataclass(frozen=True)
+class _Samples:
+    to_run: list[Sample]
+    reached: tuple[str, ...] = ()
+    misses_the_back_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class SampleStep:
 @functools.lru_cache(maxsize=1)
 def _calls(request: Request, device: str) -> list[_Planned]:
     """The same in every process, so that a position names a call even after a crash."""
-    given, _ = _samples(request, device)
+    given = _samples(request, device).to_run
     if request.target.is_stock:
         calls = [_Planned(sample, call, ("layout", "fake")) for sample in given for call in sample.calls()]
     else:
@@ -96,16 +103,17 @@ def _calls(request: Request, device: str) -> list[_Planned]:
 
 
 @functools.lru_cache(maxsize=1)
-def _samples(request: Request, device: str) -> tuple[list[Sample], tuple[str, ...]]:
-    """With a back end that registers kernels, only those that reach one, and the kernels that they reach."""
+def _samples(request: Request, device: str) -> _Samples:
+    """With a back end that registers kernels, only those that reach one are run."""
     given = samples(request.entry, device, request.seed, request.target)
     if not (request.target.setup and (back_end := captured_back_end(request.target.setup)).kernels):
-        return given, ()
+        return _Samples(given)
     op, kernels = database()[request.entry].op, []
     for sample in given:
         args, kwargs = sample.spec.arguments(sample.spec.inputs(sample.call, device))
         kernels.append(first_kernel_reached(back_end, functools.partial(op, *args, **kwargs)))
-    return [*itertools.compress(given, kernels)], tuple(dict.fromkeys(filter(None, kernels)))
+    reached = tuple(dict.fromkeys(filter(None, kernels)))
+    return _Samples([*itertools.compress(given, kernels)], reached, misses_the_back_end=bool(given) and not reached)
 
 
 def _calls_for_a_back_end(given: list[Sample], target: Target) -> Iterator[_Planned]:
@@ -172,13 +180,11 @@ def outline(request: Request, subject: Subject) -> Iterator[Outline]:
     except Exception as error:
         yield Outline(problem=f"its samples cannot be made: {Raised.of(error).text}"[:300])
         return
-    if not calls and request.target.setup and samples(request.entry, subject.device, request.seed, request.target):
-        yield Outline(problem=NOT_REACHED)
-        return
     coverage = Coverage()
     for planned in calls:
         coverage.add(planned.call)
-    yield Outline([planned.checks for planned in calls], coverage, reached=_samples(request, subject.device)[1])
+    checks, given = [planned.checks for planned in calls], _samples(request, subject.device)
+    yield Outline(checks, coverage, reached=given.reached, misses_the_back_end=given.misses_the_back_end)
 
 
 def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> Iterator[tuple[str, Call, str]]:

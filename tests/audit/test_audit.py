@@ -226,14 +226,15 @@ def test_a_cut_run_resumes_except_for_what_has_changed(audit):
     assert "1 row resumed" in audited.printed and [each["op"] for each in audited.report["findings"]] == ["b"]
 
 
-def test_pytest_collects_a_folder_of_solutions_under_xdist(python):
+def test_pytest_collects_a_folder_of_solutions_under_xdist(python, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # so that it is the same whether or not we are installed
     Path("problems/level1").mkdir(parents=True)
     Path("problems/level1/7_Scale.py").write_text(PROBLEM)
     Path("run").mkdir()
     for sample, text in enumerate([SOLUTION, solution(*FORGETS_THE_RELU)]):
         Path(f"run/level_1_problem_7_sample_{sample}_kernel.py").write_text(text)
     options = "--opcheck-problem=problems", "--opcheck-scope=values", "--opcheck-json=report.json"
-    done = python("-m", "pytest", "run", "-n", 2, *options)
+    done = python("-m", "pytest", "-p", "opcheck.plugin", "-p", "xdist.plugin", "run", "-n", 2, *options)
     assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     [finding] = json.loads(Path("report.json").read_text())["findings"]
     assert (finding["op"], finding["scope"]) == ("level_1_problem_7_sample_1_kernel", "values")

@@ -9,6 +9,7 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor, Tolerance
+from opcheck.checks.comparison import require_right
 from opcheck.checks.endings import Fault
 from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
@@ -49,7 +50,7 @@ def test_a_small_bias_shows_in_the_mean():
     spec = check(lambda a, b: a @ b, torch.matmul, (64, 256), (256, 64), max_examples=1).spec
     trial = Trial(replace(spec, op=op), spec.example, "cpu")
     with pytest.raises(Fault, match="too high throughout"):
-        trial.require_right(trial.eager)
+        require_right(trial, trial.eager)
 
 
 @pytest.mark.slow

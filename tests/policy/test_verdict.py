@@ -6,8 +6,8 @@ import torch
 from opcheck import Spec
 from opcheck.checks.registry import BUILT_IN
 from opcheck.engine.verdict import Evidence, conclude
-from opcheck.findings import Gap, Run, Tally
-from opcheck.kinds import SkipKind, Wrong
+from opcheck.findings import Run, Tally
+from opcheck.kinds import Gap, SkipKind, Wrong
 from opcheck.outcome import Failed, Passed, Skipped
 
 PASSED = Passed()

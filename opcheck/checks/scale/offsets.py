@@ -12,6 +12,7 @@ import torch
 
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Effort
+from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
@@ -58,7 +59,7 @@ class _Far(Way):
 
         try:
             for is_filled in (False, True):
-                trial.require_same(run(nearby, is_filled), trial.eager, "")
+                require_same(trial, run(nearby, is_filled), trial.eager, "")
         except Skip:
             raise
         except Exception as error:
@@ -67,7 +68,7 @@ class _Far(Way):
         with room_for(elements, what, trial.device):
             require_quick_enough(run, [nearby, *amounts, amount], what, trial.device)
             got = run(amount)
-        trial.require_same(got, trial.eager, " as at small offsets")
+        require_same(trial, got, trial.eager, " as at small offsets")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         move, arguments = self.mover(script.spec, case, self.amount(case))
