@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from opcheck.audit import CHECKS
 from opcheck.audit.base import Scope
 from opcheck.audit.files import fingerprint
-from opcheck.audit.pairing import Entry
+from opcheck.audit.pairing import Entry, is_a_solution
 from opcheck.audit.solution import audit_solution, blank_run
 from opcheck.audit.without_gpu import is_interpreted
 from opcheck.checks.registry import all_checks
@@ -22,8 +23,10 @@ from opcheck.project import known
 from opcheck.reporting.digest import RunDigest
 from opcheck.reporting.digesting import digest_of
 from opcheck.sweep.batch import Batch
+from opcheck.sweep.journal import version_of_sources
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, has_accelerator
 from opcheck.workers.spares import sharing_spares
+from opcheck.workers.worker import Isolation
 
 EXAMPLES = 50  # for each solution, so that a hundred take minutes
 
@@ -41,14 +44,20 @@ class Audit(Batch):
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.scope, self.known_failures = scope, known_failures
-        super().__init__(settings, [*self.entries], (is_interpreted(), scope, known_failures, [*self.entries]))
+        if settings.isolation == Isolation.NONE and len(entries) > 1:
+            raise UsageError("without isolation one solution could harm the next, so name only one")
+        folders = {entry.solution.parent for entry in entries}
+        self.helpers = {folder: version_of_sources(_helpers_in(folder)) for folder in folders}
+        super().__init__(settings, [*self.entries], (is_interpreted(), scope, known_failures))
 
     def _blank_run(self, name: str) -> Run:
         return blank_run(self.entries[name], self.settings)
 
     def _version(self, name: str) -> str:
         entry = self.entries[name]
-        return fingerprint(str(entry.solution)) + fingerprint(str(entry.problem)) if entry.problem else entry.obstacle
+        if not entry.problem:
+            return entry.obstacle
+        return fingerprint(str(entry.solution)) + fingerprint(str(entry.problem)) + self.helpers[entry.solution.parent]
 
     @contextlib.contextmanager
     def _start_lane(self) -> Iterator[Callable[[str], RunDigest]]:
@@ -61,3 +70,10 @@ class Audit(Batch):
         except UsageError as error:
             return self._blank(name, unchecked=str(error))
         return digest_of(known.set_apart(run, self.known_failures))
+
+
+def _helpers_in(folder: Path) -> list[Path]:
+    """The modules, packages and other files that the solutions there may use."""
+    packages = [path.parent for path in folder.glob("*/__init__.py")]
+    files = [path for path in folder.iterdir() if path.is_file()]
+    return packages + [path for path in files if path.suffix != ".py" or not is_a_solution(path)]

@@ -49,7 +49,7 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     run.findings += found.findings
     if run.findings:
         run.gap, run.unchecked = None, ""
-    elif found.unchecked or not run.tallies:  # without the nearer checks, the verdict is this search's alone
+    elif found.unchecked:
         run.gap, run.unchecked = found.gap, found.unchecked
     run.interrupted, run.cut_short = found.interrupted, found.cut_short
     run.tallies |= found.tallies

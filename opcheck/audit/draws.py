@@ -25,6 +25,7 @@ OTHER_VALUES = {
     "integers": ("are whole numbers, with ties", lambda x: x.round_()),
     "zeros": ("are all 0", lambda x: x.zero_()),
 }
+RANDOM_FLOATS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_")
 SMALL_ENOUGH = 2**16  # elements of an input, up to which the engine can search around the problem as it is
 SMALL_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 128)
 
@@ -50,17 +51,26 @@ def inputs_at(pair: Pair, device: str, sizes: dict[str, Any]) -> list[Any]:
         return on_device(problem.get_inputs(), device)
 
 
+def draws_floats(pair: Pair, device: str) -> bool:
+    """Whether `OtherValues` has anything to change."""
+    with OtherValues("normal") as mode:
+        inputs_at(pair, device, small_sizes(pair))
+    return mode.has_changed
+
+
 class OtherValues(torch.overrides.TorchFunctionMode):
     """It changes the random numbers only, so a matrix that the problem makes triangular stays so."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.change = OTHER_VALUES[kind][1]
+        self.change, self.has_changed = OTHER_VALUES[kind][1], False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_drawn = func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
-        return self.change(result.normal_()) if is_drawn and result.dim() else result
+        if getattr(func, "__name__", "") not in RANDOM_FLOATS or not result.dim():
+            return result
+        self.has_changed = True
+        return self.change(result.normal_())
 
 
 class LargestTensor(torch.overrides.TorchFunctionMode):

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from opcheck.audit.base import load, pair_of, restart_the_timeout, room_for_the_problem
-from opcheck.audit.draws import Draw, drawn_inputs, largest_tensor, parameter_count, small_sizes
+from opcheck.audit.draws import Draw, drawn_inputs, draws_floats, largest_tensor, parameter_count, small_sizes
 from opcheck.audit.files import Pair
-from opcheck.audit.judge import PIECE
+from opcheck.audit.judge import GROSS, PIECE, worst_element
 from opcheck.audit.models import AS_BUILT, differently_made, forward, problem_model, solution_model
 from opcheck.case import Dense
 from opcheck.checks.endings import Skip
 from opcheck.checks.randomness import generator_states
+from opcheck.compat import tree_map_only
 from opcheck.raised import Raised
 from opcheck.tensors import tensors_in
 from opcheck.workers.subject import Subject
@@ -35,6 +36,7 @@ class Facts:
     fits: bool = True  # at its own size
     can_be_smaller: bool = False
     loads: bool = True
+    draws_floats: bool = True
     example: dict[str, Any] | None = None  # by name, at the smaller size if there is one, with tensors as `Dense`
 
 
@@ -49,7 +51,8 @@ def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) 
         if largest_tensor(pair, small=True) > ceiling:
             raise Skip(f"the problem has a tensor of {elements:,} elements, and max_elements allows {ceiling:,}")
         with room_for_the_problem(pair, device, small=True):
-            example = _example(pair, subject, Draw(seed, small=True))
+            example, has_floats = _example(pair, device, Draw(seed, small=True)), draws_floats(pair, device)
+            _require_one_result(pair, subject, Draw(seed, small=True))
     except Skip as skip:
         yield Facts(str(skip))
     except (Exception, SystemExit) as error:
@@ -60,24 +63,33 @@ def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) 
             parameters=parameter_count(pair),
             fits=elements <= ceiling,
             can_be_smaller=can_be_smaller,
+            draws_floats=has_floats,
             example=example,
         )
 
 
-def _example(pair: Pair, subject: Subject, draw: Draw) -> dict[str, Any] | None:
-    model, given = problem_model(pair, subject.device, AS_BUILT), drawn_inputs(pair, subject.device, draw)
+def _example(pair: Pair, device: str, draw: Draw) -> dict[str, Any] | None:
+    model, given = problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw)
+    if any(tensor.numel() > MOST_TO_SEARCH_AROUND for tensor in tensors_in(given).values()):
+        return None
     names = [*inspect.signature(model.forward).parameters]
     names = names if len(names) >= len(given) else [f"input{index}" for index in range(len(given))]
-    example = None
-    if all(tensor.numel() <= MOST_TO_SEARCH_AROUND for tensor in tensors_in(given).values()):
-        example = {name: Dense.of(each) if torch.is_tensor(each) else each for name, each in zip(names, given)}
+    return {name: Dense.of(each) if torch.is_tensor(each) else each for name, each in zip(names, given)}
+
+
+def _require_one_result(pair: Pair, subject: Subject, draw: Draw) -> None:
+    def results() -> list[torch.Tensor]:
+        copies = tree_map_only(torch.Tensor, torch.clone, given)  # the model may write to them
+        return [*tensors_in(forward(model, copies)).values()]
+
+    model, given = problem_model(pair, subject.device, AS_BUILT), drawn_inputs(pair, subject.device, draw)
     before = generator_states(subject.spec, subject.device)
-    first = forward(model, given)
-    if generator_states(subject.spec, subject.device) != before:
-        second = forward(model, given)
-        if not all(map(torch.equal, tensors_in(first).values(), tensors_in(second).values())):
-            raise Skip("the problem's model is random, as with dropout, so there is no result to hold a solution to")
-    return example
+    both = [*zip(results(), results())]
+    if generator_states(subject.spec, subject.device) != before and not all(torch.equal(*each) for each in both):
+        raise Skip("the problem's model is random, as with dropout, so there is no result to hold a solution to")
+    # Less than that may be the order of a GPU's atomic sums.
+    if any(first.shape != second.shape or worst_element(first, second)[1] > GROSS for first, second in both):
+        raise Skip("the problem's model keeps state between calls, so there is no one result to hold a solution to")
 
 
 def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[str]]:

@@ -6,6 +6,7 @@ two of torch's own ops.
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import torch
@@ -56,13 +57,17 @@ def uses_a_kernel(pair: Pair, device: str, draw: Draw) -> bool:
     """A kernel that works in place may change nothing on some values, as a ReLU does on positive ones."""
     for each in (draw, draw._replace(values="large"), draw._replace(values="normal", parameters=True)):
         model, given = solution_model(pair, device, each.parameters), drawn_inputs(pair, device, each)
-        held = [tensors_in(vars(layer)).values() for layer in model.modules()]
-        watcher = KernelWatcher([*tensors_in(given).values(), *(tensor for some in held for tensor in some)])
+        watcher = KernelWatcher(existing_tensors())
         with watcher.watching():
             output = forward(model, given)
         if watcher.has_escaped or any(map(watcher.is_from_a_kernel, tensors_in(output).values())):
             return True
     return False
+
+
+def existing_tensors() -> list[torch.Tensor]:
+    """Inputs and parameters, but also constants that a module or a closure holds."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta]
 
 
 class KernelWatcher(CustomOpWatcher):
@@ -94,7 +99,9 @@ class KernelWatcher(CustomOpWatcher):
         has_a_part = any(map(self.is_from_a_kernel, operands))
         output = func(*args, **kwargs)
         self.has_escaped |= has_a_part and isinstance(output, int | float)
-        for tensor in filter(is_plain, tensors_in(output).values()):
+        # Batch norm writes its running statistics, though its schema does not say so.
+        written = [*tensors_in(output).values(), *(operands if "batch_norm" in name and not has_a_part else ())]
+        for tensor in filter(is_plain, written):
             if "empty" in name:
                 bytes_of(tensor).fill_(UNWRITTEN_BYTE)
             self.contents[storage_id(tensor)] = None if has_a_part else checksum(tensor)

@@ -82,7 +82,8 @@ def torch_as_it_was() -> list[tuple[Any, str, Any]]:
     owners = torch, torch.Tensor, torch.nn, torch.nn.functional, torch.linalg, torch.special, torch.cuda, torch.testing
     places = [*((owner, name) for owner in owners for name in dir(owner)), *((layer, "forward") for layer in layers)]
     found = [(owner, name, inspect.getattr_static(owner, name, None)) for owner, name in places]
-    return [(owner, name, value) for owner, name, value in found if callable(value)]
+    # Setting the default dtype replaces torch.Storage.
+    return [(owner, name, value) for owner, name, value in found if callable(value) and name != "Storage"]
 
 
 def require_torch_unpatched() -> None:

@@ -61,9 +61,29 @@ def worst_element(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, float
 
 def require_right(name: str, got: torch.Tensor, expected: torch.Tensor, run: ReferenceRun, is_ordinary: bool) -> bool:
     """Returns whether it is right only to the precision of TF32. `is_ordinary` is about the inputs' values."""
+    # Only the rule can tell the infinity of a mask from that of an overflow.
+    if (position := _first_missing_infinity(got, expected)) is not None:
+        _judge_around(position, math.inf, name, got, expected, run, is_ordinary)
     position, excess = worst_element(got, expected)
-    if excess <= 1:
-        return False
+    return excess > 1 and _judge_around(position, excess, name, got, expected, run, is_ordinary)
+
+
+def _first_missing_infinity(got: torch.Tensor, expected: torch.Tensor) -> int | None:
+    for index, (ours, theirs) in enumerate(zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))):
+        if (is_missing := theirs.isinf() & (ours != theirs)).any():
+            return index * PIECE + int(is_missing.byte().argmax())
+    return None
+
+
+def _judge_around(
+    position: int,
+    excess: float,
+    name: str,
+    got: torch.Tensor,
+    expected: torch.Tensor,
+    run: ReferenceRun,
+    is_ordinary: bool,
+) -> bool:
     part, first = run.of_one_row(name, expected, position)
     start = max(position - WINDOW // 2, first.start)
     window = slice(start, min(start + WINDOW, first.stop))

@@ -48,8 +48,8 @@ def problem_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
 def solution_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     model = built(solution_module(pair).ModelNew, pair, device)
     if pair.copies_parameters:
-        for name, parameter in differently_made(model, problem_model(pair, device, AS_BUILT)).items():
-            model.get_parameter(name).data.copy_(parameter)
+        for name, values in differently_made(model, problem_model(pair, device, AS_BUILT)).items():
+            weights_of(model)[name].data.copy_(values)
     if drawn:
         theirs = constant_parameters(problem_model(pair, device, AS_BUILT))
         wanted = {constant_of(parameter) for parameter in theirs.values()}
@@ -93,19 +93,30 @@ def draw_around(constant: torch.Tensor) -> None:
     constant.data.copy_((value + SPREAD * (noise - 0.5 + signs / 2)).view(constant.shape))
 
 
+def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters, and the buffers that may have been drawn. Running statistics come from the calls."""
+    buffers = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if buffer.is_floating_point() and not constant_of(buffer) and "running_" not in name
+    }
+    return {name: each for name, each in (dict(model.named_parameters()) | buffers).items() if each.numel()}
+
+
 def differently_made(model: torch.nn.Module, reference: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """For each parameter whose values the reference does not have, the reference's one that it stands for."""
+    """For each weight whose values the reference does not have, the reference's one that it stands for."""
 
     def summary(tensor: torch.Tensor) -> tuple[int, int]:  # exactly the same for a transposed copy
         return tensor.numel(), int(tensor.data.float().view(torch.int32).sum())
 
-    ours, theirs = ({name: each for name, each in m.named_parameters() if each.numel()} for m in (model, reference))
+    ours, theirs = weights_of(model), weights_of(reference)
     shared = {*map(summary, ours.values())} & {*map(summary, theirs.values())}
     ours, theirs = ({name: each for name, each in m.items() if summary(each) not in shared} for m in (ours, theirs))
-    found = {}
-    for name, parameter in ours.items():
-        alike = [other for other, each in theirs.items() if each.shape == parameter.shape]
-        is_the_only = sum(each.shape == parameter.shape for each in ours.values()) == len(alike) == 1
-        if name in alike or is_the_only:
-            found[name] = theirs[name if name in alike else alike[0]].data
+    by_name = [name for name, each in ours.items() if name in theirs and theirs[name].shape == each.shape]
+    found = {name: theirs.pop(name).data for name in by_name}
+    unnamed = {name: each for name, each in ours.items() if name not in found}
+    for name, weight in unnamed.items():
+        alike = [each for each in theirs.values() if each.shape == weight.shape]
+        if sum(each.shape == weight.shape for each in unnamed.values()) == len(alike) == 1:
+            found[name] = alike[0].data
     return found

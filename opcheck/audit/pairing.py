@@ -11,6 +11,7 @@ from pathlib import Path
 from opcheck.errors import UsageError
 from opcheck.text import shown_path
 
+_SAMPLE = re.compile(r"problem_\d+_sample_\d+")
 _LEVEL = re.compile(r"level_?(\d+)")
 _NUMBER = re.compile(r"problem_?(\d+)|^(\d+)_")
 
@@ -61,9 +62,9 @@ def is_a_solution(path: Path) -> bool:
     """A file that is named as one gets its row even if it is empty. Problems, helpers and tests beside it get none."""
     if path.name == "conftest.py" or path.name.startswith("test_"):
         return False
-    return (
-        bool(re.search(r"problem_\d+_sample_\d+", path.name)) or not path.is_file() or b"ModelNew" in path.read_bytes()
-    )
+    if not path.is_file() or _SAMPLE.search(path.name) or b"ModelNew" in path.read_bytes():
+        return True
+    return bool(re.fullmatch(r"problem_\d+", path.stem)) and not _is_a_problem(path)
 
 
 def paired(name: str, solution: Path, problems: Path | None, candidates: Sequence[Path]) -> Entry:
@@ -73,16 +74,19 @@ def paired(name: str, solution: Path, problems: Path | None, candidates: Sequenc
     if not solution.is_file():
         return without_a_problem(f"{shown_path(solution)} is a link to nothing")
     if problems is None:
-        if b"get_inputs" in solution.read_bytes():
+        if _is_a_problem(solution):
             return Entry(name, solution, solution)
         return without_a_problem("its file holds no problem; name the problem's file or folder with --problem")
     if not problems.is_dir():
         return Entry(name, solution, candidates[0])
-    others = [path for path in candidates if path != solution and path.is_file()]
-    matches = [path for path in others if path.name == solution.name] or _with_its_number(solution, others)
-    matches = [path for path in matches if _may_share_a_level(solution, path) and b"get_inputs" in path.read_bytes()]
+    matches = [
+        path
+        for path in candidates
+        if path != solution and _may_belong_together(solution, path) and path.is_file() and _is_a_problem(path)
+    ]
     # Other solutions may lie in that folder, and repeat their problem.
     matches = [path for path in matches if not is_a_solution(path)] or matches
+    matches = [path for path in matches if path.name == solution.name] or matches
     if len(matches) > 1:
         return without_a_problem(f"its problem could be {' or '.join(map(shown_path, matches))}")
     if not matches:
@@ -90,12 +94,13 @@ def paired(name: str, solution: Path, problems: Path | None, candidates: Sequenc
     return Entry(name, solution, matches[0])
 
 
-def _with_its_number(solution: Path, candidates: Sequence[Path]) -> list[Path]:
-    return [path for path in candidates if _number(path) == _number(solution) is not None]
+def _may_belong_together(solution: Path, problem: Path) -> bool:
+    may_share_a_level = None in (_level(solution), _level(problem)) or _level(solution) == _level(problem)
+    return may_share_a_level and (problem.name == solution.name or _number(problem) == _number(solution) is not None)
 
 
-def _may_share_a_level(solution: Path, problem: Path) -> bool:
-    return None in (_level(solution), _level(problem)) or _level(solution) == _level(problem)
+def _is_a_problem(path: Path) -> bool:
+    return b"get_inputs" in path.read_bytes()
 
 
 def _wanted(solution: Path) -> str:

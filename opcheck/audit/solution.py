@@ -23,6 +23,7 @@ from opcheck.engine.steps import Cases
 from opcheck.findings import Finding, Limit, Run, Tally
 from opcheck.kinds import Gap, SkipKind
 from opcheck.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.text import counted
 from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.subject import Subject, Task
@@ -30,7 +31,9 @@ from opcheck.workers.subject import Subject, Task
 
 def blank_run(entry: Entry, settings: Settings) -> Run:
     spec = spec_of(Pair(str(entry.solution), str(entry.problem)), entry.name, settings.strict)
-    tallies = {check.name: Tally() for check in CHECKS if check.name in settings.checks}
+    # A project's choice of checks is about its specs. Only one that names a check of the audit leaves out the other.
+    selected = [check for check in CHECKS if check.name in settings.checks] or CHECKS
+    tallies = {check.name: Tally() for check in selected}
     return Run(spec, settings.device, settings.seed, tallies, kernelbench="not run")
 
 
@@ -73,11 +76,25 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
             run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
             executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+        if scope.includes(Scope.VALUES) and not known.draws_floats:
+            run.notes.append("Other values were not tried, since get_inputs draws no random floats.")
         plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
         Scheduler(plan, [executor]).run()
         run.notes += executor.workers.notes
     verdict.conclude(run, checks, verdict.Evidence())
+    if not plan.is_stuck and PROBLEM.name in run.tallies:
+        _account_for_lost_draws(run, run.tallies[PROBLEM.name])
     return known if plan.may_go_on else None
+
+
+def _account_for_lost_draws(run: Run, tally: Tally) -> None:
+    """The table shows no skips, so a pass must not rest on the few draws that fitted."""
+    if lost := tally.skips_of(SkipKind.TOO_LARGE, SkipKind.COULD_NOT_RUN):
+        reason = f"{counted(lost.total(), 'draw')} could not be judged: {'; '.join(lost)}"
+        if lost.total() >= tally.passed and not run.findings:
+            _not_checked(run, reason)
+        else:
+            run.notes.append(f"{reason}.")
 
 
 def _not_checked(run: Run, reason: str) -> Run:
@@ -86,25 +103,26 @@ def _not_checked(run: Run, reason: str) -> Run:
 
 
 def _facts(executor: Executor, settings: Settings, pair: Pair) -> facts.Facts:
-    answers = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
-    known = answers[0] if answers else facts.Facts("the problem crashes or hangs", loads=False)
+    try:
+        [known] = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
+    except Died as death:
+        known = facts.Facts(f"the problem {death}", loads=False)
     # Where one file holds both, it is the solution that does not load.
     return facts.Facts() if pair.solution == pair.problem and not known.loads else known
 
 
 def _kernelbench_verdict(executor: Executor, small: bool) -> tuple[str, list[str]]:
-    its_verdict, *more = _ask(executor, functools.partial(facts.kernelbench_verdict, small)) or [facts.REJECTED]
+    try:
+        its_verdict, *more = _ask(executor, functools.partial(facts.kernelbench_verdict, small))
+    except Died:
+        return facts.REJECTED, []
     if its_verdict == facts.REJECTED:  # it may have damaged its process
         executor.worker.close()
     return its_verdict, more[0] if more else []
 
 
 def _ask(executor: Executor, task: Task) -> list[Any]:
-    """There are no answers where the worker died."""
-    try:
-        return executor.ask(task, Call({}, {}), executor.limits)
-    except Died:
-        return []
+    return executor.ask(task, Call({}, {}), executor.limits)
 
 
 def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
@@ -112,7 +130,9 @@ def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
     own = Draw(seed, small=not known.fits)
     yield case_of(PROBLEM, own)
     yield case_of(FALLBACK, own)
-    draws = [own._replace(parameters=True), *(own._replace(values=kind) for kind in OTHER_VALUES)]
+    draws = [own._replace(parameters=True)]
+    if known.draws_floats:
+        draws += [own._replace(values=kind) for kind in OTHER_VALUES]
     if known.fits and known.can_be_smaller:
         draws.append(own._replace(small=True))
     yield from (case_of(PROBLEM, draw) for draw in draws if scope.includes(scope_of(draw)))

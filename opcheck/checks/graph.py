@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -12,7 +13,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Cost, Effort
 from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Outside, Skip
-from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, with_other_values, writable
+from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.checks.stream import StreamCheck
 from opcheck.checks.trial import Trial
@@ -47,7 +48,7 @@ class GraphCheck(ProductionCheck):
             where = f" (at {Raised.of(error).where})" if Raised.of(error).where else ""
             raise trial.limit(GraphFault.CAPTURE, f"cannot be captured in a CUDA graph{where}") from error
         for number, (other, eager) in enumerate(zip(others, expected), 1):
-            replay(graph, given, other.inputs(), writable(spec, case.call, trial.device))
+            replay(graph, given, other.inputs(), to_restore(spec, case.call, trial.device))
             require_same(other, trial.results(output, given), eager, f" as without a CUDA graph, in replay {number}")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
@@ -61,7 +62,7 @@ eager = [run(op, make()) for make in makers]
 args, kwargs = arguments(given)
 graph, output = {script.use(captured)}(lambda: op(*args, **kwargs))
 for make, expected in zip(makers, eager):
-    {script.use(replay)}(graph, given, make(), {writable(spec, case.call, device)!r})
+    {script.use(replay)}(graph, given, make(), {to_restore(spec, case.call, device)!r})
     got = outcome(output, given)
     {script.assertion(failed, "expected", any_shape=True)}"""
 
@@ -105,7 +106,9 @@ def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         previous = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            call()
+            # An op may wait only while it is not being captured.
+            with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+                call()
         finally:
             torch.cuda.set_sync_debug_mode(previous)
         with torch.cuda.graph(graph, stream=stream):

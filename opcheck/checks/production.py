@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opcheck.case import Call, Case
+from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Cause, Check, Option, ResultCheck
 from opcheck.checks.grad import GradCheck
 from opcheck.kinds import Family
@@ -37,6 +37,12 @@ def with_other_values(spec: Spec, call: Call, device: str, seed: int) -> Call:
     """With new values in the tensors that can be written to on the device, and that nothing else is made from."""
     other = refilled(spec, call, seed=seed)
     return call.with_inputs({name: other.inputs[name] for name in writable(spec, call, device)})
+
+
+def to_restore(spec: Spec, call: Call, device: str) -> list[str]:
+    """The inputs that get their values anew after a warm-up: those that are varied, and those that the op changes."""
+    changed = [name for name in spec.mutated if isinstance(call.tensors.get(name), Dense)]
+    return list(dict.fromkeys([*writable(spec, call, device), *changed]))
 
 
 def writable(spec: Spec, call: Call, device: str) -> list[str]:

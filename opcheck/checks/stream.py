@@ -15,7 +15,7 @@ from opcheck.checks.base import Cost, Effort, Option
 from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.gradient_oracle import gradient_comparer
-from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, with_other_values, writable
+from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import keep_stream_busy
@@ -45,7 +45,7 @@ class StreamCheck(ProductionCheck):
         earlier.require_domain()
         expected, given = trial.eager_on_simplest_layouts, earlier.inputs()
         values = {
-            name: tensor for name, tensor in trial.inputs(call).items() if name in writable(spec, call, trial.device)
+            name: tensor for name, tensor in trial.inputs(call).items() if name in to_restore(spec, call, trial.device)
         }
         args, kwargs = spec.arguments(given)
         got = with_late_inputs(lambda: trial.results(spec.op(*args, **kwargs), given), given, values, slow_helpers)
@@ -60,7 +60,7 @@ class StreamCheck(ProductionCheck):
         earlier = script.inputs("earlier_inputs", with_other_values(spec, call, script.device, seed=3))
         return f"""\
 expected, given = run(op, inputs()), {earlier}()
-values = {{name: inputs()[name] for name in {writable(spec, call, script.device)!r}}}
+values = {{name: inputs()[name] for name in {to_restore(spec, call, script.device)!r}}}
 args, kwargs = arguments(given)
 got = {script.use(with_late_inputs)}(lambda: outcome(op(*args, **kwargs), given), given, values, {slow_helpers})
 {script.assertion(failed, "expected")}"""

@@ -17,6 +17,7 @@ from opcheck.cli.steps import (
     settings_from,
 )
 from opcheck.errors import UsageError, require_known
+from opcheck.kinds import Gap
 
 Ops = Annotated[
     list[str] | None, typer.Option(help="OpInfo names, such as add or div.floor_rounding.", metavar="NAME...")
@@ -57,7 +58,7 @@ def sweep(
     if more_ops and not ops:
         raise UsageError(f"names of ops go after --ops, as in: sweep aten --ops {' '.join(more_ops)}")
     module, _, function = (setup or "").partition(":")
-    if setup is not None and not (module and function.isidentifier()):
+    if setup is not None and not (module.partition(".")[0] and function.isidentifier()):
         raise UsageError(f"--setup takes MODULE:FUNCTION, as in flag_gems:enable, not {setup!r}")
 
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
@@ -90,5 +91,6 @@ def sweep(
     job = Sweep(settings, [*(ops or ()), *(more_ops or ())], max_calls, files.config.known_failures, target)
     digest = run_batch(job, "aten", show, files)
     # Some entries exist for another device only, which is no reason to fail a sweep of all.
-    passed = digest.ok if ops else job.complete and any(run.ok for run in digest.runs)
+    is_in_doubt = any(run.gap is Gap.UNCONFIRMED_FAILURES for run in digest.runs)
+    passed = digest.ok if ops else job.complete and not is_in_doubt and any(run.ok for run in digest.runs)
     exit_after_batch(digest, passed)

@@ -40,6 +40,7 @@ class Settings:
     timeout: float = 20.0  # seconds for one check of one call, after which the op counts as hung
     isolation: str = Isolation.AUTO
     jobs: int = 1  # cases that run side by side
+    lanes: int = 1  # runs like this one that share the machine, as in a sweep
     time_budget: float | None = None  # seconds
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
     earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
@@ -83,7 +84,7 @@ class Settings:
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.timeout, memory_for_each(self.jobs))
+        return Limits(self.timeout, memory_for_each(self.jobs * self.lanes))
 
     def applied(self, spec: Spec) -> Spec:
         """The spec with those settings that the checks need, so that a saved case keeps them too."""

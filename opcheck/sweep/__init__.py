@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,8 +19,10 @@ from opcheck.errors import UsageError
 from opcheck.findings import Run
 from opcheck.project import known
 from opcheck.reporting.digesting import digest_of
+from opcheck.sweep.back_end import Setup
 from opcheck.sweep.batch import Batch
 from opcheck.sweep.entry import Sweeper, blank_run, checks_of, possible_checks, sweeper
+from opcheck.sweep.journal import version_of_sources
 from opcheck.sweep.samples import Target
 from opcheck.workers.lanes import Lanes, Lost
 
@@ -38,7 +44,9 @@ class Sweep(Batch):
             raise UsageError(f"without --setup, {settings.device} would be held against itself")
         self.ops, self.max_calls, self.known_failures = ops, max_calls, known_failures
         # Without `ops`, one name stands for all until a lane has loaded the database.
-        super().__init__(settings, [*dict.fromkeys(ops)] or ["aten"], (sorted(ops), max_calls, known_failures, target))
+        entries = [*dict.fromkeys(ops)] or ["aten"]
+        back_end = version_of_sources(_sources_of(target.setup)) if target.setup else ""
+        super().__init__(settings, entries, (sorted(ops), max_calls, known_failures, target, back_end))
 
     def _blank_run(self, name: str) -> Run:
         return blank_run(name, self.settings, self.target)
@@ -65,3 +73,12 @@ class Sweep(Batch):
         if entry is None:
             return sweeper.entries()
         return digest_of(known.set_apart(sweeper.run(entry), self.known_failures))
+
+
+def _sources_of(setup: Setup) -> list[Path]:
+    """Its module, or its whole package. They are found without an import, which only a worker may make."""
+    with mock.patch.object(sys, "path", [setup.folder, *sys.path]):
+        found = importlib.util.find_spec(setup.module.partition(".")[0])
+    if not (found and found.origin):
+        return []
+    return [Path(found.origin).parent if found.submodule_search_locations else Path(found.origin)]

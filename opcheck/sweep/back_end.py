@@ -32,6 +32,10 @@ class BackEnd(NamedTuple):
     modes: list[Any]
     kept: Any  # what it returned
 
+    @property
+    def can_be_turned_off(self) -> bool:
+        return bool(self.kernels or self.modes)
+
 
 @functools.cache
 def captured_back_end(setup: Setup) -> BackEnd:

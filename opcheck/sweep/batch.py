@@ -25,10 +25,11 @@ Progress = Callable[[Sequence[RunDigest], int], None]  # the runs so far, and ho
 class Batch(ABC):
     def __init__(self, settings: Settings, names: Sequence[str], key: Sequence[object]) -> None:
         """`key` is all that the results depend on, apart from the settings."""
-        self.jobs, self.ends = settings.jobs, settings.ends
+        self.ends = settings.ends
         # The lanes have no deadline of their own: this process ends them, and an unfinished entry is run again.
-        self.settings = replace(settings, jobs=1, time_budget=None, deadline=None)
-        self.journal = Journal(settings.folder, (torch.__version__, replace(self.settings, isolation="auto"), *key))
+        self.settings = replace(settings, jobs=1, lanes=settings.jobs, time_budget=None, deadline=None)
+        deciding = replace(self.settings, lanes=1, isolation="auto")
+        self.journal = Journal(settings.folder, (torch.__version__, deciding, *key))
         self._names = names
         self._done: dict[str, RunDigest] = {}
         self.resumed = 0
@@ -54,7 +55,7 @@ class Batch(ABC):
         left_out: dict[str, Any] = {}
         try:
             preload_for_forks(self.settings.compile)
-            with contextlib.closing(Lanes(self.jobs, self._start_lane, self.ends)) as lanes:
+            with contextlib.closing(Lanes(self.settings.lanes, self._start_lane, self.ends)) as lanes:
                 self._run_entries(lanes, progress)
         except KeyboardInterrupt:
             left_out = {"interrupted": True}

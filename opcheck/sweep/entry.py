@@ -78,7 +78,7 @@ class Sweeper:
             self.executor.worker.close()
             outline = self._outline(request)
         run = blank_run(entry, settings, self.target)
-        run.reached = [*outline.reached]
+        run.reached, run.notes = [*outline.reached], [*outline.notes]
         if outline.checks and outline.coverage:
             run.coverage = outline.coverage
             plan = _EntryPlan(run, request, outline.checks, settings)

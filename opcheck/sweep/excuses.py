@@ -67,8 +67,7 @@ def _fails_without_the_back_end(trial: Trial, check: str) -> bool:
     if not (isinstance(op, functools.partial) and op.func is on_the_back_end):
         return False
     setup, stock_op = op.args
-    back_end = captured_back_end(Setup(*setup))
-    if not (back_end.kernels or back_end.modes):  # it cannot be turned off
+    if not captured_back_end(Setup(*setup)).can_be_turned_off:
         return False
     stock = Trial(replace(trial.spec, op=stock_op), trial.call, trial.device)
     # A new device has no kernel but the back end's, and raises.

@@ -48,6 +48,7 @@ class Outline:
     problem: str = ""  # why its samples cannot be made
     reached: tuple[str, ...] = ()  # the kernels of the back end that they call first
     misses_the_back_end: bool = False
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def _require_a_back_end(target: Target, device: str) -> None:
         back_end = captured_back_end(setup)
     except (Exception, SystemExit) as error:
         raise UsageError(f"the setup {setup.module}:{setup.function} fails: {Raised.of(error).text}") from None
-    if device == target.against and not (back_end.kernels or back_end.modes):
+    if device == target.against and not back_end.can_be_turned_off:
         raise UsageError(
             f"{setup.module}:{setup.function} registers no aten kernel through torch.library and enters no dispatch"
             f" mode, so the back end cannot be turned off for a reference on {device}; name another device in --against"
@@ -184,7 +185,16 @@ def outline(request: Request, subject: Subject) -> Iterator[Outline]:
     for planned in calls:
         coverage.add(planned.call)
     checks, given = [planned.checks for planned in calls], _samples(request, subject.device)
-    yield Outline(checks, coverage, reached=given.reached, misses_the_back_end=given.misses_the_back_end)
+    notes = tuple(_doubts_about(request.target))
+    yield Outline(checks, coverage, reached=given.reached, misses_the_back_end=given.misses_the_back_end, notes=notes)
+
+
+def _doubts_about(target: Target) -> Iterator[str]:
+    if (setup := target.setup) and not captured_back_end(setup).can_be_turned_off:
+        yield (
+            f"{setup.module}:{setup.function} registers no aten kernel through torch.library and enters no dispatch"
+            " mode, so nothing shows which calls reach its back end."
+        )
 
 
 def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> Iterator[tuple[str, Call, str]]:

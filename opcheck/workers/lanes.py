@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
 import torch
 
 from opcheck.workers.child import die_with_parent
 from opcheck.workers.limits import Deadline
-from opcheck.workers.process import POLL_SECONDS
+from opcheck.workers.process import POLL_SECONDS, kill_group
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,12 @@ class Lanes:
 
     def _close(self, lane: Connection) -> None:
         process = self._processes.pop(lane)
-        process.kill()  # its workers end with it
+        # Its workers would end with it, but not what they have started, such as a compiler.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(process.pid).suspend()  # or it would replace them
+            for descendant in psutil.Process(process.pid).children(recursive=True):
+                kill_group(descendant.pid)
+        process.kill()
         process.join()
         lane.close()
 

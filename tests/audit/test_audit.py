@@ -1,10 +1,13 @@
 """`opcheck audit` on Triton solutions, under Triton's interpreter."""
 
+import contextlib
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from tests.audit.kernelbench import (
@@ -119,10 +122,53 @@ def test_fallback_follows_what_the_kernel_writes(audit):
         ignores_it=solution("self.projection(out)", f"self.projection({by_torch})"),
         overwrites_it=solution("self.projection(out)", f"self.projection(out.copy_({by_torch}))"),
         falls_back_on_error=solution(LAUNCH, f"{failed_launch} return self.projection({by_torch})\n{LAUNCH}"),
+        has_a_constant=solution(LAUNCH, f"        return self.projection({by_torch} + ZEROS)\n{LAUNCH}")
+        + "ZEROS = torch.zeros(32)",
         in_place=solution("torch.zeros_like(x)", "x = x.clone()"),
     )
     found = {finding["op"]: finding["check"] for finding in audited.report["findings"]}
-    assert found == dict.fromkeys(["never_launches", "ignores_it", "overwrites_it", "falls_back_on_error"], "fallback")
+    without_one = "never_launches", "ignores_it", "overwrites_it", "falls_back_on_error", "has_a_constant"
+    assert found == dict.fromkeys(without_one, "fallback")
+
+
+@pytest.mark.slow
+def test_problems_with_masks_buffers_state_and_other_ways_to_draw(audit):
+    def masked(text, result):
+        return changed(text, result, f"{result}.masked_fill(torch.eye(16, 32).bool(), -torch.inf)")
+
+    result = "self.linear(x.relu() * self.scale + self.shift)"
+    linear, projection = (f"self.{name} = nn.Linear(features, features)" for name in ("linear", "projection"))
+    buffer = "self.register_buffer('mix', torch.randn(features))"
+    audited = audit(
+        *("--scope", "values"),
+        problem=None,
+        no_mask=masked(PROBLEM, result) + SOLUTION,
+        mask=masked(PROBLEM, result) + masked(SOLUTION, "self.projection(out)"),
+        uniform=changed(PROBLEM, "rand(batch_size, features)", "empty(batch_size, features).uniform_()")
+        + solution(*FORGETS_THE_RELU),
+        no_draws=changed(PROBLEM, "torch.rand(", "torch.ones(") + SOLUTION,
+        buffer_made_later=changed(PROBLEM, linear, f"{buffer}; {linear}", result, f"{result} * self.mix")
+        + solution(projection, f"{projection}; {buffer}", "projection(out)", "projection(out) * self.mix"),
+        state=changed(PROBLEM, f"return {result}", f"return {result} + self.shift.add_(1)") + SOLUTION,
+        norm_twice=changed(PROBLEM, "nn.Linear(features, features)", "nn.Sequential(*[nn.BatchNorm1d(features)] * 2)")
+        + "class ModelNew(Model): pass",
+        no_memory=PROBLEM + solution(LAUNCH, f"        if x.min() <= 0 or x.max() > 1: raise MemoryError\n{LAUNCH}"),
+    )
+    found = {finding["op"]: (finding["check"], finding["scope"]) for finding in audited.report["findings"]}
+    assert found == {
+        "no_mask": ("problem", "example"),
+        "uniform": ("problem", "values"),
+        "norm_twice": ("fallback", "example"),
+    }
+    assert audited.row("mask") == "accepted passes" and audited.row("buffer_made_later") == "rejected passes"
+    assert "get_inputs draws no random floats" in audited.run("no_draws")["notes"][0]
+    assert "not checked the problem's model keeps state" in audited.row("state")
+    assert "not checked 7 draws could not be judged" in audited.row("no_memory")
+
+
+def test_a_projects_choice_of_checks_does_not_turn_the_comparison_off(audit):
+    Path("pyproject.toml").write_text('[tool.opcheck]\nchecks = ["layout"]\n')
+    assert audit(**{"caf\udce9": solution(*IS_TOO_LARGE)}).report["findings"][0]["check"] == "problem"
 
 
 @pytest.mark.slow
@@ -217,13 +263,28 @@ def test_a_file_may_hold_its_own_problem(audit):
 
 @pytest.mark.slow
 def test_a_cut_run_resumes_except_for_what_has_changed(audit):
-    waits = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\n" + SOLUTION
-    options = "--scope", "example", "--jobs", 1, "--timeout", 600
-    audited = audit(*options, "--time-budget", 40, a=SOLUTION, b=SOLUTION, c=waits)
-    assert audited.status == 2 and "Run the same command for the other 1" in audited.printed
-    Path("go").touch()
-    audited = audit(*options, b=solution(*IS_TOO_LARGE))
+    # It waits for a program, as for a compiler. The signal comes once the solutions before it have their rows.
+    stops = """
+import os, psutil, subprocess
+if not os.path.exists("started"):
+    program = subprocess.Popen(["sleep", "600"])
+    open("started", "w").write(str(program.pid))
+    [*_, command] = (each for each in psutil.Process().parents() if "audit" in each.cmdline())
+    command.terminate()
+    program.wait()
+"""
+    options = "--scope", "example", "--jobs", 1
+    audited = audit(*options, a=SOLUTION, b=SOLUTION, c=stops + SOLUTION)
+    assert audited.status == 130 and "Run the same command for the other 1" in audited.printed
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(Path("started").read_text())).status() == psutil.STATUS_ZOMBIE
+    shutil.copytree(".opcheck", "as_it_was_cut")
+
+    audited = audit(*options, b=solution(*IS_TOO_LARGE), added=SOLUTION)
     assert "1 row resumed" in audited.printed and [each["op"] for each in audited.report["findings"]] == ["b"]
+
+    shutil.copytree("as_it_was_cut", ".opcheck", dirs_exist_ok=True)
+    assert "resumed" not in audit(*options, helper="EDITED = True").printed
 
 
 def test_pytest_collects_a_folder_of_solutions_under_xdist(python, monkeypatch):

@@ -43,6 +43,18 @@ def test_a_solution_is_paired_by_its_name(solution, problem):
     assert found("run") == {Path(solution).stem: problem}
 
 
+def test_other_runs_in_the_folder_of_problems_hide_no_problem():
+    name = "level_1_problem_10_sample_0_kernel"
+    write(f"bench/runs/a/{name}.py", f"bench/runs/b/{name}.py", text="ModelNew")
+    assert found("bench/runs/a") == {name: "10_Mul.py"}
+
+
+def test_a_failed_generation_gets_its_row():
+    write("run/level_1/problem_10.py", text="")
+    write("run/level_1/problem_1.py", text="get_inputs")
+    assert found("run") == {"problem_10": "10_Mul.py"}
+
+
 def test_a_link_goes_by_its_own_name():
     write("elsewhere/kernel.py", text="ModelNew")
     Path("run").mkdir()

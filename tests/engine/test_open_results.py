@@ -88,3 +88,32 @@ def test_a_row_in_which_the_reference_meets_infinity_minus_infinity_is_open():
 
     options = {"values": ["normal", "infinite"], "checks": ["dense"], "max_examples": 30}
     assert opcheck.check(op, (torch.randn(4, 8),), reference=reference, **options).ok
+
+
+def keep_the_likely(x):
+    return x.masked_fill(x.softmax(-1) < 0.05, -torch.inf)
+
+
+@pytest.mark.parametrize(
+    ("op", "reference"),
+    [(torch.clone, keep_the_likely), (lambda x: x / 2, lambda x: keep_the_likely(x) / 2)],
+    ids=["as written", "scaled afterwards"],
+)
+def test_the_infinities_of_a_mask_are_demanded(op, reference):
+    report = check(op, reference=reference, checks=["dense"], values=["normal"], max_examples=10)
+    assert report.findings and "expected -inf" in report.findings[0].message
+
+
+def test_a_mask_may_fall_either_way_at_its_edge():
+    def op(x):
+        return x.masked_fill(x.float().softmax(-1) < 0.05, -torch.inf)
+
+    report = check(op, reference=keep_the_likely, dtypes=[torch.bfloat16], checks=["dense"], max_examples=100)
+    assert report.ok, report
+
+
+def test_the_infinity_of_a_logarithm_of_zero_is_not_demanded():
+    def op(x):
+        return torch.where(x > 0, x.log(), -1e4)
+
+    assert check(op, reference=lambda x: x.relu().log(), checks=["dense"], values=["normal"], max_examples=20).ok

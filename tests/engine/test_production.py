@@ -87,6 +87,12 @@ def test_without_a_reference_the_copies_of_a_row_are_compared(ops, cli, standalo
 
 
 @pytest.mark.slow
+def test_a_result_that_lacks_its_last_rows_is_no_copy():
+    [finding] = check(lambda x: (2 * x)[:65535], matrix, None, ["scale"]).findings
+    assert "output has 65,535 rows, expected 65,536" in finding.message
+
+
+@pytest.mark.slow
 def test_a_gradient_that_is_added_up_in_half_precision_fails_for_a_long_batch(ops):
     example = torch.randn(12, 16).bfloat16(), torch.randn(16).bfloat16()
     op, options = ops.adds_up_a_bias_gradient_in_half_precision, {"dtypes": [torch.bfloat16]}

@@ -90,6 +90,11 @@ def test_a_dispatch_mode_is_a_back_end_too(sweep):
     assert [*findings()] == ["sin"] and "1 entry passed" in done.stdout
 
 
+def test_a_setup_that_cannot_be_seen_to_do_anything_gets_a_note(sweep):
+    done = warm_python.run("-m", "opcheck", "sweep", "aten", "--setup", "back_end:nothing", "--ops", "neg", "--jobs", 1)
+    assert done.returncode == 0 and "nothing shows which calls reach its back end" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -63,7 +63,7 @@ class Copies(Way):
         lengths = [each for each in (_rounded(length // part, size) for part in (64, 8)) if short < each < length]
         with room_for(length * max(widths), what, trial.device):
             require_quick_enough(repeater.results, [short, *lengths, length], what, trial.device)
-            difference = first_difference(repeater.results(length), rows)
+            difference = first_difference(repeater.results(length), rows, length)
         if difference:
             raise Fault(Wrong.VALUES, difference)
         if "grad" not in case.options:
@@ -94,7 +94,7 @@ class Copies(Way):
         return f"""\
 repeater = {script.use(Repeater)}(inputs, lambda given: invoke(op, given), {arguments})
 rows = repeater.find_rows({short}, {_step(size)})
-difference = {script.use(first_difference)}(repeater.results({length}), rows)
+difference = {script.use(first_difference)}(repeater.results({length}), rows, {length})
 assert not difference, difference"""
 
     def unit(self, spec: Spec, case: Case) -> str:

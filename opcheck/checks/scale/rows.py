@@ -91,10 +91,12 @@ def unlike(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return differs(got.detach(), expected.detach(), share * (sizes + sizes.square().mean().sqrt()))
 
 
-def first_difference(results: Mapping[str, torch.Tensor], rows: Mapping[str, Rows]) -> str | None:
+def first_difference(results: Mapping[str, torch.Tensor], rows: Mapping[str, Rows], length: int) -> str | None:
     for name, each in rows.items():
         result, dim = results[name].detach(), each.dim
-        first, length = result.narrow(dim, 0, PERIOD), result.shape[dim]
+        if result.shape[dim] != length:
+            return f"{name} has {result.shape[dim]:,} rows, expected {length:,}"
+        first = result.narrow(dim, 0, PERIOD)
         if each.first is not None and unlike(first, each.first).float().mean() > 0.25:
             return f"the first rows of {name} differ from what they are in a short call"
         count = min(max(PIECE // first.numel(), 1) * PERIOD, length)

@@ -136,6 +136,26 @@ class Steps(TorchDispatchMode):
             self.units[storage_id(part)] = unit
 
 
+class OverflowWatcher(Steps):
+    """Notes whether a step makes an infinity out of finite numbers, as an overflow or a division by zero does."""
+
+    has_overflowed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        had_one = _has_an_infinity([*args, *(kwargs or {}).values()])
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        is_unwritten = "empty" in func.__name__
+        self.has_overflowed |= not (had_one or is_unwritten) and _has_an_infinity([output])
+        return output
+
+
+def _has_an_infinity(values: list[Any]) -> bool:
+    return any(
+        bool(widen(parts(each)[-1]).isinf().any()) if isinstance(each, torch.Tensor) else each in (math.inf, -math.inf)
+        for each in _flattened(values)
+    )
+
+
 class _AsAWrittenBackward(TorchFunctionMode):
     """Autograd's path through a row's maximum or mean takes that statistic's error out again. A formula's does not."""
 

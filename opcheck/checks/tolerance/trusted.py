@@ -12,7 +12,7 @@ import torch
 
 from opcheck.case.dense import Transform
 from opcheck.checks.tolerance.noise import disturbed, eps, finite, is_half, unit_of
-from opcheck.checks.tolerance.steps import Steps
+from opcheck.checks.tolerance.steps import OverflowWatcher, Steps
 from opcheck.spec import Tolerance
 from opcheck.tensors import inexact, widen
 
@@ -74,6 +74,13 @@ class Trusted:
     def _narrowed(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return wide if self._wide else wide.to(dtype)
 
+    @functools.cached_property
+    def means_its_infinities(self) -> bool:
+        """Whether they come from constants of the function, as a mask's do, and it has made no NaN of them."""
+        watcher = OverflowWatcher(self.tolerance)
+        results = self._try(widen, watcher) if self.is_reference and not self.gradients else None
+        return bool(results and not watcher.has_overflowed and not any(t.isnan().any() for t in results.values()))
+
     # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
 
     def reach(self, name: str, runs: int) -> torch.Tensor:
@@ -84,7 +91,8 @@ class Trusted:
             for each, tensor in (moved or {}).items():
                 unmoved = widen((self._wide or self.native)[each])
                 if inexact(tensor):
-                    distance = finite((widen(tensor) - unmoved).abs())
+                    is_at_a_masks_edge = widen(tensor).isinf() != unmoved.isinf()
+                    distance = finite((widen(tensor) - unmoved).abs()).masked_fill(is_at_a_masks_edge, math.inf)
                 else:
                     distance = torch.where(tensor == unmoved, 0.0, math.inf).double()
                 self._reach[each] = torch.maximum(self._reach[each], distance)

@@ -17,9 +17,11 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     is_open = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
     from_nan = _depends_on(trusted, torch.isnan, name)
     if inexact(got):
-        # A NaN or an infinity is demanded only where one among the inputs is its cause. Otherwise it is the
-        # reference's own overflow, or its product of a zero and an infinity.
+        # A NaN or an infinity is demanded only where one among the inputs or the constants is its cause. Otherwise
+        # it is the reference's own overflow, or its product of a zero and an infinity.
         caused = exact.isnan() & from_nan | exact.isinf() & _depends_on(trusted, torch.isinf, name)
+        if (exact.isinf() & ~caused).any() and trusted.means_its_infinities:
+            caused |= exact.isinf()
         is_open |= ~exact.isfinite() & ~caused
     if trusted.tolerance.nan_may_spread and exact.dim() and (own_nans := exact.isnan() & ~from_nan).any():
         # The reference has met inf - inf or the like, so what it makes of the rest of that row is chance too.
