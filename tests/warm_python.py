@@ -1,6 +1,7 @@
 """`python ARGS` in a process that has imported torch already, which saves most tests four seconds a program."""
 
 import atexit
+import functools
 import gc
 import importlib
 import multiprocessing.popen_forkserver  # now, since pytester forgets what a test imports, and the server with it
@@ -29,17 +30,25 @@ _START_PATH = sys.path.copy()
 def run(*args, cwd=None):
     """As `subprocess.run` with captured text. The arguments begin with a file, with -m or with -c."""
     args = [str(arg) for arg in args]
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context, server = multiprocessing.get_context("forkserver"), _server(os.environ.get("TRITON_INTERPRET"))
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = context.Process(target=_main, args=(args, cwd or Path.cwd(), dict(os.environ), outputs))
-        process.start()
+        with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", server.connect_to_new_process):
+            process.start()
         process.join(TIMEOUT)
         if process.exitcode is None:
             process.kill()
             raise subprocess.TimeoutExpired(args, TIMEOUT)
         return subprocess.CompletedProcess(args, process.exitcode, *(path.read_text() for path in outputs))
+
+
+@functools.cache
+def _server(triton_interpret):
+    """Triton reads that variable as it is imported, so each of its values has a server of its own."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([__name__])
+    return server
 
 
 def _main(args, cwd, environment, outputs):

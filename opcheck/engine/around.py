@@ -72,6 +72,9 @@ class Detours:
             simpler = self._kept_small(simpler)
             outcome = run(simpler)
             if _is_taken(outcome):
+                # Another size may have given way too, and be the one that the op refuses.
+                others = (each for each in ordered if each is not suspect and _is_changed_size(each, case, simpler))
+                suspect = next((each for each in others if _is_taken(run(each.undo(case)))), suspect)
                 self._helped[suspect.family, suspect.argument] += 1
                 self._add(check, refusal, suspect)
                 return suspect
@@ -114,3 +117,8 @@ class Detours:
 def _is_taken(outcome: Outcome) -> bool:
     """Whether the op ran. If it was wrong, the search will see that."""
     return not (isinstance(outcome, Skipped) and (outcome.turned_away or outcome.outside))
+
+
+def _is_changed_size(condition: Condition, before: Case, after: Case) -> bool:
+    name = condition.argument
+    return condition.family == Family.SIZE and before.call.sizes.get(name) != after.call.sizes.get(name)

@@ -88,9 +88,11 @@ def _without_incidentals(spec: Spec, check: Check, case: Case, run: RunCase) -> 
     """Shrinking leaves sizes and values at the edge of failing, where each alone looks needed and none is."""
     sizes = [suspect for suspect in suspects(spec, check, case) if suspect.family == Family.SIZE]
     resized = functools.reduce(lambda simpler, suspect: suspect.undo(simpler), sizes, case)
-    redrawn = resized.with_calls(*(edits.refilled(spec, call) for call in resized.calls))
-    if len(case.calls) == 1 and redrawn != case and isinstance(run(redrawn), Failed):
-        return redrawn
+    starts = [resized] if resized == case else [resized, case]  # a size may be needed where the values are not
+    for start in starts if len(case.calls) == 1 else ():
+        redrawn = start.with_calls(edits.refilled(spec, start.call))
+        if redrawn != case and isinstance(run(redrawn), Failed):
+            return redrawn
     return case
 
 

@@ -22,19 +22,33 @@ def cut_for_probing(draft: Draft) -> Slots:
     for value in values:
         if slots.elements(_with(slots, cuts)) > LARGE and (target := _target(slots, value, cuts)) < value:
             cuts[value] = target
-    if cuts and not prober.ask(slots.call(_with(slots, cuts))).accepted:
+    if cuts and not _is_accepted(slots, cuts):
         wanted, cuts = cuts, {}
         for value, target in wanted.items():
-            if prober.ask(slots.call(_with(slots, cuts | {value: target}))).accepted:
+            if _is_accepted(slots, cuts | {value: target}):
                 cuts[value] = target
     # A size that cannot grow alone is tied to another, and the reference has only let its cut pass unnoticed.
     for value in [*cuts]:
         grown = _with(slots, cuts | {value: 2 * value})
         if slots.elements(grown) <= HUGE and not prober.ask(slots.call(grown)).accepted:
             del cuts[value]
+    if cuts and not _is_accepted(slots, cuts):  # one cut may have needed another
+        cuts = {}
     slots.base = _with(slots, cuts)
     prober.try_the_cpu(slots.call(slots.base) if cuts else draft.example.call)
     return slots
+
+
+def _is_accepted(slots: Slots, cuts: dict[int, int]) -> bool:
+    """Not by a lucky draw: a start that fits the cut table may no longer do so once a length is added to it."""
+    ask, numbers = slots.draft.prober.ask, _with(slots, cuts)
+    if not ask(slots.call(numbers)).accepted:
+        return False
+    tensors = slots.draft.free_tensors.items()
+    highest = {name: param.high for name, param in tensors if type(param.high) is int and not param.pattern}
+    if not highest or ask(slots.call(numbers, highest)).accepted:
+        return True
+    return not ask(slots.call(slots.real, highest)).accepted  # then the cut is not what the reference minds
 
 
 def _with(slots: Slots, cuts: dict[int, int]) -> dict[Slot, int]:

@@ -259,9 +259,16 @@ class _Finder:
 
         def matters(slot: Slot) -> bool:
             cropped = self.slots.cropped(call, slot, self.base[slot])
-            return cropped is None or self.prober.ask(call, cropped).same != (True,)
+            if cropped is None or self.prober.ask(call, cropped).same != (True,):
+                return True
+            # A reference leaves the end of each row as it is only if it was written to, as for a partial rotation.
+            return self._is_width_of_what_is_written(slot) and self._handling(move) >= Handling.WRONG
 
         return (any if any_is_enough else all)(map(matters, new))
+
+    def _is_width_of_what_is_written(self, slot: Slot) -> bool:
+        param = self.draft.tensors[slot.argument] if slot.role is Role.DIMENSION else None
+        return bool(param and param.mutated and self.prober.has_reference and 0 < slot.dim == len(param.dims) - 1)
 
     def _op_agrees(self, move: Move, has_ones: bool) -> bool:
         """Chance seldom gives a size of 1, or tensors of one shape. For those the op must show that it knows others."""

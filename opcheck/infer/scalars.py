@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from opcheck.case import Call, Dense
@@ -48,17 +48,25 @@ class _Scalar:
         if is_ignored and type(self.value) is int:
             return self._launch_parameters([*valid])
         if is_ignored and type(self.value) is not bool:  # an option that a short reference leaves out
-            return [choice for choice in valid if self._is_right(choice, "the value")]
+            return self._only([*filter(self._is_right, valid)], valid, "the value")
         if isinstance(self.value, str):  # a KeyError is how many ops refuse a word
             return [word for word in valid if self.prober.handling(self._with(word)) is not Handling.BREAKS]
-        is_axis = self._is_axis()
-        return [choice for choice in valid if is_axis or not self._changes_sign(choice) or self._is_right(choice)]
+        if self._is_axis():
+            return [*valid]
+        allowed = [choice for choice in valid if not self._changes_sign(choice) or self._is_right(choice)]
+        # An op that knows what the reference means by -1 has its convention, and so must know what 0 means too.
+        if type(self.value) is int and self.value > 0 and -1 in allowed and 0 in valid and 0 not in allowed:
+            if self.prober.handling(self._with(0)) is Handling.WRONG:
+                allowed.append(0)
+        return self._only(allowed, valid, "the sign")
 
-    def _is_right(self, choice: Any, kept: str = "the sign") -> bool:
-        if self.prober.is_right(self._with(choice)):
-            return True
-        self.draft.keep(f"{kept} of {self.name}")
-        return False
+    def _only(self, allowed: list[Any], valid: Collection[Any], kept: str) -> list[Any]:
+        if len(allowed) < len(valid):
+            self.draft.keep(f"{kept} of {self.name}")
+        return allowed
+
+    def _is_right(self, choice: Any) -> bool:
+        return self.prober.is_right(self._with(choice))
 
     def _changes_sign(self, choice: Any) -> bool:
         if type(choice) is int and type(self.value) is int:
@@ -78,7 +86,7 @@ class _Scalar:
         geometry = {n for t in tensors if isinstance(t, Dense) for n in (*t.shape, *t.strides, t.numel)}
         choices = [each for each in (2 * self.value, self.value // 2) if each in valid and each > 0]
         if self.value in geometry or self.value < 2:
-            return [choice for choice in choices if self.prober.is_right(self._with(choice))]
+            return [choice for choice in choices if self._is_right(choice)]
         return choices
 
     def _candidates(self) -> Iterator[Any]:

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from tests import warm_python
 from tests.audit.kernelbench import PROBLEM
 
 
@@ -37,9 +36,7 @@ def interpreted(tmp_path, monkeypatch):
 
 @pytest.fixture
 def python():
-    """Triton reads TRITON_INTERPRET as it is imported, which a warm process has done already."""
-
-    return lambda *args: subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600)
+    return warm_python.run
 
 
 @pytest.fixture

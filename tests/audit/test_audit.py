@@ -248,8 +248,10 @@ def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
 
 @pytest.mark.slow
 def test_many_slow_blocks_are_no_hang(audit):
-    audited = audit("--scope", "example", "--timeout", 3, many=solution("triton.cdiv(x.numel(), 256)", "10**8"))
-    assert audited.status == 2 and "takes the interpreter over 30 seconds" in audited.row("many")
+    impatient = "import opcheck.audit.base; opcheck.audit.base.INTERPRETER_SECONDS = 5"
+    many = solution("triton.cdiv(x.numel(), 256)", "10**8") + impatient
+    audited = audit("--scope", "example", "--timeout", 3, many=many)
+    assert audited.status == 2 and "takes the interpreter over 5 seconds" in audited.row("many")
 
 
 @pytest.mark.slow
@@ -269,11 +271,11 @@ import os, psutil, subprocess
 if not os.path.exists("started"):
     program = subprocess.Popen(["sleep", "600"])
     open("started", "w").write(str(program.pid))
-    [*_, command] = (each for each in psutil.Process().parents() if "audit" in each.cmdline())
+    lane, command, *_ = psutil.Process().parents()
     command.terminate()
     program.wait()
 """
-    options = "--scope", "example", "--jobs", 1
+    options = "--scope", "example", "--jobs", 1, "--isolation", "fork"
     audited = audit(*options, a=SOLUTION, b=SOLUTION, c=stops + SOLUTION)
     assert audited.status == 130 and "Run the same command for the other 1" in audited.printed
     with contextlib.suppress(psutil.NoSuchProcess):

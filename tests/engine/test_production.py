@@ -147,7 +147,7 @@ def test_the_sizes_beside_a_large_one_suit_the_usual_scalars():
 def test_a_clean_refusal_of_a_large_size_is_a_limit(ops):
     report = check(ops.refuses_long_rows, matrix, ops.double, ["scale"])
     [limit] = report.limits
-    assert report.ok and "at most 10,000 columns" in limit.message
+    assert report.ok and "at most 10,000 columns" in limit.message and "x.shape[1] is" in limit.message
 
 
 def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project):

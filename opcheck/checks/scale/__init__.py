@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, RunCase
+from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
 from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
 from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
@@ -61,6 +61,13 @@ class ScaleCheck(ProductionCheck):
             return True
         # The other ways first try a small call themselves.
         return _way_of(case) is DRAWN and super().would_repeat(case, causes)
+
+    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
+        """A large case that was shrunk may end at a fault that small calls have shown."""
+        is_shrunk = "along" not in cause.finding.minimal.options
+        if is_shrunk and isinstance(known.check, ResultCheck) and not known.is_slight and cause.is_like(known):
+            return True
+        return super().is_explained_by(cause, known)
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
         return None if "along" in case.options else super().shrink_cost(case, failed)

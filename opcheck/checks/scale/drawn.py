@@ -41,6 +41,9 @@ SECONDS_ON_CPU, SECONDS_ON_GPU = 0.5, 2.0  # for one case
 LONG_SUM_ERROR = 2**-18  # the share by which the order of a long sum may move it in float32
 ROUTERS = ((128, 8), (256, 8))  # experts, and how many of them a token takes
 MOST_ROUTERS = 6
+# Rows and columns. In tiles of 16 to 256, each has several, and the rows never fill whole groups of 4 or 8 tiles.
+RAGGED_TILES = (1168, 336)
+ENOUGH_SUMS = 16
 INCOMING = "positive"  # gradients of both signs would cancel, and keep a sum over the long size small
 
 
@@ -51,7 +54,7 @@ class Drawn(Way):
         for size in spec.sizes.values():
             if (lengths := lengths_of(size)) and (sizes := smallest_beside(spec, calls, size, lengths[-1])):
                 case = Case("scale", (plain_call(spec, sizes),), {"along": size.name})
-                first = lengths[0] if effort.on_gpu else _at_scale(size).nearest(FIRST_ON_CPU)
+                first = _first_length(size, effort.on_gpu)
                 if elements_at(spec, sizes, size, first) <= ceiling(spec):
                     yield from filter(None, [self.with_amount(spec, case, first)])
         for call in itertools.islice(_routers(spec), MOST_ROUTERS):
@@ -81,7 +84,10 @@ class Drawn(Way):
         following = next((each for each in lengths_of(size) if each > length), None)
         is_small = largest_tensor(length) <= MOST_ELEMENTS_FOR_GRADIENTS
         if length >= SHORTEST and is_small and has_backward(spec, trial.device):
-            yield replace(case, options={**case.options, "grad": True})
+            call = _widened(spec, case.call, size) if length == LENGTHS[0] else case.call
+            yield Case(case.check, (call,), {**case.options, "grad": True})
+        if length == _first_length(size, trial.device != "cpu"):
+            yield from _tiled_both_ways(trial, size)
         if following is None:
             return
         what = f"{following:,} {self.unit(spec, case)}"
@@ -138,6 +144,38 @@ def _has_close_gradients(trial: Trial) -> bool:
         return False
     trusted = gradient_oracle(trial, trial.differentiable, used, {"incoming": INCOMING}).trusted
     return trusted.is_reference and _are_close(got, trusted.native)
+
+
+def _widened(spec: Spec, call: Call, long: Size) -> Call:
+    """A weight's gradient sums over the long size. Of only two such sums, both may be right by luck."""
+    sizes = dict(call.sizes)
+    for name, size in reversed(spec.sizes.items()):
+        if size != long and 0 < (sizes[name] or 0) < ENOUGH_SUMS <= (size.plain or 0) and size.allows(ENOUGH_SUMS):
+            sizes = bounded(spec, {**sizes, name: ENOUGH_SUMS})
+            is_small = elements_at(spec, sizes, long, sizes[long.name] or 0) <= MOST_ELEMENTS_FOR_GRADIENTS
+            return plain_call(spec, sizes) if is_small else call
+    return call
+
+
+def _first_length(size: Size, on_gpu: bool) -> int:
+    return lengths_of(size)[0] if on_gpu else _at_scale(size).nearest(FIRST_ON_CPU)
+
+
+def _tiled_both_ways(trial: Trial, size: Size) -> Iterator[Case]:
+    """Where a result has two sizes that no input has together, as a product's has, a kernel orders its tiles."""
+    spec, sizes, (rows, columns) = trial.spec, trial.call.sizes, RAGGED_TILES
+    inputs = [{each.name for dim in param.dims for each in dim.sizes} for param in spec.tensors.values()]
+    shapes = [result.shape for result in trial.eager.values() if sizes[size.name] in result.shape]
+    later = [*spec.sizes.values()][[*spec.sizes].index(size.name) + 1 :]  # so that a pair is tried once
+    for other in later:
+        in_one_input = any({size.name, other.name} <= names for names in inputs)
+        with_both = [shape.numel() for shape in shapes if sizes[other.name] and sizes[other.name] in shape]
+        if in_one_input or not (with_both and size.allows(rows) and other.allows(columns)):
+            continue
+        wanted = {**sizes, size.name: rows, other.name: columns}
+        result = max(with_both) * rows * columns / math.prod(sizes[each.name] or 1 for each in (size, other))
+        if bounded(spec, wanted) == wanted and max(result, elements_at(spec, wanted, size, rows)) <= ceiling(spec):
+            yield Case("scale", (plain_call(spec, wanted),))
 
 
 def _at_scale(size: Size) -> Size:
