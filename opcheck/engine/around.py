@@ -73,7 +73,8 @@ class Detours:
             outcome = run(simpler)
             if _is_taken(outcome):
                 # Another size may have given way too, and be the one that the op refuses.
-                others = (each for each in ordered if each is not suspect and _is_changed_size(each, case, simpler))
+                changed = _other_changed_sizes(suspect, case, simpler)
+                others = (each for each in ordered if each.family == Family.SIZE and each.argument in changed)
                 suspect = next((each for each in others if _is_taken(run(each.undo(case)))), suspect)
                 self._helped[suspect.family, suspect.argument] += 1
                 self._add(check, refusal, suspect)
@@ -119,6 +120,5 @@ def _is_taken(outcome: Outcome) -> bool:
     return not (isinstance(outcome, Skipped) and (outcome.turned_away or outcome.outside))
 
 
-def _is_changed_size(condition: Condition, before: Case, after: Case) -> bool:
-    name = condition.argument
-    return condition.family == Family.SIZE and before.call.sizes.get(name) != after.call.sizes.get(name)
+def _other_changed_sizes(undone: Condition, before: Case, after: Case) -> set[str]:
+    return {name for name, size in before.call.sizes.items() if size != after.call.sizes[name]} - {undone.argument}

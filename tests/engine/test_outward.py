@@ -340,3 +340,40 @@ def test_an_option_that_the_reference_ignores_keeps_its_value_if_the_op_heeds_it
 
     report = check(op, torch.randn(8, 16), given, reference=lambda x, option: x.sum(), max_examples=40)
     assert report.ok and "the value of option" in str(report)
+
+
+def test_what_is_written_to_may_be_wider_than_what_the_reference_changes():
+    def reference(x, gains):
+        x[:, : len(gains)] *= gains
+
+    def scales_the_last_columns(x, gains):
+        x[:, x.shape[1] - len(gains) :] *= gains
+
+    def takes_the_width_from_x(x, gains):
+        x *= gains.as_strided(x.shape[1:], gains.stride())
+
+    example = torch.randn(6, 16), torch.randn(16)
+    assert check(scales_the_last_columns, *example, reference=reference, max_examples=30).findings
+    assert check(takes_the_width_from_x, *example, reference=reference, max_examples=30).ok
+
+
+def test_zero_is_tried_where_the_op_knows_the_references_minus_one():
+    def reference(x, window):
+        return x.tril().triu(-window) if window >= 0 else x.tril()
+
+    def op(x, window):
+        return x.tril().triu(-window) if window > 0 else x.tril()
+
+    [finding] = check(op, torch.randn(12, 12), 5, reference=reference, max_examples=40).findings
+    assert finding.conditions == ("window is 0",)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_table_is_not_cut_to_where_only_a_lucky_start_fits(seed):
+    def op(x, table, starts):
+        return torch.stack([x[i] * table[start : start + x.shape[1]] for i, start in enumerate(starts.tolist())])
+
+    torch.manual_seed(seed)
+    spec = inferred(op, torch.randn(3, 24, 96), torch.randn(256, 96), torch.randint(60, 100, (3,)))
+    assert dims(spec, "starts") == dims(spec, "x")[:1] and dims(spec, "table")[1] == dims(spec, "x")[2]
+    assert all(len(dim.sizes) == 1 for dim in dims(spec, "x"))

@@ -87,6 +87,17 @@ def test_without_a_reference_the_copies_of_a_row_are_compared(ops, cli, standalo
 
 
 @pytest.mark.slow
+def test_a_product_gets_many_tiles_both_ways():
+    def loses_a_corner(a, b):
+        product = a @ b
+        product[1024:, 256:] = 0
+        return product
+
+    [finding] = check(loses_a_corner, lambda: (torch.randn(12, 16), torch.randn(16, 8)), torch.mm, ["scale"]).findings
+    assert (len(finding.args[0]), finding.args[1].shape[1]) == (1025, 257)
+
+
+@pytest.mark.slow
 def test_a_result_that_lacks_its_last_rows_is_no_copy():
     [finding] = check(lambda x: (2 * x)[:65535], matrix, None, ["scale"]).findings
     assert "output has 65,535 rows, expected 65,536" in finding.message

@@ -152,8 +152,8 @@ def _widened(spec: Spec, call: Call, long: Size) -> Call:
     for name, size in reversed(spec.sizes.items()):
         if size != long and 0 < (sizes[name] or 0) < ENOUGH_SUMS <= (size.plain or 0) and size.allows(ENOUGH_SUMS):
             sizes = bounded(spec, {**sizes, name: ENOUGH_SUMS})
-            is_small = elements_at(spec, sizes, long, sizes[long.name] or 0) <= MOST_ELEMENTS_FOR_GRADIENTS
-            return plain_call(spec, sizes) if is_small else call
+            largest = elements_at(spec, sizes, long, sizes[long.name] or 0)
+            return plain_call(spec, sizes) if largest <= min(ceiling(spec), MOST_ELEMENTS_FOR_GRADIENTS) else call
     return call
 
 
