@@ -37,9 +37,9 @@ def save_model(model: nn.Module, path: str | os.PathLike) -> None:
     names_by_tensor = defaultdict(list)
     for name, slot in slots.items():
         _check_storable(name, slot.tensor)
-        names_by_tensor[id(slot.tensor), slot.is_persistent].append(name)
+        names_by_tensor[_identity(slot.tensor), slot.is_persistent].append(name)
     for name, value in model.state_dict(keep_vars=True).items():
-        if (id(value), True) not in names_by_tensor:
+        if (_identity(value), True) not in names_by_tensor:
             raise ValueError(f"cannot save {name!r}, which is neither a parameter nor a buffer: use torch.save")
     contents = [
         model_file.Named(names, slots[names[0]].tensor, is_persistent)
@@ -73,7 +73,7 @@ def load_model(model: nn.Module, path: str | os.PathLike, *, device: torch.devic
         made: dict[tuple[torch.device, bool], Tensor] = {}  # so that tied weights stay tied
         for slot in (slots[name] for name in entry.names if name in slots):
             old = slot.tensor
-            if not (entry.backend or old.is_meta or isinstance(old, SemiStructuredTensor) or old.is_inference()):
+            if not entry.backend and _can_be_overwritten(old):
                 overwrites.append((old, entry))
                 continue
             kind = device if old.is_meta else old.device, isinstance(old, nn.Parameter)
@@ -100,6 +100,20 @@ def _slots(model: nn.Module) -> dict[str, _Slot]:
     return slots
 
 
+def _can_be_overwritten(tensor: Tensor) -> bool:
+    if tensor.is_meta or isinstance(tensor, SemiStructuredTensor) or tensor.is_inference():
+        return False
+    return not any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))  # it is expanded
+
+
+def _identity(tensor: Tensor) -> object:
+    """It is the same for weights that are tied, also where only their `.data` is."""
+    is_in_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    if is_in_memory and tensor.numel():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
 def _check_storable(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ValueError(f"cannot save {name!r}: it is on the meta device, and has no values")
@@ -113,7 +127,7 @@ def _check_storable(name: str, tensor: Tensor) -> None:
 def _mismatches(entries: list[Entry], slots: dict[str, _Slot]) -> list[str]:
     saved = {name: entry for entry in entries for name in entry.names}
     problems = [f"{name!r} is missing from the file" for name in slots if name not in saved]
-    first_dense_name: dict[int, str] = {}  # of each tensor of the model
+    first_dense_name: dict[object, str] = {}  # of each tensor of the model
     for name, entry in saved.items():
         if name not in slots:
             if entry.persistent:
@@ -124,7 +138,7 @@ def _mismatches(entries: list[Entry], slots: dict[str, _Slot]) -> list[str]:
             problems.append(f"{name!r} has shape {tuple(entry.shape)} in the file, {tuple(tensor.shape)} in the model")
         elif tensor.dtype != entry.torch_dtype and not tensor.is_meta:
             problems.append(f"{name!r} is {entry.torch_dtype} in the file, {tensor.dtype} in the model")
-        elif not entry.backend and (twin := first_dense_name.setdefault(id(tensor), name)) not in entry.names:
+        elif not entry.backend and (twin := first_dense_name.setdefault(_identity(tensor), name)) not in entry.names:
             problems.append(f"{name!r} is tied to {twin!r} in the model, and not in the file")
     return problems
 

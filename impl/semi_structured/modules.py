@@ -43,7 +43,8 @@ def sparsify(
     for name, layer in layers.items():
         if id(layer.weight) not in converted:
             converted[id(layer.weight)] = _convert(name, layer, prune, backend)
-    _report(list(layers), skipped)  # first, since a filter may turn its warning into an error
+    _report(list(layers), skipped)  # first, since a filter may turn a warning into an error
+    _warn_of_broken_ties(model, layers)
     new_weights = [converted[id(layer.weight)] for layer in layers.values()]  # before any old one is freed
     for layer, weight in zip(layers.values(), new_weights):
         replace_parameter(layer, "weight", weight)
@@ -163,6 +164,19 @@ def _report(converted: list[str], skipped: dict[str, str]) -> None:
     _log.info("sparsify converted %s", _listed(converted))
     for reason, line in zip(names_by_reason, skips):
         _log.log(logging.INFO if reason in (_NOT_CHOSEN, _ALREADY_SPARSE) else logging.WARNING, "sparsify %s", line)
+
+
+def _warn_of_broken_ties(model: nn.Module, layers: dict[str, Any]) -> None:
+    chosen = {id(layer) for layer in layers.values()}
+    staying = {
+        id(parameter)
+        for module in model.modules()
+        if id(module) not in chosen
+        for parameter in module.parameters(recurse=False)
+    }
+    if untied := [name for name, layer in layers.items() if id(layer.weight) in staying]:
+        message = f"sparsify unties the weight of {_listed(untied)} from a module that stays dense, also after densify"
+        warnings.warn(message, stacklevel=3)
 
 
 def _listed(names: list[str]) -> str:

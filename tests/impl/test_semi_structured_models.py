@@ -322,3 +322,32 @@ def test_transformers_models_from_sparsify_to_a_fresh_process(device, tmp_path):
     subprocess.run([sys.executable, "-c", IN_A_FRESH_PROCESS, device, *expected], check=True)
     for folder, logits in expected.items():
         torch.testing.assert_close(torch.load(folder / "logits.pt"), logits)
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+def test_an_expanded_buffer_loads(tmp_path):
+    saved, model = two_layers(), two_layers()
+    saved.register_buffer("positions", torch.arange(4).expand(2, 4))
+    model.register_buffer("positions", torch.zeros(4, dtype=torch.int64).expand(2, 4))
+    impl.save_model(impl.sparsify(saved), tmp_path / "model")
+    assert torch.equal(impl.load_model(model, tmp_path / "model").positions, saved.positions)
+
+
+def test_weights_that_share_only_their_data_are_tied(tmp_path):
+    tied = two_layers()
+    tied[1].weight.data = tied[0].weight.data
+    impl.save_model(tied, tmp_path / "tied")
+    impl.load_model(tied, tmp_path / "tied")
+    impl.save_model(two_layers(), tmp_path / "untied")
+    with pytest.raises(ValueError, match=r"'1\.weight' is tied to '0\.weight'"):
+        impl.load_model(tied, tmp_path / "untied")
+
+
+def test_untying_a_weight_is_a_warning():
+    model = two_layers()
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="unties the weight of '0'"):
+        impl.sparsify(model, where=lambda name, layer: name == "0")
