@@ -136,6 +136,11 @@ def depends_on_data(error: BaseException) -> bool:
     return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
+def is_write_to_a_leaf(error: BaseException) -> bool:
+    """Whether autograd has refused a write to an input that requires grad."""
+    return "a leaf Variable" in str(error)
+
+
 def lacks_backward(error: BaseException) -> bool:
     signs = (
         "no autograd formula",

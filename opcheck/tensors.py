@@ -164,6 +164,8 @@ def differs(got: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor | flo
     same = (got == expected) | (got.isnan() & expected.isnan())
     if inexact(got) or inexact(expected):
         same = same | ((got - expected).abs() <= bound)
+    elif got.itemsize == 1:  # codes, which have a distance, unlike indices
+        same = same | ((got.double() - expected.double()).abs() <= bound)
     return ~(same | (torch.as_tensor(bound) == math.inf))
 
 

@@ -61,8 +61,11 @@ def require_right_when_shared(trial: Trial, first: str, second: str, overlap: bo
 
 
 def _may_run_in_place(trial: Trial, source: str, target: str) -> bool:
-    """A short reference finishes reading before it writes, which a kernel does only within the row that it holds."""
-    if trial.spec.reference is None:
+    """A short reference finishes reading before it writes, which a kernel does only within the row that it holds.
+
+    The kernel of a matrix product holds no whole row.
+    """
+    if trial.spec.reference is None or trial.oracle.trusted.has_product:
         return False
     inputs = sharing_memory(trial.inputs(), source, target, overlap=False)
     values = trial.call.tensors[source].tensor()

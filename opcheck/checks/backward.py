@@ -116,6 +116,15 @@ def reached(forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], le
     return [name for name, gradient in zip(leaves, found) if gradient is not None]
 
 
+def attached(
+    forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]
+) -> dict[str, bool]:
+    """For each result, whether it is in the leaves' graph."""
+    for name in leaves:
+        inputs[name].requires_grad_()
+    return {name: result.requires_grad for name, result in tensors_in(forward(inputs), "output").items()}
+
+
 def where_stored(gradient: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
     """Off a sparse tensor's entries, its gradient is a matter of convention."""
     if leaf.layout == torch.strided:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from opcheck.case.dense import dtype_name
 from opcheck.checks.endings import Fault, Outside, Skip
@@ -14,7 +16,8 @@ from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
 from opcheck.kinds import SkipKind, Wrong
 from opcheck.outcome import Outline
-from opcheck.tensors import inexact, not_compared
+from opcheck.spec import Spec
+from opcheck.tensors import differs, inexact, not_compared
 
 Names = dict[str, str]  # the op's name for each result, by the reference's
 
@@ -37,7 +40,9 @@ def require_right(trial: Trial, got: Results) -> None:
     if not decided:
         reason = "there is nothing to compare, since the reference overflows or jumps at every element"
         raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
-    _note_not_compared(trial, [name for name in got if name.startswith("updated") and name not in outline])
+    unchecked = [name for name in trial.spec.mutated if f"updated {name}" in got.keys() - outline.keys()]
+    changed = [f"updated {name}" for name in unchecked if _has_changed(trial, name, got[f"updated {name}"])]
+    _note_not_compared(trial, [*changed, *_module_state(trial.spec)])
 
 
 def require_same(trial: Trial, got: Results, other: Results, source: str) -> None:
@@ -89,6 +94,17 @@ def _skip_if_open(trial: Trial) -> None:
     has_selection = any(not inexact(t) or t.dim() == 1 for t in trial.expected.values())
     if has_selection and trial.oracle.trusted.has_unsteady_shapes():
         raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
+
+
+def _has_changed(trial: Trial, name: str, after: torch.Tensor) -> bool:
+    before = trial.call.tensors[name].tensor()
+    return before.shape != after.shape or bool(differs(after, before).any())
+
+
+def _module_state(spec: Spec) -> Iterator[str]:
+    modules = [each for each in (spec.op, spec.reference) if isinstance(each, torch.nn.Module)]
+    if any(module.training and next(module.buffers(), None) is not None for module in modules):
+        yield "what a call in training mode writes to the module's buffers"
 
 
 def _note_not_compared(trial: Trial, more: Sequence[str] = ()) -> None:

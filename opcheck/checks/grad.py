@@ -13,18 +13,18 @@ import torch
 
 from opcheck.case import Call, Case, Sparse
 from opcheck.checks.advice import Advice, declare, on_precision
-from opcheck.checks.backward import gradients, reached, slope_difference
+from opcheck.checks.backward import attached, gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
 from opcheck.checks.comparison import outline_of, require_outline
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import NO_BACKWARD, gradient_oracle, missing_backward_raises
+from opcheck.checks.gradient_oracle import NO_BACKWARD, gradient_oracle, has_backward, missing_backward_raises
 from opcheck.checks.parameters import paired_parameters, parameters_of
 from opcheck.checks.precision import compare
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial, differentiable
-from opcheck.compat import lacks_backward
+from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.findings import Condition
 from opcheck.kinds import Kind, SkipKind, Wrong
 from opcheck.outcome import Drift, Failed, Imprecise, Mismatch
@@ -32,7 +32,7 @@ from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.edits import is_empty, jittered, refilled
 from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import widen
+from opcheck.tensors import inexact, widen
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
@@ -44,6 +44,7 @@ HALF_PEAK, PEAK = 16, 1e4
 class GradFault(Kind):
     SLOPE = "slope"
     LEFT_OUT = "no gradient"  # on some calls only
+    DETACHED = "detached"
 
 
 class GradCheck(CompilingCheck):
@@ -74,6 +75,7 @@ class GradCheck(CompilingCheck):
             raise Skip("torch rounds to half precision along the way")
         try:
             _compare_away_from_kinks(trial, case, leaves)
+            _account_for_the_rest(trial)
         except (Fault, Skip):
             raise
         except Exception as error:
@@ -81,6 +83,8 @@ class GradCheck(CompilingCheck):
                 raise Skip(NO_SPARSE_GRADIENT) from error
             if trial.spec.stock and isinstance(error, RuntimeError):
                 raise Skip("torch refuses the input") from error
+            if is_write_to_a_leaf(error):
+                raise Skip("the op does not take inputs that require grad") from error
             raise
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
@@ -93,8 +97,12 @@ class GradCheck(CompilingCheck):
             style = "".join(f", {name}={value!r}" for name, value in options.items())
             return f"{differentiate}(lambda given: invoke({function}, given), {inputs}, {leaves!r}{style}{more})"
 
+        if failed.kind == GradFault.DETACHED:
+            arguments = f"lambda given: invoke(op, given), inputs(), {differentiable(script.spec, case.call)!r}"
+            return f"assert {script.use(attached)}({arguments})[{failed.evidence!r}], 'it does not require grad'"
         if failed.kind == GradFault.LEFT_OUT:
-            return f"assert {script.use(reached)}(lambda given: invoke(op, given), inputs(), {leaves!r}), 'no gradient'"
+            inputs = f"inputs() | {script.use(parameters_of)}(op)" if "parameters" in case.options else "inputs()"
+            return f"assert {script.use(reached)}(lambda given: invoke(op, given), {inputs}, {leaves!r}), 'no gradient'"
         if failed.kind == GradFault.SLOPE:
             return f"""\
 got, used = {line("op", unstyled=True)}
@@ -222,6 +230,8 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
     got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs() | parameters, leaves, **own_style))
     if not used:
+        if parameters and has_backward(trial.spec, trial.device):
+            raise trial.limit(GradFault.LEFT_OUT, "gives its parameters no gradient")
         if not parameters:
             _require_no_gradient_elsewhere(trial, leaves)
         raise Skip("no result is differentiable")
@@ -250,6 +260,27 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         _require_slopes(trial, leaves, used)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
+
+
+def _account_for_the_rest(trial: Trial) -> None:
+    """Name the gradients that were not compared. The example shows them all, so other calls are spared the runs."""
+    spec, leaves = trial.spec, trial.differentiable
+    if trial.call != spec.example:
+        return
+    written = [name for name in spec.mutated if name in trial.call.tensors and inexact(trial.call.tensors[name].dtype)]
+    if names := [*written, *(name for name in parameters_of(spec.op) if name not in paired_parameters(spec))]:
+        trial.notes.append(f"Not compared: the gradient of {', '.join(names)}.")
+    if not (spec.reference and leaves and len(trial.eager) > 1 and (spec.inferred or spec.strict)):
+        return
+    ours, theirs = attached(trial.invoke, trial.inputs(), leaves), {}
+    with contextlib.suppress(Exception):  # the reference need not be differentiable
+        theirs = attached(trial.invoke_reference, trial.inputs(), leaves)
+    for name in ours:
+        if theirs.get(name) and not ours[name] and any(ours.values()):
+            text = f"no gradient flows back from {name}, though it does in the reference"
+            if spec.strict:
+                raise Fault(GradFault.DETACHED, text, name)
+            trial.limits.append(text)
 
 
 def _never_gets_a_gradient(trial: Trial, leaf: str) -> bool:

@@ -14,7 +14,7 @@ from opcheck.checks.base import Check, Option, Options
 from opcheck.checks.comparison import require_same
 from opcheck.checks.endings import Skip
 from opcheck.checks.trial import Trial, differentiable
-from opcheck.compat import lacks_backward
+from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.spec import Spec
@@ -59,7 +59,7 @@ class ModesCheck(Check):
                 mode, trial.spec.op, trial.inputs, lambda op, given: trial.run(given, op), trial.differentiable
             )
         except Exception as error:
-            if not mode.is_inference and (lacks_backward(error) or "a leaf Variable" in str(error)):
+            if not mode.is_inference and (lacks_backward(error) or is_write_to_a_leaf(error)):
                 raise Skip("the op does not take inputs that require grad") from error
             if mode.is_inference and _reference_raises(trial, mode):
                 raise Skip(f"the reference raises {_PHRASES[mode]} too") from error

@@ -171,6 +171,9 @@ class Trial:
         """The op's name for each of the reference's results. They pair by position where the names differ."""
         own = [name for name in got if name.startswith("output")] or [*got]
         wanted = [name for name in self.expected if name.startswith("output")]
+        # A key that both have means the same in both. A position may not, since a None among the results shifts it.
+        shared = {name for name in {*own} & {*wanted} if not name.removeprefix("output[")[:1].isdigit()}
+        own, wanted = ([name for name in names if name not in shared] for names in (own, wanted))
         paired = dict(zip(wanted, own)) if len(own) == len(wanted) and {*own} != {*wanted} else {}
         return {name: paired.get(name, name) for name in self.expected}
 

@@ -57,7 +57,8 @@ class Archive:
     def save(self, finding: Finding) -> None:
         """Write a finding's files, and note their paths in it."""
         spec, check = self.spec, check_named(finding.check)
-        source = "" if spec.address else spec_source(spec, placeholders=True)
+        # The spec at its address would take a finding of a strict run for a limit.
+        source = "" if spec.address and not spec.strict else spec_source(spec, placeholders=True)
         saved = SavedCase(spec.title, spec.address or Address("spec"), self.device, finding.minimal)
         digest = hashlib.sha256((store.dumps(saved) + source).encode(errors="replace")).hexdigest()[:8]
         path = self.folder / f"{self.prefix}-{finding.check}-{digest}.json"

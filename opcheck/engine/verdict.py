@@ -94,4 +94,6 @@ def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str]
     if check.if_never_run and not tally.passed:
         if reasons := tally.skips - tally.skips_of(SkipKind.NOT_APPLICABLE):
             return Gap.CHECK_NEVER_RAN, f"{check.if_never_run}: {'; '.join(reasons)}"
+    if check.if_never_run and (reasons := tally.skips_of(SkipKind.COULD_NOT_RUN)).total() > tally.passed:
+        return Gap.CHECK_NEVER_RAN, f"{check.name} could not run on most of its calls: {'; '.join(reasons)}"
     return None

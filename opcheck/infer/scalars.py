@@ -57,7 +57,7 @@ class _Scalar:
         # An op that knows what the reference means by -1 has its convention, and so must know what 0 means too.
         if type(self.value) is int and self.value > 0 and -1 in allowed and 0 in valid and 0 not in allowed:
             if self.prober.handling(self._with(0)) is Handling.WRONG:
-                allowed.append(0)
+                allowed.insert(0, 0)  # first, so that a short run gets to it
         return self._only(allowed, valid, "the sign")
 
     def _only(self, allowed: list[Any], valid: Collection[Any], kept: str) -> list[Any]:

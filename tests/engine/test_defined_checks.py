@@ -96,6 +96,17 @@ def test_it_runs_beside_the_built_in_checks_and_may_skip():
     assert tallies["keeps_shape"].passed and tallies["keeps_shape"].skips["strided"]
 
 
+def test_a_check_that_errs_on_most_calls_is_no_pass():
+    @opcheck.define_check
+    def mostly_errs(trial):
+        (x,), _ = trial.arguments()
+        x.sum(0 if x.shape == (0, *x.shape[1:]) or not x.is_contiguous() else 7)
+
+    report = check()
+    assert report.runs[0].tallies["mostly_errs"].passed and not report.ok
+    assert "mostly_errs could not run on most of its calls" in str(report)
+
+
 def typo(trial):
     assert all(trial.opp for _ in range(2))
 

@@ -174,3 +174,5 @@ def test_limits_are_in_every_format_and_a_known_failure_that_has_become_one_fail
     assert 'id="limits"' in (project / "r.html").read_text()
     (project / "pyproject.toml").unlink()
     assert cli("run", "printed.py", "--max-examples", 20, "--strict")[0] == 1
+    replayed = {cli("replay", case)[0] for case in project.glob(".opcheck/*.json")}
+    assert replayed == {1}

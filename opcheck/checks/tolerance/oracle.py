@@ -30,6 +30,7 @@ SHARED_ROUNDINGS = 1.4  # a constant such as 1 / sqrt(d) may be rounded, which p
 ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is about five
 RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand additions
 LARGEST_OVER_TYPICAL = 8  # among products of normal values
+SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
 PIECE = 2**20  # elements
 
 
@@ -98,6 +99,7 @@ class Comparison:
             yield self._bound(reach(runs))
         if not inexact(self.got):
             yield self._bound(reach(RUNS))
+            yield self._bound(torch.maximum(reach(RUNS), self.trusted.reach_of_the_steps(self.name)))
             return
         yield self._bound(torch.maximum(reach(8), self._from_the_steps(2)))
         for runs, factor in CERTAIN_AFTER.items():
@@ -111,10 +113,17 @@ class Comparison:
         bound = self._least_bound + rounding
         if self.multilinear:
             bound = bound.masked_fill(self._is_exact_sum, self.tolerance.atol)
-        # Near overflow, the order of a sum decides. How far rounding moves a sum shows how large its terms are.
-        largest = torch.finfo(self.got.dtype).max
-        overflows = (4 * self._size > largest) | (rounding > largest * max(self.trusted.unit, eps(self.got.dtype)))
-        return bound.masked_fill(self._undecided | overflows | self._is_erratic(rounding), math.inf)
+        return bound.masked_fill(self._undecided | self._may_overflow(rounding) | self._is_erratic(rounding), math.inf)
+
+    def _may_overflow(self, rounding: torch.Tensor) -> torch.Tensor:
+        """The order of a sum decides whether it does. No sum is made in 8 bits, where a quantiser uses every value."""
+        dtype, largest = self.got.dtype, torch.finfo(self.got.dtype).max
+        # How far rounding moves a sum shows how large its terms are.
+        has_huge_terms = rounding > largest * max(self.trusted.unit, eps(dtype))
+        has_overflowed = ~(widen(self.got).isfinite() & widen(self.expected).isfinite())
+        is_past_the_rule = largest == torch.finfo(torch.float64).max  # whose own arithmetic would overflow
+        is_near = (4 * self._size > largest) & (dtype.itemsize > 1)
+        return has_huge_terms | is_near & (has_overflowed | is_past_the_rule)
 
     def _is_erratic(self, rounding: torch.Tensor) -> torch.Tensor:
         """An 8-bit format can change which of several large scores wins, and a few runs see only some winners."""
@@ -164,7 +173,12 @@ class Comparison:
         """Underflow, and what cancels in an op's own way to a result, as in `2 * sigmoid(2 * x) - 1` for tanh."""
         underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
         accumulator = min(eps(self.tolerance.accumulator), eps(torch.float32))
-        return underflow if self.multilinear else underflow + 32 * accumulator * (1 + min(self._peak, 1000))
+        cancelling = 0 if self.multilinear else 32 * accumulator * (1 + min(self._peak, 1000))
+        # It would hide all of a long softmax. Where nothing can cancel, a GPU still flushes the tiniest values to 0.
+        relative = SHARE_WITHOUT_CANCELLING * float(self._size.max()) if self._size.numel() else 0
+        if relative < cancelling and self.trusted.cannot_cancel:
+            return underflow + relative + torch.finfo(torch.float32).smallest_normal
+        return underflow + cancelling
 
     @functools.cached_property
     def _residue(self) -> float:
@@ -287,7 +301,7 @@ class Comparison:
         values = self.got[index].item(), self.expected[index].item()
         got, expected = (f"{value:.8g}" if inexact(self.got) else str(value) for value in values)
         allowed = float(bound.expand(self.got.shape)[index])
-        margin = f" ± {allowed:.2g}" if allowed and self.expected[index].isfinite() else ""
+        margin = f" ± {allowed:.2g}" if allowed and widen(self.expected[index]).isfinite() else ""
         count = f"{int(wrong.sum())} of {self.got.numel()} {dtype_name(self.got.dtype)} elements differ"
         return f"{place}: got {got}, expected {expected}{margin}{self.source} ({count})"
 

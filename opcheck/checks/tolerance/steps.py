@@ -28,6 +28,8 @@ _FUSED = """
     _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp gelu gelu_backward
     silu_backward native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     native_batch_norm_backward _fused_rms_norm_backward"""
+# No way to compute these takes the difference of nearly equal numbers.
+_SCALING = "mul mul_ div div_ reciprocal rsqrt sqrt pow exp exp2 scalar_tensor full _softmax _safe_softmax"
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
@@ -48,6 +50,7 @@ class Steps(TorchDispatchMode):
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
         self.has_product = False
+        self.may_cancel = False
 
     def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Note that a wide tensor stands for one of `dtype`."""
@@ -80,9 +83,11 @@ class Steps(TorchDispatchMode):
                 return self._read(widen(value), unit, is_pointwise)
             return widen(value)
 
+        self.may_cancel = may_cancel = self.may_cancel or (_rounds(name) and name not in _SCALING.split())
         if func in _decompositions():
             with self:
                 output = _decompositions()[func](*args, **kwargs)
+            self.may_cancel = may_cancel  # the step counts as a whole
             if output is not NotImplemented:
                 if self.as_a_backward and name == "_softmax_backward_data":
                     return self._with_a_sum_from_elsewhere(output, unit, *args[:3])

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -38,10 +38,10 @@ class Trusted:
     is_reference: bool = True  # the op may stand in for one, but might misread float64
     gradients: bool = False  # at a kink any subgradient is right, while a result at a tie has one right value
     norm_of_results: float = 0.0  # for gradients: that of the results which they flow from
-    has_product: bool = field(default=False, init=False)  # known once there has been a simulated run
 
     def __post_init__(self) -> None:
         self._shaken = 0
+        self._steps = Steps(self.tolerance, as_a_backward=self.gradients)  # those of the undisturbed run
         self._reach = {name: torch.zeros((), dtype=torch.float64) for name in self.native}
         self._simulated: list[Results] = []
 
@@ -53,7 +53,8 @@ class Trusted:
 
     @functools.cached_property
     def exact(self) -> Results:
-        return self._wide or (self._try(widen, Steps(self.tolerance)) if self.is_reference else None) or self.native
+        wide = self._wide or (self._try(widen, Steps(self.tolerance)) if self.is_reference else None)
+        return {name: _with_native_extremes(wide[name], self.native[name]) for name in wide} if wide else self.native
 
     @functools.cached_property
     def _wide(self) -> Results | None:
@@ -84,17 +85,12 @@ class Trusted:
     # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
 
     def reach(self, name: str, runs: int) -> torch.Tensor:
-        """How far each element has moved in so many runs. An integer that moves at all may be anything."""
+        """How far each element has moved in so many runs. An index that moves at all may be anything."""
         while self._shaken < runs and self._is_repeatable:
             moved = self._try(functools.partial(self._shake, self._shaken))
             self._shaken += 1
             for each, tensor in (moved or {}).items():
-                unmoved = widen((self._wide or self.native)[each])
-                if inexact(tensor):
-                    is_at_a_masks_edge = widen(tensor).isinf() != unmoved.isinf()
-                    distance = finite((widen(tensor) - unmoved).abs()).masked_fill(is_at_a_masks_edge, math.inf)
-                else:
-                    distance = torch.where(tensor == unmoved, 0.0, math.inf).double()
+                distance = _distance(tensor, (self._wide or self.native)[each])
                 self._reach[each] = torch.maximum(self._reach[each], distance)
         return self._reach[name]
 
@@ -145,10 +141,27 @@ class Trusted:
 
     @functools.cached_property
     def _undisturbed(self) -> Results | None:
-        steps = Steps(self.tolerance, as_a_backward=self.gradients)
-        results = self._try(widen, steps) if self.is_reference else None
-        self.has_product = steps.has_product
-        return results
+        return self._try(widen, self._steps) if self.is_reference else None
+
+    @property
+    def has_product(self) -> bool:
+        _ = self._undisturbed
+        return self._steps.has_product
+
+    @property
+    def cannot_cancel(self) -> bool:
+        """Whether the function only scales its inputs, as a softmax does, so that its errors are relative ones."""
+        return not self.gradients and bool(self._undisturbed) and not self._steps.may_cancel
+
+    def reach_of_the_steps(self, name: str) -> torch.Tensor:
+        """For a quantiser's codes. Ties that the inputs can only move together may fall apart inside a kernel."""
+        reach = torch.zeros((), dtype=torch.float64)
+        if self._keeps_round_numbers or not self._undisturbed:
+            return reach
+        for seed in range(1, RUNS + 1):
+            if moved := self._try(widen, Steps(self.tolerance, seed, by=FINER)):
+                reach = torch.maximum(reach, _distance(moved[name], self._undisturbed[name]))
+        return reach
 
     def _simulate(self, seed: int) -> Results:
         by = min(SIMULATED_UNIT / self.unit, 2.0**24)
@@ -171,6 +184,24 @@ class Trusted:
             for name, tensor in results.items()
             if inexact(tensor)
         }
+
+
+def _with_native_extremes(wide: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
+    """A mask of `finfo(x.dtype).min` means the lowest value of the call's dtype, also in a run in float64."""
+    if wide.dtype != torch.float64 or wide.layout != torch.strided:
+        return wide
+    return torch.where(wide.abs() == torch.finfo(torch.float64).max, widen(native), wide)
+
+
+def _distance(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
+    if moved.dtype in (torch.int8, torch.uint8):  # a quantiser's codes; where two share a byte, both may move
+        return 2 * (moved.double() - unmoved.double()).abs()
+    if not inexact(moved):
+        return torch.where(moved == unmoved, 0.0, math.inf).double()
+    # At the edge of a mask either side is right. So it is at the end of float8, which has NaN for an infinity.
+    is_lost = torch.isinf if moved.itemsize > 1 else lambda values: ~values.isfinite()
+    moved, unmoved = widen(moved), widen(unmoved)
+    return finite((moved - unmoved).abs()).masked_fill(is_lost(moved) != is_lost(unmoved), math.inf)
 
 
 def _off_every_kink(seed: int, values: torch.Tensor) -> torch.Tensor:
