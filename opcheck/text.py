@@ -21,5 +21,5 @@ def shown_path(path: Path) -> str:
 
 def percent(share: float) -> str:
     """Its size, with two digits and no exponent."""
-    value = abs(share) * 100
+    value = float(f"{abs(share) * 100:.2g}")  # first, since 0.996 rounds to a number with one decimal less
     return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}%" if value else "0%"

@@ -13,6 +13,7 @@ from opcheck.checks.comparison import require_right
 from opcheck.checks.endings import Fault
 from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
+from opcheck.text import percent
 
 BF16 = torch.bfloat16
 
@@ -41,6 +42,11 @@ def test_one_percent_in_bfloat16_is_named_and_its_replay_and_script_fail(cli, py
     [saved], [script] = (list(project.glob(f".opcheck/*-dense-????????.{suffix}")) for suffix in ("json", "py"))
     assert cli("replay", saved)[0] == 1
     assert "AssertionError" in python(script).stderr
+
+
+@pytest.mark.parametrize(("share", "text"), [(0.00996, "1.0%"), (-0.0072, "0.72%"), (0.0999, "10%"), (0, "0%")])
+def test_a_percentage_has_two_digits(share, text):
+    assert percent(share) == text
 
 
 def test_a_small_bias_shows_in_the_mean():
