@@ -14,6 +14,9 @@ from opcheck.domain import SparseTensor
 from opcheck.spec import Spec
 from opcheck.strategies.inputs import ORDERS, SPREADS, Structure, simplest_call, tensor_input
 from opcheck.strategies.sizes import LONGEST, fitted, odd_sizes, simplest_sizes
+from opcheck.tensors import inexact
+
+CONSTANT_ZERO = 1  # the variant of the kind "constant" whose value is 0
 
 
 def corners(spec: Spec, seed: int) -> Iterator[Call]:
@@ -21,7 +24,7 @@ def corners(spec: Spec, seed: int) -> Iterator[Call]:
     yield simplest_call(spec, seed=12 * seed)
     plan = _Corners(spec, 12 * seed)
     families = plan.layouts(), plan.sizes(), plan.values(), plan.structures(), plan.choices(), plan.pairs()
-    for group in itertools.zip_longest(*families):
+    for group in itertools.zip_longest(*families, plan.zeroed()):
         yield from filter(None, group)
 
 
@@ -42,11 +45,12 @@ class _Corners:
     def call(self, sizes: Any, dtype: torch.dtype | None = None, kind: str = "normal", variant: int = 0) -> Call:
         return simplest_call(self.spec, sizes, dtype, kind, self.seed + variant)
 
-    def varied(self, sizes: Any, name: str, dtype: torch.dtype | None = None, **options: Any) -> Call:
+    def varied(self, sizes: Any, name: str, dtype: torch.dtype | None = None, variant: int = 0, **options: Any) -> Call:
         """The plain call with one tensor drawn otherwise."""
         param = self.spec.tensors[name]
         dtype = dtype or (param.dtype or self.spec.dtypes)[0]
-        return self.call(sizes).with_inputs({name: tensor_input(param, sizes, dtype, seed=self.seed + 120, **options)})
+        seed = self.seed + 120 + variant
+        return self.call(sizes).with_inputs({name: tensor_input(param, sizes, dtype, seed=seed, **options)})
 
     def layouts(self) -> Iterator[Call]:
         seen = set()
@@ -74,6 +78,12 @@ class _Corners:
         for kind in KINDS[1:]:
             if any(kind in param.values for param in self.spec.tensors.values()):
                 yield self.call(self.simplest, kind=kind)
+
+    def zeroed(self) -> Iterator[Call]:
+        """A bias, an adapter's weight and an optimiser's state all start as zeros, beside ordinary other inputs."""
+        for name, param in self.spec.tensors.items():
+            if inexact((param.dtype or self.spec.dtypes)[0]) and "constant" in param.values:
+                yield self.varied(self.simplest, name, kind="constant", variant=CONSTANT_ZERO)
 
     def choices(self) -> Iterator[Call]:
         plain = self.call(self.simplest)

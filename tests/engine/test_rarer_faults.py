@@ -61,3 +61,18 @@ def test_a_value_that_a_graph_has_kept_is_found():
     spec = opcheck.Spec(lambda x: x + peak(x), args={"x": opcheck.Tensor(3, 5)})
     settings = Settings(compile=True, checks=["compile"], max_examples=1, isolation="template")
     assert [finding.kind for finding in run_spec(spec, settings).findings] == ["values"]
+
+
+def step_by_the_norm(weight, update):
+    return weight - weight.norm() * update
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weight_that_starts_as_zeros_is_tried(seed):
+    def reference(weight, update):
+        return step_by_the_norm(weight, update) if weight.any() else -update
+
+    args = {name: opcheck.Tensor(16, 64) for name in ("weight", "update")}
+    spec = opcheck.Spec(step_by_the_norm, args=args, reference=reference)
+    [finding] = run_spec(spec, Settings(checks=["dense"], max_examples=20, seed=seed)).findings
+    assert not finding.minimal.call.tensors["weight"].tensor().any()
