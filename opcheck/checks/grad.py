@@ -159,6 +159,8 @@ for name, gradient in zip({leaves!r}, got.values()):
         if isinstance(known.check, ResultCheck) and not known.is_slight:  # a wrong forward has a wrong gradient
             if cause.is_like(known) or (known.is_on_every_call and cause.failure.kind == known.failure.kind):
                 return True
+        if _needs_mixed_layouts(cause) and _needs_mixed_layouts(known) and cause.failure.kind == known.failure.kind:
+            return True
         return super().is_explained_by(cause, known)
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
@@ -171,6 +173,11 @@ for name, gradient in zip({leaves!r}, got.values()):
             name = mismatch.name.removeprefix("gradient of ")
             names = [*(other for other, param in spec.tensors.items() if not param.grad), name]
             yield declare(spec, f"If {name} is meant to get no gradient", "no_grad", names, "grad=False", name)
+
+
+def _needs_mixed_layouts(cause: Cause) -> bool:
+    """One incoming gradient is strided and the rest are not. "alone" does that too: autograd fills in zeros."""
+    return "incoming" in cause.families and bool(cause.families & {"last_only", "alone"})
 
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
