@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -100,12 +100,7 @@ def _choose_layers(
     model: nn.Module, where: Callable[[str, Any], bool] | None, backend: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The layers to convert, and why each other linear layer is skipped."""
-    used_elsewhere = {
-        id(parameter)
-        for module in model.modules()
-        if not is_linear(module)
-        for parameter in module.parameters(recurse=False)
-    }
+    used_elsewhere = _own_parameter_ids(module for module in model.modules() if not is_linear(module))
     layers, skipped = {}, {}
     for name, layer in model.named_modules():
         if not is_linear(layer):
@@ -122,6 +117,10 @@ def _choose_layers(
         else:
             layers[name] = layer
     return layers, skipped
+
+
+def _own_parameter_ids(modules: Iterable[nn.Module]) -> set[int]:
+    return {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
 
 
 def _obstacle(layer: Any, backend: str, used_elsewhere: set[int]) -> str | None:
@@ -168,12 +167,7 @@ def _report(converted: list[str], skipped: dict[str, str]) -> None:
 
 def _warn_of_broken_ties(model: nn.Module, layers: dict[str, Any]) -> None:
     chosen = {id(layer) for layer in layers.values()}
-    staying = {
-        id(parameter)
-        for module in model.modules()
-        if id(module) not in chosen
-        for parameter in module.parameters(recurse=False)
-    }
+    staying = _own_parameter_ids(module for module in model.modules() if id(module) not in chosen)
     if untied := [name for name, layer in layers.items() if id(layer.weight) in staying]:
         message = f"sparsify unties the weight of {_listed(untied)} from a module that stays dense, also after densify"
         warnings.warn(message, stacklevel=3)

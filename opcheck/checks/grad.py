@@ -275,7 +275,8 @@ def _account_for_the_rest(trial: Trial) -> None:
     if trial.call != spec.example:
         return
     written = [name for name in spec.mutated if name in trial.call.tensors and inexact(trial.call.tensors[name].dtype)]
-    if names := [*written, *(name for name in parameters_of(spec.op) if name not in paired_parameters(spec))]:
+    paired = paired_parameters(spec)
+    if names := [*written, *(name for name in parameters_of(spec.op) if name not in paired)]:
         trial.notes.append(f"Not compared: the gradient of {', '.join(names)}.")
     if not (spec.reference and leaves and len(trial.eager) > 1 and (spec.inferred or spec.strict)):
         return

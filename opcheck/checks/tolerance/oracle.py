@@ -116,14 +116,18 @@ class Comparison:
         return bound.masked_fill(self._undecided | self._may_overflow(rounding) | self._is_erratic(rounding), math.inf)
 
     def _may_overflow(self, rounding: torch.Tensor) -> torch.Tensor:
-        """The order of a sum decides whether it does. No sum is made in 8 bits, where a quantiser uses every value."""
+        """The order of a sum decides whether it does. How far rounding moves a sum shows how large its terms are."""
+        has_huge_terms = rounding > torch.finfo(self.got.dtype).max * max(self.trusted.unit, eps(self.got.dtype))
+        return has_huge_terms | self._is_at_the_edge_of_overflow
+
+    @functools.cached_property
+    def _is_at_the_edge_of_overflow(self) -> torch.Tensor:
+        """No sum is made in 8 bits, where a quantiser uses every value."""
         dtype, largest = self.got.dtype, torch.finfo(self.got.dtype).max
-        # How far rounding moves a sum shows how large its terms are.
-        has_huge_terms = rounding > largest * max(self.trusted.unit, eps(dtype))
         has_overflowed = ~(widen(self.got).isfinite() & widen(self.expected).isfinite())
         is_past_the_rule = largest == torch.finfo(torch.float64).max  # whose own arithmetic would overflow
         is_near = (4 * self._size > largest) & (dtype.itemsize > 1)
-        return has_huge_terms | is_near & (has_overflowed | is_past_the_rule)
+        return is_near & (has_overflowed | is_past_the_rule)
 
     def _is_erratic(self, rounding: torch.Tensor) -> torch.Tensor:
         """An 8-bit format can change which of several large scores wins, and a few runs see only some winners."""
