@@ -94,7 +94,7 @@ def with_late_inputs(
             keep_stream_busy()
         for name, tensor in values.items():
             given[name].copy_(tensor)
-        with _other_streams_busy() if slow_helpers else contextlib.nullcontext():
+        with _other_streams_busy() if slow_helpers else _other_streams_joined():
             return run()
 
 
@@ -121,7 +121,7 @@ def late_gradients(
     with _on_a_new_stream():
         gradients_through(lambda gradient: late(-gradient))  # other values stay in the memory that the next run gets
         torch.cuda.synchronize()
-        with _other_streams_busy() if slow_helpers else contextlib.nullcontext():
+        with _other_streams_busy() if slow_helpers else _other_streams_joined():
             return gradients_through(late)
 
 
@@ -145,5 +145,17 @@ def _other_streams_busy() -> contextlib.AbstractContextManager[Any]:
         if stream not in delayed:
             delayed.add(stream)
             keep_stream_busy()
+
+    return mock.patch.object(torch.cuda, "set_stream", switch)
+
+
+def _other_streams_joined() -> contextlib.AbstractContextManager[Any]:
+    """Or a missing join would show by chance, in a case that may not replay. Busy helpers always show it."""
+    own, set_stream = torch.cuda.current_stream(), torch.cuda.set_stream
+
+    def switch(stream: torch.cuda.Stream) -> None:
+        if stream == own:
+            own.wait_stream(torch.cuda.current_stream())
+        set_stream(stream)
 
     return mock.patch.object(torch.cuda, "set_stream", switch)
