@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from opcheck.errors import ConformanceError, UsageError
+from opcheck.garbage import no_garbage_collection
 
 if TYPE_CHECKING:
     from opcheck import strategies
@@ -59,7 +60,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("opcheck.strategies")
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"opcheck.{module}"), name)
+            with no_garbage_collection():
+                globals()[name] = getattr(importlib.import_module(f"opcheck.{module}"), name)
+            return globals()[name]
     raise AttributeError(f"module 'opcheck' has no attribute {name!r}")
 
 

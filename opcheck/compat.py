@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import importlib
 import inspect
 import logging
@@ -23,6 +22,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+from opcheck.garbage import no_garbage_collection
 
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
 
@@ -216,23 +217,8 @@ def compiler_settings_kept() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """For work that makes little garbage. With torch loaded, one collection takes up to a second."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    gc.freeze()  # so that even an explicit collection finds nothing to scan
-    try:
-        yield
-    finally:
-        gc.freeze()  # with the next line, this ages the new objects without a scan
-        gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-
 @functools.cache
-@_no_garbage_collection()
+@no_garbage_collection()
 def preload(compiler: bool) -> None:
     """Do torch's lazy imports once, before forking, so that no child repeats them."""
     importlib.import_module("torch._dynamo")
@@ -245,7 +231,7 @@ def preload(compiler: bool) -> None:
 
 
 @functools.cache
-@_no_garbage_collection()
+@no_garbage_collection()
 def _start_hypothesis() -> None:
     """Its first run collects garbage, only to see that its generator has an owner. It may warn that it saw none."""
     from hypothesis.internal.entropy import deterministic_PRNG

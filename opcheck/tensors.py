@@ -112,7 +112,19 @@ def changes_noted(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
             not torch.equal(old, new) if old.is_cpu or outline != outline_now else (old != new).any()
             for old, new in zip(data, data_now)
         ]
-    changed += [name for name, flags in differences.items() if any(flags)]
+    if any_true([flag for flags in differences.values() for flag in flags]):
+        changed += [name for name, flags in differences.items() if any(flags)]
+
+
+def any_true(flags: Sequence[bool | torch.Tensor]) -> bool:
+    """As `any`, with one wait for each GPU. On a GPU that several processes share, a wait can take milliseconds."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for flag in flags:
+        if isinstance(flag, torch.Tensor) and not flag.is_cpu:
+            by_device.setdefault(flag.device, []).append(flag)
+        elif flag:
+            return True
+    return any(torch.stack(together).any() for together in by_device.values())
 
 
 def densify(tensor: torch.Tensor) -> torch.Tensor:

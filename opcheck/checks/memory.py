@@ -28,7 +28,7 @@ from opcheck.source.script import Script
 from opcheck.spec import Spec
 from opcheck.strategies.inputs import simplest_call
 from opcheck.strategies.sizes import fitted, simplest_sizes
-from opcheck.tensors import inexact, parts, widen
+from opcheck.tensors import any_true, inexact, parts, widen
 
 GUARD = 512  # spare elements after each input, which is more than one tile of most kernels
 LARGE = 113  # a maximum or a comparison ignores NaN, but not this; every dtype holds it
@@ -196,7 +196,9 @@ def surroundings_watched(inputs: dict[str, Any]) -> Iterator[None]:
                 (name, buffer, buffer.clone(), part.itemsize, part.shape, part.stride(), part.storage_offset())
             )
     yield
-    differ = [(buffer[: len(before)] != before).any() for _, buffer, before, *_ in watched]  # all before any wait
+    differ = [(buffer[: len(before)] != before).any() for _, buffer, before, *_ in watched]
+    if not any_true(differ):
+        return
     for differs, (name, buffer, before, itemsize, shape, stride, offset) in zip(differ, watched):
         if differs:
             changed = (buffer[: len(before)] != before).view(-1, itemsize).any(1)

@@ -101,8 +101,11 @@ class Trial:
     def eager_on_simplest_layouts(self) -> Results:
         return self.eager if self.simplest_layouts == self.call else self.run(self.inputs(self.simplest_layouts))
 
-    def require_domain(self) -> None:
-        """The reference decides what is valid. Without one, the op on its simplest layout does."""
+    def require_domain(self, reads_results: bool = True) -> None:
+        """The reference decides what is valid. Without one, the op on its simplest layout does.
+
+        Reading the reference's results means waiting for a GPU several times, which only a check has a use for.
+        """
         for name, tensor in self.call.tensors.items():
             if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
                 raise Outside(f"the bounds of {name} leave too few values")
@@ -114,7 +117,10 @@ class Trial:
             if tensor is not self.call.inputs[name] and high is not None and tensor.tensor().max() > high:
                 raise Outside(f"the bounds of {name} leave too few values")
         try:
-            _ = self.expected if self.spec.reference else self.eager_on_simplest_layouts
+            if self.spec.reference and not reads_results:
+                self.invoke_reference(self.inputs())
+            else:
+                _ = self.expected if self.spec.reference else self.eager_on_simplest_layouts
         except Exception as error:
             if is_own_error(error):
                 raise Outside("opcheck cannot build the inputs or read the results") from error

@@ -66,7 +66,8 @@ class Cases:
         trial = Trial(spec, self.call, subject.device, baseline)
         # A baseline already shows that the call is valid, and running it once more would prime a cache.
         first = subject.check(self.checks[0])
-        domain = _domain_outcome(trial, first, self.cases[0]) if first.uses_the_call and not baseline else Passed()
+        is_in_doubt = first.uses_the_call and not baseline
+        domain = _domain_outcome(trial, first, self.cases[0], not self.only_calls) if is_in_doubt else Passed()
         if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
             yield from (Passed(), domain)
             return
@@ -131,8 +132,8 @@ def baseline_results(call: Call, subject: Subject) -> Iterator[tuple[str, Dense]
         yield from results.items()
 
 
-def _domain_outcome(trial: Trial, check: Check, case: Case) -> Outcome:
-    outcome = outcome_of(trial.require_domain, trial.device)
+def _domain_outcome(trial: Trial, check: Check, case: Case, reads_results: bool) -> Outcome:
+    outcome = outcome_of(functools.partial(trial.require_domain, reads_results), trial.device)
     if isinstance(outcome, Passed):
         return outcome
     if outcome.raised and outcome.raised.is_device_error and not trial.spec.reference:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -21,6 +22,7 @@ from typing import NoReturn
 
 import torch
 
+from opcheck.garbage import no_garbage_collection
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
@@ -134,7 +136,9 @@ class Spares:
 
 
 def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str, _: object) -> Iterator[None]:
-    surroundings.enter(imports)
+    with no_garbage_collection():
+        surroundings.enter(imports)
+    gc.freeze()  # so that no later collection scans the libraries
     start_device(device)
     yield
 
@@ -142,7 +146,8 @@ def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str,
 def _become_template(surroundings: Surroundings, imports: Sequence[Import], connection: Connection) -> NoReturn:
     requests = recv_handle(connection)
     torch.set_num_threads(1)
-    surroundings.enter(imports)
+    with no_garbage_collection():
+        surroundings.enter(imports)
     connection.send((child.Message.ANSWER, threading.active_count() == 1 and not accelerator_started()))
     connection.send((child.Message.DONE, None))
     connection.close()

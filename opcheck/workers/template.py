@@ -82,7 +82,8 @@ def base_template(owner: int) -> Template:
     """The template with torch alone, one for each process id. It takes seconds to start, so it stays until exit."""
     template = Template()
     root, descriptor = str(Path(__file__).parents[2]), template.their_end.fileno()
-    start = f"import sys; sys.path.insert(0, {root!r}); from {__name__} import main; main({descriptor})"
+    prepare = f"import gc, sys; gc.disable(); sys.path.insert(0, {root!r})"
+    start = f"{prepare}; from {__name__} import main; main({descriptor})"
     with template.their_end:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", start],
@@ -107,6 +108,7 @@ def main(descriptor: int) -> NoReturn:
     preload(compiler=False)
     if importlib.util.find_spec("triton"):
         preload_triton()
+    gc.enable()  # it was off for the imports
     serve_forks(descriptor)
 
 
