@@ -56,7 +56,7 @@ def _own_copy(function: Any) -> Any:
 @contextlib.contextmanager
 def _caller_undisturbed(device: str) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    was_frozen = gc.get_freeze_count() > 0
+    frozen = gc.get_freeze_count()  # Python 3.12 starts with some
     gpus = [torch.device(device)] if device.startswith("cuda") else []
     with (
         torch.random.fork_rng(gpus),
@@ -68,7 +68,7 @@ def _caller_undisturbed(device: str) -> Iterator[None]:
         try:
             yield
         finally:
-            if not was_frozen:
+            if gc.get_freeze_count() > frozen:
                 gc.unfreeze()
             random.setstate(python_state)
             numpy.random.set_state(numpy_state)

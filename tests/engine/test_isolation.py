@@ -1,10 +1,12 @@
 """The run survives the op, however the caller was started, and leaves no process behind."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -207,3 +209,21 @@ check()
 """
     done = cold_python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_run_in_process_leaves_the_callers_cycles_collectable():
+    def check():
+        opcheck.check(lambda x: x * 2, (torch.ones(3),), checks=["dense", "leak"], max_examples=8, isolation="none")
+
+    check()  # the first one's imports unfreeze everything
+    gc.freeze()  # as Python 3.12 does at its start
+    try:
+        cycle = torch.nn.Identity()
+        cycle.itself = [cycle]
+        is_alive = weakref.ref(cycle)
+        check()
+        del cycle
+        gc.collect()
+        assert is_alive() is None
+    finally:
+        gc.unfreeze()
