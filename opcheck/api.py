@@ -20,7 +20,6 @@ from opcheck.project.config import Config
 from opcheck.report import Report
 from opcheck.reporting.digesting import digest_of
 from opcheck.source.spec_file import domain_lines
-from opcheck.workers.jobs import jobs_that_fit
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
 
@@ -49,8 +48,7 @@ def check(
 
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
     What the op cleanly refuses is a limit, listed in `report.limits`. With `strict` it is a finding.
-    `jobs` cases run side by side: by default one, and up to four on a GPU with cores and memory to spare.
-    With `time_budget`, the search ends after so many seconds.
+    `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
     `max_elements` is the most that one tensor may have, apart from the example's own.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
 
@@ -97,11 +95,10 @@ def _infer_and_run(example: Example, overrides: Overrides, settings: Settings) -
 def settings_for(device: str, **options: Any) -> Settings:
     """The settings of a call from Python, whose options are laid over pytest's and the project's."""
     config = _config().but(**options)
-    defaults = {"device": device, "jobs": jobs_that_fit(device)}
     if config.sets_effort:
-        return config.settings(**defaults)
+        return config.settings(device=device)
     examples = COMPILE_EXAMPLES if config.options.get("compile") else QUICK_EXAMPLES
-    return config.settings(**defaults, max_examples=examples, max_graphs=GRAPHS)
+    return config.settings(device=device, max_examples=examples, max_graphs=GRAPHS)
 
 
 def conclude(report: Report, raise_exception: bool) -> Report:

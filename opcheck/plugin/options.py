@@ -46,7 +46,7 @@ def add(parser: pytest.Parser) -> None:
         metavar="DEVICE",
     )
     option("strict", "Report limits as findings.", action="store_true")
-    option("jobs", "Cases of one op to run side by side. Default: 1 for a spec.", type=int, metavar="N")
+    option("jobs", "Cases of one op to run side by side. Default: 1.", type=int, metavar="N")
     option("time-budget", "End each op's search after this long. Default: no limit.", type=float, metavar="SECONDS")
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
     option(
