@@ -26,7 +26,7 @@ OTHER_VALUES = {
     "zeros": ("are all 0", lambda x: x.zero_()),
 }
 RANDOM_FLOATS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_")
-SMALL_ENOUGH = 2**16  # elements of an input, up to which the engine can search around the problem as it is
+SMALL_ENOUGH = 2**16  # elements of an input or a result, up to which the engine can search around the problem
 SMALL_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 128)
 
 
@@ -87,13 +87,17 @@ def largest_tensor(pair: Pair, small: bool) -> int:
     """Of those that the problem makes, as far as it runs on the meta device."""
     largest = LargestTensor()
     with contextlib.suppress(Exception):
-        sizes = small_sizes(pair) if small else {}
-        with largest:
-            given = inputs_at(pair, "meta", sizes)
-        model = model_on_meta(pair)
-        with largest, torch.device("meta"):
-            model(*given)
+        run_on_meta(pair, small_sizes(pair) if small else {}, largest)
     return largest.elements
+
+
+def run_on_meta(pair: Pair, sizes: dict[str, Any], largest: LargestTensor) -> None:
+    """`largest` sees the inputs and what the forward makes, but not the parameters being built."""
+    with largest:
+        given = inputs_at(pair, "meta", sizes)
+    model = model_on_meta(pair)
+    with largest, torch.device("meta"):
+        model(*given)
 
 
 def parameter_count(pair: Pair) -> int:
@@ -117,14 +121,15 @@ def small_sizes(pair: Pair) -> dict[str, Any]:
     used = names_used_by(problem.get_inputs) - names_used_by(problem.get_init_inputs)
     original = {name: value for name, value in vars(problem).items() if name in used and numbers_in(value)}
 
-    def largest_input(changed: dict[str, Any]) -> int | None:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            model_on_meta(pair)(*(given := inputs_at(pair, "meta", changed)))
-            return max(each.numel() for each in given if isinstance(each, torch.Tensor))
+    def elements_at(changed: dict[str, Any]) -> int | None:
+        """Results count too: a product of two thin inputs, or a transposed convolution, is far larger than they are."""
+        with contextlib.suppress(Exception):
+            run_on_meta(pair, changed, largest := LargestTensor())
+            return largest.elements
         return None
 
     for number in sorted({n for value in original.values() for n in numbers_in(value)}, reverse=True):
-        if (largest_input(sizes) or 0) <= SMALL_ENOUGH:
+        if (elements_at(sizes) or 0) <= SMALL_ENOUGH:
             break
         # Equal sizes may have to stay equal, and those that differ should not become so.
         names = [name for name, value in original.items() if number in numbers_in(value)]
@@ -132,7 +137,7 @@ def small_sizes(pair: Pair) -> dict[str, Any]:
         smaller = [size for size in SMALL_SIZES if size < number and size not in taken]
         for group, size in itertools.product([names, *([name] for name in names)], smaller):
             changed = {name: with_number(sizes.get(name, original[name]), number, size) for name in group}
-            if largest_input(sizes | changed):
+            if elements_at(sizes | changed):
                 sizes |= changed
                 break
     return sizes
