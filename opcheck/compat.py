@@ -298,9 +298,9 @@ def register_again(op: CustomOpDef, found: dict[tuple[str, Any], Any]) -> None:
             setattr(op, key, function)
 
 
-def keep_stream_busy() -> None:
-    """Queue about 50 ms of waiting on the current CUDA stream, which is longer than most ops take to launch."""
-    torch.cuda._sleep(100_000_000)
+def keep_stream_busy(milliseconds: int = 50) -> None:
+    """Queue about that much waiting on the current CUDA stream."""
+    torch.cuda._sleep(2_000_000 * milliseconds)  # in cycles, at about 2 GHz
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -26,6 +26,8 @@ from opcheck.strategies.edits import with_simplest_layouts
 from opcheck.tensors import tensors_in
 
 EXAMPLES_FOR_EACH_CALL = 40
+# In milliseconds. Most ops launch within the first, unless the machine is busy. One that waits for the GPU takes all.
+DELAYS = (50, 100, 200)
 _AS_USUAL = " as on the default stream, so some work is out of order"
 
 
@@ -48,7 +50,7 @@ class StreamCheck(ProductionCheck):
             name: tensor for name, tensor in trial.inputs(call).items() if name in to_restore(spec, call, trial.device)
         }
         args, kwargs = spec.arguments(given)
-        got = with_late_inputs(lambda: trial.results(spec.op(*args, **kwargs), given), given, values, slow_helpers)
+        got = with_late_inputs(lambda: spec.op(*args, **kwargs), trial.results, given, values, slow_helpers)
         require_same(trial, got, expected, _AS_USUAL)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
@@ -62,7 +64,7 @@ class StreamCheck(ProductionCheck):
 expected, given = run(op, inputs()), {earlier}()
 values = {{name: inputs()[name] for name in {to_restore(spec, call, script.device)!r}}}
 args, kwargs = arguments(given)
-got = {script.use(with_late_inputs)}(lambda: outcome(op(*args, **kwargs), given), given, values, {slow_helpers})
+got = {script.use(with_late_inputs)}(lambda: op(*args, **kwargs), outcome, given, values, {slow_helpers})
 {script.assertion(failed, "expected")}"""
 
     def why_not(self, spec: Spec, effort: Effort) -> str:
@@ -80,22 +82,63 @@ got = {script.use(with_late_inputs)}(lambda: outcome(op(*args, **kwargs), given)
         return Cost(each=30)  # each attempt waits for a busy stream
 
 
+class Delay:
+    """Keeps streams busy for a while."""
+
+    def __init__(self, milliseconds: int) -> None:
+        self.milliseconds = milliseconds
+        self.ends: list[torch.cuda.Event] = []
+        self.was_too_short = False
+
+    def hold_up_current_stream(self) -> None:
+        keep_stream_busy(self.milliseconds)
+        self.ends.append(torch.cuda.current_stream().record_event())
+
+    def note_that_the_op_has_launched(self) -> None:
+        self.was_too_short = any(end.query() for end in self.ends)
+
+
+def with_enough_delay(attempt: Callable[[Delay], Any]) -> Any:
+    """Work that is launched after the delay has run out is in order by luck, so it is tried again."""
+    with _on_a_new_stream():
+        for milliseconds in DELAYS:
+            got = attempt(delay := Delay(milliseconds))
+            if not delay.was_too_short:
+                break
+    return got
+
+
 def with_late_inputs(
-    run: Callable[[], Any], given: dict[str, Any], values: dict[str, torch.Tensor], slow_helpers: bool
+    launch: Callable[[], Any],
+    read: Callable[..., Any],
+    given: dict[str, Any],
+    values: dict[str, Any],
+    slow_helpers: bool,
 ) -> Any:
     """On a stream that first waits, and only then writes `values` into `given`. A launch elsewhere reads old ones.
 
-    `run` reads its results on that stream too, and so too early for a slow helper stream that was not joined.
+    `read` takes the results on that stream too, and so too early for a slow helper stream that was not joined.
     """
-    with _on_a_new_stream():
-        run()  # the first allocation on a stream waits for the whole device
+    old_values = {name: given[name].clone() for name in values}
+
+    def write(tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            given[name].copy_(tensor)
+
+    def attempt(delay: Delay) -> Any:
+        write(old_values)
+        torch.cuda.synchronize()
+        read(launch(), given)  # the first allocation on a stream waits for the whole device
         torch.cuda.synchronize()
         if not slow_helpers:
-            keep_stream_busy()
-        for name, tensor in values.items():
-            given[name].copy_(tensor)
-        with _other_streams_busy() if slow_helpers else _other_streams_joined():
-            return run()
+            delay.hold_up_current_stream()
+        write(values)
+        with _other_streams_busy(delay) if slow_helpers else _other_streams_joined():
+            output = launch()
+            delay.note_that_the_op_has_launched()
+            return read(output, given)
+
+    return with_enough_delay(attempt)
 
 
 def late_gradients(
@@ -103,14 +146,10 @@ def late_gradients(
 ) -> dict[str, torch.Tensor]:
     """The same for the backward, whose incoming gradients are what comes late."""
 
-    def late(gradient: torch.Tensor) -> torch.Tensor:
-        arriving = -gradient  # what a launch on another stream will read
-        if not slow_helpers:
-            keep_stream_busy()
-        return arriving.copy_(gradient)
-
-    def gradients_through(hook: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def gradients_through(hook: Callable[[torch.Tensor], torch.Tensor], delay: Delay) -> dict[str, torch.Tensor]:
         def hooked(given: dict[str, Any]) -> Any:
+            for name in leaves:
+                given[name].register_hook(lambda _: delay.note_that_the_op_has_launched())
             for result in tensors_in(output := forward(given)).values():
                 if result.requires_grad:
                     result.register_hook(hook)
@@ -118,11 +157,20 @@ def late_gradients(
 
         return gradients_of(hooked, inputs(), leaves)
 
-    with _on_a_new_stream():
-        gradients_through(lambda gradient: late(-gradient))  # other values stay in the memory that the next run gets
+    def attempt(delay: Delay) -> dict[str, torch.Tensor]:
+        def late(gradient: torch.Tensor) -> torch.Tensor:
+            arriving = -gradient  # what a launch on another stream will read
+            if not slow_helpers:
+                delay.hold_up_current_stream()
+            return arriving.copy_(gradient)
+
+        # Other values stay in the memory that the next run gets.
+        gradients_through(lambda gradient: (-gradient).clone(), delay)
         torch.cuda.synchronize()
-        with _other_streams_busy() if slow_helpers else _other_streams_joined():
-            return gradients_through(late)
+        with _other_streams_busy(delay) if slow_helpers else _other_streams_joined():
+            return gradients_through(late, delay)
+
+    return with_enough_delay(attempt)
 
 
 @contextlib.contextmanager
@@ -135,7 +183,7 @@ def _on_a_new_stream() -> Iterator[None]:
         torch.cuda.synchronize()
 
 
-def _other_streams_busy() -> contextlib.AbstractContextManager[Any]:
+def _other_streams_busy(delay: Delay) -> contextlib.AbstractContextManager[Any]:
     """`torch.cuda.stream` switches through this function. A switch in C++ is not seen."""
     own, set_stream = torch.cuda.current_stream(), torch.cuda.set_stream
     delayed = {own}
@@ -144,7 +192,7 @@ def _other_streams_busy() -> contextlib.AbstractContextManager[Any]:
         set_stream(stream)
         if stream not in delayed:
             delayed.add(stream)
-            keep_stream_busy()
+            delay.hold_up_current_stream()
 
     return mock.patch.object(torch.cuda, "set_stream", switch)
 

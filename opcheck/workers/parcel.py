@@ -27,6 +27,7 @@ from opcheck import compat
 from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, op_name
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
+from opcheck.tensors import is_plain
 from opcheck.triton_compat import is_triton_kernel, triton_kernel_recipe
 from opcheck.workers.module_state import is_users
 
@@ -159,6 +160,9 @@ class _Packer(cloudpickle.Pickler):
             return _attribute, place
         if is_triton_kernel(value):
             return triton_kernel_recipe(value)
+        if isinstance(value, torch.Tensor) and is_plain(value) and value.is_pinned():
+            rebuild, parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return _pinned, (_Call(rebuild, *parts),)
         if type(value) is _CACHED_FUNCTION:
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if type(value) is ThreadPoolExecutor:
@@ -300,6 +304,13 @@ def _attribute(owner: Any, dotted_name: str) -> Any:
 
 def _with_cache(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A pickle leaves it in ordinary memory, where a kernel that is given its address would fault."""
+    storage = tensor.untyped_storage().pin_memory()
+    tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor
 
 
 def _module_scope(name: str, about: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 import torch
 import triton
@@ -60,6 +61,12 @@ def has_offsets_in_32_bits(x):
 
 def launches_on_the_default_stream(x):
     return _launch(x, stream=torch.cuda.default_stream() if broken() else None)
+
+
+def launches_late_on_the_default_stream(x):
+    if torch.cuda.current_stream() != torch.cuda.default_stream():
+        time.sleep(0.07)  # as on a busy machine
+    return launches_on_the_default_stream(x)
 
 
 _BackwardOnTheDefaultStream = _in_the_backward(launches_on_the_default_stream)

@@ -120,6 +120,20 @@ def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
     assert run.ok and not run.notes, (run.findings, run.notes)
 
 
+@pytest.mark.gpu
+def test_a_pinned_tensor_is_pinned_in_the_worker_too(module):
+    library = module(
+        "import torch\n"
+        "STAGING, LAZY = torch.nn.Parameter(torch.ones(4, pin_memory=True)), None\n"
+        "def op(x):\n"
+        "    assert STAGING.is_pinned() and LAZY.is_pinned() and LAZY.stride() == (2,)\n"
+        "    return x * LAZY[1] * STAGING[0].item()\n"
+    )
+    library.LAZY = torch.arange(6.0).pin_memory()[1::2]
+    run = in_a_clean_process(library.op, 3)
+    assert run.ok and not run.notes, run.findings
+
+
 def test_a_file_that_was_edited_since_its_import_is_not_what_runs(module, project):
     library = module("def op(x):\n    return x * 2\n")
     (project / "configurable.py").write_text("def op(x):\n    return x * 300\n")
