@@ -56,12 +56,12 @@ class Dense:
     def build(
         self, device: str = "cpu", *, padding: float = 0, guard: int = 0, transform: Transform | None = None
     ) -> torch.Tensor:
-        """A new tensor with this layout. `transform` changes floating-point values first."""
-        values = transform(self.tensor()) if transform and inexact(self.dtype) else self.tensor()
+        """A new tensor with this layout. `transform` changes floating-point values first, on the device."""
         # Without waiting: on a GPU that several processes share, each wait can cost milliseconds.
-        return strided(
-            values.to(device, non_blocking=device.startswith("cuda")), self.strides, self.layout.offset, padding, guard
-        )
+        values = self.tensor().to(device, non_blocking=device.startswith("cuda"))
+        if transform and inexact(self.dtype):
+            values = transform(values)
+        return strided(values, self.strides, self.layout.offset, padding, guard)
 
     def with_layout(self, layout: Layout) -> Dense:
         values = Explicit.of(self.tensor()) if self.layout.expanded else self.values

@@ -48,7 +48,7 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
     def evaluate(forward: Any, transform: Transform, steps: Steps | None = None) -> Results:
         inputs = trial.inputs(trial.simplest_layouts, transform=transform)
         for name, tensor in parameters.items():
-            inputs[name] = transform(tensor.cpu()).to(tensor.device, copy=True)
+            inputs[name] = transform(tensor).clone()
             if steps:
                 steps.admit(inputs[name], tensor.dtype)
 

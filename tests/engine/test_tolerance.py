@@ -5,7 +5,10 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor
+from opcheck.checks.gradient_oracle import gradient_oracle
+from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
+from opcheck.strategies.inputs import simplest_call
 
 m, k, n = Size("m"), Size("k"), Size("n")
 
@@ -66,3 +69,19 @@ def test_one_dropped_term_shows_in_a_multilinear_op():
 def test_small_differences(op, reference, right):
     torch.manual_seed(0)
     assert opcheck.check(op, (torch.randn(8, 16),), reference=reference, raise_exception=False).ok == right
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex64])
+def test_the_bounds_on_a_gpu_are_those_on_the_cpu(dtype):
+    spec = Spec(torch.square, torch.square, args={"x": Tensor(64)}, dtypes=[dtype])
+
+    def bounds_on(device):
+        trial = Trial(spec, simplest_call(spec), device)
+        errors = gradient_oracle(trial, ["x"], [0], {}).trusted.errors("gradient of x", 8)
+        return trial.oracle.trusted.reach("output", 8), torch.stack(errors).abs().mean()
+
+    (reach, spread), (reach_on_cpu, spread_on_cpu) = bounds_on("cuda"), bounds_on("cpu")
+    assert reach.any() and spread > 0
+    torch.testing.assert_close(reach, reach_on_cpu)
+    torch.testing.assert_close(spread, spread_on_cpu, rtol=0.5, atol=0)  # its noise is drawn on the device

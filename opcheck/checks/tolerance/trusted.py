@@ -206,5 +206,6 @@ def _distance(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
 
 def _off_every_kink(seed: int, values: torch.Tensor) -> torch.Tensor:
     """Moved by next to nothing, but so that no two values are equal and none is zero. A gradient then jumps."""
-    noise = torch.randn(values.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator(values.device).manual_seed(seed)
+    noise = torch.randn(values.shape, dtype=torch.float64, device=values.device, generator=generator)
     return widen(values) + noise * (finite(widen(values)).abs() * 2.0**-46 + 2.0**-100)
