@@ -10,7 +10,6 @@ from enum import StrEnum
 from typing import Any, Self
 
 from opcheck.errors import UsageError
-from opcheck.raised import lines_of
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import parcel
@@ -166,4 +165,4 @@ class Worker:
 
 
 def _last_line(error: Exception) -> str:
-    return lines_of(error)[-1]
+    return str(error).strip().splitlines()[-1]
