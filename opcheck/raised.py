@@ -33,7 +33,7 @@ _CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torc
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _FAILED_LAUNCHES = ("_STATUS_EXECUTION_FAILED", "graph.execute(", "graph->execute(")  # inside cuBLAS or cuDNN
-_NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
+_NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 _REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by", "not_supported")
 # Triton's rules for the shape of a tile. A kernel that does not pad to them is not written for that size.
 _TILE_RULES = ("must be a power of 2", "Input shapes should have", "exceeds triton maximum")
@@ -175,9 +175,14 @@ def last_user_frame(error: BaseException) -> traceback.FrameSummary | None:
     return None
 
 
+def lines_of(error: BaseException) -> list[str]:
+    """Of its message, without the advice that torch adds to every CUDA error."""
+    return [line for line in str(error).strip().splitlines() if line and not line.startswith(_CUDA_ADVICE)]
+
+
 def _summary(error: BaseException) -> str:
     """The type and the start of the message, cut to what fits on a screen."""
-    lines = [line for line in str(error).strip().splitlines() if line and not line.startswith(_CUDA_ADVICE)]
+    lines = lines_of(error)
     if _is_tritons(error) and hasattr(error, "error_message"):  # it quotes the kernel before it says what is wrong
         cause = exception_chain(error)[-1]
         lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[-2:]

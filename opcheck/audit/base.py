@@ -85,7 +85,7 @@ def load(model: Callable[..., torch.nn.Module], pair: Pair, device: str, drawn: 
 @contextlib.contextmanager
 def room_for_the_problem(pair: Pair, device: str, small: bool) -> Iterator[None]:
     """On a GPU, a large problem waits for its turn. Load the solution first, or others would wait for its build."""
-    elements = largest_tensor(pair, small)
+    elements = max(largest_tensor(pair, small), parameter_count(pair))  # the tolerance rule widens weights too
     allow_seconds(WAIT_SECONDS + 10)
     with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device), _patience_with_the_interpreter():
         restart_the_timeout()

@@ -59,6 +59,10 @@ class Audit(Batch):
             return entry.obstacle
         return fingerprint(str(entry.solution)) + fingerprint(str(entry.problem)) + self.helpers[entry.solution.parent]
 
+    def _may_lack_room(self, run: RunDigest) -> bool:
+        """A full GPU shows in many ways, such as an internal error of cuDNN or a worker that cannot start."""
+        return self.settings.device != "cpu" and bool(run.unchecked) and not self.entries[run.op].obstacle
+
     @contextlib.contextmanager
     def _start_lane(self) -> Iterator[Callable[[str], RunDigest]]:
         with sharing_spares():  # a spare has run nothing, so it may serve any solution

@@ -101,8 +101,8 @@ def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[st
             is_accepted = all(_agree(pair, device, Draw(seed, small=small)) for seed in range(KERNELBENCH_DRAWS))
     except Skip:
         yield ""
-    except (Exception, SystemExit):
-        yield REJECTED
+    except (Exception, SystemExit) as error:
+        yield "" if Raised.of(error).out_of_memory else REJECTED
     else:
         yield ACCEPTED if is_accepted else REJECTED
         if not is_accepted:

@@ -21,9 +21,11 @@ from opcheck.checks.trial import Trial, differentiable
 from opcheck.outcome import Failed, Skipped
 from opcheck.source.script import Script
 from opcheck.spec import Spec
-from opcheck.triton_compat import is_passed_over_by_autotuning, triton_config_forced
+from opcheck.triton_compat.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
+from opcheck.triton_compat.compiles import compile_ahead
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
+SECONDS_AHEAD = 3  # in which several threads build about as much as `for_builds` allows the cases of one call
 _AS_USUAL = " as with the first config"
 
 
@@ -77,13 +79,14 @@ class ConfigCheck(ProductionCheck):
 
 def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:
     """The kernels take turns, so that each gets its share where not all can be built."""
-    with triton_config_forced() as in_the_forward:
-        trial.invoke(trial.inputs())
-    try:
-        with triton_config_forced() as in_training:
-            usual_gradients(trial)
-    except Skip:
-        in_training = {}
+    with compilations_of_configs() as compilations:
+        with triton_config_forced() as in_the_forward:
+            trial.invoke(trial.inputs())
+        try:
+            with triton_config_forced() as in_training:
+                usual_gradients(trial)
+        except Skip:
+            in_training = {}
     # The first config that is allowed is the one that the other checks have run.
     by_kernel = [
         [(kernel, index) for index in sorted(configs)[1:]] for kernel, configs in (in_the_forward | in_training).items()
@@ -91,6 +94,7 @@ def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:
     chosen = list(filter(None, itertools.chain(*itertools.zip_longest(*by_kernel))))
     if not chosen:
         raise Skip(NO_CONFIGS)
+    compile_ahead([each for config in chosen[:most] for each in compilations.get(config, ())], SECONDS_AHEAD)
     for kernel, index in chosen[:most]:
         options: dict[str, str | int] = {"kernel": kernel, "index": index}
         if kernel in in_the_forward:

@@ -24,6 +24,7 @@ from opcheck.strategies.edits import elements, jittered, refilled
 from opcheck.strategies.inputs import simplest_call
 from opcheck.tensors import inexact
 from opcheck.text import percent
+from opcheck.triton_compat.compiles import has_built_a_tf32_kernel
 
 TF32_LIMIT = "float32 is right only to about the precision of TF32"
 
@@ -69,7 +70,8 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
     may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes)
     on_gpu = trial.device.startswith("cuda")
     tf32 = Precision(replace(tolerance, operands=TF32), TF32_LIMIT, is_limit=True)
-    if may_have_limit and on_gpu and (gradients or not spec.reference):  # a backward may use it, and the forward not
+    # A backward may use it, and the forward not. And a sum over many products may hide it on ordinary values.
+    if may_have_limit and on_gpu and (gradients or not spec.reference or has_built_a_tf32_kernel()):
         yield tf32
     dtype_of_each = tuple((name, tensor.dtype) for name, tensor in trial.call.tensors.items())
     coarser = _format_on_plain_calls(spec, trial.device, dtype_of_each)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +50,10 @@ class Batch(ABC):
         """An entry is not resumed once this has changed."""
         return ""
 
+    def _may_lack_room(self, run: RunDigest) -> bool:
+        """Whether its result may be the doing of the entries that ran beside it. It then runs again, alone."""
+        return False
+
     def run(self, progress: Progress) -> list[RunDigest]:
         """A run for each entry. Those that Ctrl-C or the time budget left out are marked so."""
         left_out: dict[str, Any] = {}
@@ -70,7 +74,7 @@ class Batch(ABC):
         self.resumed = len(done)
         progress([*done.values()], len(self._names))
         lost_any = False
-        for name, answer in lanes.map(name for name in self._names if name not in done):
+        for name, answer in self._answers(lanes, [name for name in self._names if name not in done]):
             if isinstance(answer, Lost):
                 done[name], lost_any = self._blank(name, unchecked=answer.reason), True
             else:
@@ -78,6 +82,17 @@ class Batch(ABC):
                 self.journal.write(answer, versions[name])
             progress([*done.values()], len(self._names))
         self.complete = not lost_any
+
+    def _answers(self, lanes: Lanes, names: Sequence[str]) -> Iterator[tuple[str, RunDigest | Lost]]:
+        crowded_out, has_company = [], min(lanes.count, len(names)) > 1
+        for name, answer in lanes.map(names):
+            if has_company and not isinstance(answer, Lost) and self._may_lack_room(answer):
+                crowded_out.append(name)
+            else:
+                yield name, answer
+        lanes.close()  # idle lanes still hold their spare workers
+        for name in crowded_out:
+            yield from lanes.map([name])
 
     def _blank(self, name: str, **fields: Any) -> RunDigest:
         return replace(digest_of(self._blank_run(name)), **fields)

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from opcheck.errors import UsageError
+from opcheck.raised import lines_of
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import parcel
@@ -165,4 +166,4 @@ class Worker:
 
 
 def _last_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[-1]
+    return lines_of(error)[-1]

@@ -153,8 +153,13 @@ def test_a_count_that_the_reference_only_clamps_may_be_refused():
     assert any("out of range" in limit.message for limit in report.limits)
 
 
-def test_running_out_of_memory_is_a_skip():
-    report = check(raising(lambda x: x.numel() > 1000, lambda: torch.empty(2**50)))
+def cublas_finds_no_memory():
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**50), cublas_finds_no_memory], ids=["torch", "cuBLAS"])
+def test_running_out_of_memory_is_a_skip(allocate):
+    report = check(raising(lambda x: x.numel() > 1000, allocate))
     assert report.ok and not report.limits
     assert "not enough memory" in str(report)
 

@@ -5,6 +5,8 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor
+from opcheck.case import Dense
+from opcheck.checks.endings import Fault
 from opcheck.checks.gradient_oracle import gradient_oracle
 from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
@@ -69,6 +71,20 @@ def test_one_dropped_term_shows_in_a_multilinear_op():
 def test_small_differences(op, reference, right):
     torch.manual_seed(0)
     assert opcheck.check(op, (torch.randn(8, 16),), reference=reference, raise_exception=False).ok == right
+
+
+def test_what_is_added_between_equal_terms_that_cancel_may_be_lost():
+    a, b = torch.tensor([[6e4, 4, -6e4, -6e4, 6e4]]), torch.tensor([[6e4], [1], [6e4], [-6e4], [-6e4]])
+
+    def in_order(a, b):
+        return sum(a[:, i, None] * b[i] for i in range(len(b)))
+
+    spec = Spec(in_order, lambda a, b: (a.double() @ b.double()).float(), args={"a": Tensor(1, 5), "b": Tensor(5, 1)})
+    trial = Trial(spec, simplest_call(spec).with_inputs({"a": Dense.of(a), "b": Dense.of(b)}), "cpu")
+    assert (trial.eager["output"], trial.expected["output"]) == (0, 4)
+    assert trial.oracle.compare("output", trial.eager["output"])
+    with pytest.raises(Fault):
+        trial.oracle.compare("output", torch.tensor([[6e4]]))
 
 
 @pytest.mark.gpu

@@ -110,8 +110,12 @@ class Steps(TorchDispatchMode):
         if is_pointwise:
             return disturbed(values, unit, self.key, by=self.by)
         # The errors of a sum's partial results add up as a random walk does.
-        walk = math.sqrt(max(values.shape, default=0)) * eps(self.tolerance.accumulator) / 2
-        return disturbed(values, max(unit, walk), self.key, self.tolerance.operands, self.by)
+        rounding = eps(self.tolerance.accumulator) / 2
+        walk = math.sqrt(max(values.shape, default=0)) * rounding
+        values = disturbed(values, max(unit, walk), self.key, self.tolerance.operands, self.by)
+        # Equal terms of opposite sign get errors that cancel, but what is added between them is still lost.
+        places = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
+        return values * noise(places.add_(1), self.key).mul_(rounding * self.by).add_(1)
 
     def _recomputed(self, probabilities: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """A fused backward computes the scores again, so their error does not cancel with the saved normaliser's."""

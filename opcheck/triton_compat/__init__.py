@@ -1,0 +1,40 @@
+"""Every private name of Triton that opcheck relies on. Triton is optional, so nothing here imports it at once."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+
+def is_triton_kernel(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("triton.runtime.jit", "JITFunction")
+
+
+def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments, which make the kernel again without what it has compiled."""
+    specialization = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
+    options = kernel.debug, kernel.noinline, kernel._repr, kernel.launch_metadata
+    return type(kernel), (kernel.fn, kernel.version, *specialization, *options)
+
+
+def preload_triton() -> None:
+    """Before its first kernel, Triton hashes its own libraries. That takes a second, and a fork inherits the result."""
+    with contextlib.suppress(Exception):  # it is only a saving
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.AbstractContextManager[Any]:
+    """Under Triton's interpreter, `visit` is called as each block begins, and told whether it is a launch's first."""
+    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+    begin = builder.set_grid_idx
+
+    def visiting(self: Any, *index: int) -> None:
+        visit(not any(index))
+        begin(self, *index)
+
+    return mock.patch.object(builder, "set_grid_idx", visiting)

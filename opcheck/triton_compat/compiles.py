@@ -1,0 +1,132 @@
+"""Watching Triton's compiler, and running it ahead of need."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+# Triton's passes release the GIL, but its front end does not, so more threads gain little.
+MOST_THREADS = 8
+
+
+@dataclass
+class TritonBuild:
+    """One compilation. A tile is counted in elements for each thread."""
+
+    before_lowering: Callable[[int], None]  # gets the tile before the slow part, which a kernel in the cache skips
+    tile: int = 0
+    length: int = 0  # of the code
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """One call of Triton's compiler. It needs no GPU, and may run on any thread."""
+
+    compile: Callable[[], Any]
+    source: Any
+    warps: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.source.hash()} {self.warps}"
+
+    def run(self, before_lowering: Callable[[int], None]) -> Any:
+        make_ir = self.source.make_ir
+
+        def make_and_show(*args: Any) -> Any:
+            module = make_ir(*args)
+            before_lowering(self.tile_of(str(module)))
+            return module
+
+        with mock.patch.object(self.source, "make_ir", make_and_show):
+            return self.compile()
+
+    def tile_of(self, code: str) -> int:
+        shapes = set(re.findall(r"tensor<([\dx]+)x", code))
+        return max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0) // (32 * self.warps)
+
+
+TritonWatcher = Callable[[str], contextlib.AbstractContextManager[TritonBuild]]
+_triton_watchers: list[TritonWatcher] = []
+_postponed: list[list[Compilation]] = []
+_tf32_kernels: set[str] = set()
+
+
+@contextlib.contextmanager
+def around_triton_compiles(watcher: TritonWatcher) -> Iterator[None]:
+    """Run each compilation of a jitted kernel inside `watcher(key)`, and fill in what that yields."""
+    module = sys.modules.get("triton.compiler")
+    if module is not None and not hasattr(module.compile, "watched"):
+        # A kernel keeps the function that it first finds here, so this one stays for good.
+        module.compile = functools.partial(_compile_watched, module.compile)  # type: ignore[attr-defined]
+        module.compile.watched = True
+    _triton_watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _triton_watchers.remove(watcher)
+
+
+def _compile_watched(
+    compile: Callable[..., Any], source: Any, target: Any = None, options: Any = None, **more: Any
+) -> Any:
+    if not _triton_watchers or not hasattr(source, "hash"):
+        return compile(source, target, options, **more)
+    warps = (options or {}).get("num_warps") or 4
+    compilation = Compilation(functools.partial(compile, source, target, options, **more), source, warps)
+    if _postponed:
+        _postponed[-1].append(compilation)
+        raise _Postponed
+    with _triton_watchers[-1](compilation.key) as build:
+        kernel = compilation.run(build.before_lowering)
+        code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
+        build.tile, build.length = compilation.tile_of(kernel.asm.get("ttir", "")), len(code)
+    if ".tf32" in code:
+        _tf32_kernels.add(compilation.key)
+    return kernel
+
+
+def has_built_a_tf32_kernel() -> bool:
+    """In this process, under a watcher. A kernel that came from the cache on disk counts too."""
+    return bool(_tf32_kernels)
+
+
+class _Postponed(BaseException):
+    """It ends a launch before anything is compiled, and passes through the launcher's own handlers."""
+
+
+@contextlib.contextmanager
+def postponing_compilations(compilations: list[Compilation]) -> Iterator[None]:
+    """Under a watcher, the block ends at its first compilation, which is added to the list and not run."""
+    _postponed.append(compilations)
+    try:
+        with contextlib.suppress(_Postponed):
+            yield
+    finally:
+        _postponed.pop()
+
+
+def compile_ahead(compilations: Sequence[Compilation], seconds: float) -> None:
+    """Side by side, beginning none after so many seconds. It only fills the cache on disk, so it changes no verdict."""
+    ends = time.monotonic() + seconds
+    if not compilations:
+        return
+    with _triton_watchers[-1]("ahead of need") as build:
+
+        def run(compilation: Compilation) -> None:
+            if time.monotonic() < ends:
+                compilation.run(build.before_lowering)
+
+        with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as threads:
+            for compilation in compilations:
+                threads.submit(run, compilation)  # an error shows again when the kernel is needed

@@ -1,0 +1,86 @@
+"""Triton's real compiler, which needs no GPU once it is told what to compile for."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+PREAMBLE = """
+import contextlib, os, pathlib, torch, triton, triton.language as tl
+from unittest import mock
+from triton.backends.compiler import GPUTarget
+from opcheck.triton_compat import autotuners, compiles
+
+hopper = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
+triton.runtime.driver.set_active(hopper)
+X = torch.ones(1024)
+
+def watching(before_lowering=lambda tile: None):
+    return compiles.around_triton_compiles(lambda key: contextlib.nullcontext(compiles.TritonBuild(before_lowering)))
+
+def cached():
+    return len([*pathlib.Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")])
+"""
+
+CONFIGS = """
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (128, 256, 3, 512, 2**17)], key=[])
+@triton.heuristics({"EVEN": lambda given: 1024 % given["BLOCK"] == 0})
+@triton.jit
+def double(x, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 2 * tl.load(x + tl.arange(0, BLOCK)))
+
+def launch(index):
+    with mock.patch.object(double, "configs", [double.configs[index]]):
+        double.run(X, grid=(1,), warmup=True)
+
+lowered = []
+
+def refuse_wide_tiles(tile):
+    assert tile < 256
+    lowered.append(tile)
+
+with watching(refuse_wide_tiles):
+    with mock.patch.object(triton.runtime.Autotuner, "run"), autotuners.compilations_of_configs() as by_config:
+        double[(1,)](X)
+    compilations = [each for index in range(5) for each in by_config["double", index]]
+    compiles.compile_ahead(compilations, seconds=0)
+    assert len(compilations) == 5 and not cached()
+    compiles.compile_ahead(compilations, seconds=600)
+    assert cached() == 3 and sorted(lowered) == [1, 2, 4]
+    for index in (0, 1, 3):
+        launch(index)
+    assert cached() == len(lowered) == 3
+"""
+
+PRODUCT = """
+@triton.jit
+def square(x, PRECISION: tl.constexpr):
+    places = x + 32 * tl.arange(0, 32)[:, None] + tl.arange(0, 32)
+    tl.store(places, tl.dot(tl.load(places), tl.load(places), input_precision=PRECISION))
+
+with watching():
+    for x, precision, expected in [(X, "ieee", False), (X.half(), "tf32", False), (X, "tf32", True)]:
+        square.warmup(x, precision, grid=(1,))
+        assert compiles.has_built_a_tf32_kernel() == expected
+"""
+
+
+@pytest.fixture
+def run(project, cold_python, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(project / "cache"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def run(source):
+        (project / "script.py").write_text(PREAMBLE + source)
+        return cold_python("script.py")
+
+    return run
+
+
+def test_configs_that_are_built_ahead_are_not_built_again_and_bad_ones_stop_no_other(run):
+    done = run(CONFIGS)
+    assert done.returncode == 0, done.stderr
+
+
+def test_tf32_is_known_from_the_code_of_a_kernel(run):
+    done = run(PRODUCT)
+    assert done.returncode == 0, done.stderr
