@@ -103,8 +103,11 @@ class CustomOpWatcher(TorchDispatchMode):
 def fake_mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    shapes = ShapeEnv()
+    # Only torch's logs name the user's line, and to find it torch would import all of torch.export.
+    shapes._get_user_frame = inspect.currentframe  # type: ignore[method-assign]
     # With fallback kernels, some namespaces would run the real op, which always agrees with itself.
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    return FakeTensorMode(shape_env=shapes, allow_fallback_kernels=False, allow_non_fake_inputs=True)
 
 
 def as_when_tracing(symbolic: bool) -> contextlib.AbstractContextManager[Any]:

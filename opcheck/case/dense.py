@@ -61,6 +61,8 @@ class Dense:
         values = self.tensor().to(device, non_blocking=device.startswith("cuda"))
         if transform and inexact(self.dtype):
             values = transform(values)
+        if self.layout == CONTIGUOUS and not guard:  # most are, and this takes a fifth of the time
+            return values.detach().clone(memory_format=torch.contiguous_format)
         return strided(values, self.strides, self.layout.offset, padding, guard)
 
     def with_layout(self, layout: Layout) -> Dense:

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -125,6 +126,10 @@ class Sparse:
         ).with_values(values[keep])
 
     def indices(self) -> list[Dense]:
+        return list(self._indices)
+
+    @cached_property
+    def _indices(self) -> list[Dense]:
         coordinates = torch.tensor([self.stored_order(entry) for entry in self.entries], dtype=self.index_dtype)
         coordinates = coordinates.reshape(len(self.entries), len(self.grid))
         if self.format == "coo":

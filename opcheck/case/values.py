@@ -125,7 +125,9 @@ def _floats(fill: Fill, source: _Source) -> torch.Tensor:
     elif fill.high is not None:
         values = torch.where(values > fill.high, 2 * fill.high - values, values)
     limit = torch.finfo(source.dtype).max
-    values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
+    least, most = values.aminmax()
+    if not -limit <= least <= most <= limit:
+        values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
     if source.dtype.is_complex:  # complex arithmetic has no agreed rules for infinities
         return torch.complex(values.nan_to_num(0, 0, 0), _KINDS[fill.kind](source).nan_to_num(0, 0, 0))
     return values

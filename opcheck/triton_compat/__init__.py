@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -20,12 +21,15 @@ def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
     return type(kernel), (kernel.fn, kernel.version, *specialization, *options)
 
 
-def preload_triton() -> None:
-    """Before its first kernel, Triton hashes its own libraries. That takes a second, and a fork inherits the result."""
-    with contextlib.suppress(Exception):  # it is only a saving
-        from triton.runtime.cache import triton_key
+@contextlib.contextmanager
+def preloading_triton() -> Iterator[None]:
+    """Triton hashes its own libraries before its first kernel. That runs beside the block, and a fork inherits it."""
+    with ThreadPoolExecutor(1) as thread:
+        with contextlib.suppress(Exception):  # it is only a saving, and Triton may be missing
+            from triton.runtime.cache import triton_key
 
-        triton_key()
+            thread.submit(triton_key)
+        yield
 
 
 def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.AbstractContextManager[Any]:

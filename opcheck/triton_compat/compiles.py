@@ -87,13 +87,19 @@ def _compile_watched(
     if _postponed:
         _postponed[-1].append(compilation)
         raise _Postponed
-    with _triton_watchers[-1](compilation.key) as build:
+    with _triton_watchers[-1](compilation.key) as build, ThreadPoolExecutor(1) as thread:
+        thread.submit(_build_launcher, source)  # an error shows again at the launch
         kernel = compilation.run(build.before_lowering)
         code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
         build.tile, build.length = compilation.tile_of(kernel.asm.get("ttir", "")), len(code)
     if ".tf32" in code:
         _tf32_kernels.add(compilation.key)
     return kernel
+
+
+def _build_launcher(source: Any) -> None:
+    """Triton 3.6 compiles C for each signature, which takes as long as a small kernel. This fills its cache on disk."""
+    sys.modules["triton.runtime.driver"].driver.active.launcher_cls(source, mock.NonCallableMock(tensordesc_meta=None))
 
 
 def has_built_a_tf32_kernel() -> bool:

@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import logging
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -94,7 +95,7 @@ def tell(answer: Any) -> None:
     """Send an answer from the middle of a task, on any thread."""
     assert _parent is not None
     with _sending:
-        _parent.send((Message.ANSWER, answer))
+        _parent.send_bytes(pickle.dumps((Message.ANSWER, answer)))  # `send` spends longer on setting up its pickler
 
 
 def _prepare_for_the_op() -> None:

@@ -10,7 +10,6 @@ import atexit
 import contextlib
 import functools
 import gc
-import importlib.util
 import os
 import socket
 import subprocess
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from opcheck.compat import preload
-from opcheck.triton_compat import preload_triton
+from opcheck.triton_compat import preloading_triton
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE
 from opcheck.workers.limits import Deadline
@@ -105,9 +104,8 @@ def base_template(owner: int) -> Template:
 
 
 def main(descriptor: int) -> NoReturn:
-    preload(compiler=False)
-    if importlib.util.find_spec("triton"):
-        preload_triton()
+    with preloading_triton():
+        preload(compiler=False)
     gc.enable()  # it was off for the imports
     serve_forks(descriptor)
 

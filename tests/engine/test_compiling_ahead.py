@@ -63,6 +63,17 @@ with watching():
         assert compiles.has_built_a_tf32_kernel() == expected
 """
 
+LAUNCHER = """
+@triton.jit
+def clear(x):
+    tl.store(x, 0.0)
+
+hopper.launcher_cls.side_effect = RuntimeError("there is no C compiler")
+with watching():
+    kernel = clear.warmup(X, grid=(1,))
+assert hopper.launcher_cls.call_args.args[0] is kernel.src and cached() == 1
+"""
+
 
 @pytest.fixture
 def run(project, cold_python, monkeypatch):
@@ -83,4 +94,9 @@ def test_configs_that_are_built_ahead_are_not_built_again_and_bad_ones_stop_no_o
 
 def test_tf32_is_known_from_the_code_of_a_kernel(run):
     done = run(PRODUCT)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_launcher_is_built_beside_its_kernel_and_its_error_waits_for_the_launch(run):
+    done = run(LAUNCHER)
     assert done.returncode == 0, done.stderr

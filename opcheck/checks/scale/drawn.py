@@ -132,10 +132,13 @@ def _is_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
         return False
     if not inexact(got) or got.itemsize == 1:
         return not differs(got, expected).any()
-    errors, sizes = (widen(got) - widen(expected)).abs(), widen(expected).abs()
-    unit, typical = max(eps(got.dtype), LONG_SUM_ERROR), sizes.square().mean().sqrt()
-    is_close_overall = errors.square().mean().sqrt() <= unit * typical < math.inf
-    return bool(is_close_overall and (errors <= 4 * unit * (sizes + typical)).all())
+    if torch.equal(got, expected):
+        return True
+    wide = widen(expected)
+    errors, sizes = (widen(got) - wide).abs(), wide.abs()
+    unit, typical = max(eps(got.dtype), LONG_SUM_ERROR), sizes.norm() / math.sqrt(sizes.numel())
+    is_close_overall = errors.norm() <= unit * sizes.norm() < math.inf
+    return bool(is_close_overall and (errors <= sizes.add_(typical).mul_(4 * unit)).all())
 
 
 def _has_close_gradients(trial: Trial) -> bool:
