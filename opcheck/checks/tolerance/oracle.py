@@ -49,6 +49,8 @@ class Oracle:
         expected = self.trusted.native[name] if other is None else other
         if got.dtype == expected.dtype and _agree(got, expected, 0 if self.multilinear else 1):
             return True
+        if other is not None and _have_the_same_bits(got, other):  # NaNs too, which would cost the rule many runs
+            return True
         return Comparison(self, name, got, other, label or name, source).require_right()
 
     def with_tolerance(self, tolerance: Tolerance) -> Oracle:
@@ -326,3 +328,10 @@ def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
         if not (torch.equal(one, other) or (margin and ((one - other).abs() <= margin * finite(other.abs())).all())):
             return False
     return True
+
+
+def _have_the_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype) or not one.is_floating_point() or not one.numel():
+        return False
+    flat = (each.contiguous().as_strided((each.numel(),), (1,)) for each in (one, other))
+    return torch.equal(*(each.view(torch.uint8) for each in flat))
