@@ -23,7 +23,17 @@ def sparse_bmm(operand: Any, dense: torch.Tensor, *, deterministic: bool = False
 
 def dense_bmm(sparse: torch.Tensor, dense: torch.Tensor, *, deterministic: bool = False) -> torch.Tensor:
     wide = torch.promote_types(dense.dtype, torch.float32)  # duplicates add up before any rounding
-    return torch.bmm(sparse.to(wide).to_dense(), dense.to(wide)).to(dense.dtype)
+    product = torch.bmm(sparse.to(wide).to_dense(), dense.to(wide)).to(dense.dtype)
+    if sparse.layout == torch.sparse_coo and dense.isinf().any():
+        return product.masked_fill(sum_of_each_entry(sparse.detach(), dense.detach()).isnan(), torch.nan)
+    return product
+
+
+def sum_of_each_entry(sparse: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+    """Each duplicate is multiplied by itself, so an infinity may meet a zero or both signs that their sum hides."""
+    matrix, row, column = sparse._indices()
+    terms = sparse._values().double()[:, None] * dense.double()[matrix, column]
+    return terms.new_zeros(*sparse.shape[:2], dense.shape[2]).index_put((matrix, row), terms, accumulate=True)
 
 
 LAYOUTS = (

@@ -1,6 +1,7 @@
 """The specs of bmm and the conversions: they pass, and they find and shrink the faults that they exist for."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -48,6 +49,16 @@ def test_spec_passes(name, device, tmp_path):
     result = run(SPECS[name], tmp_path, device=device, seed=0, max_examples=60)
     assert result.ok, [finding.message for finding in result.findings]
     assert all(result.tallies[check].passed >= 10 for check in ("dense", "layout", "fake", "grad"))
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"), [([0.0, -1.0], math.nan), ([2.0, -1.0], math.nan), ([2.0, 1.0], math.inf)]
+)
+def test_the_reference_multiplies_each_duplicate_by_an_infinity_as_the_op_does(values, expected, device):
+    sparse = torch.sparse_coo_tensor([[0, 0]] * 3, values, (1, 1, 1), device=device)
+    dense = torch.tensor([[[math.inf, 1.0]]], device=device)
+    for function in (impl.bmm, bmm.dense_bmm):
+        torch.testing.assert_close(function(sparse, dense).flatten().tolist(), [expected, sum(values)], equal_nan=True)
 
 
 @pytest.mark.parametrize("seed", range(2))
