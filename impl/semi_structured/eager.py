@@ -4,7 +4,7 @@ It takes only calls that are valid and that nothing is watching. All others go t
 """
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,66 +26,57 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
     if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or is_watched():
         return None
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.device)
-    layer = _layer(
+    product = _product(
         x.shape, x.dtype, x.device, backend, weight.shape, weight.dtype, weight.device, flip, bias_kind, activation
     )
-    if layer is None:
+    if product is None:
         return None
     if torch.is_grad_enabled():
         if weight.requires_grad:
             return None
         if x.requires_grad or (bias is not None and bias.requires_grad):
-            return None if activation else _through_frozen_weight(x, bias, (layer, packed))
-    return layer.product(x, *packed, bias, activation, 1.0)
+            return None if activation else _through_frozen_weight(x, bias, product, packed, backend)
+    return product(x, *packed, bias, activation, 1.0)
 
 
 class _ThroughFrozenWeight(torch.autograd.Function):
-    """The op's own derivative, for a fraction of its host time. Each argument of `forward` adds to that."""
+    """The op's own derivative, for a fraction of its host time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: tuple["_Layer", list[Tensor]]) -> Tensor:
-        ctx.layer, packed = layer
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, product: Product, packed: list, backend: str) -> Tensor:
         ctx.save_for_backward(*packed)
-        return ctx.layer.product(x, *packed, bias, None, 1.0)
+        ctx.backend, ctx.columns = backend, x.shape[-1]
+        return product(x, *packed, bias, None, 1.0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs_x, needs_bias, _ = ctx.needs_input_grad
-        grad_x = ctx.layer.times_weight(grad, ctx.saved_tensors) if needs_x else None
-        return grad_x, grad.sum_to_size(grad.shape[-1]) if needs_bias else None, None
+        needed = ctx.needs_input_grad
+        grad_x = _times_weight(grad, ctx.saved_tensors, ctx.columns, ctx.backend) if needed[0] else None
+        return grad_x, grad.sum_to_size(grad.shape[-1]) if needed[1] else None, None, None, None
 
 
 # The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
 _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
 
 
-@dataclass
-class _Layer:
-    """What the sizes of a call decide. Autograd gives a gradient the result's shape, dtype and device."""
+def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], columns: int, backend: str) -> Tensor:
+    needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
+    if not needs_the_op and (product := _transposed_product(grad.shape, columns, grad.dtype, grad.device, backend)):
+        return product(grad, *packed)
+    return ops.linear(grad, packed, (grad.shape[-1], columns), backend, True)
 
-    product: Product
-    result_shape: torch.Size
-    columns: int
-    dtype: torch.dtype
-    device: torch.device
-    backend: str
 
-    def times_weight(self, grad: Tensor, packed: tuple[Tensor, ...]) -> Tensor:
-        needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
-        if needs_the_op or self._transposed_product is None:
-            return ops.linear(grad, packed, (self.result_shape[-1], self.columns), self.backend, True)
-        return self._transposed_product(grad, *packed, None, None, 1.0)
-
-    @functools.cached_property
-    def _transposed_product(self) -> Product | None:
-        """`x @ W` in one kernel, or else by one dense product."""
-        library, shape, dtype = BACKENDS[self.backend], (self.result_shape[-1], self.columns), self.dtype
-        if product := library.prepare_transposed(self.result_shape, self.columns, dtype, self.device):
-            return product
-        if self.device.type != "cuda" or self.columns > fallback.slab_rows(shape[0], dtype, self.device):
-            return None
-        count = len(library.INNER_TENSORS)  # no epilogue follows them in a backward
-        return lambda x, *rest: x @ library.unpack(rest[:count], shape, dtype, range(shape[0]), range(shape[1]))
+@functools.lru_cache(maxsize=4096)
+def _transposed_product(
+    x_shape: torch.Size, columns: int, dtype: torch.dtype, device: torch.device, backend: str
+) -> Callable[..., Tensor] | None:
+    """`x @ W` as a function of x and the packed tensors: in one kernel, or else by one dense product."""
+    library, rows = BACKENDS[backend], x_shape[-1]
+    if product := library.prepare_transposed(x_shape, columns, dtype, device):
+        return lambda x, *packed: product(x, *packed, None, None, 1.0)
+    if device.type == "cuda" and columns <= fallback.slab_rows(rows, dtype, device):
+        return lambda x, *packed: x @ library.unpack(packed, (rows, columns), dtype, range(rows), range(columns))
+    return None
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -93,7 +84,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layer(
+def _product(
     x_shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
@@ -104,7 +95,7 @@ def _layer(
     flip: bool,
     bias_kind: tuple | None,
     activation: str | None,
-) -> _Layer | None:
+) -> Product | None:
     if len(weight_shape) != 2 or (dtype, device) != (weight_dtype, weight_device) or dtype == FLOAT8:
         return None
     features, columns = reversed(weight_shape) if flip else weight_shape
@@ -115,5 +106,4 @@ def _layer(
     )
     if not (is_valid and features and x_shape.numel() and device.type in ("cpu", "cuda")):
         return None
-    product = BACKENDS[backend].prepare(x_shape, features, dtype, device)
-    return product and _Layer(product, torch.Size((*x_shape[:-1], features)), columns, dtype, device, backend)
+    return BACKENDS[backend].prepare(x_shape, features, dtype, device)

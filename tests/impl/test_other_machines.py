@@ -36,7 +36,8 @@ def caught(monkeypatch):
         for cached in (
             runs_kernels,
             hardware._is_at_least,
-            eager._layer,
+            eager._product,
+            eager._transposed_product,
             cpu.library,
             unpack.prepare,
         ):
