@@ -61,7 +61,7 @@ class Dense:
         values = self.tensor().to(device, non_blocking=device.startswith("cuda"))
         if transform and inexact(self.dtype):
             values = transform(values)
-        if self.layout == CONTIGUOUS and not guard:  # most are, and this takes a fifth of the time
+        if self.layout == CONTIGUOUS and not guard:  # most are, and they have no padding to fill
             return values.detach().clone(memory_format=torch.contiguous_format)
         return strided(values, self.strides, self.layout.offset, padding, guard)
 
