@@ -4,7 +4,7 @@ It takes only calls that are valid and that nothing is watching. All others go t
 """
 
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,57 +26,66 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
     if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or is_watched():
         return None
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.device)
-    product = _product(
+    layer = _layer(
         x.shape, x.dtype, x.device, backend, weight.shape, weight.dtype, weight.device, flip, bias_kind, activation
     )
-    if product is None:
+    if layer is None:
         return None
     if torch.is_grad_enabled():
         if weight.requires_grad:
             return None
         if x.requires_grad or (bias is not None and bias.requires_grad):
-            return None if activation else _through_frozen_weight(x, bias, product, packed, backend)
-    return product(x, *packed, bias, activation, 1.0)
+            return None if activation else _through_frozen_weight(x, bias, (layer, packed))
+    return layer.product(x, *packed, bias, activation, 1.0)
 
 
 class _ThroughFrozenWeight(torch.autograd.Function):
-    """The op's own derivative, for a fraction of its host time."""
+    """The op's own derivative, for a fraction of its host time. Each argument of `forward` adds to that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, product: Product, packed: list, backend: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: tuple["_Layer", list[Tensor]]) -> Tensor:
+        ctx.layer, packed = layer
         ctx.save_for_backward(*packed)
-        ctx.backend, ctx.columns = backend, x.shape[-1]
-        return product(x, *packed, bias, None, 1.0)
+        return ctx.layer.product(x, *packed, bias, None, 1.0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        grad_x = _times_weight(grad, ctx.saved_tensors, ctx.columns, ctx.backend) if needed[0] else None
-        return grad_x, grad.sum_to_size(grad.shape[-1]) if needed[1] else None, None, None, None
+        needs_x, needs_bias, _ = ctx.needs_input_grad
+        grad_x = ctx.layer.times_weight(grad, ctx.saved_tensors) if needs_x else None
+        return grad_x, grad.sum_to_size(grad.shape[-1]) if needs_bias else None, None
 
 
 # The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
 _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
 
 
-def _times_weight(grad: Tensor, packed: tuple[Tensor, ...], columns: int, backend: str) -> Tensor:
-    needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
-    if not needs_the_op and (product := _transposed_product(grad.shape, columns, grad.dtype, grad.device, backend)):
-        return product(grad, *packed)
-    return ops.linear(grad, packed, (grad.shape[-1], columns), backend, True)
+@dataclass
+class _Layer:
+    """What the sizes of a call decide. Autograd gives a gradient the result's shape, dtype and device."""
 
+    product: Product
+    result_shape: torch.Size
+    columns: int
+    dtype: torch.dtype
+    device: torch.device
+    backend: str
 
-@functools.lru_cache(maxsize=4096)
-def _transposed_product(
-    x_shape: torch.Size, columns: int, dtype: torch.dtype, device: torch.device, backend: str
-) -> Callable[..., Tensor] | None:
-    """`x @ W` as a function of x and the packed tensors: in one kernel, or else by one dense product."""
-    library, rows = BACKENDS[backend], x_shape[-1]
-    if product := library.prepare_transposed(x_shape, columns, dtype, device):
-        return lambda x, *packed: product(x, *packed, None, None, 1.0)
-    if device.type == "cuda" and columns <= fallback.slab_rows(rows, dtype, device):
-        return lambda x, *packed: x @ library.unpack(packed, (rows, columns), dtype, range(rows), range(columns))
-    return None
+    def times_weight(self, grad: Tensor, packed: tuple[Tensor, ...]) -> Tensor:
+        needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
+        if needs_the_op or self._transposed_product is None:
+            return ops.linear(grad, packed, (self.result_shape[-1], self.columns), self.backend, True)
+        return self._transposed_product(grad, *packed, None, None, 1.0)
+
+    @functools.cached_property
+    def _transposed_product(self) -> Product | None:
+        """`x @ W` in one kernel, or else by one dense product."""
+        library, shape, dtype = BACKENDS[self.backend], (self.result_shape[-1], self.columns), self.dtype
+        if product := library.prepare_transposed(self.result_shape, self.columns, dtype, self.device):
+            return product
+        if self.device.type != "cuda" or self.columns > fallback.slab_rows(shape[0], dtype, self.device):
+            return None
+        count = len(library.INNER_TENSORS)  # no epilogue follows them in a backward
+        return lambda x, *rest: x @ library.unpack(rest[:count], shape, dtype, range(shape[0]), range(shape[1]))
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -84,7 +93,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _product(
+def _layer(
     x_shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
@@ -95,7 +104,7 @@ def _product(
     flip: bool,
     bias_kind: tuple | None,
     activation: str | None,
-) -> Product | None:
+) -> _Layer | None:
     if len(weight_shape) != 2 or (dtype, device) != (weight_dtype, weight_device) or dtype == FLOAT8:
         return None
     features, columns = reversed(weight_shape) if flip else weight_shape
@@ -106,4 +115,5 @@ def _product(
     )
     if not (is_valid and features and x_shape.numel() and device.type in ("cpu", "cuda")):
         return None
-    return BACKENDS[backend].prepare(x_shape, features, dtype, device)
+    product = BACKENDS[backend].prepare(x_shape, features, dtype, device)
+    return product and _Layer(product, torch.Size((*x_shape[:-1], features)), columns, dtype, device, backend)

@@ -36,8 +36,7 @@ def caught(monkeypatch):
         for cached in (
             runs_kernels,
             hardware._is_at_least,
-            eager._product,
-            eager._transposed_product,
+            eager._layer,
             cpu.library,
             unpack.prepare,
         ):

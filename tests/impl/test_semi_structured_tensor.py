@@ -290,7 +290,7 @@ def test_an_old_gpu_warns_once(monkeypatch):
 @backends
 def test_an_old_gpu_gets_right_values(backend, monkeypatch):
     monkeypatch.setattr(hardware, "_is_recent_gpu", lambda device: False)
-    monkeypatch.setattr(eager, "_product", eager._product.__wrapped__)  # it remembers what the real GPU can do
+    monkeypatch.setattr(eager, "_layer", eager._layer.__wrapped__)  # it remembers what the real GPU can do
     new = maker("cuda")
     dense, x, bias = prune_2_4(new(N, K)), new(5, K), new(N)
     assert_same(F.linear(x, to_sparse_semi_structured(dense, backend=backend), bias), F.linear(x, dense, bias))
