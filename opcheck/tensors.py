@@ -85,11 +85,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (own_dispatch or tensor.is_quantized or tensor.is_nested)
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a strided tensor's elements, in which a NaN is equal to itself."""
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return copy.as_strided((copy.numel(),), (1,)).view(torch.uint8)
+
+
 def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
     """A value that changes whenever the tensor does, and that is equal to itself even with NaN inside."""
     with torch.no_grad():
-        copies = [part.detach().clone(memory_format=torch.contiguous_format).cpu() for part in parts(tensor)]
-    data = [copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().tobytes() for copy in copies]
+        data = [as_bytes(part).cpu().numpy().tobytes() for part in parts(tensor)]
     return tensor.shape, tensor.stride() if is_plain(tensor) else None, data
 
 
@@ -99,9 +104,9 @@ def changes_noted(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
 
     def state(tensor: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
         with torch.no_grad():
-            copies = [part.detach().clone(memory_format=torch.contiguous_format) for part in parts(tensor)]
-        outline = tensor.shape, tensor.stride() if is_plain(tensor) else None, [each.shape for each in copies]
-        return outline, [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in copies]
+            data = parts(tensor)
+        outline = tensor.shape, tensor.stride() if is_plain(tensor) else None, [part.shape for part in data]
+        return outline, [as_bytes(part) for part in data]
 
     before, changed = {name: state(tensor) for name, tensor in tensors.items()}, list[str]()
     yield changed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +13,19 @@ from opcheck.kinds import Wrong
 from opcheck.tensors import changes_noted, densify, is_plain, parts, tensors_in
 
 
+@functools.cache
+def irregular_numbers(period: int = 65521) -> bytearray:
+    """Odd ones from -63 to 63, as int8. A tensor could not be kept, since it belongs to the mode that made it."""
+    index = torch.arange(period)
+    numbers = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
+    return bytearray(numbers.to(torch.int8).numpy())
+
+
 def incoming_gradient(output: torch.Tensor, layout: str, device: Any = None) -> torch.Tensor:
     """Fixed, irregular values that every float dtype holds exactly, in the named layout."""
-    period, count = 65521, output.numel()
-    index = torch.arange(min(count, period))  # whole numbers, which simulated rounding leaves alone
-    values = (((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63) / 64
-    values = values.to(output.dtype).repeat(count // period + 1)[:count].view(output.shape)
+    count, numbers = output.numel(), irregular_numbers()
+    whole = torch.frombuffer(numbers * (count // len(numbers) + 1), dtype=torch.int8)[:count]
+    values = (whole / 64).to(output.dtype).view(output.shape)  # simulated rounding leaves whole numbers alone
     values = values.to(device or output.device, non_blocking=output.is_cuda)
     if not values.dim() or not values.numel() or layout == "contiguous":
         return values

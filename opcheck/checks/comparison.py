@@ -10,7 +10,7 @@ import torch
 from opcheck.case.dense import dtype_name
 from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.precision import compare
-from opcheck.checks.slices import roughly_equal, slices
+from opcheck.checks.slices import is_huge, roughly_equal, slices
 from opcheck.checks.ties import Retied
 from opcheck.checks.tolerance import Results
 from opcheck.checks.trial import Trial
@@ -133,8 +133,10 @@ def _require_values(trial: Trial, got: Results, names: Names, other: Results | N
 
 def _require_slices(trial: Trial, got: Results, names: Names, other: Results | None, source: str) -> bool | None:
     """For a huge call, on whose slices the reference gives the slices of its result. Otherwise it returns None."""
-    if not trial.spec.reference or names.keys() != trial.expected.keys():
+    if not trial.spec.reference or not is_huge(trial.call) or names.keys() != trial.expected.keys():
         return None
+    if all(trial.oracle.is_plainly_right(name, got[own], other[own] if other else None) for name, own in names.items()):
+        return True
     decided = None
     for piece in slices(trial.spec, trial.call):
         part = Trial(trial.spec, piece.call, trial.device)

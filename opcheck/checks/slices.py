@@ -35,11 +35,13 @@ class Slice:
         return parts
 
 
+def is_huge(call: Call) -> bool:
+    return any(tensor.numel > 2 * SLICE_ELEMENTS for tensor in call.tensors.values())
+
+
 def slices(spec: Spec, call: Call) -> Iterator[Slice]:
-    """Along the outermost size of the largest tensor that is long enough. There are none of an ordinary call."""
-    name, largest = max(call.tensors.items(), key=lambda each: each[1].numel, default=("", None))
-    if largest is None or largest.numel <= 2 * SLICE_ELEMENTS:
-        return
+    """Along the outermost size of the largest tensor that is long enough."""
+    name, largest = max(call.tensors.items(), key=lambda each: each[1].numel)
     count = math.ceil(largest.numel / SLICE_ELEMENTS)
     sizes = [size for dim in spec.tensors[name].dims for size in dim.sizes if (call.sizes[size.name] or 0) >= count]
     if size := next((size for size in sizes if _is_only_a_dimension(spec, call, size)), None):

@@ -78,7 +78,7 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Bill:
-    """The last answer of a metered task."""
+    """The last answer of a metered task that has built something."""
 
     built: tuple[Build, ...]
 
@@ -100,7 +100,8 @@ class Metered:
         pin_triton_autotuners()
         with around_triton_compiles(self._kernel), around_dynamo_compiles(self._graph), patience_with_the_reference():
             yield from self.task(subject)
-        yield Bill(tuple(self.built))
+        if self.built:
+            yield Bill(tuple(self.built))
 
     @contextlib.contextmanager
     def _kernel(self, key: str) -> Iterator[TritonBuild]:

@@ -72,3 +72,8 @@ def _rounding_in(dtype: torch.dtype, magnitudes: torch.Tensor) -> torch.Tensor:
 
 def finite(values: torch.Tensor) -> torch.Tensor:
     return values.nan_to_num(0, 0, 0)
+
+
+def largest(values: torch.Tensor) -> float:
+    """The largest finite magnitude. Only float8, which has no arithmetic, needs a wider copy for that."""
+    return float(finite((values if values.itemsize > 1 else values.float()).abs()).max())

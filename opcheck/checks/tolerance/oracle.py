@@ -19,7 +19,7 @@ from opcheck.checks.tolerance.undecided import is_poisoned, undecided
 from opcheck.kinds import Wrong
 from opcheck.outcome import Drift, Mismatch
 from opcheck.spec import Tolerance
-from opcheck.tensors import differs, inexact, widen
+from opcheck.tensors import as_bytes, differs, inexact, widen
 from opcheck.text import percent
 
 DEVIATIONS = 12  # of the simulated errors, for one element; docs/tolerance.md has the chance of a false alarm
@@ -46,12 +46,30 @@ class Oracle:
 
         Returns false if it passed only because every element is undecided.
         """
-        expected = self.trusted.native[name] if other is None else other
-        if got.dtype == expected.dtype and _agree(got, expected, 0 if self.multilinear else 1):
-            return True
-        if other is not None and _have_the_same_bits(got, other):  # NaNs too, which would cost the rule many runs
+        if self.is_plainly_right(name, got, other):
             return True
         return Comparison(self, name, got, other, label or name, source).require_right()
+
+    def is_plainly_right(self, name: str, got: torch.Tensor, other: torch.Tensor | None = None) -> bool:
+        """The usual case, which needs no further run of the function. It goes piece by piece, for huge results."""
+        expected = self.trusted.native[name] if other is None else other
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return False
+        if got.dtype.itemsize > 1 and torch.equal(got, expected):
+            return True
+        if other is not None and torch.equal(as_bytes(got), as_bytes(other)):  # NaNs would cost the rule many runs
+            return True
+        return all(map(self._agree, got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)))
+
+    def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Within the last place and the floor, which every bound includes."""
+        if self.multilinear or not inexact(got) or not got.numel():
+            return torch.equal(widen(got), widen(expected))
+        wide = widen(expected)
+        size, floor = finite(wide.abs()), self.trusted.cancelling
+        if not self.trusted.gradients:  # only another run could show that the function may cancel
+            floor = min(floor, SHARE_WITHOUT_CANCELLING * float(size.max()))
+        return bool(((widen(got) - wide).abs() <= eps(got.dtype) * size + floor).all())
 
     def with_tolerance(self, tolerance: Tolerance) -> Oracle:
         return replace(self, trusted=replace(self.trusted, tolerance=tolerance))
@@ -176,10 +194,9 @@ class Comparison:
 
     @functools.cached_property
     def _floor(self) -> float:
-        """Underflow, and what cancels in an op's own way to a result, as in `2 * sigmoid(2 * x) - 1` for tanh."""
+        """What underflows, and what cancels."""
         underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
-        accumulator = min(eps(self.tolerance.accumulator), eps(torch.float32))
-        cancelling = 0 if self.multilinear else 32 * accumulator * (1 + min(self._peak, 1000))
+        cancelling = 0 if self.multilinear else self.trusted.cancelling
         # It would hide all of a long softmax. Where nothing can cancel, a GPU still flushes the tiniest values to 0.
         relative = SHARE_WITHOUT_CANCELLING * float(self._size.max()) if self._size.numel() else 0
         if relative < cancelling and self.trusted.cannot_cancel:
@@ -202,18 +219,13 @@ class Comparison:
         largest_term = LARGEST_OVER_TYPICAL * self.trusted.norm_of_results / math.sqrt(self.got.numel())
         return unit * (largest or largest_term) + RESIDUE_IN_FLOAT32 * (largest + largest_term)
 
-    @functools.cached_property
-    def _peak(self) -> float:
-        floats = [values for values in self.trusted.inputs if inexact(values) and values.numel()]
-        return max((float(finite(widen(values).abs()).max()) for values in floats), default=1.0)
-
     def _from_the_steps(self, runs: int) -> torch.Tensor:
         if simulated := self.trusted.errors(self.name, runs):
             return DEVIATIONS * _root_mean_square(simulated)
         # The steps are unknown, so any element may be off by what rounding does to the largest.
         longest = max((size for values in self.trusted.inputs for size in values.shape), default=0)
         share = 8 * self.trusted.unit + longest * min(eps(self.tolerance.accumulator), eps(torch.float32))
-        return share * (self._size.max() + min(self._peak, 1) / 2)
+        return share * (self._size.max() + min(self.trusted.peak, 1) / 2)
 
     @functools.cached_property
     def _is_exact_sum(self) -> torch.Tensor:
@@ -230,8 +242,10 @@ class Comparison:
     # All elements together.
 
     def _require_no_drift(self, bound: torch.Tensor) -> None:
-        """Weights from the bound that the elements met clear nearly every result, with no further run."""
-        if not self._has_trends or not self._drift(self._without_open_elements(bound)):
+        if not self._has_trends or (self.errors.abs() <= self._shared).all():
+            return
+        # Weights from the bound that the elements met clear nearly every other result, with no further run.
+        if not self._drift(self._without_open_elements(bound)):
             return
         for runs in CERTAIN_AFTER:
             simulated = self.trusted.errors(self.name, runs)
@@ -314,24 +328,3 @@ class Comparison:
 
 def _root_mean_square(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return (functools.reduce(torch.add, (each.abs().square() for each in tensors)) / len(tensors)).sqrt()
-
-
-def _agree(got: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
-    """The usual case, which needs no further run of the function. It goes piece by piece, for huge results."""
-    if got.shape != expected.shape:
-        return False
-    if got.dtype.itemsize > 1 and torch.equal(got, expected):
-        return True
-    margin = ulps * eps(got.dtype) if inexact(got) else 0
-    for one, other in zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)):
-        one, other = widen(one), widen(other)
-        if not (torch.equal(one, other) or (margin and ((one - other).abs() <= margin * finite(other.abs())).all())):
-            return False
-    return True
-
-
-def _have_the_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if (one.shape, one.dtype) != (other.shape, other.dtype) or not one.is_floating_point() or not one.numel():
-        return False
-    flat = (each.contiguous().as_strided((each.numel(),), (1,)) for each in (one, other))
-    return torch.equal(*(each.view(torch.uint8) for each in flat))

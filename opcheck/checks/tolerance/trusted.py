@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from opcheck.case.dense import Transform
-from opcheck.checks.tolerance.noise import disturbed, eps, finite, is_half, unit_of
+from opcheck.checks.tolerance.noise import disturbed, eps, finite, is_half, largest, unit_of
 from opcheck.checks.tolerance.steps import OverflowWatcher, Steps
 from opcheck.spec import Tolerance
 from opcheck.tensors import inexact, widen
@@ -50,6 +50,17 @@ class Trusted:
         """The largest error of one step, anywhere in the function."""
         dtypes = [torch.float64, *(tensor.dtype for tensor in (*self.inputs, *self.native.values()))]
         return max(unit_of(dtype, self.tolerance) for dtype in dtypes)
+
+    @functools.cached_property
+    def peak(self) -> float:
+        """The largest finite magnitude among the inputs."""
+        floats = [values for values in self.inputs if inexact(values) and values.numel()]
+        return max(map(largest, floats), default=1.0)
+
+    @property
+    def cancelling(self) -> float:
+        """What an op may lose in its own way to a result, as in `2 * sigmoid(2 * x) - 1` for tanh."""
+        return 32 * min(eps(self.tolerance.accumulator), eps(torch.float32)) * (1 + min(self.peak, 1000))
 
     @functools.cached_property
     def exact(self) -> Results:

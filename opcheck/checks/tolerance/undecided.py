@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
 
 import torch
@@ -13,6 +14,10 @@ from opcheck.tensors import differs, inexact, widen
 
 def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     exact, native = widen(trusted.exact[name]), widen(trusted.native[name])
+    operands = trusted.tolerance.operands
+    has_8_bit_operands = operands is not None and operands.itemsize == 1
+    if inexact(got) and not has_8_bit_operands and all(map(_is_finite, (exact, native, *trusted.inputs))):
+        return torch.zeros(exact.shape, dtype=torch.bool)
     # Where the function's two precisions disagree about an integer or an overflow, neither can be demanded.
     is_open = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
     from_nan = _depends_on(trusted, torch.isnan, name)
@@ -28,9 +33,14 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
         is_open |= (own_nans & _depends_on(trusted, _is_plus_infinity, name)).any(-1, keepdim=True)
     if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
         is_open |= swallowed & ~_is_no_index(trusted, name, got)
-    if trusted.tolerance.operands and trusted.tolerance.operands.itemsize == 1:
-        is_open |= not all(_has_a_scale(values, trusted.tolerance.operands) for values in trusted.inputs)
+    if operands and has_8_bit_operands:
+        is_open |= not all(_has_a_scale(values, operands) for values in trusted.inputs)
     return is_open
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """By their sum, which is quicker to test than each. If that overflows, they only take the longer way."""
+    return not inexact(values) or cmath.isfinite(widen(values).sum().item())
 
 
 def _is_plus_infinity(values: torch.Tensor) -> torch.Tensor:
