@@ -90,7 +90,8 @@ for got in {script.use(repeated_runs)}(lambda: {run}, {limits}):
         return would_fail_anyway(case, causes)
 
     def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        if not conditions and "threads" not in case.options:  # it may draw from a generator of its own
+        if not (conditions or failed.raised or failed.fatal or "threads" in case.options):
+            # It may draw from a generator of its own.
             yield declare(spec, "If the op is meant to be random", "random", True)
 
     def shrink_cost(self, case: Case, failed: Failed) -> Cost:

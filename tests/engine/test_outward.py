@@ -72,7 +72,8 @@ def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
 
     def reference(x):
         widest.append(x.numel() * (x.dtype == torch.float64))
-        return x.softmax(-1)
+        # So coarse in float32 that only a run in float64 can clear the op.
+        return x.softmax(-1) * (1 if x.dtype == torch.float64 else 1.001)
 
     def op(x):
         out = (x.exp() / x.exp().sum(-1, keepdim=True)).clone()

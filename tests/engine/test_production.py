@@ -9,6 +9,12 @@ import pytest
 import torch
 
 import opcheck
+from opcheck import Spec, Tensor
+from opcheck.case import Case
+from opcheck.checks.race import RaceCheck
+from opcheck.kinds import Fatal, Wrong
+from opcheck.outcome import Failed
+from opcheck.strategies.inputs import simplest_call
 
 
 @pytest.fixture
@@ -193,6 +199,15 @@ def test_stray_memory_that_misread_strides_bring_in_is_no_race():
 
     report = check(op, matrix, lambda x: 2 * x, ["layout", "race"], layouts=["contiguous", "transposed"])
     assert [finding.check for finding in report.findings] == ["layout"]
+
+
+def test_an_op_that_raises_on_a_repeat_is_not_taken_for_a_random_one():
+    def advice_on(failed):
+        spec = Spec(torch.relu, args={"x": Tensor(4)})
+        return [*RaceCheck().advice(spec, Case("race", (simplest_call(spec),)), failed, [])]
+
+    assert advice_on(Failed(Wrong.VALUES, "run 2 of the same call differs"))
+    assert not advice_on(Failed(Fatal.DEVICE_ERROR, "an illegal memory access"))
 
 
 def test_the_order_of_a_sum_is_no_race(ops):

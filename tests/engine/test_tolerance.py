@@ -8,6 +8,7 @@ from opcheck import Size, Spec, Tensor
 from opcheck.case import Dense
 from opcheck.checks.endings import Fault
 from opcheck.checks.gradient_oracle import gradient_oracle
+from opcheck.checks.tolerance.oracle import Comparison
 from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
 from opcheck.strategies.inputs import simplest_call
@@ -85,6 +86,29 @@ def test_what_is_added_between_equal_terms_that_cancel_may_be_lost():
     assert trial.oracle.compare("output", trial.eager["output"])
     with pytest.raises(Fault):
         trial.oracle.compare("output", torch.tensor([[6e4]]))
+
+
+def softmax_oracle(columns, reference=lambda x: x.softmax(-1)):
+    spec = Spec(reference, reference, args={"x": Tensor(2, columns)}, dtypes=[torch.float32])
+    return Trial(spec, simplest_call(spec), "cpu").oracle
+
+
+def test_a_result_within_the_floor_costs_no_further_run_of_the_reference():
+    runs = []
+    oracle = softmax_oracle(64, lambda x: runs.append(x.dtype) or x.softmax(-1))
+    assert oracle.compare("output", oracle.trusted.native["output"] + 2e-6)
+    assert runs == [torch.float32]
+
+
+@pytest.mark.parametrize("columns", [8, 1000, 50_000])
+def test_the_short_cut_passes_only_what_the_rule_would(columns):
+    oracle = softmax_oracle(columns)
+    right = oracle.trusted.native["output"]
+    errors = [10.0 ** (-exponent / 2) for exponent in range(4, 20)]
+    results = [changed for error in errors for changed in (right + error, right * (1 + error))]
+    passed = [got for got in results if oracle.is_plainly_right("output", got)]
+    assert 0 < len(passed) < len(results)
+    assert all(Comparison(oracle, "output", got).require_right() for got in passed)
 
 
 @pytest.mark.gpu
