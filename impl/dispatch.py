@@ -1,15 +1,18 @@
 """What torch's machinery wants of the call in progress, so that a public function can choose its route."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Looked up once, because small calls ask these questions every time.
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_functorch_transform = torch._C._are_functorch_transforms_active
-_is_tracing = torch.jit.is_tracing  # Dynamo cannot trace the C function beneath it
+_is_tracing = torch._C._is_tracing
 
 
 def is_plain_cuda_call(*tensors: Tensor) -> bool:
@@ -29,18 +32,29 @@ def is_plain_cuda_call(*tensors: Tensor) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a dispatch mode, a transform or the profiler wants to see each op."""
-    return _count_dispatch_modes() > 0 or profiler._is_profiler_enabled or is_transformed()
+    """Whether a dispatch mode, the profiler or a transform wants to see each op. Dynamo cannot trace this."""
+    return (
+        _count_dispatch_modes() > 0
+        or profiler._is_profiler_enabled
+        or _has_functorch_transform()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor whose memory holds its values, at its strides."""
+    return type(tensor) in PLAIN_TYPES and tensor.layout is strided and not (tensor.is_nested or tensor.is_neg())
 
 
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. They know only aten's ops."""
-    return _has_functorch_transform() or forward_ad._current_level >= 0 or _is_tracing()
+    return _has_functorch_transform() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def is_inside_compile() -> bool:
     """Also true after a graph break, where Dynamo would go on to trace an operator's Python implementation."""
-    return torch.compiler.is_compiling() or get_eval_frame_callback() is not None
+    return is_compiling() or get_eval_frame_callback() is not None
 
 
 def refuse_tangents(name: str, *tensors: Tensor) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from impl.dispatch import PLAIN_TYPES, is_inside_compile, is_watched
+from impl.dispatch import is_inside_compile, is_plain, is_watched
 from impl.semi_structured import fallback, ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.epilogue import Product, result_dtype
@@ -23,7 +23,7 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
     if type(weight) is not SemiStructuredTensor or weight.transposed != flip:
         return None
     packed, backend = weight.packed(), weight.backend
-    if type(packed[0]) is not Tensor or not _is_plain(x) or not (bias is None or _is_plain(bias)) or is_watched():
+    if type(packed[0]) is not Tensor or not is_plain(x) or not (bias is None or is_plain(bias)) or is_watched():
         return None
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.device)
     layer = _layer(
@@ -31,7 +31,7 @@ def try_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: boo
     )
     if layer is None:
         return None
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         if weight.requires_grad:
             return None
         if x.requires_grad or (bias is not None and bias.requires_grad):
@@ -51,12 +51,20 @@ class _ThroughFrozenWeight(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs_x, needs_bias, _ = ctx.needs_input_grad
-        grad_x = ctx.layer.times_weight(grad, ctx.saved_tensors) if needs_x else None
+        layer, grad_x = ctx.layer, None
+        if needs_x:
+            needs_the_op = is_inside_compile() or is_grad_enabled() or is_watched() or not is_plain(grad)
+            if needs_the_op or layer.transposed_product is None:
+                grad_x = ops.linear(grad, ctx.saved_tensors, (grad.shape[-1], layer.columns), layer.backend, True)
+            else:
+                grad_x = layer.transposed_product(grad, *ctx.saved_tensors, None, None, 1.0)
         return grad_x, grad.sum_to_size(grad.shape[-1]) if needs_bias else None, None
 
 
 # The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
 _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
+# Likewise, the engine calls `backward` itself, and not a Python method that first chooses between that and `vjp`.
+_ThroughFrozenWeight._backward_cls.apply = _ThroughFrozenWeight.backward
 
 
 @dataclass
@@ -70,14 +78,8 @@ class _Layer:
     device: torch.device
     backend: str
 
-    def times_weight(self, grad: Tensor, packed: tuple[Tensor, ...]) -> Tensor:
-        needs_the_op = torch.is_grad_enabled() or is_watched() or is_inside_compile() or not _is_plain(grad)
-        if needs_the_op or self._transposed_product is None:
-            return ops.linear(grad, packed, (self.result_shape[-1], self.columns), self.backend, True)
-        return self._transposed_product(grad, *packed, None, None, 1.0)
-
     @functools.cached_property
-    def _transposed_product(self) -> Product | None:
+    def transposed_product(self) -> Product | None:
         """`x @ W` in one kernel, or else by one dense product."""
         library, shape, dtype = BACKENDS[self.backend], (self.result_shape[-1], self.columns), self.dtype
         if product := library.prepare_transposed(self.result_shape, self.columns, dtype, self.device):
@@ -86,10 +88,6 @@ class _Layer:
             return None
         count = len(library.INNER_TENSORS)  # no epilogue follows them in a backward
         return lambda x, *rest: x @ library.unpack(rest[:count], shape, dtype, range(shape[0]), range(shape[1]))
-
-
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import impl
 from impl import SemiStructuredTensor, prune_2_4, to_sparse_semi_structured
@@ -222,6 +224,23 @@ def test_function_transforms(device):
         return pushed, torch.vmap(layer)(x), torch.func.jacrev(layer)(x[0])
 
     torch.testing.assert_close(transformed(to_sparse_semi_structured(dense)), transformed(dense), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["checkpointed", "compiled", "counted"])
+def test_other_ways_to_run_an_eager_backward(way, device):
+    new = maker(device)
+    dense, x, bias, upstream = prune_2_4(new(N, K)), new(5, K), new(N), new(5, N)
+
+    def gradients(weight):
+        leaves = x.clone().requires_grad_(), bias.clone().requires_grad_()
+        run = functools.partial(checkpoint, F.linear, use_reentrant=False) if way == "checkpointed" else F.linear
+        y = run(leaves[0], weight, leaves[1])
+        compiled = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+        with {"compiled": compiled, "counted": FlopCounterMode(display=False)}.get(way, contextlib.nullcontext()):
+            y.backward(upstream)
+        return [leaf.grad for leaf in leaves]
+
+    torch.testing.assert_close(gradients(to_sparse_semi_structured(dense)), gradients(dense), rtol=0, atol=0)
 
 
 def test_backward_notices_a_rewritten_weight(device):
