@@ -16,7 +16,7 @@ from opcheck.tensors import changes_noted, densify, is_plain, parts, tensors_in
 @functools.cache
 def irregular_numbers(period: int = 65521) -> bytearray:
     """Odd ones from -63 to 63, as int8. A tensor could not be kept, since it belongs to the mode that made it."""
-    index = torch.arange(period)
+    index = torch.arange(period, device="cpu")
     numbers = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
     return bytearray(numbers.to(torch.int8).numpy())
 

@@ -8,6 +8,7 @@ import torch
 
 import opcheck
 from opcheck.case import Case, Dense
+from opcheck.checks.backward import incoming_gradient, irregular_numbers
 from opcheck.checks.endings import Fault
 from opcheck.checks.grad import GradCheck
 from opcheck.checks.trial import Trial
@@ -163,3 +164,11 @@ def test_a_kink_in_one_gradient_hides_no_fault_in_another():
     call = simplest_call(spec).with_inputs({"x": Dense.of(torch.arange(4.0))})
     with pytest.raises(Fault, match="gradient of bias"):
         GradCheck().run(Trial(spec, call, "cpu"), Case("grad", (call,)))
+
+
+def test_the_incoming_gradient_does_not_depend_on_the_default_device():
+    output = torch.ones(3, 4)
+    usual = incoming_gradient(output, "contiguous")
+    irregular_numbers.cache_clear()
+    with torch.device("meta"):
+        assert torch.equal(incoming_gradient(output, "contiguous"), usual)
