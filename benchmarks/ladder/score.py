@@ -48,14 +48,13 @@ def rungs(family, dtype):
     yield f"wrong gradient x {2 * by - 1:g}", with_options(kernel, {}, 2 * by - 1), False
 
 
+def options_for(dtype):
+    """Ordinary values only, so that no finding is about infinities or empty input."""
+    return {"dtypes": [dtype], "values": ["normal", "positive", "tiny"], "min_size": 1, "checks": ["dense", "grad"]}
+
+
 def by_opcheck(op, example, reference, seed):
-    """On ordinary values only, so that no finding is about infinities or empty input."""
-    narrowed = {
-        "dtypes": [example[0].dtype],
-        "values": ["normal", "positive", "tiny"],
-        "min_size": 1,
-        "checks": ["dense", "grad"],
-    }
+    narrowed = options_for(example[0].dtype)
     with tempfile.TemporaryDirectory() as folder:
         report = opcheck.check(
             op, example, reference=reference, seed=seed, folder=folder, raise_exception=False, **narrowed
