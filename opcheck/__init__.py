@@ -9,17 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from opcheck.errors import ConformanceError, UsageError
-from opcheck.garbage import no_garbage_collection
+from opcheck.support.garbage import no_garbage_collection
 
 if TYPE_CHECKING:
     from opcheck import strategies
     from opcheck.api import check
-    from opcheck.checks.endings import Skip
     from opcheck.checks.registry import define_check
     from opcheck.domain import Computed, OneOf, Size, SparseTensor, Tensor, batch, ceil_div
-    from opcheck.report import Finding, Limit, Report
-    from opcheck.spec import Spec, Tolerance
-    from opcheck.subclass import check_subclass
+    from opcheck.model.endings import Skip
+    from opcheck.model.spec import Spec, Tolerance
+    from opcheck.report.report import Finding, Limit, Report
+    from opcheck.suites.subclass import check_subclass
 
 __all__ = [
     "Computed",
@@ -46,12 +46,12 @@ __all__ = [
 # Imported on first use, so that `--help` and pytest's start-up do not wait for torch.
 _HOMES = {
     "api": ("check",),
-    "checks.endings": ("Skip",),
+    "model.endings": ("Skip",),
     "checks.registry": ("define_check",),
     "domain": ("Computed", "OneOf", "Size", "SparseTensor", "Tensor", "batch", "ceil_div"),
-    "report": ("Finding", "Limit", "Report"),
-    "spec": ("Spec", "Tolerance"),
-    "subclass": ("check_subclass",),
+    "report.report": ("Finding", "Limit", "Report"),
+    "model.spec": ("Spec", "Tolerance"),
+    "suites.subclass": ("check_subclass",),
 }
 
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from opcheck.engine import Settings, run_spec
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known
-from opcheck.findings import Run
 from opcheck.infer import infer
 from opcheck.infer.example import Example
-from opcheck.interrupts import sigterm_as_interrupt
-from opcheck.kinds import Gap
-from opcheck.overrides import Overrides
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.findings import Run
+from opcheck.model.kinds import Gap
 from opcheck.project import host, known
 from opcheck.project.config import Config
-from opcheck.report import Report
-from opcheck.reporting.digesting import digest_of
+from opcheck.report.digesting import digest_of
+from opcheck.report.report import Report
 from opcheck.source.spec_file import domain_lines
+from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
 

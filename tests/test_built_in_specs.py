@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from opcheck.targets import built_in, load
+from opcheck.source.targets import built_in, load
 
 pytestmark = pytest.mark.opcheck(max_examples=40)
 

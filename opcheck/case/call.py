@@ -12,7 +12,7 @@ import torch
 
 from opcheck.case.dense import Dense
 from opcheck.case.sparse import Sparse
-from opcheck.tensors import inexact, widen
+from opcheck.support.tensors import inexact, widen
 
 Input = Dense | Sparse | bool | int | float | str | torch.dtype | tuple[Any, ...] | list[Any] | None
 Sizes = Mapping[str, int | None]  # None where an optional dimension is absent

@@ -10,7 +10,7 @@ import torch
 
 from opcheck.case.layout import CONTIGUOUS, Layout
 from opcheck.case.values import Explicit, Fill, Shape, realise
-from opcheck.tensors import inexact, strided
+from opcheck.support.tensors import inexact, strided
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 

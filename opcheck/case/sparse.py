@@ -14,7 +14,7 @@ import torch
 from opcheck.case.dense import Dense, Transform, dtype_name
 from opcheck.case.layout import CONTIGUOUS, Layout
 from opcheck.case.values import Shape
-from opcheck.tensors import parts
+from opcheck.support.tensors import parts
 
 FORMATS = {
     "coo": torch.sparse_coo,

@@ -15,7 +15,7 @@ from opcheck.case.dense import Dense, dtype_name
 from opcheck.case.layout import Layout
 from opcheck.case.sparse import Sparse
 from opcheck.errors import UsageError
-from opcheck.tensors import widen
+from opcheck.support.tensors import widen
 
 VERSION = 2  # it adds recipes, and a case without one is written as version 1
 MAX_FILE_BYTES = 32 * 2**20

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opcheck.tensors import inexact
+from opcheck.support.tensors import inexact
 
 Shape = tuple[int, ...]
 

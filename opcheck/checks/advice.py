@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opcheck.findings import Condition
-from opcheck.kinds import Family
-from opcheck.overrides import Overrides
-from opcheck.raised import Raised
-from opcheck.spec import Spec, Tolerance
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Family
+from opcheck.model.raised import Raised
+from opcheck.model.spec import Spec, Tolerance
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Dense
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Skip
-from opcheck.checks.trial import Trial
-from opcheck.kinds import SkipKind
-from opcheck.spec import Spec
-from opcheck.tensors import bits, differs, widen
+from opcheck.model.endings import Skip
+from opcheck.model.kinds import SkipKind
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import bits, differs, widen
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial
 
 
 def pairs(spec: Spec, call: Call) -> Iterator[tuple[str, str]]:

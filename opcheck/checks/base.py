@@ -9,15 +9,15 @@ from types import MappingProxyType
 
 from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice
-from opcheck.checks.trial import Trial
 from opcheck.errors import UsageError, unknown
-from opcheck.findings import Condition, Finding
-from opcheck.kinds import Family, Wrong
-from opcheck.outcome import Drift, Failed, Imprecise, Mismatch, Outcome
-from opcheck.overrides import Overrides
+from opcheck.inputs.edits import elements
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.findings import Condition, Finding
+from opcheck.model.kinds import Family, Wrong
+from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch, Outcome
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import elements
+from opcheck.trial.trial import Trial
 
 Options = Mapping[str, str | int | bool]
 RunCase = Callable[[Case], Outcome]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opcheck.compat import CustomOpWatcher, call_kernel, is_custom
-from opcheck.tensors import is_plain, tensors_in
+from opcheck.support.tensors import is_plain, tensors_in
 
 GUARD_BYTES = 4096  # on each side; a multiple of any alignment that a kernel may count on
 GUARD_VALUE = 0xA5  # no likely result consists of this byte

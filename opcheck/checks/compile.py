@@ -12,11 +12,8 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Check, Cost, Effort, Needs, Option
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.fake import FakeCheck
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
-from opcheck.checks.trial import Trial
 from opcheck.compat import (
     compile_fully,
     compiler_message,
@@ -28,13 +25,16 @@ from opcheck.compat import (
     tree_map_only,
 )
 from opcheck.domain import Formula
-from opcheck.kinds import Kind, Raises, SkipKind
-from opcheck.outcome import Failed
+from opcheck.inputs.edits import refilled, resized
+from opcheck.inputs.sizes import odd_sizes
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind, Raises, SkipKind
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled, resized
-from opcheck.strategies.sizes import odd_sizes
-from opcheck.tensors import inexact, tensors_in
+from opcheck.support.tensors import inexact, tensors_in
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial
 
 SMALL_CALL = 2**14  # elements of a tensor; a case runs several calls, some of them larger
 SIZES_TO_COUNT = 5  # a guard or two on a size is ordinary; a graph for each of this many is not

@@ -10,19 +10,19 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cause, Effort, Option
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import gradient_comparer, usual_gradients
 from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
 from opcheck.checks.selection import raggedest, typical_calls
-from opcheck.checks.trial import Trial, differentiable
-from opcheck.outcome import Failed, Skipped
+from opcheck.compat.triton.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
+from opcheck.compat.triton.compiles import compile_ahead
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.outcome import Failed, Skipped
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.triton_compat.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
-from opcheck.triton_compat.compiles import compile_ahead
+from opcheck.trial.backward import gradients_of
+from opcheck.trial.comparison import require_same
+from opcheck.trial.gradient_oracle import gradient_comparer, usual_gradients
+from opcheck.trial.trial import Trial, differentiable
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
 SECONDS_AHEAD = 3  # in which several threads build about as much as `for_builds` allows the cases of one call

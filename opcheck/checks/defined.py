@@ -10,14 +10,14 @@ from typing import Any
 
 from opcheck.case import Case
 from opcheck.checks.base import Check
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.trial import Trial
-from opcheck.kinds import Kind, SkipKind
-from opcheck.outcome import Failed
-from opcheck.raised import Raised, last_user_frame
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind, SkipKind
+from opcheck.model.outcome import Failed
+from opcheck.model.raised import Raised, last_user_frame
 from opcheck.source import lookup
 from opcheck.source.objects import Module
 from opcheck.source.script import Script
+from opcheck.trial.trial import Trial
 
 
 class DefinedFault(Kind):

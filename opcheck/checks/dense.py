@@ -11,21 +11,21 @@ from opcheck.case.dense import dtype_name
 from opcheck.checks import advice
 from opcheck.checks.advice import Advice
 from opcheck.checks.base import Effort, Failure, Option, ResultCheck, RunCase
-from opcheck.checks.comparison import require_right
-from opcheck.checks.endings import Fault, Outside, Skip
-from opcheck.checks.precision import precisions
 from opcheck.checks.selection import example_apart, largest_plain_calls
-from opcheck.checks.tolerance import Results
-from opcheck.checks.tolerance.noise import is_half
-from opcheck.checks.tolerance.oracle import Comparison
-from opcheck.checks.trial import Trial
-from opcheck.findings import Condition
-from opcheck.kinds import Kind, Wrong
-from opcheck.outcome import Failed, Imprecise, Passed
-from opcheck.raised import Raised
+from opcheck.compare import Results
+from opcheck.compare.noise import is_half
+from opcheck.compare.oracle import Comparison
+from opcheck.inputs.edits import with_simplest_layouts
+from opcheck.model.endings import Fault, Outside, Skip
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Kind, Wrong
+from opcheck.model.outcome import Failed, Imprecise, Passed
+from opcheck.model.raised import Raised
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import with_simplest_layouts
+from opcheck.trial.comparison import require_right
+from opcheck.trial.precision import precisions
+from opcheck.trial.trial import Trial
 
 _HALF_PRECISION = torch.float16, torch.bfloat16
 

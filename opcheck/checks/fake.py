@@ -10,8 +10,6 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, Option, Options
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.trial import Trial
 from opcheck.compat import (
     CustomOpWatcher,
     as_when_tracing,
@@ -23,10 +21,12 @@ from opcheck.compat import (
     to_fake,
     tree_map_only,
 )
-from opcheck.kinds import Kind, Wrong
-from opcheck.outcome import Failed
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind, Wrong
+from opcheck.model.outcome import Failed
 from opcheck.source.script import Script
-from opcheck.tensors import is_plain, leaves, tensors_in
+from opcheck.support.tensors import is_plain, leaves, tensors_in
+from opcheck.trial.trial import Trial
 
 # Symbolic sizes cost twenty times as much. A prime does not fall in step with the families of corner calls.
 SYMBOLIC_EVERY = 41

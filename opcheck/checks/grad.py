@@ -13,26 +13,26 @@ import torch
 
 from opcheck.case import Call, Case, Sparse
 from opcheck.checks.advice import Advice, declare, on_precision
-from opcheck.checks.backward import attached, gradients, reached, slope_difference
 from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
-from opcheck.checks.comparison import outline_of, require_outline
 from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import NO_BACKWARD, gradient_oracle, has_backward, missing_backward_raises
-from opcheck.checks.parameters import paired_parameters, parameters_of
-from opcheck.checks.precision import compare
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
-from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial, differentiable
+from opcheck.compare import Results
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
-from opcheck.findings import Condition
-from opcheck.kinds import Kind, SkipKind, Wrong
-from opcheck.outcome import Drift, Failed, Imprecise, Mismatch
+from opcheck.inputs.edits import is_empty, jittered, refilled
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Kind, SkipKind, Wrong
+from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import is_empty, jittered, refilled
-from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import inexact, widen
+from opcheck.support.tensors import inexact, widen
+from opcheck.trial.backward import attached, gradients, reached, slope_difference
+from opcheck.trial.comparison import outline_of, require_outline
+from opcheck.trial.gradient_oracle import NO_BACKWARD, gradient_oracle, has_backward, missing_backward_raises
+from opcheck.trial.parameters import paired_parameters, parameters_of
+from opcheck.trial.precision import compare
+from opcheck.trial.trial import Trial, differentiable
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")

@@ -11,18 +11,18 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cause, Cost, Effort
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Outside, Skip
 from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.checks.stream import StreamCheck
-from opcheck.checks.trial import Trial
-from opcheck.kinds import Kind
-from opcheck.outcome import Failed
-from opcheck.raised import Raised
+from opcheck.inputs.edits import with_simplest_layouts
+from opcheck.model.endings import Outside, Skip
+from opcheck.model.kinds import Kind
+from opcheck.model.outcome import Failed
+from opcheck.model.raised import Raised
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import with_simplest_layouts
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial
 
 REPLAYS = 3  # a buffer that is never cleared, or two that take turns, show only after the first
 EXAMPLES_FOR_EACH_CALL = 50

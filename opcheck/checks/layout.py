@@ -11,18 +11,18 @@ import torch
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.advice import Advice, on_refusal
 from opcheck.checks.base import Cause, Effort, Failure, Option, ResultCheck, RunCase
-from opcheck.checks.comparison import require_same
 from opcheck.checks.dense import deeper_cause
-from opcheck.checks.endings import Skip
 from opcheck.checks.selection import has_moderate_values, raggedest
-from opcheck.checks.trial import Trial
-from opcheck.findings import Condition
-from opcheck.kinds import Family, SkipKind
-from opcheck.outcome import Failed
+from opcheck.inputs.edits import with_simplest_layouts
+from opcheck.model.endings import Skip
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Family, SkipKind
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import with_simplest_layouts
-from opcheck.tensors import is_plain
+from opcheck.support.tensors import is_plain
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial
 
 CONJUGATED_CALLS = 8  # an op that ignores the flag is wrong on nearly any call, so a few are enough
 

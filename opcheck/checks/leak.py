@@ -14,13 +14,13 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Cost, Effort, Needs, Option
-from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.selection import example_apart, most_varied
-from opcheck.checks.trial import Trial, differentiable
-from opcheck.kinds import Kind
-from opcheck.outcome import Failed
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
+from opcheck.trial.trial import Trial, differentiable
 
 SMALL_CALL = 4096  # elements of a tensor; a case repeats its call up to 1,200 times
 EXAMPLES_FOR_EACH_CASE = 20

@@ -12,23 +12,23 @@ from unittest import mock
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Effort, Option, ResultCheck
 from opcheck.checks.buffers import own_buffers_watched
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import usual_gradients
 from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
-from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial, differentiable
+from opcheck.compare import Results
 from opcheck.compat import is_refused_compilation
-from opcheck.kinds import Kind
-from opcheck.outcome import Failed, Mismatch
+from opcheck.inputs.simplest import simplest_call
+from opcheck.inputs.sizes import fitted, simplest_sizes
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind
+from opcheck.model.outcome import Failed, Mismatch
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.inputs import simplest_call
-from opcheck.strategies.sizes import fitted, simplest_sizes
-from opcheck.tensors import any_true, inexact, parts, widen
+from opcheck.support.tensors import any_true, inexact, parts, widen
+from opcheck.trial.backward import gradients_of
+from opcheck.trial.comparison import require_same
+from opcheck.trial.gradient_oracle import usual_gradients
+from opcheck.trial.trial import Trial, differentiable
 
 GUARD = 512  # spare elements after each input, which is more than one tile of most kernels
 LARGE = 113  # a maximum or a comparison ignores NaN, but not this; every dtype holds it

@@ -11,13 +11,13 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, Option, Options
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Skip
-from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
-from opcheck.outcome import Failed
+from opcheck.model.endings import Skip
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial, differentiable
 
 
 class Mode(StrEnum):

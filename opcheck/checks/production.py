@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Cause, Check, Option, ResultCheck
 from opcheck.checks.grad import GradCheck
-from opcheck.kinds import Family
-from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled
+from opcheck.inputs.edits import refilled
+from opcheck.model.kinds import Family
+from opcheck.model.spec import Spec
 
 WITH_GRADIENTS = Option("gradients are taken")
 NEEDS_A_GPU = "it needs a CUDA device"

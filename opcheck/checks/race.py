@@ -13,18 +13,18 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
-from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import gradient_comparer
 from opcheck.checks.production import WITH_GRADIENTS, would_fail_anyway
 from opcheck.checks.selection import largest_call, raggedest, typical_calls
-from opcheck.checks.trial import Trial, differentiable
-from opcheck.findings import Condition
-from opcheck.outcome import Failed
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.findings import Condition
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
+from opcheck.trial.backward import gradients_of
+from opcheck.trial.comparison import require_same
+from opcheck.trial.gradient_oracle import gradient_comparer
+from opcheck.trial.trial import Trial, differentiable
 
 THREADS = 3  # few sizes split evenly among them
 # Repeats end with the count or the time. A replay goes on far longer than the search did, so that it fails too.

@@ -13,17 +13,17 @@ from opcheck.case import Call, Case
 from opcheck.checks import aliases, versions
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Cause, Check, Effort, Option, ResultCheck
-from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.selection import largest_call, typical_calls
-from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import CustomOpWatcher, schema
-from opcheck.findings import Condition
-from opcheck.kinds import Kind, Wrong
-from opcheck.outcome import Failed
+from opcheck.inputs.edits import refilled
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Kind, Wrong
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled
-from opcheck.tensors import changes_noted, parts, tensors_in
+from opcheck.support.tensors import changes_noted, parts, tensors_in
+from opcheck.trial.trial import Trial, differentiable
 
 MOST_PAIRS = 6  # of arguments that are made to share memory
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from opcheck.case import Call
-from opcheck.spec import Spec
-from opcheck.strategies.edits import elements
-from opcheck.tensors import inexact, widen
+from opcheck.inputs.edits import elements
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import inexact, widen
 
 QUICK_CALL = 2**15  # elements
 LARGE_CALL = 2**22

@@ -8,12 +8,12 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.base import ResultCheck
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.trial import Trial
-from opcheck.kinds import Kind
-from opcheck.outcome import Failed
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind
+from opcheck.model.outcome import Failed
 from opcheck.source.script import Script
-from opcheck.tensors import parts, tensors_in
+from opcheck.support.tensors import parts, tensors_in
+from opcheck.trial.trial import Trial
 
 
 class SparseFault(Kind):

@@ -12,20 +12,20 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.advice import Advice, declare
 from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.comparison import require_same
 from opcheck.checks.dense import as_check, as_race, judge
-from opcheck.checks.endings import Fault, Outside, Skip
 from opcheck.checks.memory import GUARD
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
-from opcheck.checks.trial import Trial, differentiable
-from opcheck.findings import Condition
-from opcheck.kinds import Kind
-from opcheck.outcome import Failed
+from opcheck.inputs.edits import refilled, resized, with_dtype, with_simplest_layouts
+from opcheck.inputs.sizes import fitted, odd_sizes
+from opcheck.model.endings import Fault, Outside, Skip
+from opcheck.model.findings import Condition
+from opcheck.model.kinds import Kind
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import refilled, resized, with_dtype, with_simplest_layouts
-from opcheck.strategies.sizes import fitted, odd_sizes
-from opcheck.tensors import bits, is_plain, parts, tensors_in
+from opcheck.support.tensors import bits, is_plain, parts, tensors_in
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial, differentiable
 
 # How many drawn examples pay for one case of each sort.
 EXAMPLES_FOR_EACH_REPEAT = 20

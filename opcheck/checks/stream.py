@@ -10,20 +10,20 @@ from unittest import mock
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.backward import gradients_of
 from opcheck.checks.base import Cost, Effort, Option
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Skip
-from opcheck.checks.gradient_oracle import gradient_comparer
 from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
-from opcheck.checks.trial import Trial, differentiable
 from opcheck.compat import keep_stream_busy
-from opcheck.outcome import Failed
+from opcheck.inputs.edits import with_simplest_layouts
+from opcheck.model.endings import Skip
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.edits import with_simplest_layouts
-from opcheck.tensors import tensors_in
+from opcheck.support.tensors import tensors_in
+from opcheck.trial.backward import gradients_of
+from opcheck.trial.comparison import require_same
+from opcheck.trial.gradient_oracle import gradient_comparer
+from opcheck.trial.trial import Trial, differentiable
 
 EXAMPLES_FOR_EACH_CALL = 40
 # In milliseconds. Most ops launch within the first, unless the machine is busy. One that waits for the GPU takes all.

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.trial import Trial
 from opcheck.compat import version_of
-from opcheck.kinds import Kind, SkipKind
-from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import changes_noted, is_plain, tensors_in
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Kind, SkipKind
+from opcheck.support.tensors import changes_noted, is_plain, tensors_in
+from opcheck.trial.trial import Trial
 
 
 class VersionFault(Kind):

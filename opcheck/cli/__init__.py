@@ -6,7 +6,7 @@ import typer
 
 from opcheck.cli import audit, commands, sweep
 from opcheck.errors import UsageError
-from opcheck.interrupts import sigterm_as_interrupt
+from opcheck.support.interrupts import sigterm_as_interrupt
 
 app = typer.Typer(
     help="Find the input that breaks a PyTorch operator. Exit status: 0 nothing found, 1 findings, 2 no verdict.",

@@ -56,10 +56,10 @@ def audit(
     """Check solutions in KernelBench's format. They are executed, with no sandbox. An interrupted audit resumes."""
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
-    from opcheck.audit.base import Scope
-    from opcheck.audit.batch import Audit, default_settings
-    from opcheck.audit.display import show
-    from opcheck.audit.pairing import entries
+    from opcheck.suites.audit.base import Scope
+    from opcheck.suites.audit.batch import Audit, default_settings
+    from opcheck.suites.audit.display import show
+    from opcheck.suites.audit.pairing import entries
     from opcheck.workers.lanes import usable_cores
 
     require_known("scope", scope, map(str, Scope))

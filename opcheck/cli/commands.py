@@ -37,9 +37,9 @@ def run(
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
         from opcheck.engine import run_spec
-        from opcheck.report import Report
-        from opcheck.reporting.progress import showing_progress
-        from opcheck.targets import load
+        from opcheck.report.progress import showing_progress
+        from opcheck.report.report import Report
+        from opcheck.source.targets import load
 
         # First, since the module of a spec may define a check that an option names.
         specs = {spec.address: spec for target in targets for spec in load(target)}
@@ -73,8 +73,8 @@ def run(
 def list_specs(target: Annotated[str | None, typer.Argument(help=options.TARGET)] = None) -> None:
     """Show the built-in specs, or those of a target."""
     load_torch()
-    from opcheck.targets import built_in, load
-    from opcheck.text import printable
+    from opcheck.source.targets import built_in, load
+    from opcheck.support.text import printable
 
     for spec in [spec for name in ([target] if target else built_in()) for spec in load(name)]:
         typer.echo(printable(f"{spec.title:<28} ({', '.join([*spec.args, *spec.kwargs])})"))
@@ -93,7 +93,7 @@ def replay(
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
     from opcheck.engine.replay import case_files, replay
-    from opcheck.report import Report
+    from opcheck.report.report import Report
 
     settings = settings_from(started, timeout=timeout, isolation=isolation)
     files = report_files(paths)

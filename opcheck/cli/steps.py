@@ -15,16 +15,16 @@ import typer
 from rich.console import Console
 
 from opcheck.errors import UsageError
-from opcheck.files import require_writable
 from opcheck.project import known
 from opcheck.project.config import Config
-from opcheck.reporting.digest import Digest
-from opcheck.reporting.formats import checked_paths, write_reports
+from opcheck.report.digest import Digest
+from opcheck.report.formats import checked_paths, write_reports
+from opcheck.support.files import require_writable
 
 if TYPE_CHECKING:
     from opcheck.engine import Settings
-    from opcheck.report import Report
-    from opcheck.sweep.batch import Batch
+    from opcheck.report.report import Report
+    from opcheck.suites.sweep.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def report_files(paths: dict[str, Path | None], write_known: bool = False) -> Fi
 
 def run_batch(batch: Batch, title: str, show: Callable[[Digest, int, Console], None], files: Files) -> Digest:
     """Run a sweep or an audit, show it and write the files. `show` is also told how many entries were resumed."""
-    from opcheck.sweep.display import showing_progress
+    from opcheck.suites.sweep.display import showing_progress
 
     require_writable(batch.settings.folder / "journal")
     with showing_progress(Console(stderr=True), title) as progress:
@@ -110,8 +110,8 @@ def _write(digest: Digest, files: Files) -> None:
 
 def finish(report: Report, files: Files) -> NoReturn:
     """Set known failures apart, show the report, write the files, and exit."""
-    from opcheck.reporting.digesting import digest_of
-    from opcheck.reporting.terminal import show
+    from opcheck.report.digesting import digest_of
+    from opcheck.report.terminal import show
 
     entries = files.config.known_failures
     runs = [digest_of(known.set_apart(run, entries)) for run in report.runs]

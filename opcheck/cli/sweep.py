@@ -17,7 +17,7 @@ from opcheck.cli.steps import (
     settings_from,
 )
 from opcheck.errors import UsageError, require_known
-from opcheck.kinds import Gap
+from opcheck.model.kinds import Gap
 
 Ops = Annotated[
     list[str] | None, typer.Option(help="OpInfo names, such as add or div.floor_rounding.", metavar="NAME...")
@@ -64,10 +64,10 @@ def sweep(
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
     from opcheck.engine.settings import present_device
-    from opcheck.sweep import Sweep
-    from opcheck.sweep.back_end import Setup
-    from opcheck.sweep.display import show
-    from opcheck.sweep.samples import Target
+    from opcheck.suites.sweep import Sweep
+    from opcheck.suites.sweep.back_end import Setup
+    from opcheck.suites.sweep.display import show
+    from opcheck.suites.sweep.samples import Target
     from opcheck.workers.lanes import usable_cores
 
     settings = settings_from(

@@ -13,13 +13,13 @@ from opcheck.case.store import Address, SavedCase
 from opcheck.checks.base import Check
 from opcheck.checks.registry import check_named
 from opcheck.errors import UsageError
-from opcheck.files import write_atomically
-from opcheck.findings import Finding
+from opcheck.inputs.edits import admits
+from opcheck.model.findings import Finding
+from opcheck.model.spec import Spec
 from opcheck.source.script import repro_script
 from opcheck.source.spec_file import spec_source
-from opcheck.spec import Spec
-from opcheck.strategies.edits import admits
-from opcheck.text import shown_path
+from opcheck.support.files import write_atomically
+from opcheck.support.text import shown_path
 
 
 def file_prefix(name: str) -> str:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, RunCase
-from opcheck.engine.conditions import suspects
-from opcheck.engine.execute import Executor
-from opcheck.findings import Condition, Limit, Run
-from opcheck.kinds import Family, SkipKind
-from opcheck.outcome import Outcome, Skipped
-from opcheck.raised import Raised
-from opcheck.strategies.edits import resized
-from opcheck.strategies.sizes import fitted
+from opcheck.inputs.edits import resized
+from opcheck.inputs.sizes import fitted
+from opcheck.model.findings import Condition, Limit, Run
+from opcheck.model.kinds import Family, SkipKind
+from opcheck.model.outcome import Outcome, Skipped
+from opcheck.model.raised import Raised
+from opcheck.triage.conditions import suspects
+from opcheck.workers.execute import Executor
 
 MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
 _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)

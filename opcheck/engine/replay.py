@@ -10,16 +10,16 @@ from opcheck.case import Case, store
 from opcheck.checks.base import Check
 from opcheck.checks.registry import all_checks, check_named
 from opcheck.engine import verdict
-from opcheck.engine.execute import Executor, step_of
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings
-from opcheck.engine.steps import Cases
 from opcheck.errors import UsageError
-from opcheck.findings import Finding, Limit, Run, Tally
-from opcheck.interrupts import sigterm_as_interrupt
-from opcheck.kinds import SkipKind
-from opcheck.outcome import Failed, Outcome, Skipped
-from opcheck.targets import import_file, load_address
+from opcheck.model.findings import Finding, Limit, Run, Tally
+from opcheck.model.kinds import SkipKind
+from opcheck.model.outcome import Failed, Outcome, Skipped
+from opcheck.source.targets import import_file, load_address
+from opcheck.support.interrupts import sigterm_as_interrupt
+from opcheck.workers.execute import Executor, step_of
+from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject
 
 

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from opcheck.engine.execute import Executor
-from opcheck.engine.steps import Step
-from opcheck.outcome import Outcome
+from opcheck.model.outcome import Outcome
+from opcheck.workers.execute import Executor
+from opcheck.workers.steps import Step
 
 S = TypeVar("S", bound=Step)
 

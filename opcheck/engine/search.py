@@ -15,23 +15,23 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.engine import verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.around import Detours
-from opcheck.engine.execute import Executor, step_of
-from opcheck.engine.investigate import TOO_LARGE, Investigator
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
-from opcheck.engine.steps import Cases
-from opcheck.findings import Limit, Run, Tally
-from opcheck.interrupts import sigterm_as_interrupt
-from opcheck.kinds import Fatal, SkipKind
-from opcheck.outcome import Failed, Outcome, Passed, Skipped
-from opcheck.spec import Spec
-from opcheck.strategies.calls import sample
-from opcheck.strategies.corners import corners
-from opcheck.strategies.edits import elements
-from opcheck.strategies.inputs import simplest_call
-from opcheck.tensors import cpu_by_default
+from opcheck.inputs.calls import sample
+from opcheck.inputs.corners import corners
+from opcheck.inputs.edits import elements
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.findings import Limit, Run, Tally
+from opcheck.model.kinds import Fatal, SkipKind
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.spec import Spec
+from opcheck.support.interrupts import sigterm_as_interrupt
+from opcheck.support.tensors import cpu_by_default
+from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.workers.builds import Ledger
+from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Deadline, OutOfTime
+from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all

@@ -13,7 +13,7 @@ import torch
 from opcheck.checks.base import Check, Effort
 from opcheck.checks.registry import all_checks, check_names
 from opcheck.errors import UsageError, require_known, require_type
-from opcheck.spec import Spec
+from opcheck.model.spec import Spec
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
 from opcheck.workers.subject import Subject
 from opcheck.workers.worker import Isolation, Workers

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opcheck.checks.base import Check
-from opcheck.findings import Run
-from opcheck.kinds import Gap, SkipKind
-from opcheck.outcome import Outcome, Passed, Skipped
-from opcheck.text import counted
+from opcheck.model.findings import Run
+from opcheck.model.kinds import Gap, SkipKind
+from opcheck.model.outcome import Outcome, Passed, Skipped
+from opcheck.support.text import counted
 
 # A busy machine can cause a failure or two that never comes back. More than this, for one check, points at the op.
 TOLERATED_UNCONFIRMED = 2

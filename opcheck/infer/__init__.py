@@ -19,9 +19,9 @@ from opcheck.infer.ranks import infer_ranks
 from opcheck.infer.scalars import infer_scalars
 from opcheck.infer.sizes import infer_sizes
 from opcheck.infer.values import infer_values
-from opcheck.overrides import Overrides
-from opcheck.spec import Spec
-from opcheck.tensors import cpu_by_default
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import cpu_by_default
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from opcheck.domain import Tensor
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Bound, Role, Slot, Slots
+from opcheck.inputs.simplest import tensor_input
 from opcheck.relations import counting_up, lengths_of
-from opcheck.strategies.inputs import tensor_input
-from opcheck.tensors import inexact
+from opcheck.support.tensors import inexact
 
 PADDINGS = (-1, -100)  # what libraries put where there is no index
 FAR_FROM_THE_EXAMPLE = 2**20  # and still harmless to a reference that takes memory in proportion

@@ -13,8 +13,8 @@ from opcheck.case import Call, Dense, Input
 from opcheck.domain import Computed, Formula, OneOf, Size, Tensor, with_sizes
 from opcheck.infer.example import Example
 from opcheck.infer.prober import Prober
-from opcheck.spec import Spec
-from opcheck.strategies.inputs import tensor_input
+from opcheck.inputs.simplest import tensor_input
+from opcheck.model.spec import Spec
 
 
 class Draft:

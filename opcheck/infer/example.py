@@ -15,8 +15,8 @@ from opcheck.case import FORMATS, Call, Dense, Input, Sparse
 from opcheck.compat import is_custom, overloads, schema
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
-from opcheck.spec import Spec, Tolerance, map_arguments
-from opcheck.tensors import inexact, is_plain, parts, widen
+from opcheck.model.spec import Spec, Tolerance, map_arguments
+from opcheck.support.tensors import inexact, is_plain, parts, widen
 
 _PLAIN = (bool, int, float, str, type(None))
 

@@ -11,7 +11,7 @@ from opcheck.case import FORMATS, Call, Sparse
 from opcheck.domain import Formula, OneOf, SparseTensor, Tensor
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
-from opcheck.strategies.inputs import Structure
+from opcheck.inputs.simplest import Structure
 
 MOST_SHAPES = 8  # tried for an argument that the example leaves out
 

@@ -13,9 +13,9 @@ from opcheck.checks.registry import all_checks
 from opcheck.domain import as_dtypes
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.infer.example import Example
-from opcheck.overrides import Overrides
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.spec import Tolerance
 from opcheck.source.lookup import syntax_of
-from opcheck.spec import Tolerance
 
 
 def validate(options: Overrides, example: Example) -> None:

@@ -15,13 +15,13 @@ from typing import Any
 
 from opcheck.case import Call
 from opcheck.engine import Settings
-from opcheck.engine.execute import Executor
 from opcheck.errors import UsageError
 from opcheck.infer import probes
 from opcheck.infer.example import Example
 from opcheck.infer.probes import Answer, Handling
-from opcheck.kinds import Fatal
-from opcheck.overrides import Overrides
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.kinds import Fatal
+from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Died
 
 INFERENCE_SHARE = 1 / 2  # of a time budget

@@ -14,22 +14,22 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.backward import reached
-from opcheck.checks.comparison import require_right
-from opcheck.checks.endings import Fault, Skip
 from opcheck.checks.memory import surroundings_watched
 from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.schema import undeclared_changes
-from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial
+from opcheck.compare import Results
 from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overloads
-from opcheck.engine.steps import reraise_if_users_interrupt
-from opcheck.kinds import SkipKind, Wrong
-from opcheck.overrides import Overrides
-from opcheck.raised import Raised
-from opcheck.strategies.edits import jittered
-from opcheck.tensors import changes_noted, differs, inexact, tensors_in, widen
+from opcheck.inputs.edits import jittered
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import SkipKind, Wrong
+from opcheck.model.raised import Raised
+from opcheck.support.tensors import changes_noted, differs, inexact, tensors_in, widen
+from opcheck.trial.backward import reached
+from opcheck.trial.comparison import require_right
+from opcheck.trial.trial import Trial
 from opcheck.workers.builds import NotBuilt
+from opcheck.workers.steps import reraise_if_users_interrupt
 from opcheck.workers.subject import Subject
 
 LARGEST_GUARD = 2**22  # elements

@@ -13,7 +13,7 @@ from opcheck.infer.draft import Draft
 from opcheck.infer.moves import Move
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Numbers, Role, Slot, Slots
-from opcheck.strategies.sizes import LONGEST
+from opcheck.inputs.sizes import LONGEST
 
 _EVEN_PATTERNS = ("repeated_halves", "repeated_pairs")
 # Caps for a size in which the reference's work is quadratic, or is a Python loop.

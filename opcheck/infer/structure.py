@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opcheck.relations import counting_up, rows_like
-from opcheck.tensors import widen
+from opcheck.support.tensors import widen
 
 Options = dict[str, Any]
 UNLIKELY = 0.01  # structure that random values have less often than this is taken to be meant

@@ -14,7 +14,7 @@ from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
 from opcheck.infer.related import infer_related
 from opcheck.infer.structure import NO_REPEATS, Options, Pattern
-from opcheck.tensors import inexact
+from opcheck.support.tensors import inexact
 
 SEEDS = (0, 12)
 

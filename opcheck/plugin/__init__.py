@@ -8,10 +8,10 @@ from collections.abc import Generator
 
 import pytest
 
-from opcheck.interrupts import sigterm_as_interrupt
 from opcheck.plugin import collection, delivery, gpus, options, sharing
 from opcheck.plugin.recording import Recording
 from opcheck.plugin.summary import Summary
+from opcheck.support.interrupts import sigterm_as_interrupt
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,16 +9,16 @@ from typing import Any
 
 import pytest
 
-from opcheck.audit.base import Scope
-from opcheck.audit.batch import default_settings
-from opcheck.audit.pairing import Entry, paired, python_files
-from opcheck.audit.solution import audit_solution
 from opcheck.errors import UsageError
 from opcheck.plugin import delivery, options
 from opcheck.project import known
 from opcheck.project.config import Config
-from opcheck.reporting.digesting import digest_of
-from opcheck.text import printable
+from opcheck.report.digesting import digest_of
+from opcheck.suites.audit.base import Scope
+from opcheck.suites.audit.batch import default_settings
+from opcheck.suites.audit.pairing import Entry, paired, python_files
+from opcheck.suites.audit.solution import audit_solution
+from opcheck.support.text import printable
 
 _problem_files = functools.cache(python_files)
 

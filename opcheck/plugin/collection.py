@@ -49,8 +49,8 @@ def pytest_collect_solution(
     collectors = yield
     if file_path.suffix != ".py" or not (parent.config.option.opcheck_audit or parent.config.option.opcheck_problem):
         return collectors
-    from opcheck.audit.pairing import is_a_solution
     from opcheck.plugin.audits import SolutionFile
+    from opcheck.suites.audit.pairing import is_a_solution
 
     return [SolutionFile.from_parent(parent, path=file_path)] if is_a_solution(file_path) else collectors
 
@@ -74,7 +74,7 @@ def _reads_like_a_case(path: Path) -> bool:
 
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> list[pytest.Item] | None:
     # There can be no spec until a test module has imported the class. `isinstance` would wake lazy objects.
-    spec_class = getattr(sys.modules.get("opcheck.spec"), "Spec", ())
+    spec_class = getattr(sys.modules.get("opcheck.model.spec"), "Spec", ())
     if not issubclass(type(obj), spec_class) or name.startswith("_"):
         return None
     if not isinstance(collector, pytest.Module):
@@ -90,5 +90,5 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     # The project gave no earlier sign of opcheck. It is not too late: ops run in processes that have yet to start.
-    if hasattr(session.config, "workerinput") and "opcheck.spec" in sys.modules:
+    if hasattr(session.config, "workerinput") and "opcheck.model.spec" in sys.modules:
         gpus.spread()

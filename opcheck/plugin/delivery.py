@@ -9,10 +9,10 @@ import pytest
 from opcheck.errors import ConformanceError, UsageError
 from opcheck.plugin import options
 from opcheck.project.host import Host, hosting
-from opcheck.reporting import digest
-from opcheck.reporting.digest import RunDigest
-from opcheck.reporting.text import headline
-from opcheck.text import printable
+from opcheck.report import digest
+from opcheck.report.digest import RunDigest
+from opcheck.report.text import headline
+from opcheck.support.text import printable
 
 _HOST = pytest.StashKey[Host]()
 _OUTBOX = pytest.StashKey[list[RunDigest]]()
@@ -81,7 +81,7 @@ def pytest_runtest_makereport(
 
 
 def _checks_made(item: pytest.Item, report: pytest.TestReport) -> list[RunDigest]:
-    from opcheck.reporting.digesting import digest_of
+    from opcheck.report.digesting import digest_of
 
     made, item.stash[_HOST].reports = item.stash[_HOST].reports, []
     # A test that passes on a bad verdict expected it, as with pytest.raises, so that is no finding of this run.

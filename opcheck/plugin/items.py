@@ -13,8 +13,8 @@ from opcheck.engine.settings import present_device
 from opcheck.errors import UsageError
 from opcheck.plugin import delivery
 from opcheck.project.config import Config
-from opcheck.reporting.digest import RunDigest, TallyDigest
-from opcheck.text import printable
+from opcheck.report.digest import RunDigest, TallyDigest
+from opcheck.support.text import printable
 
 # No exception type means "not on this device", so the op's own words are all there is to go by.
 _DEVICE_REFUSAL = re.compile(r"\b(cuda|gpu|cpu|is_cuda|is_cpu|backend|active drivers?)\b", re.IGNORECASE)

@@ -14,7 +14,7 @@ from opcheck.errors import UsageError
 from opcheck.project import pyproject
 from opcheck.project.config import Config
 from opcheck.project.efforts import EFFORTS
-from opcheck.reporting.formats import FORMATS
+from opcheck.report.formats import FORMATS
 
 if TYPE_CHECKING:
     from _pytest.nodes import Node
@@ -78,7 +78,7 @@ def uses_opcheck(config: pytest.Config) -> bool:
     given = vars(config.known_args_namespace)
     return (
         any(name.startswith("opcheck_") and value is not None for name, value in given.items())
-        or "opcheck.spec" in sys.modules
+        or "opcheck.model.spec" in sys.modules
         or any(pyproject.mentions_opcheck(config.rootpath / name) for name in ("pyproject.toml", "conftest.py"))
     )
 

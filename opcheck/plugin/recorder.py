@@ -17,8 +17,8 @@ import torch
 
 from opcheck.case import FORMATS, Dense, Layout, Sparse
 from opcheck.compat import OpOverload, OpOverloadPacket, hide_from_dynamo, in_dispatch_mode, op_name, overload_called
-from opcheck.spec import map_arguments
-from opcheck.tensors import is_plain, leaves
+from opcheck.model.spec import map_arguments
+from opcheck.support.tensors import is_plain, leaves
 
 KEPT, SEARCHED = 8, 3  # calls of each op
 LARGE = 2**24  # elements, past which only an op's first call is worth the memory

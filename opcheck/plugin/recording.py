@@ -15,9 +15,9 @@ import pytest
 from opcheck.errors import UsageError, unknown
 from opcheck.plugin import delivery, options
 from opcheck.project.host import Host, hosting
-from opcheck.reporting import digest
-from opcheck.reporting.digest import RunDigest
-from opcheck.text import printable
+from opcheck.report import digest
+from opcheck.report.digest import RunDigest
+from opcheck.support.text import printable
 
 if TYPE_CHECKING:
     from opcheck.plugin.recorder import Recorder
@@ -80,7 +80,7 @@ class Recording:
     def _search(self, recorder: Recorder) -> Harvest:
         from opcheck.api import check
         from opcheck.compat import registered_ops
-        from opcheck.reporting.digesting import digest_of
+        from opcheck.report.digesting import digest_of
 
         registered = registered_ops()
         namespaces = sorted({name.partition("::")[0] for name in registered})

@@ -12,9 +12,9 @@ from opcheck.errors import Interrupted, UsageError
 from opcheck.plugin import options
 from opcheck.plugin.items import CheckItem, absence
 from opcheck.project import known
-from opcheck.report import Report
-from opcheck.reporting.digest import RunDigest
-from opcheck.reporting.digesting import digest_of
+from opcheck.report.digest import RunDigest
+from opcheck.report.digesting import digest_of
+from opcheck.report.report import Report
 
 
 class CaseFile(pytest.File):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from opcheck.reporting.digest import RunDigest
+    from opcheck.report.digest import RunDigest
 
 _FOLDER = pytest.StashKey[str]()
 _INPUT = "opcheck_searches"
@@ -30,8 +30,8 @@ def searched_once(config: pytest.Config, name: str, search: Callable[[], RunDige
     """What the search of this name gives. It waits for another worker that has begun it."""
     from filelock import FileLock
 
-    from opcheck.files import write_atomically
-    from opcheck.reporting import digest
+    from opcheck.report import digest
+    from opcheck.support.files import write_atomically
 
     folder = getattr(config, "workerinput", {}).get(_INPUT)
     if not (folder and Path(folder).is_dir()):  # there is no xdist, or this worker is on another machine

@@ -13,14 +13,14 @@ from opcheck.checks.base import ResultCheck
 from opcheck.checks.registry import all_checks, check_named
 from opcheck.engine import run_spec
 from opcheck.errors import Interrupted
+from opcheck.model.spec import Spec
 from opcheck.plugin import options
 from opcheck.plugin.items import CheckItem, absence
 from opcheck.plugin.sharing import searched_once
 from opcheck.project import known
-from opcheck.report import Report
-from opcheck.reporting.digest import RunDigest
-from opcheck.reporting.digesting import digest_of
-from opcheck.spec import Spec
+from opcheck.report.digest import RunDigest
+from opcheck.report.digesting import digest_of
+from opcheck.report.report import Report
 
 
 @dataclass(eq=False)

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from opcheck.errors import Interrupted, UsageError
-from opcheck.files import require_writable, write_atomically
 from opcheck.plugin import delivery, options
 from opcheck.project import known
-from opcheck.reporting.digest import Digest, FindingDigest, RunDigest, TallyDigest
-from opcheck.reporting.formats import FORMATS, checked_paths, write_reports
-from opcheck.reporting.text import STALE, commands, headline, verdict
-from opcheck.text import printable, shown_path
+from opcheck.report.digest import Digest, FindingDigest, RunDigest, TallyDigest
+from opcheck.report.formats import FORMATS, checked_paths, write_reports
+from opcheck.report.text import STALE, commands, headline, verdict
+from opcheck.support.files import require_writable, write_atomically
+from opcheck.support.text import printable, shown_path
 
 Line = tuple[str, str]  # text, and one of the terminal reporter's styles
 SHOWN_OPS = 30  # with more, only -v lists those that passed
@@ -44,7 +44,7 @@ class Summary:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         """The test that was running sends no report."""
         if isinstance(excinfo.value, Interrupted):
-            from opcheck.reporting.digesting import digest_of
+            from opcheck.report.digesting import digest_of
 
             self.parts += [("", digest_of(run)) for run in excinfo.value.report.runs]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from opcheck.project.config import Config
 
 if TYPE_CHECKING:
-    from opcheck.report import Report
+    from opcheck.report.report import Report
 
 
 @dataclass

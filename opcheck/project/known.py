@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcheck.errors import unknown
-from opcheck.kinds import Family
+from opcheck.model.kinds import Family
 from opcheck.project import pyproject
-from opcheck.reporting.text import headline
-from opcheck.text import counted, printable, shown_path
+from opcheck.report.text import headline
+from opcheck.support.text import counted, printable, shown_path
 
 if TYPE_CHECKING:
-    from opcheck.findings import Finding, Run
-    from opcheck.reporting.digest import FindingDigest, RunDigest
+    from opcheck.model.findings import Finding, Run
+    from opcheck.report.digest import FindingDigest, RunDigest
 
 KEY = "known-failures"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.errors import UsageError
-from opcheck.files import write_atomically
+from opcheck.support.files import write_atomically
 
 Entry = Mapping[str, str | list[str]]
 BOM = "\ufeff"

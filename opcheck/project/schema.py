@@ -61,7 +61,7 @@ def _check(name: str) -> str:
 
 def _kind(name: str) -> str:
     import opcheck.checks.registry  # noqa: F401  (the checks define their kinds)
-    from opcheck.kinds import kind_names
+    from opcheck.model.kinds import kind_names
 
     if name not in kind_names() and not name.startswith("raises "):
         raise unknown("kind", name, [*kind_names(), "raises RuntimeError"])

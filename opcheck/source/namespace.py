@@ -116,12 +116,15 @@ def _assignment_of(name: str, module: ModuleType) -> str:
 
 def _helper_names() -> set[str]:
     ours = (
-        "opcheck.audit.",
+        "opcheck.suites.audit.",
         "opcheck.checks.",
-        "opcheck.subclass.",
-        "opcheck.sweep.back_end",
-        "opcheck.kinds",
-        "opcheck.tensors",
+        "opcheck.trial.",
+        "opcheck.compare.",
+        "opcheck.model.endings",
+        "opcheck.suites.subclass.",
+        "opcheck.suites.sweep.back_end",
+        "opcheck.model.kinds",
+        "opcheck.support.tensors",
         "opcheck.compat",
         "opcheck.source.runtime",
         "opcheck.case.sparse",

@@ -14,15 +14,15 @@ from opcheck.case.sparse import sparse
 from opcheck.case.values import realise
 from opcheck.compat import python_kernel
 from opcheck.domain import Computed, Tensor
-from opcheck.findings import Finding
-from opcheck.kinds import Fatal
-from opcheck.outcome import Drift, Failed, Mismatch
+from opcheck.model.findings import Finding
+from opcheck.model.kinds import Fatal
+from opcheck.model.outcome import Drift, Failed, Mismatch
+from opcheck.model.spec import Spec, map_arguments
 from opcheck.source.namespace import global_names
 from opcheck.source.objects import Module, literal
 from opcheck.source.runtime import limit_memory
-from opcheck.spec import Spec, map_arguments
-from opcheck.tensors import assert_close, assert_no_drift, assert_outline, results, strided, widen
-from opcheck.text import printable
+from opcheck.support.tensors import assert_close, assert_no_drift, assert_outline, results, strided, widen
+from opcheck.support.text import printable
 
 MOST_VALUES, FEW_VALUES = 4096, 16  # of a larger result, a script holds only a few of the wrong elements
 HANG_SECONDS = 20

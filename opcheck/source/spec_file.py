@@ -10,9 +10,9 @@ from typing import Any
 
 from opcheck.compat import op_name
 from opcheck.domain import Computed, Formula, OneOf, Size, Tensor
-from opcheck.formulas import Operation
+from opcheck.domain.formulas import Operation
+from opcheck.model.spec import Spec, Tolerance
 from opcheck.source.objects import Module, literal
-from opcheck.spec import Spec, Tolerance
 
 
 def spec_source(spec: Spec, placeholders: bool = False) -> str:

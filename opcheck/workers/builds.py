@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opcheck.compat import around_dynamo_compiles
-from opcheck.triton_compat.autotuners import pin_triton_autotuners
-from opcheck.triton_compat.compiles import TritonBuild, around_triton_compiles
+from opcheck.compat.triton.autotuners import pin_triton_autotuners
+from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
 from opcheck.workers.patience import patience_with_the_reference

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from opcheck.kinds import Fatal
+from opcheck.model.kinds import Fatal
 
 # Inductor and torch's OpInfo database each take about 1 GiB, which must never look like a runaway op.
 LEAST_MEMORY = 2 * 2**30

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 from opcheck.compat import CustomOpDef, python_kernel
+from opcheck.compat.triton import is_triton_kernel
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
-from opcheck.tensors import is_plain
-from opcheck.triton_compat import is_triton_kernel
+from opcheck.support.tensors import is_plain
 
 Place = tuple[str, ...]  # a module and a global, and perhaps one of that global's attributes
 Fingerprints = Mapping[Place, str]

@@ -25,10 +25,10 @@ import torch
 
 from opcheck import compat
 from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, op_name
+from opcheck.compat.triton import is_triton_kernel, triton_kernel_recipe
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
-from opcheck.tensors import is_plain
-from opcheck.triton_compat import is_triton_kernel, triton_kernel_recipe
+from opcheck.support.tensors import is_plain
 from opcheck.workers.module_state import is_users
 
 # What a worker imports a script as, so that the part under its main guard does not run.

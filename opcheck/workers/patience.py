@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from opcheck.checks.trial import reference_listeners
+from opcheck.trial.trial import reference_listeners
 from opcheck.workers import child
 from opcheck.workers.subject import MoreTime
 

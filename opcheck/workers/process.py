@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import psutil
 import torch
 
-from opcheck.kinds import Fatal
+from opcheck.model.kinds import Fatal
 from opcheck.workers.child import Message
 from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits
 from opcheck.workers.subject import MoreTime, Subject

@@ -22,7 +22,7 @@ from typing import NoReturn
 
 import torch
 
-from opcheck.garbage import no_garbage_collection
+from opcheck.support.garbage import no_garbage_collection
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died

@@ -8,7 +8,7 @@ from typing import Any
 
 from opcheck.checks.base import Check
 from opcheck.checks.registry import BUILT_IN
-from opcheck.spec import Spec
+from opcheck.model.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from opcheck.compat import preload
-from opcheck.triton_compat import preloading_triton
+from opcheck.compat.triton import preloading_triton
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE
 from opcheck.workers.limits import Deadline

@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from opcheck.errors import UsageError
-from opcheck.raised import lines_of
+from opcheck.model.raised import lines_of
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import parcel

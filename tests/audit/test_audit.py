@@ -248,7 +248,7 @@ def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
 
 @pytest.mark.slow
 def test_many_slow_blocks_are_no_hang(audit):
-    impatient = "import opcheck.audit.base; opcheck.audit.base.INTERPRETER_SECONDS = 5"
+    impatient = "import opcheck.suites.audit.base; opcheck.suites.audit.base.INTERPRETER_SECONDS = 5"
     many = solution("triton.cdiv(x.numel(), 256)", "10**8") + impatient
     audited = audit("--scope", "example", "--timeout", 3, many=many)
     assert audited.status == 2 and "takes the interpreter over 5 seconds" in audited.row("many")

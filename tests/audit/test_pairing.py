@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.audit.pairing import entries
 from opcheck.errors import UsageError
+from opcheck.suites.audit.pairing import entries
 
 
 def write(*paths, text):

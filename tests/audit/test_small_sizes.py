@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.audit.draws import SMALL_ENOUGH, Draw, drawn_inputs, small_sizes
-from opcheck.audit.files import Pair
-from opcheck.audit.models import AS_BUILT, forward, problem_model
+from opcheck.suites.audit.draws import SMALL_ENOUGH, Draw, drawn_inputs, small_sizes
+from opcheck.suites.audit.files import Pair
+from opcheck.suites.audit.models import AS_BUILT, forward, problem_model
 
 PRODUCT = """
 import torch

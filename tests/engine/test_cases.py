@@ -11,9 +11,9 @@ from opcheck import OneOf, Size, SparseTensor, Spec, Tensor, batch, strategies
 from opcheck.case import FORMATS, KINDS, LAYOUTS, Case, Dense, Fill, Layout, Sparse, store
 from opcheck.case.store import Address, SavedCase
 from opcheck.checks.sparse import require_invariants
-from opcheck.engine.shrink import shrink
-from opcheck.strategies.edits import admits, resized
-from opcheck.tensors import bits, parts
+from opcheck.inputs.edits import admits, resized
+from opcheck.support.tensors import bits, parts
+from opcheck.triage.shrink import shrink
 
 m, k = Size("m", max=40), Size("k", multiple_of=4, max=40)
 EVERYTHING = Spec(

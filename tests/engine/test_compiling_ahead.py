@@ -8,7 +8,7 @@ PREAMBLE = """
 import contextlib, os, pathlib, torch, triton, triton.language as tl
 from unittest import mock
 from triton.backends.compiler import GPUTarget
-from opcheck.triton_compat import autotuners, compiles
+from opcheck.compat.triton import autotuners, compiles
 
 hopper = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
 triton.runtime.driver.set_active(hopper)

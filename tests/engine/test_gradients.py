@@ -8,11 +8,11 @@ import torch
 
 import opcheck
 from opcheck.case import Case, Dense
-from opcheck.checks.backward import incoming_gradient, irregular_numbers
-from opcheck.checks.endings import Fault
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.trial import Trial
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Fault
+from opcheck.trial.backward import incoming_gradient, irregular_numbers
+from opcheck.trial.trial import Trial
 
 BF16 = torch.bfloat16
 
@@ -142,7 +142,7 @@ def test_a_backward_may_refuse_to_keep_its_graph():
 
 @pytest.mark.slow
 def test_a_fused_attention_may_take_its_row_sums_from_its_rounded_result(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "faults" / "realistic")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "faults" / "value")
     case = importlib.import_module("value_backward_padded_keys")
     torch.manual_seed(1)
     assert opcheck.check(case.fixed, case.example(), reference=case.reference, seed=1, checks=["dense", "grad"]).ok

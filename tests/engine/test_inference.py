@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import opcheck
 from opcheck import OneOf, UsageError
-from opcheck.targets import load
+from opcheck.source.targets import load
 
 
 def inferred(function, *args, kwargs=None, with_reference=True, **options):

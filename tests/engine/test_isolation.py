@@ -15,7 +15,7 @@ import torch
 
 import opcheck
 from opcheck.engine import Settings, run_spec
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
 
 PROGRAM = """
 import os, torch, opcheck

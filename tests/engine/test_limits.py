@@ -9,7 +9,7 @@ import torch
 import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, run_spec
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
 
 
 def double(x):

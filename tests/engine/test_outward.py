@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 import opcheck
 from opcheck import Computed, ceil_div
-from opcheck.checks import slices
 from opcheck.engine import Settings
 from opcheck.infer import infer
 from opcheck.infer.example import Example
-from opcheck.overrides import Overrides
+from opcheck.inputs.overrides import Overrides
 from opcheck.relations import lengths_of, longest_step, starts_of
-from opcheck.targets import load
+from opcheck.source.targets import load
+from opcheck.trial import slices
 
 BF16 = torch.bfloat16
 

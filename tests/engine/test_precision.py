@@ -9,11 +9,11 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor, Tolerance
-from opcheck.checks.comparison import require_right
-from opcheck.checks.endings import Fault
-from opcheck.checks.trial import Trial
 from opcheck.engine import Settings, run_spec
-from opcheck.text import percent
+from opcheck.model.endings import Fault
+from opcheck.support.text import percent
+from opcheck.trial.comparison import require_right
+from opcheck.trial.trial import Trial
 
 BF16 = torch.bfloat16
 

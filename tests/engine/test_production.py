@@ -12,9 +12,9 @@ import opcheck
 from opcheck import Spec, Tensor
 from opcheck.case import Case
 from opcheck.checks.race import RaceCheck
-from opcheck.kinds import Fatal, Wrong
-from opcheck.outcome import Failed
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.kinds import Fatal, Wrong
+from opcheck.model.outcome import Failed
 
 
 @pytest.fixture

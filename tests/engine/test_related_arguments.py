@@ -8,9 +8,9 @@ import torch
 import opcheck
 from opcheck import Computed, Size, Spec, Tensor, UsageError, ceil_div
 from opcheck.engine import Settings, run_spec
-from opcheck.strategies.calls import sample
-from opcheck.strategies.corners import corners
-from opcheck.targets import load
+from opcheck.inputs.calls import sample
+from opcheck.inputs.corners import corners
+from opcheck.source.targets import load
 
 n, m = Size("n"), Size("m", min=1)
 k = Size("k", min=1, max=n)
@@ -38,7 +38,7 @@ def test_a_formula_gives_its_value_and_loads_again_as_it_was(formula, expected, 
     for sizes in ({"n": 0, "m": 1}, {"n": 17, "m": 3}, {"n": 64, "m": 8}):
         assert formula.value(sizes) == expected(**sizes)
     spec = Spec(torch.clone, args={"x": Tensor(n, m), "count": formula})
-    (project / "printed.py").write_text(opcheck.Report([opcheck.report.Run(spec, "cpu", 0)]).spec_source())
+    (project / "printed.py").write_text(opcheck.Report([opcheck.report.report.Run(spec, "cpu", 0)]).spec_source())
     assert load("printed.py")[0].params["count"].value({"n": 17, "m": 3}) == expected(17, 3)
 
 

@@ -6,12 +6,12 @@ import torch
 import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.case import Dense
-from opcheck.checks.endings import Fault
-from opcheck.checks.gradient_oracle import gradient_oracle
-from opcheck.checks.tolerance.oracle import Comparison
-from opcheck.checks.trial import Trial
+from opcheck.compare.oracle import Comparison
 from opcheck.engine import Settings, run_spec
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Fault
+from opcheck.trial.gradient_oracle import gradient_oracle
+from opcheck.trial.trial import Trial
 
 m, k, n = Size("m"), Size("k"), Size("n")
 

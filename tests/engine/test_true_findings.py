@@ -15,8 +15,8 @@ import opcheck
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.registry import BUILT_IN
 from opcheck.engine import Settings
-from opcheck.engine.execute import Executor
-from opcheck.engine.investigate import Investigator
+from opcheck.triage.investigate import Investigator
+from opcheck.workers.execute import Executor
 
 
 def check(op, *args, **options):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opcheck import OneOf, Spec, UsageError
-from opcheck.findings import Run
+from opcheck.model.findings import Run
 from opcheck.project import known, pyproject
 from opcheck.project.config import Config
 from opcheck.project.known import KnownFailure
-from opcheck.reporting.digest import RunDigest, TallyDigest
+from opcheck.report.digest import RunDigest, TallyDigest
 
 CHECKING = """
 import pytest

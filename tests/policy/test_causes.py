@@ -15,9 +15,9 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.engine import Settings
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.search import Search
-from opcheck.kinds import Fatal, Wrong
-from opcheck.outcome import Failed, Passed
-from opcheck.strategies.corners import corners
+from opcheck.inputs.corners import corners
+from opcheck.model.kinds import Fatal, Wrong
+from opcheck.model.outcome import Failed, Passed
 from opcheck.workers.builds import Ledger
 
 SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, dtypes=[torch.float32, torch.float16])

@@ -2,12 +2,12 @@
 
 import pytest
 
-from opcheck.engine.execute import outcomes_from
 from opcheck.engine.schedule import Scheduler
-from opcheck.engine.steps import BLOCKED
-from opcheck.kinds import Fatal, SkipKind, Wrong
-from opcheck.outcome import Failed, Passed, Skipped
+from opcheck.model.kinds import Fatal, SkipKind, Wrong
+from opcheck.model.outcome import Failed, Passed, Skipped
+from opcheck.workers.execute import outcomes_from
 from opcheck.workers.limits import Died
+from opcheck.workers.steps import BLOCKED
 
 
 class Echo:

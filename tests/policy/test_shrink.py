@@ -5,9 +5,9 @@ import torch
 
 from opcheck import OneOf, Size, Spec, Tensor, batch
 from opcheck.case import Case, Layout
-from opcheck.engine.shrink import OutOfAttempts, shrink
-from opcheck.engine.shrink.turn import lowest
-from opcheck.strategies.inputs import simplest_call
+from opcheck.inputs.simplest import simplest_call
+from opcheck.triage.shrink import OutOfAttempts, shrink
+from opcheck.triage.shrink.turn import lowest
 
 m, n = Size("m"), Size("n")
 SPEC = Spec(

@@ -6,9 +6,9 @@ import torch
 from opcheck import Spec
 from opcheck.checks.registry import BUILT_IN
 from opcheck.engine.verdict import Evidence, conclude
-from opcheck.findings import Run, Tally
-from opcheck.kinds import Gap, SkipKind, Wrong
-from opcheck.outcome import Failed, Passed, Skipped
+from opcheck.model.findings import Run, Tally
+from opcheck.model.kinds import Gap, SkipKind, Wrong
+from opcheck.model.outcome import Failed, Passed, Skipped
 
 PASSED = Passed()
 

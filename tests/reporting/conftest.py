@@ -8,10 +8,10 @@ import torch
 
 from opcheck import Finding, Report, Size, Spec, Tensor
 from opcheck.case import Call, Case, Dense
-from opcheck.outcome import Failed, Mismatch
-from opcheck.report import Run, Tally
-from opcheck.reporting.digest import Digest
-from opcheck.reporting.digesting import digest_of
+from opcheck.model.outcome import Failed, Mismatch
+from opcheck.report.digest import Digest
+from opcheck.report.digesting import digest_of
+from opcheck.report.report import Run, Tally
 
 
 def make_run(name, **tallies):

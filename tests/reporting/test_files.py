@@ -9,11 +9,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from opcheck import Report, UsageError
-from opcheck.reporting import digest
-from opcheck.reporting.formats import checked_paths, write_reports
-from opcheck.reporting.json import json_text
-from opcheck.reporting.junit import junit_text
-from opcheck.text import printable
+from opcheck.report import digest
+from opcheck.report.formats import checked_paths, write_reports
+from opcheck.report.json import json_text
+from opcheck.report.junit import junit_text
+from opcheck.support.text import printable
 
 
 def test_json_has_a_row_for_each_op_and_check(report_of, digested):

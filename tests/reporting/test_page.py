@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from opcheck.reporting.html import html_text
+from opcheck.report.html import html_text
 
 pytestmark = pytest.mark.browser
 

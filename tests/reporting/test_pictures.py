@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from opcheck.case import LAYOUTS, Dense, Layout, Sparse
-from opcheck.outcome import Mismatch
-from opcheck.reporting import pictures
+from opcheck.model.outcome import Mismatch
+from opcheck.report import pictures
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

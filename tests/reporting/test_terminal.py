@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 from rich.console import Console
 
 from opcheck import Report
-from opcheck.reporting.terminal import show
+from opcheck.report.terminal import show
 
 
 def test_a_report_with_findings(report_of):

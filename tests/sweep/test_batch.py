@@ -10,8 +10,8 @@ import torch
 
 from opcheck import Spec
 from opcheck.engine import Settings
-from opcheck.findings import Run
-from opcheck.sweep.batch import Batch
+from opcheck.model.findings import Run
+from opcheck.suites.sweep.batch import Batch
 
 
 class Crowded(Batch):

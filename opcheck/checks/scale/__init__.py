@@ -17,10 +17,10 @@ from opcheck.checks.scale.drawn import Drawn
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
 from opcheck.checks.scale.way import Way, plain_call
-from opcheck.checks.trial import Trial
-from opcheck.outcome import Failed
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
+from opcheck.trial.trial import Trial
 
 DRAWN = Drawn()
 WAYS: tuple[Way, ...] = (Copies(), Pool(), Stride(), DRAWN)

@@ -11,19 +11,19 @@ from typing import Any
 from opcheck.case import Call, Case
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.base import Effort
-from opcheck.checks.endings import Fault, Skip
-from opcheck.checks.gradient_oracle import has_backward
 from opcheck.checks.scale import drawn
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
 from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
-from opcheck.checks.trial import Trial, differentiable
 from opcheck.domain import Formula, Size
-from opcheck.kinds import SkipKind, Wrong
-from opcheck.outcome import Failed
+from opcheck.inputs.sizes import simplest_sizes
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import SkipKind, Wrong
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.sizes import simplest_sizes
+from opcheck.trial.gradient_oracle import has_backward
+from opcheck.trial.trial import Trial, differentiable
 
 # Past the 65,535 blocks of a grid's second axis, and many times the blocks of a persistent kernel's first wave.
 FIRST_LENGTH = 2**16 + 2**10

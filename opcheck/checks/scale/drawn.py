@@ -12,23 +12,23 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.case.call import Sizes
-from opcheck.checks.backward import gradients
 from opcheck.checks.base import Effort
 from opcheck.checks.dense import DenseCheck, leave_out_what_torch_refuses
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.gradient_oracle import gradient_oracle, has_backward
 from opcheck.checks.scale.room import seconds_of
 from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
-from opcheck.checks.tolerance import Results
-from opcheck.checks.tolerance.noise import eps
-from opcheck.checks.trial import Trial
+from opcheck.compare import Results
+from opcheck.compare.noise import eps
 from opcheck.domain import Size
-from opcheck.kinds import SkipKind
-from opcheck.outcome import Failed, Skipped
+from opcheck.inputs.sizes import bounded, fitted, simplest_sizes
+from opcheck.model.kinds import SkipKind
+from opcheck.model.outcome import Failed, Skipped
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.sizes import bounded, fitted, simplest_sizes
-from opcheck.tensors import differs, inexact, widen
+from opcheck.support.tensors import differs, inexact, widen
+from opcheck.trial.backward import gradients
+from opcheck.trial.gradient_oracle import gradient_oracle, has_backward
+from opcheck.trial.trial import Trial
 
 # Hidden sizes and contexts, and then a vocabulary. Each is tried only if the one before was quick.
 LENGTHS = (4096, 8192, 16_384, 151_936)

@@ -12,18 +12,18 @@ import torch
 
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Effort
-from opcheck.checks.comparison import require_same
-from opcheck.checks.endings import Skip
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
-from opcheck.checks.tolerance import Results
-from opcheck.checks.trial import Trial
+from opcheck.compare import Results
 from opcheck.compat import tree_map_only
 from opcheck.domain import Formula, Size
-from opcheck.outcome import Failed
+from opcheck.model.endings import Skip
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.tensors import inexact, tensors_in
+from opcheck.support.tensors import inexact, tensors_in
+from opcheck.trial.comparison import require_same
+from opcheck.trial.trial import Trial
 
 ALIGNMENT = 128  # of an amount, so that the op takes the same path as on the small call
 FILLING = 64  # far from ordinary values, and exact in every dtype

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.endings import Skip
 from opcheck.checks.scale.turns import PLACES, take_places
-from opcheck.checks.trial import Trial
-from opcheck.kinds import SkipKind
-from opcheck.raised import Raised
+from opcheck.model.endings import Skip
+from opcheck.model.kinds import SkipKind
+from opcheck.model.raised import Raised
+from opcheck.trial.trial import Trial
 
 GPU_SHARE = 2 / 3  # of the memory that is free when the case begins
 MOST_WITHOUT_A_TURN = 2**26  # elements of one tensor, which is less than a CUDA context takes

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.backward import incoming_gradient
-from opcheck.tensors import differs, inexact, is_plain, tensors_in, widen
+from opcheck.support.tensors import differs, inexact, is_plain, tensors_in, widen
+from opcheck.trial.backward import incoming_gradient
 
 PERIOD = 7  # rows; an offset that wraps around at a power of two then lands on another of them
 PIECE = 2**26  # elements that are compared at a time

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from opcheck.case import Case
 from opcheck.checks.base import Failure, RunCase
 from opcheck.checks.scale.way import Way
-from opcheck.outcome import Failed, Passed
-from opcheck.spec import Spec
+from opcheck.model.outcome import Failed, Passed
+from opcheck.model.spec import Spec
 
 # A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
 MOST_RUNS, MOST_FATAL_RUNS = 40, 7

@@ -10,13 +10,13 @@ from dataclasses import replace
 from opcheck.case import Call, Case, Dense, Fill
 from opcheck.case.call import Sizes
 from opcheck.checks.base import Effort
-from opcheck.checks.endings import Skip
-from opcheck.checks.trial import Trial
 from opcheck.domain import Formula, Size
-from opcheck.outcome import Failed
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Skip
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.spec import Spec
-from opcheck.strategies.inputs import simplest_call
+from opcheck.trial.trial import Trial
 
 INT32_LIMIT = 2**31
 SPELLED_OUT = 64  # elements; a larger tensor is saved as its recipe

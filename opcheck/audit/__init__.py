@@ -1,9 +1,0 @@
-"""`opcheck audit`: verdicts on solutions in KernelBench's format. docs/architecture.md says which file does what."""
-
-from opcheck.audit.fallback import FallbackCheck
-from opcheck.audit.problem import ProblemCheck
-from opcheck.checks.registry import add_special_checks
-
-PROBLEM, FALLBACK = CHECKS = ProblemCheck(), FallbackCheck()
-# Here, since the spec file of a saved case imports this package before its check is looked up.
-add_special_checks(*CHECKS)

@@ -1,0 +1,330 @@
+"""Judging a result by what rounding does to the trusted function."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from opcheck.case import CONTIGUOUS, Dense
+from opcheck.case.dense import dtype_name
+from opcheck.compare.noise import eps, finite, is_half, unit_of
+from opcheck.compare.trends import trends
+from opcheck.compare.trusted import RUNS, Trusted
+from opcheck.compare.undecided import is_poisoned, undecided
+from opcheck.model.endings import Fault
+from opcheck.model.kinds import Wrong
+from opcheck.model.outcome import Drift, Mismatch
+from opcheck.model.spec import Tolerance
+from opcheck.support.tensors import as_bytes, differs, inexact, widen
+from opcheck.support.text import percent
+
+DEVIATIONS = 12  # of the simulated errors, for one element; docs/tolerance.md has the chance of a false alarm
+FEW_RUNS = 4
+# Fewer runs give a rougher spread. An error of this many times its bound is as certain as one bound is after all runs.
+CERTAIN_AFTER = {FEW_RUNS: 70, 8: 5, RUNS: 1}
+SHARED_ROUNDINGS = 1.4  # a constant such as 1 / sqrt(d) may be rounded, which puts every element off alike
+ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is about five
+RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand additions
+LARGEST_OVER_TYPICAL = 8  # among products of normal values
+SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
+PIECE = 2**20  # elements
+
+
+@dataclass
+class Oracle:
+    trusted: Trusted
+    multilinear: bool = False
+
+    def compare(
+        self, name: str, got: torch.Tensor, other: torch.Tensor | None = None, label: str = "", source: str = ""
+    ) -> bool:
+        """Raise a Fault unless a result is right, or agrees with `other`, a second run that may be as far off.
+
+        Returns false if it passed only because every element is undecided.
+        """
+        if self.is_plainly_right(name, got, other):
+            return True
+        return Comparison(self, name, got, other, label or name, source).require_right()
+
+    def is_plainly_right(self, name: str, got: torch.Tensor, other: torch.Tensor | None = None) -> bool:
+        """The usual case, which needs no further run of the function. It goes piece by piece, for huge results."""
+        expected = self.trusted.native[name] if other is None else other
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return False
+        if got.dtype.itemsize > 1 and torch.equal(got, expected):
+            return True
+        if other is not None and torch.equal(as_bytes(got), as_bytes(other)):  # NaNs would cost the rule many runs
+            return True
+        return all(map(self._agree, got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)))
+
+    def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Within the last place and the floor, which every bound includes."""
+        if self.multilinear or not inexact(got) or not got.numel():
+            return torch.equal(widen(got), widen(expected))
+        wide = widen(expected)
+        size, floor = finite(wide.abs()), self.trusted.cancelling
+        if not self.trusted.gradients:  # only another run could show that the function may cancel
+            floor = min(floor, SHARE_WITHOUT_CANCELLING * float(size.max()))
+        return bool(((widen(got) - wide).abs() <= eps(got.dtype) * size + floor).all())
+
+    def with_tolerance(self, tolerance: Tolerance) -> Oracle:
+        return replace(self, trusted=replace(self.trusted, tolerance=tolerance))
+
+
+class Comparison:
+    """One result against the trusted function's."""
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        name: str,
+        got: torch.Tensor,
+        other: torch.Tensor | None = None,
+        label: str = "",
+        source: str = "",
+    ) -> None:
+        self.trusted, self.tolerance, self.multilinear = oracle.trusted, oracle.trusted.tolerance, oracle.multilinear
+        self.name, self.got, self.other, self.label, self.source = name, got, other, label, source
+        self.expected = self.trusted.exact[name] if other is None else other
+
+    def with_tolerance(self, tolerance: Tolerance) -> Comparison:
+        return Comparison(Oracle(self.trusted, self.multilinear).with_tolerance(tolerance), self.name, self.got)
+
+    def require_right(self) -> bool:
+        for bound in self._bounds():
+            bound = self._for_these_values(bound)
+            if not (wrong := differs(self.got, self.expected, bound + self._residue)).any():
+                self._require_no_drift(bound)
+                return not differs(self.got, self.expected).any() or bool((bound < math.inf).any())
+        bound = bound + self._residue
+        raise Fault(Wrong.VALUES, self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound)))
+
+    @functools.cached_property
+    def errors(self) -> torch.Tensor:
+        return finite(widen(self.got) - widen(self.expected))
+
+    # Element by element.
+
+    def _bounds(self) -> Iterator[torch.Tensor]:
+        """Ever wider bounds, each costing more runs of the function than the last. Most results meet the first."""
+        if self.name not in self.trusted.native or self.trusted.native[self.name].shape != self.got.shape:
+            yield torch.zeros((), dtype=torch.float64)
+            return
+        reach = functools.partial(self.trusted.reach, self.name)
+        for runs in (0, 2, 8):
+            yield self._bound(reach(runs))
+        if not inexact(self.got):
+            yield self._bound(reach(RUNS))
+            yield self._bound(torch.maximum(reach(RUNS), self.trusted.reach_of_the_steps(self.name)))
+            return
+        yield self._bound(torch.maximum(reach(8), self._from_the_steps(2)))
+        for runs, factor in CERTAIN_AFTER.items():
+            yield (bound := self._bound(torch.maximum(reach(RUNS), self._from_the_steps(runs))))
+            if differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue).any():
+                return
+
+    def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
+        if not inexact(self.got):
+            return rounding.expand(self.got.shape).masked_fill(self._undecided, math.inf)
+        bound = self._least_bound + rounding
+        if self.multilinear:
+            bound = bound.masked_fill(self._is_exact_sum, self.tolerance.atol)
+        return bound.masked_fill(self._undecided | self._may_overflow(rounding) | self._is_erratic(rounding), math.inf)
+
+    def _may_overflow(self, rounding: torch.Tensor) -> torch.Tensor:
+        """The order of a sum decides whether it does. How far rounding moves a sum shows how large its terms are."""
+        has_huge_terms = rounding > torch.finfo(self.got.dtype).max * max(self.trusted.unit, eps(self.got.dtype))
+        return has_huge_terms | self._is_at_the_edge_of_overflow
+
+    @functools.cached_property
+    def _is_at_the_edge_of_overflow(self) -> torch.Tensor:
+        """No sum is made in 8 bits, where a quantiser uses every value."""
+        dtype, largest = self.got.dtype, torch.finfo(self.got.dtype).max
+        has_overflowed = ~(widen(self.got).isfinite() & widen(self.expected).isfinite())
+        is_past_the_rule = largest == torch.finfo(torch.float64).max  # whose own arithmetic would overflow
+        is_near = (4 * self._size > largest) & (dtype.itemsize > 1)
+        return is_near & (has_overflowed | is_past_the_rule)
+
+    def _is_erratic(self, rounding: torch.Tensor) -> torch.Tensor:
+        """An 8-bit format can change which of several large scores wins, and a few runs see only some winners."""
+        operands = self.tolerance.operands
+        if not operands or operands.itemsize > 1:
+            return torch.tensor(False)
+        # One step of int8 is a 127th of the largest value, which is about four times a typical one.
+        step = eps(operands) if operands.is_floating_point else 4 / torch.iinfo(operands).max
+        return rounding > ERRATIC_STEPS * step * (self._size + self._size.square().mean().sqrt())
+
+    def _for_these_values(self, bound: torch.Tensor) -> torch.Tensor:
+        bound = bound if self.other is None else 2 * bound
+        spread = ~widen(self.got).isfinite() | (~widen(self.expected).isfinite() & (self.other is not None))
+        spread &= differs(self.got, self.expected)
+        return torch.where(spread, math.inf, bound) if spread.any() and is_poisoned(self.trusted) else bound
+
+    @functools.cached_property
+    def _undecided(self) -> torch.Tensor:
+        return undecided(self.trusted, self.name, self.got)
+
+    @functools.cached_property
+    def _size(self) -> torch.Tensor:
+        return finite(widen(self.trusted.exact[self.name]).abs())
+
+    @functools.cached_property
+    def _own_errors(self) -> torch.Tensor:
+        """Those of the reference in the call's dtypes. An op may do as the reference does."""
+        return finite(widen(self.trusted.native[self.name]) - widen(self.trusted.exact[self.name]))
+
+    @functools.cached_property
+    def _least_bound(self) -> torch.Tensor:
+        share = eps(self.got.dtype) + self._truncation
+        return share * self._size + self._floor + self._allowed + 2 * self._own_errors.abs()
+
+    @property
+    def _truncation(self) -> float:
+        """Tensor cores cut their operands off. That shrinks every term alike, and so does not average out."""
+        operands = self.tolerance.operands
+        return 3 * eps(operands) if operands and operands.itemsize == 2 else 0
+
+    @functools.cached_property
+    def _allowed(self) -> torch.Tensor:
+        return self.tolerance.atol + self.tolerance.rtol * self._size
+
+    @functools.cached_property
+    def _floor(self) -> float:
+        """What underflows, and what cancels."""
+        underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
+        cancelling = 0 if self.multilinear else self.trusted.cancelling
+        # It would hide all of a long softmax. Where nothing can cancel, a GPU still flushes the tiniest values to 0.
+        relative = SHARE_WITHOUT_CANCELLING * float(self._size.max()) if self._size.numel() else 0
+        if relative < cancelling and self.trusted.cannot_cancel:
+            return underflow + relative + torch.finfo(torch.float32).smallest_normal
+        return underflow + cancelling
+
+    @functools.cached_property
+    def _residue(self) -> float:
+        """What is left in a gradient that a backward gets as a difference of running sums, as that of a scan's gate.
+
+        It is noise, so the trends do not allow for it.
+        """
+        if not (self.trusted.gradients and inexact(self.got) and self.got.numel() and self.name in self.trusted.native):
+            return 0.0
+        unit = max(unit_of(self.got.dtype, self.tolerance), self.trusted.unit, self._truncation)
+        if unit < eps(torch.float32):  # double precision was demanded
+            return 0.0
+        # The terms are about as large as the gradient. Where that is small, only the op's results show their size.
+        largest = float(self._size.max())
+        largest_term = LARGEST_OVER_TYPICAL * self.trusted.norm_of_results / math.sqrt(self.got.numel())
+        return unit * (largest or largest_term) + RESIDUE_IN_FLOAT32 * (largest + largest_term)
+
+    def _from_the_steps(self, runs: int) -> torch.Tensor:
+        if simulated := self.trusted.errors(self.name, runs):
+            return DEVIATIONS * _root_mean_square(simulated)
+        # The steps are unknown, so any element may be off by what rounding does to the largest.
+        longest = max((size for values in self.trusted.inputs for size in values.shape), default=0)
+        share = 8 * self.trusted.unit + longest * min(eps(self.tolerance.accumulator), eps(torch.float32))
+        return share * (self._size.max() + min(self.trusted.peak, 1) / 2)
+
+    @functools.cached_property
+    def _is_exact_sum(self) -> torch.Tensor:
+        """Small whole numbers add up exactly in any order, which shows even one dropped term of thousands."""
+        floats = [widen(values) for values in self.trusted.inputs if values.is_floating_point()]
+        if all(torch.equal(values, values.round()) for values in floats):
+            if absolute := self.trusted.changed(lambda values: finite(values).abs().to(values.dtype)):
+                total = widen(absolute[self.name]).abs()
+                dtypes = [t.dtype for t in (*self.trusted.inputs, self.got) if is_half(t.dtype)]
+                is_small = total <= 1 / max(map(eps, [torch.float32, *dtypes]))
+                return is_small & (total == total.round()) & (self._size == self._size.round())
+        return torch.tensor(False)
+
+    # All elements together.
+
+    def _require_no_drift(self, bound: torch.Tensor) -> None:
+        if not self._has_trends or (self.errors.abs() <= self._shared).all():
+            return
+        # Weights from the bound that the elements met clear nearly every other result, with no further run.
+        if not self._drift(self._without_open_elements(bound)):
+            return
+        for runs in CERTAIN_AFTER:
+            simulated = self.trusted.errors(self.name, runs)
+            fault = self._drift(self.scale(simulated), simulated) if simulated else None
+            if fault is None:
+                return
+        assert fault is not None
+        raise fault
+
+    @property
+    def _has_trends(self) -> bool:
+        """An 8-bit format flushes small values, and so is off throughout by nature."""
+        formats = self.got.dtype, self.tolerance.operands or self.got.dtype
+        is_known = self.name in self.trusted.native and self.got.numel() > 0
+        return is_known and self.got.is_floating_point() and all(each.itemsize > 1 for each in formats)
+
+    def _drift(self, scale: torch.Tensor, simulated: Sequence[torch.Tensor] = ()) -> Fault | None:
+        for trend in trends(finite(widen(self.expected)), scale):
+            size = trend.size(self.errors)
+            limit = trend.limit(self.errors, self._shared, simulated) + abs(trend.size(self._own_errors))
+            if abs(size) > limit:
+                count = f"{int(scale.isfinite().sum())} {dtype_name(self.got.dtype)} elements"
+                explained = percent(limit) if trend.is_slope else f"{limit:.2g}"
+                against = self.source.replace(" as ", ", against the result ", 1)
+                message = (
+                    f"{self.label} is {trend.describe(size)}{against} (over {count}; rounding explains {explained})"
+                )
+                evidence = self._evidence(torch.tensor(math.inf, dtype=torch.float64))
+                return Fault(Wrong.VALUES, message, Drift(self.label, *evidence, Dense.of(trend.weights), size, limit))
+        return None
+
+    @functools.cached_property
+    def _shared(self) -> torch.Tensor:
+        unit = max(self.trusted.unit, unit_of(self.got.dtype, self.tolerance), self._truncation)
+        return SHARED_ROUNDINGS * unit * self._size + self._floor + self._allowed
+
+    def scale(self, simulated: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Each element's standard error. It is infinite for one that is undecided, or near a jump."""
+        spread = torch.hypot(_root_mean_square(simulated), eps(self.got.dtype) / 4 * self._size)
+        spread = spread + self._floor / DEVIATIONS
+        near_a_jump = self.trusted.reach(self.name, 8) > 3 * DEVIATIONS * spread
+        return self._without_open_elements(spread).masked_fill(near_a_jump, math.inf)
+
+    def _without_open_elements(self, scale: torch.Tensor) -> torch.Tensor:
+        is_finite = widen(self.got).isfinite() & widen(self.expected).isfinite()
+        return scale.clamp(min=self._floor / DEVIATIONS).masked_fill(self._undecided | ~is_finite, math.inf)
+
+    def sharpness(self) -> float | None:
+        """About the smallest error of scale that would fail: the first that one element shows, or the slope."""
+        if not self.got.is_floating_point() or not self.got.numel():
+            return None
+        rounding = torch.maximum(self.trusted.reach(self.name, 8), self._from_the_steps(FEW_RUNS))
+        shares = (self._bound(rounding) / self._size).nan_to_num(math.inf, math.inf)
+        # A few runs underrate some bounds, so this goes by the best quarter of the elements.
+        smallest = float(shares.flatten().kthvalue(math.ceil(shares.numel() / 4)).values)
+        if self._has_trends and (simulated := self.trusted.errors(self.name, FEW_RUNS)):
+            for trend in trends(finite(widen(self.expected)), self.scale(simulated)):
+                if trend.is_slope:
+                    smallest = min(smallest, trend.limit(self.errors, self._shared, simulated))
+        return max(smallest, eps(self.got.dtype)) if smallest < 1 else None
+
+    # For the report.
+
+    def _evidence(self, bound: torch.Tensor) -> tuple[Dense, Dense, Dense]:
+        got, expected, bounds = (
+            Dense.of(t, CONTIGUOUS) for t in (self.got, self.expected, bound.expand(self.got.shape))
+        )
+        return got, expected, bounds
+
+    def _describe(self, bound: torch.Tensor, wrong: torch.Tensor) -> str:
+        index = tuple(wrong.nonzero()[0].tolist())
+        place = f"{self.label}{list(index)}" if index else self.label
+        values = self.got[index].item(), self.expected[index].item()
+        got, expected = (f"{value:.8g}" if inexact(self.got) else str(value) for value in values)
+        allowed = float(bound.expand(self.got.shape)[index])
+        margin = f" ± {allowed:.2g}" if allowed and widen(self.expected[index]).isfinite() else ""
+        count = f"{int(wrong.sum())} of {self.got.numel()} {dtype_name(self.got.dtype)} elements differ"
+        return f"{place}: got {got}, expected {expected}{margin}{self.source} ({count})"
+
+
+def _root_mean_square(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return (functools.reduce(torch.add, (each.abs().square() for each in tensors)) / len(tensors)).sqrt()

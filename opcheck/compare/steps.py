@@ -1,0 +1,220 @@
+"""Running a reference in float64, with each step a little off, as it would be in a kernel that rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opcheck.compare.noise import disturbed, eps, finite, noise, unit_of
+from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id
+from opcheck.model.spec import Tolerance
+from opcheck.support.tensors import inexact, parts, widen
+
+# These move, select or compare values, and round none. Any other step that is no view is taken to round.
+_EXACT = """
+    _to_copy _unsafe_view _local_scalar_dense clone copy copy_ cat stack flip roll repeat constant_pad_nd tril triu
+    index index_select gather embedding scatter where masked_fill masked_fill_ masked_select fill_ zero_ slice_backward
+    select_backward slice_scatter select_scatter empty_like zeros_like ones_like full_like new_empty new_zeros new_ones
+    new_full abs neg sign sgn relu threshold_backward clamp clamp_min clamp_max floor ceil round trunc amax amin max min
+    maximum minimum argmax argmin median kthvalue sort topk eq ne lt le gt ge isnan isinf"""
+# Terms cancel inside these, as in gelu's 1 + erf(x), which a disturbance of their inputs alone would not show.
+_FUSED = """
+    _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp gelu gelu_backward
+    silu_backward native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    native_batch_norm_backward _fused_rms_norm_backward"""
+# No way to compute these takes the difference of nearly equal numbers.
+_SCALING = "mul mul_ div div_ reciprocal rsqrt sqrt pow exp exp2 scalar_tensor full _softmax _safe_softmax"
+_SOFTMAXES = ("_softmax", "_safe_softmax")
+_PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
+# A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
+# the noise, so this share covers that.
+SHARE_OF_A_LONG_SUM = 1 / 8
+FLOAT16_UNDERFLOW = 2.0**-25  # half the smallest float16
+
+
+class Steps(TorchDispatchMode):
+    """Each step reads its operands off by `by` roundings, in the coarsest dtype that any of them came from.
+
+    So a table of angles that is made from integers keeps float32's precision beside an input in bfloat16.
+    """
+
+    def __init__(self, tolerance: Tolerance, seed: int = 0, by: float = 0, as_a_backward: bool = False) -> None:
+        super().__init__()
+        self.tolerance, self.by, self.as_a_backward = tolerance, by, as_a_backward
+        self.key = seed << 32  # each step takes the next
+        self.units: dict[int, float] = {}  # by storage, which a view shares with its base
+        self.has_product = False
+        self.may_cancel = False
+
+    def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        """Note that a wide tensor stands for one of `dtype`."""
+        self._set_unit(tensor, unit_of(dtype, self.tolerance))
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with self, _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or types:  # a subclass does its own dispatch
+            return func(*args, **kwargs)
+        name, written = func.overloadpacket.__name__, _written(func)
+        unit = max([unit_of(torch.float64, self.tolerance), *map(self._unit, _flattened([*args, *kwargs.values()]))])
+        is_pointwise = torch.Tag.pointwise in func.tags
+        rounds = bool(self.by) and _rounds(name)
+        self.has_product |= any(part in name for part in _PRODUCTS)
+        self.key += 2
+
+        def prepared(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [prepared(each) for each in value]
+            if not _is_widened(value):
+                return value
+            if isinstance(value, torch.dtype):
+                return torch.complex128 if value.is_complex else torch.float64
+            if rounds and value.layout == torch.strided:
+                return self._read(widen(value), unit, is_pointwise)
+            return widen(value)
+
+        self.may_cancel = may_cancel = self.may_cancel or (_rounds(name) and name not in _SCALING.split())
+        if func in _decompositions():
+            with self:
+                output = _decompositions()[func](*args, **kwargs)
+            self.may_cancel = may_cancel  # the step counts as a whole
+            if output is not NotImplemented:
+                if self.as_a_backward and name == "_softmax_backward_data":
+                    return self._with_a_sum_from_elsewhere(output, unit, *args[:3])
+                return self._recomputed(output, args[0]) if self.as_a_backward and name in _SOFTMAXES else output
+        args = [value if index in written else prepared(value) for index, value in enumerate(args)]
+        kwargs = {key: value if key in written else prepared(value) for key, value in kwargs.items()}
+        output = func(*args, **kwargs)
+        if rounds and not (is_pointwise or written) and _is_wide(output):
+            error = _terms(args, output) * SHARE_OF_A_LONG_SUM * eps(self.tolerance.accumulator) / 2
+            output = disturbed(output, error, self.key + 1, by=self.by)
+        for each in _flattened([output]):
+            if isinstance(each, torch.Tensor):
+                self._set_unit(each, unit)
+        return output
+
+    def _read(self, values: torch.Tensor, unit: float, is_pointwise: bool) -> torch.Tensor:
+        if self.as_a_backward and unit == eps(torch.float16) / 2 and not values.is_complex():
+            # A backward keeps small factors in float16, where they lose their digits.
+            values = values + noise(values, self.key + 1) * (values != 0) * (FLOAT16_UNDERFLOW * self.by)
+        if is_pointwise:
+            return disturbed(values, unit, self.key, by=self.by)
+        # The errors of a sum's partial results add up as a random walk does.
+        rounding = eps(self.tolerance.accumulator) / 2
+        walk = math.sqrt(max(values.shape, default=0)) * rounding
+        values = disturbed(values, max(unit, walk), self.key, self.tolerance.operands, self.by)
+        # Equal terms of opposite sign get errors that cancel, but what is added between them is still lost.
+        places = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
+        return values * noise(places.add_(1), self.key).mul_(rounding * self.by).add_(1)
+
+    def _recomputed(self, probabilities: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """A fused backward computes the scores again, so their error does not cancel with the saved normaliser's."""
+        scores, self.key = finite(widen(scores)), self.key + 2
+        error = noise(scores, self.key) * scores * unit_of(torch.float32, self.tolerance) * self.by
+        return probabilities.mul_(1 + error)
+
+    def _with_a_sum_from_elsewhere(
+        self, gradient: torch.Tensor, unit: float, incoming: torch.Tensor, probabilities: torch.Tensor, dim: int
+    ) -> torch.Tensor:
+        """A fused attention takes each row's sum from its rounded result. That errs as much where the sum is small."""
+        incoming, self.key = finite(widen(incoming)), self.key + 2
+        row_sums = (incoming * probabilities).sum(dim, keepdim=True)
+        typical = row_sums.square().mean().sqrt()
+        return gradient.add_(probabilities * noise(row_sums, self.key) * typical * unit * self.by)
+
+    def _unit(self, value: Any) -> float:
+        """Of an operand, or of a dtype that a step is to convert to."""
+        if not _is_widened(value):
+            return 0.0
+        if isinstance(value, torch.dtype):
+            return unit_of(value, self.tolerance)
+        return max(unit_of(value.dtype, self.tolerance), self.units.get(storage_id(parts(value)[-1]), 0.0))
+
+    def _set_unit(self, tensor: torch.Tensor, unit: float) -> None:
+        for part in parts(tensor)[-1:]:
+            self.units[storage_id(part)] = unit
+
+
+class OverflowWatcher(Steps):
+    """Notes whether a step makes an infinity out of finite numbers, as an overflow or a division by zero does."""
+
+    has_overflowed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        had_one = _has_an_infinity([*args, *(kwargs or {}).values()])
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        is_unwritten = "empty" in func.__name__
+        self.has_overflowed |= not (had_one or is_unwritten) and _has_an_infinity([output])
+        return output
+
+
+def _has_an_infinity(values: list[Any]) -> bool:
+    return any(
+        bool(widen(parts(each)[-1]).isinf().any()) if isinstance(each, torch.Tensor) else each in (math.inf, -math.inf)
+        for each in _flattened(values)
+    )
+
+
+class _AsAWrittenBackward(TorchFunctionMode):
+    """Autograd's path through a row's maximum or mean takes that statistic's error out again. A formula's does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("amax", "max", "mean") and kwargs.get("keepdim", args[-1] if args else False) is True:
+            values = args[0].detach()
+            if name == "mean":  # half of the path stays, since its terms have errors of their own
+                values = (values + args[0]) / 2
+            args = values, *args[1:]
+        return func(*args, **kwargs)
+
+
+def _is_widened(value: Any) -> bool:
+    """Rounding to an 8-bit dtype is part of what a reference computes, and so it stays."""
+    dtype = value.dtype if isinstance(value, torch.Tensor) else value
+    return isinstance(dtype, torch.dtype) and inexact(dtype) and dtype.itemsize > 1
+
+
+def _is_wide(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and value.dtype in (torch.float64, torch.complex128)
+
+
+def _flattened(values: list[Any]) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _terms(args: list[Any], output: torch.Tensor) -> int:
+    """About how many terms each element of a step's result adds up."""
+    operands = [each for each in _flattened(args) if isinstance(each, torch.Tensor)]
+    sizes = [size for operand in operands for size in operand.shape]
+    summed = [size for size in sizes if size not in output.shape] or sizes
+    return max([0, *summed, *(operand.numel() // max(output.numel(), 1) for operand in operands)])
+
+
+@functools.cache
+def _rounds(name: str) -> bool:
+    return name not in _EXACT.split()
+
+
+@functools.cache
+def _written(func: OpOverload) -> frozenset[int | str]:
+    """The positions and names of the arguments that a step writes to. A copy cannot take their place."""
+    arguments = enumerate(schema(func).arguments)
+    written = [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+    return frozenset(key for keys in written for key in keys)
+
+
+@functools.cache
+def _decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    return decompositions(_FUSED.split())

@@ -1,0 +1,222 @@
+"""The function that results are held against, run on changed inputs. Each run is made when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opcheck.case.dense import Transform
+from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, unit_of
+from opcheck.compare.steps import OverflowWatcher, Steps
+from opcheck.model.spec import Tolerance
+from opcheck.support.tensors import inexact, widen
+
+Results = dict[str, torch.Tensor]
+# Runs the function with each floating-point input transformed, and inside the steps if there are any.
+Evaluate = Callable[[Transform, Steps | None], Results]
+
+RUNS = 24  # of each sort, at most
+# Roundings by which the inputs are shaken. A kernel can be two or three off by the time it meets a threshold.
+SHAKE = 6
+# A simulated run has errors of this size, which are scaled up afterwards. They are too small to reach a threshold,
+# and float64 still resolves float32's share of them.
+SIMULATED_UNIT = 2.0**-26
+FINER = 2.0**-10
+
+
+@dataclass
+class Trusted:
+    evaluate: Evaluate
+    native: Results  # what it gives on the inputs as they are
+    inputs: Sequence[torch.Tensor]
+    tolerance: Tolerance
+    is_reference: bool = True  # the op may stand in for one, but might misread float64
+    gradients: bool = False  # at a kink any subgradient is right, while a result at a tie has one right value
+    norm_of_results: float = 0.0  # for gradients: that of the results which they flow from
+
+    def __post_init__(self) -> None:
+        self._shaken = 0
+        self._steps = Steps(self.tolerance, as_a_backward=self.gradients)  # those of the undisturbed run
+        self._reach = {name: torch.zeros((), dtype=torch.float64) for name in self.native}
+        self._simulated: list[Results] = []
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """The largest error of one step, anywhere in the function."""
+        dtypes = [torch.float64, *(tensor.dtype for tensor in (*self.inputs, *self.native.values()))]
+        return max(unit_of(dtype, self.tolerance) for dtype in dtypes)
+
+    @functools.cached_property
+    def peak(self) -> float:
+        """The largest finite magnitude among the inputs."""
+        floats = [values for values in self.inputs if inexact(values) and values.numel()]
+        return max(map(largest, floats), default=1.0)
+
+    @property
+    def cancelling(self) -> float:
+        """What an op may lose in its own way to a result, as in `2 * sigmoid(2 * x) - 1` for tanh."""
+        return 32 * min(eps(self.tolerance.accumulator), eps(torch.float32)) * (1 + min(self.peak, 1000))
+
+    @functools.cached_property
+    def exact(self) -> Results:
+        wide = self._wide or (self._try(widen, Steps(self.tolerance)) if self.is_reference else None)
+        return {name: _with_native_extremes(wide[name], self.native[name]) for name in wide} if wide else self.native
+
+    @functools.cached_property
+    def _wide(self) -> Results | None:
+        return self._try(widen) if self.is_reference else None
+
+    def _try(self, transform: Transform, steps: Steps | None = None) -> Results | None:
+        try:
+            results = self.evaluate(transform, steps)
+        except Exception:  # the changed inputs left the function's domain
+            return None
+        shapes = {name: tensor.shape for name, tensor in results.items()}
+        return results if shapes == {name: tensor.shape for name, tensor in self.native.items()} else None
+
+    def changed(self, change: Transform) -> Results | None:
+        """The function on inputs changed in float64, and narrowed again if it takes nothing wider."""
+        return self._try(lambda values: self._narrowed(change(widen(values)), values.dtype))
+
+    def _narrowed(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return wide if self._wide else wide.to(dtype)
+
+    @functools.cached_property
+    def means_its_infinities(self) -> bool:
+        """Whether they come from constants of the function, as a mask's do, and it has made no NaN of them."""
+        watcher = OverflowWatcher(self.tolerance)
+        results = self._try(widen, watcher) if self.is_reference and not self.gradients else None
+        return bool(results and not watcher.has_overflowed and not any(t.isnan().any() for t in results.values()))
+
+    # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
+
+    def reach(self, name: str, runs: int) -> torch.Tensor:
+        """How far each element has moved in so many runs. An index that moves at all may be anything."""
+        while self._shaken < runs and self._is_repeatable:
+            moved = self._try(functools.partial(self._shake, self._shaken))
+            self._shaken += 1
+            for each, tensor in (moved or {}).items():
+                distance = _distance(tensor, (self._wide or self.native)[each])
+                self._reach[each] = torch.maximum(self._reach[each], distance)
+        return self._reach[name]
+
+    def has_unsteady_shapes(self) -> bool:
+        """Whether a rounding error in the inputs changes how many elements a result has, as it does for a filter."""
+        for run in range(RUNS):
+            with contextlib.suppress(Exception):
+                moved = self.evaluate(functools.partial(self._shake, run), None)
+                if any(moved[name].shape != tensor.shape for name, tensor in self.native.items()):
+                    return True
+        return False
+
+    def _shake(self, run: int, values: torch.Tensor) -> torch.Tensor:
+        """The second half of the runs mirrors the first, so that a value near a threshold is seen on both sides."""
+        key, sign = run % (RUNS // 2), 1 if run < RUNS // 2 else -1
+        wide, unit = widen(values), unit_of(values.dtype, self.tolerance)
+        shaken = disturbed(wide, unit, key, self.tolerance.operands, by=sign * SHAKE)
+        if self._keeps_round_numbers:
+            # A threshold such as 0.5 is no rounding error. Past 16, every bfloat16 would count as round.
+            is_round = (wide.real * 8 % 1 == 0) & ((wide.abs() < 16) | (not is_half(values.dtype)))
+            shaken = torch.where(is_round, wide, shaken)
+        return self._narrowed(shaken, values.dtype)
+
+    @functools.cached_property
+    def _keeps_round_numbers(self) -> bool:
+        quantizes = any(t.dtype.itemsize == 1 and t.dtype != torch.bool for t in self.native.values())
+        return not (self.tolerance.operands or (self.tolerance.either_rounding and quantizes))
+
+    @functools.cached_property
+    def _is_repeatable(self) -> bool:
+        """An op that stands in for the reference must not widen its own bound by being erratic."""
+        again = None if self.is_reference else self._try(lambda values: values)
+        for name, second in (again or {}).items():
+            first = widen(self.native[name])
+            if inexact(first) and first.numel():
+                share = 64 * max(2 * self.unit, eps(torch.float32))
+                if finite((first - widen(second)).abs()).max() > share * finite(first.abs()).max():
+                    return False
+        return True
+
+    # Simulated rounding. These runs are slower, and see what cancels inside the function.
+
+    def errors(self, name: str, runs: int) -> list[torch.Tensor]:
+        """What rounding did to a result in each of so many runs. There are none if the steps cannot be followed."""
+        while len(self._simulated) < runs and self._undisturbed:
+            self._simulated.append(self._simulate(seed=len(self._simulated) + 1))
+        return [errors[name] for errors in self._simulated[:runs] if name in errors]
+
+    @functools.cached_property
+    def _undisturbed(self) -> Results | None:
+        return self._try(widen, self._steps) if self.is_reference else None
+
+    @property
+    def has_product(self) -> bool:
+        _ = self._undisturbed
+        return self._steps.has_product
+
+    @property
+    def cannot_cancel(self) -> bool:
+        """Whether the function only scales its inputs, as a softmax does, so that its errors are relative ones."""
+        return not self.gradients and bool(self._undisturbed) and not self._steps.may_cancel
+
+    def reach_of_the_steps(self, name: str) -> torch.Tensor:
+        """For a quantiser's codes. Ties that the inputs can only move together may fall apart inside a kernel."""
+        reach = torch.zeros((), dtype=torch.float64)
+        if self._keeps_round_numbers or not self._undisturbed:
+            return reach
+        for seed in range(1, RUNS + 1):
+            if moved := self._try(widen, Steps(self.tolerance, seed, by=FINER)):
+                reach = torch.maximum(reach, _distance(moved[name], self._undisturbed[name]))
+        return reach
+
+    def _simulate(self, seed: int) -> Results:
+        by = min(SIMULATED_UNIT / self.unit, 2.0**24)
+        errors = self._differences(seed, by)
+        if not self.gradients and any(self._may_have_jumped(name, error) for name, error in errors.items()):
+            # At an exact tie, a smaller error makes the same jump. That says nothing about rounding.
+            for name, finer in self._differences(seed, by * FINER).items():
+                errors[name] = errors[name].masked_fill(finer.abs() * FINER > errors[name].abs() / 4, 0)
+        return errors
+
+    def _may_have_jumped(self, name: str, error: torch.Tensor) -> bool:
+        return bool(error.numel() and error.abs().max() > finite(widen(self.exact[name])).abs().max())
+
+    def _differences(self, seed: int, by: float) -> Results:
+        assert self._undisturbed is not None
+        transform = functools.partial(_off_every_kink, seed) if self.gradients else widen
+        results = self._try(transform, Steps(self.tolerance, seed, by, self.gradients)) or {}
+        return {
+            name: finite(widen(tensor) - widen(self._undisturbed[name])) / by
+            for name, tensor in results.items()
+            if inexact(tensor)
+        }
+
+
+def _with_native_extremes(wide: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
+    """A mask of `finfo(x.dtype).min` means the lowest value of the call's dtype, also in a run in float64."""
+    if wide.dtype != torch.float64 or wide.layout != torch.strided:
+        return wide
+    return torch.where(wide.abs() == torch.finfo(torch.float64).max, widen(native), wide)
+
+
+def _distance(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
+    if moved.dtype in (torch.int8, torch.uint8):  # a quantiser's codes; where two share a byte, both may move
+        return 2 * (moved.double() - unmoved.double()).abs()
+    if not inexact(moved):
+        return torch.where(moved == unmoved, 0.0, math.inf).double()
+    # At the edge of a mask either side is right. So it is at the end of float8, which has NaN for an infinity.
+    is_lost = torch.isinf if moved.itemsize > 1 else lambda values: ~values.isfinite()
+    moved, unmoved = widen(moved), widen(unmoved)
+    return finite((moved - unmoved).abs()).masked_fill(is_lost(moved) != is_lost(unmoved), math.inf)
+
+
+def _off_every_kink(seed: int, values: torch.Tensor) -> torch.Tensor:
+    """Moved by next to nothing, but so that no two values are equal and none is zero. A gradient then jumps."""
+    generator = torch.Generator(values.device).manual_seed(seed)
+    noise = torch.randn(values.shape, dtype=torch.float64, device=values.device, generator=generator)
+    return widen(values) + noise * (finite(widen(values)).abs() * 2.0**-46 + 2.0**-100)

@@ -1,0 +1,1 @@
+"""Drawing the calls of a spec, and editing them."""

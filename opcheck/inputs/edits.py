@@ -1,0 +1,186 @@
+"""Changes to a call that keep it valid for its spec. Shrinking, diagnosis and call sequences are made of these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from opcheck.case import CONTIGUOUS, Call, Dense, Fill, Input, Sparse
+from opcheck.case.call import Sizes
+from opcheck.case.values import integer_range
+from opcheck.domain import Formula, OneOf, Tensor
+from opcheck.inputs.simplest import Structure, simplest_layout, tensor_input
+from opcheck.inputs.sizes import bounded, simplest_sizes
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import inexact, widen
+
+Edit = Callable[[Call], Call]
+
+
+def elements(call: Call) -> int:
+    return sum(tensor.numel for tensor in call.tensors.values())
+
+
+def is_empty(spec: Spec, call: Call) -> bool:
+    """Whether some tensor has no elements, which it has in the simplest call."""
+    simplest = simplest_sizes(spec)
+    return any(not t.numel and math.prod(spec.tensors[name].shape(simplest)) for name, t in call.tensors.items())
+
+
+def broadcast_dims(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> list[int]:
+    dims = zip(param.present_dims(sizes), param.shape(sizes), tensor.shape)
+    return [index for index, full, actual in dims if index in param.broadcast and actual == 1 != full]
+
+
+def without_broadcast(spec: Spec, call: Call, name: str) -> Call:
+    """The same values, spelled out along the dimensions in which a tensor was broadcast."""
+    if not isinstance(tensor := call.inputs[name], Dense):
+        return call
+    return call.with_inputs({name: tensor.with_values(tensor.tensor().expand(spec.tensors[name].shape(call.sizes)))})
+
+
+def in_simplest_layout(param: Tensor, tensor: Dense | Sparse) -> Dense | Sparse:
+    """The same values in the parameter's simplest layout."""
+    if isinstance(tensor, Sparse):
+        return replace(tensor, values=tensor.values.with_layout(CONTIGUOUS), index_layout=CONTIGUOUS)
+    return tensor.with_layout(simplest_layout(param, len(tensor.shape)))
+
+
+def with_simplest_layouts(spec: Spec, call: Call) -> Call:
+    return call.with_inputs(
+        {name: in_simplest_layout(spec.tensors[name], tensor) for name, tensor in call.tensors.items()}
+    )
+
+
+def refilled_input(param: Tensor, tensor: Dense | Sparse, sizes: Sizes, kind: str, seed: int) -> Dense | Sparse:
+    if isinstance(tensor, Sparse):
+        return replace(tensor, values=replace(tensor.values, values=param.fill(sizes, kind, seed)))
+    broadcast = broadcast_dims(param, tensor, sizes)
+    return tensor_input(param, sizes, tensor.dtype, kind, seed, tensor.layout, broadcast)
+
+
+def refilled(spec: Spec, call: Call, kind: str = "normal", seed: int = 0) -> Call:
+    """The same shapes and layouts with other values."""
+    return call.with_inputs(
+        {
+            name: refilled_input(spec.tensors[name], tensor, call.sizes, kind, seed + 12 * index)
+            for index, (name, tensor) in enumerate(call.tensors.items())
+        }
+    )
+
+
+def jittered(spec: Spec, call: Call, names: Sequence[str], seed: int) -> Call:
+    """Some tensors moved a little: magnitudes stay, while ties and exact zeros go."""
+    generator, changes = torch.Generator().manual_seed(seed), dict[str, Input]()
+    for name in names:
+        tensor, fill = call.tensors[name], spec.tensors[name].fill(call.sizes, "normal", 0)
+        if spec.tensors[name].pattern is None:
+            values = widen(tensor.tensor())
+            moved = values + (values.abs() + 1) * 0.1 * torch.randn(values.shape, generator=generator)
+            if fill.low is not None or fill.high is not None:
+                moved = torch.where(moved == moved.clamp(fill.low, fill.high), moved, values)
+            if isinstance(tensor, Dense):
+                changes[name] = Dense.of(moved.to(tensor.dtype), replace(tensor.layout, expanded=()))
+            else:
+                changes[name] = tensor.with_values(moved.to(tensor.dtype))
+    return call.with_inputs(changes)
+
+
+def with_dtype(spec: Spec, call: Call, dtype: torch.dtype) -> Call:
+    """Tensors that share the spec's dtype take `dtype`; the others take their own first one."""
+    changes: dict[str, Input] = {}
+    for name, tensor in call.tensors.items():
+        target = (spec.tensors[name].dtype or [dtype])[0]
+        if target != tensor.dtype:
+            changes[name] = tensor.with_values(tensor.tensor().to(target))
+    return call.with_inputs(changes)
+
+
+def resized(spec: Spec, call: Call, changes: Sizes, from_end: bool = False) -> Call:
+    """Tensors are cropped or repeated, so that the values that matter to a fault stay."""
+    sizes = bounded(spec, {**call.sizes, **changes})
+    inputs = dict(call.inputs)
+    for name, param in spec.params.items():
+        value = inputs[name]
+        if isinstance(param, Formula):
+            inputs[name] = param.value(sizes)
+        elif isinstance(param, Tensor) and isinstance(value, Dense | Sparse):
+            if any(formula.value(sizes) != formula.value(call.sizes) for formula in param.formulas):
+                inputs[name] = _resized_input(param, value, call.sizes, sizes, from_end)
+    return Call(sizes, inputs)
+
+
+def _resized_input(param: Tensor, tensor: Dense | Sparse, old: Sizes, new: Sizes, from_end: bool) -> Dense | Sparse:
+    broadcast = broadcast_dims(param, tensor, old)
+    before = dict(zip(param.present_dims(old), tensor.shape))
+    after = dict(zip(param.present_dims(new), param.shape(new, broadcast)))
+    if isinstance(tensor, Sparse):
+        return _resized_sparse(param, tensor, before, after, new, from_end)
+    if not tensor.numel or param.pattern not in (None, "two_four", "sorted", "whole"):
+        fill = tensor.values if isinstance(tensor.values, Fill) else Fill()
+        return tensor_input(param, new, tensor.dtype, fill.kind, fill.seed, tensor.layout, broadcast)
+    values = tensor.tensor().reshape([before.get(index, 1) for index in range(len(param.dims))])
+    for index in range(len(param.dims)):
+        values = _window(values, index, after.get(index, 1), from_end)
+    values = values.reshape(tuple(after.values()))
+    fill = param.fill(new, "normal", 0)
+    if not inexact(values) and values.dtype != torch.bool and (fill.low is not None or fill.high is not None):
+        low, high = integer_range(fill, values.dtype)
+        bounds = None if fill.low is None else low, None if fill.high is None else high
+        clamped = values.long().clamp(*bounds).to(values.dtype)
+        values = clamped if param.sentinel is None else torch.where(values == param.sentinel, values, clamped)
+    return Dense.of(values.sort(-1).values if param.pattern == "sorted" else values, tensor.layout)
+
+
+def _window(values: torch.Tensor, dim: int, size: int, from_end: bool) -> torch.Tensor:
+    present = values.shape[dim]
+    if size <= present:
+        return values.narrow(dim, present - size if from_end else 0, size)
+    return torch.cat([values] * -(-size // present), dim).narrow(dim, 0, size)
+
+
+def _resized_sparse(
+    param: Tensor, tensor: Sparse, before: dict[int, int], after: dict[int, int], sizes: Sizes, from_end: bool
+) -> Dense | Sparse:
+    target = replace(tensor, shape=tuple(after.values()))
+    if not (tensor.numel and target.divisible and after.keys() <= before.keys()):
+        structure = Structure(tensor.format, index_dtype=tensor.index_dtype, index_layout=tensor.index_layout)
+        return tensor_input(param, sizes, tensor.dtype, layout=tensor.values.layout, structure=structure)
+    limits = dict(zip(after, target.grid))
+    starts = {dim: max(size - limits.get(dim, 1), 0) * from_end for dim, size in zip(before, tensor.grid)}
+    entries, rows = [], []
+    for row, entry in enumerate(tensor.entries):
+        moved = {dim: index - starts[dim] for dim, index in zip(before, entry)}
+        if all(0 <= index < limits.get(dim, 1) for dim, index in moved.items()):
+            entries.append(tuple(index for dim, index in moved.items() if dim in after))
+            rows.append(row)
+    values = tensor.tensor()[rows]
+    for dim, size in enumerate(target.entry_shape, 1):
+        values = _window(values, dim, size, from_end)
+    return target.with_entries(entries, values)
+
+
+def admits(spec: Spec, call: Call) -> bool:
+    """Whether the spec could have drawn a call, its values aside. A saved call may predate a change to the spec."""
+    if call.sizes.keys() != spec.sizes.keys():
+        return False
+    shown = spec.example.sizes if spec.example else {}  # which may be past the caps for drawing
+    if not all(size.allows(call.sizes[n]) or call.sizes[n] == shown.get(n, -1) for n, size in spec.sizes.items()):
+        return False
+    return admits_inputs(spec, call)
+
+
+def admits_inputs(spec: Spec, call: Call) -> bool:
+    def fits(param: Tensor, tensor: Dense | Sparse) -> bool:
+        stored = tensor.values if isinstance(tensor, Sparse) else tensor
+        return (
+            tensor.shape == param.shape(call.sizes, broadcast_dims(param, tensor, call.sizes))
+            and tensor.dtype in (param.dtype or spec.dtypes)
+            and {*stored.traits} <= {*param.usable_layouts, "contiguous"}
+        )
+
+    scalars = (call.inputs[name] in param.choices for name, param in spec.params.items() if isinstance(param, OneOf))
+    return all(scalars) and all(fits(spec.tensors[name], tensor) for name, tensor in call.tensors.items())

@@ -1,0 +1,1 @@
+"""The words of the architecture, as classes: spec, property, outcome, finding."""

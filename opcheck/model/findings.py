@@ -1,0 +1,262 @@
+"""What a run found, and what it covered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opcheck.case import Call, Case
+from opcheck.case.dense import dtype_name
+from opcheck.model.kinds import Family, Gap, SkipKind
+from opcheck.model.outcome import Failed, Outcome, Passed
+from opcheck.model.raised import Raised
+from opcheck.model.spec import Spec
+
+RANK = "the number of dimensions"  # the topic of a size that is present or absent
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One way in which a failing case differs from the simplest call, such as "x is transposed"."""
+
+    family: str  # a `Family`, or the name of a scalar argument or of a check's option
+    phrase: str
+    undo: Callable[[Case], Case]  # removes it from this case
+    avoid: Callable[[Call], Call] | None = None  # removes whatever is like it from any call
+    argument: str = ""
+    topics: frozenset[str] = frozenset()  # where two conditions of a family share one, one fault may explain both
+    is_vague: bool = False  # no call can be seen to lack it, as with "holds the values shown"
+
+    def overlaps(self, other: Condition) -> bool:
+        return self.family == other.family and (self.topics == other.topics or bool(self.topics & other.topics))
+
+    def avoided(self, case: Case) -> Case:
+        return case.with_calls(*map(self.avoid, case.calls)) if self.avoid else self.undo(case)
+
+
+@dataclass
+class Limit:
+    """Something that the op cleanly does not do. Only an inferred domain has limits, and they fail nothing."""
+
+    op: str
+    check: str
+    text: str
+    raised: Raised | None = None
+    family: str = ""
+    seen: dict[str, str] = field(default_factory=dict)  # for each argument, the first condition that met it
+
+    @classmethod
+    def of_refusal(cls, op: str, check: str, raised: Raised, condition: Condition | None) -> Limit:
+        text = raised.text.partition("\n")[0][:200] + (f" (at {raised.where})" if raised.where else "")
+        if condition is None:
+            return cls(op, check, f"refuses the calls of the {check} check: {text}", raised)
+        family = RANK if RANK in condition.topics else str(condition.family)
+        return cls(op, check, text, raised, family, {condition.argument: condition.phrase})
+
+    @property
+    def cause(self) -> tuple[str, ...]:
+        """One `assert` may stand for several causes, and an empty tensor is one wherever the op trips on it."""
+        if self.raised is None or not self.family:
+            return (self.text,)
+        return self.family, "" if self.family == Family.EMPTY else self.raised.where
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.seen.values()))
+
+    @property
+    def message(self) -> str:
+        if not self.seen:
+            return f"{self.op}: {self.text}"
+        return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:3])}: {self.text}"
+
+
+@dataclass
+class Finding:
+    """One distinct cause of failure, at its smallest."""
+
+    spec: Spec = field(repr=False)
+    device: str
+    minimal: Case = field(repr=False)
+    failure: Failed = field(repr=False)
+    conditions: tuple[str, ...] = ()  # what it takes to fail, such as "x is transposed"
+    advice: str = ""
+    case: Path | None = None  # the saved case
+    script: Path | None = None  # the standalone repro
+    families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
+    known: str = ""  # the reason of the known failure that it matches
+    scope: str = ""  # in an audit, how far from the problem it shows
+    likely_cause: str = ""  # in a sweep, what many entries may share
+
+    @property
+    def op(self) -> str:
+        return self.spec.title
+
+    @property
+    def check(self) -> str:
+        return self.minimal.check
+
+    @property
+    def kind(self) -> str:
+        return str(self.failure.kind)
+
+    @property
+    def when(self) -> str:
+        """It claims only what was tried. Other sizes or layouts than those named may fail as well."""
+        if not self.conditions:
+            return ""
+        without = "that" if len(self.conditions) == 1 else "any one of these"
+        return f"Fails when {' and '.join(self.conditions)}, and passes without {without}."
+
+    @property
+    def message(self) -> str:
+        what = self.failure.message.removeprefix(f"{self.op} ")
+        cause = self.likely_cause and f"Cause: {self.likely_cause}"
+        return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice, cause]))
+
+    @cached_property
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.spec.arguments(self.spec.inputs(self.minimal.call, self.device), convert=False)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The smallest failing arguments, with their real strides and offsets, before any `convert`."""
+        return self._arguments[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._arguments[1]
+
+
+@dataclass
+class Tally:
+    """How the cases of one check went."""
+
+    passed: int = 0
+    failed: int = 0
+    skips: Counter[str] = field(default_factory=Counter)  # by reason
+    skip_kinds: dict[str, SkipKind] = field(default_factory=dict, repr=False)  # of each of those reasons
+
+    @property
+    def skipped(self) -> int:
+        return self.skips.total()
+
+    def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Passed):
+            self.passed += 1
+        elif isinstance(outcome, Failed):
+            self.failed += 1
+        else:
+            self.skips[outcome.reason] += 1
+            self.skip_kinds[outcome.reason] = outcome.kind
+
+    def skips_of(self, *kinds: SkipKind) -> Counter[str]:
+        return Counter({reason: count for reason, count in self.skips.items() if self.skip_kinds[reason] in kinds})
+
+    def merge(self, other: Tally) -> None:
+        self.passed += other.passed
+        self.failed += other.failed
+        self.skips += other.skips
+        self.skip_kinds |= other.skip_kinds
+
+
+@dataclass
+class Coverage:
+    """What the calls inside the domain reached."""
+
+    layouts: Counter[str] = field(default_factory=Counter)
+    dtypes: Counter[str] = field(default_factory=Counter)
+    sizes: dict[str, set[int]] = field(default_factory=dict)
+
+    def add(self, call: Call) -> None:
+        tensors = call.tensors.values()
+        self.layouts.update(list(dict.fromkeys(trait for tensor in tensors for trait in tensor.traits)))
+        self.dtypes.update(list(dict.fromkeys(dtype_name(tensor.dtype) for tensor in tensors)))
+        for name, size in call.sizes.items():
+            if size is not None:
+                self.sizes.setdefault(name, set()).add(size)
+
+
+@dataclass
+class Run:
+    """One spec on one device."""
+
+    spec: Spec = field(repr=False)
+    device: str
+    seed: int
+    tallies: dict[str, Tally] = field(default_factory=dict)  # by check
+    coverage: Coverage = field(default_factory=Coverage, repr=False)
+    findings: list[Finding] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+    sharpness: dict[str, float] = field(default_factory=dict)  # by dtype, about the smallest relative error seen
+    domain: list[str] = field(default_factory=list)  # as inferred from an example
+    notes: list[str] = field(default_factory=list)
+    gap: Gap | None = None  # why a run without findings is still no pass
+    unchecked: str = ""  # that gap in words
+    interrupted: bool = False
+    cut_short: bool = False  # by the time budget, and so no evidence that a known failure is gone
+    known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
+    replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
+    kernelbench: str = ""  # in an audit, that benchmark's own verdict
+    reached: list[str] = field(default_factory=list)  # in a sweep of a back end, the kernels of it that were called
+
+    @property
+    def op(self) -> str:
+        return self.spec.title
+
+    def add_limit(self, limit: Limit) -> None:
+        known = next((each for each in self.limits if each.cause == limit.cause), None)
+        if known is None:
+            self.limits.append(limit)
+        else:
+            known.seen |= {name: phrase for name, phrase in limit.seen.items() if name not in known.seen}
+
+    def add_remarks(self, check: str, passed: Passed) -> None:
+        self.notes += [note for note in passed.notes if note not in self.notes]
+        for dtype, share in passed.sharpness:
+            self.sharpness[dtype] = min(share, self.sharpness.get(dtype, share))
+        for text in passed.limits:
+            self.add_limit(Limit(self.op, check, text))
+
+    @property
+    def ok(self) -> bool:
+        mended = self.replayed and self.limits  # the op now refuses the saved case
+        ran = bool(self.known or mended) or any(tally.passed for tally in self.tallies.values())
+        return ran and not (self.findings or self.unchecked or self.interrupted)
+
+
+@dataclass
+class Runs:
+    """Several runs, judged together. `opcheck.Report` adds the ways to show them."""
+
+    runs: list[Run] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)  # known failures that no longer happen
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.findings]
+
+    @property
+    def limits(self) -> list[Limit]:
+        return [limit for run in self.runs for limit in run.limits]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.known]
+
+    @property
+    def ok(self) -> bool:
+        """No findings, and something really ran for every op."""
+        return bool(self.runs) and all(run.ok for run in self.runs)
+
+    @property
+    def exit_status(self) -> int:
+        if self.findings:
+            return 1
+        if self.ok:
+            return 0
+        return 130 if any(run.interrupted for run in self.runs) else 2

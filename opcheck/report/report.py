@@ -1,0 +1,27 @@
+"""The report that users get back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opcheck.model.findings import Coverage, Finding, Limit, Run, Runs, Tally
+from opcheck.model.spec import Spec
+from opcheck.report.terminal import plain_text
+from opcheck.source.spec_file import spec_source
+
+__all__ = ["Coverage", "Finding", "Limit", "Report", "Run", "Tally"]
+
+
+@dataclass
+class Report(Runs):
+    @property
+    def spec(self) -> Spec:
+        """The spec that was run; for `opcheck.check`, the one inferred from the example."""
+        return self.runs[0].spec
+
+    def spec_source(self) -> str:
+        """That spec as a Python file, to edit and give to `opcheck run`."""
+        return spec_source(self.spec, placeholders=True)
+
+    def __str__(self) -> str:
+        return plain_text(self)

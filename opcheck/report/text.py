@@ -1,0 +1,55 @@
+"""Wording that every kind of report shares. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opcheck.support.text import counted, percent, shown_path
+
+if TYPE_CHECKING:
+    from opcheck.model.findings import Finding, Runs
+    from opcheck.report.digest import Digest, FindingDigest, RunDigest
+
+STALE = "No finding matches this known failure; remove it if the fault is mended"
+
+
+def headline(finding: Finding | FindingDigest) -> str:
+    """A finding in one line, without its op and its check."""
+    first = finding.message.removeprefix(f"{finding.op}: ").partition("\n")[0]
+    return f"{first}, when {' and '.join(finding.conditions)}" if finding.conditions else first
+
+
+def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
+    """The solution, KernelBench's verdict, ours, and the nearest finding or why there is no verdict."""
+    if nearest := next((finding for finding in run.findings if not finding.known), None):
+        return run.op, run.kernelbench, f"fails: {nearest.scope}", f"[{nearest.check}] {headline(nearest)}"
+    if run.ok:
+        return run.op, run.kernelbench, "known failure" if run.findings else "passes", ""
+    reason = "interrupted" if run.interrupted else run.unchecked or "nothing ran"
+    return run.op, run.kernelbench, "not checked", reason.partition("\n")[0]
+
+
+def commands(finding: Finding | FindingDigest) -> dict[str, str]:
+    """How to see the failure again."""
+    found = {"replay": ("python -m opcheck replay", finding.case), "script": ("python", finding.script)}
+    return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
+
+
+def verdict(report: Runs | Digest) -> str:
+    interrupted = "Interrupted: " if any(run.interrupted for run in report.runs) else ""
+    passed = counted(sum(tally.passed for run in report.runs for tally in run.tallies.values()), "case")
+    known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""
+    limits = f"; {counted(len(report.limits), 'limit')}" if report.limits else ""
+    if report.findings:
+        return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}{limits}"
+    if report.ok or interrupted:
+        return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}{limits}"
+    reasons = dict.fromkeys(f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok)
+    return f"NOT CHECKED: {'; '.join(reasons) or 'nothing ran'}"
+
+
+def sharpness_text(sharpness: Mapping[str, float]) -> str:
+    shares = ", ".join(f"{percent(share)} in {dtype}" for dtype, share in sharpness.items())
+    return f"would see an error of about {shares}" if shares else ""

@@ -1,0 +1,118 @@
+"""What the checks of an audit share. Their tensors are too large for a case, which only says how to draw them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+
+import torch
+
+from opcheck.case import Call, Case
+from opcheck.checks.base import Check, Option
+from opcheck.checks.scale.room import WAIT_SECONDS, room_for
+from opcheck.compat.triton import before_interpreted_blocks
+from opcheck.model.outcome import Failed
+from opcheck.model.spec import Spec
+from opcheck.suites.audit.draws import OTHER_VALUES, Draw, largest_tensor, parameter_count
+from opcheck.suites.audit.files import Pair
+from opcheck.suites.audit.models import AS_BUILT, problem_forward, solution_forward
+from opcheck.suites.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
+from opcheck.workers import child
+from opcheck.workers.subject import MoreTime
+
+INTERPRETER_SECONDS = 30  # for one launch
+PARAMETERS_PER_SECOND = 10**7  # a tenth of what one idle core draws
+
+
+class Scope(StrEnum):
+    """How far from the problem a fault shows. The nearest comes first."""
+
+    EXAMPLE = "example"
+    VALUES = "values"
+    BEYOND = "beyond"
+
+    def includes(self, other: Scope) -> bool:
+        return [*Scope].index(other) <= [*Scope].index(self)
+
+
+def scope_of(draw: Draw) -> Scope:
+    return Scope.BEYOND if draw.small else Scope.VALUES if draw.values or draw.parameters else Scope.EXAMPLE
+
+
+def spec_of(pair: Pair, name: str, strict: bool = False) -> Spec:
+    op, reference = (functools.partial(each, tuple(pair)) for each in (solution_forward, problem_forward))
+    return Spec(op, reference, name=name, strict=strict)
+
+
+def pair_of(spec: Spec) -> Pair:
+    assert isinstance(spec.op, functools.partial)
+    return Pair(*spec.op.args[0])
+
+
+def case_of(check: Check, draw: Draw) -> Case:
+    return Case(check.name, (Call({}, {}),), {name: value for name, value in draw._asdict().items() if value})
+
+
+def draw_of(case: Case) -> Draw:
+    return Draw(**case.options)  # type: ignore[arg-type]
+
+
+class AuditCheck(Check):
+    options = {
+        "seed": Option(values=int),
+        "values": Option(values=tuple(OTHER_VALUES)),
+        "parameters": Option(),
+        "small": Option(),
+    }
+    on_every_call = False
+    uses_the_call = False
+
+    def shrink_cost(self, case: Case, failed: Failed) -> None:
+        """The cases come nearest first, so there is nothing to shrink."""
+
+
+def load(model: Callable[..., torch.nn.Module], pair: Pair, device: str, drawn: bool = AS_BUILT) -> torch.nn.Module:
+    """Build `problem_model` or `solution_model`, with the time that its parameters take."""
+    allow_seconds(parameter_count(pair) / PARAMETERS_PER_SECOND)
+    with skipping_what_needs_a_gpu(device):
+        return model(pair, device, drawn)
+
+
+@contextlib.contextmanager
+def room_for_the_problem(pair: Pair, device: str, small: bool) -> Iterator[None]:
+    """On a GPU, a large problem waits for its turn. Load the solution first, or others would wait for its build."""
+    elements = max(largest_tensor(pair, small), parameter_count(pair))  # the tolerance rule widens weights too
+    allow_seconds(WAIT_SECONDS + 10)
+    with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device), _patience_with_the_interpreter():
+        restart_the_timeout()
+        yield
+
+
+def _patience_with_the_interpreter() -> contextlib.AbstractContextManager[None]:
+    """A kernel that goes from block to block does not hang, though it may take too long to wait for."""
+    launched = time.monotonic()
+
+    def visit(is_first: bool) -> None:
+        nonlocal launched
+        launched = time.monotonic() if is_first else launched
+        if time.monotonic() > launched + INTERPRETER_SECONDS:
+            raise NeedsGpu(f"its kernel takes the interpreter over {INTERPRETER_SECONDS} seconds, so it needs a GPU")
+        restart_the_timeout()
+
+    return (
+        before_interpreted_blocks(visit) if is_interpreted() and "triton" in sys.modules else contextlib.nullcontext()
+    )
+
+
+def restart_the_timeout() -> None:
+    """It holds for one forward, and a case has several."""
+    allow_seconds(0)
+
+
+def allow_seconds(seconds: float) -> None:
+    if child.serving:
+        child.tell(MoreTime(seconds))

@@ -1,0 +1,158 @@
+"""Inputs from the problem's own `get_inputs`, with other values or at a smaller size. Repro scripts embed this."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from opcheck.source.lookup import names_in
+from opcheck.suites.audit.files import Pair, problem_module
+from opcheck.suites.audit.models import on_device
+from opcheck.suites.audit.without_gpu import as_if_on_a_gpu
+
+# Each turns normal values into its kind, in place. The words say what a finding needs.
+OTHER_VALUES = {
+    "normal": ("have both signs", lambda x: x),
+    "negative": ("are all negative", lambda x: x.abs_().add_(0.5).neg_()),
+    "large": ("are about 100 in size", lambda x: x.mul_(100)),
+    "shifted": ("have a mean of 1,000", lambda x: x.add_(1000)),
+    "tiny": ("are about 0.001 in size", lambda x: x.mul_(0.001)),
+    "integers": ("are whole numbers, with ties", lambda x: x.round_()),
+    "zeros": ("are all 0", lambda x: x.zero_()),
+}
+RANDOM_FLOATS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_")
+SMALL_ENOUGH = 2**16  # elements of an input or a result, up to which the engine can search around the problem
+SMALL_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 128)
+
+
+class Draw(NamedTuple):
+    seed: int = 0
+    values: str = ""  # one of OTHER_VALUES, in place of the problem's own
+    parameters: bool = False  # the constant ones are drawn
+    small: bool = False
+
+
+def drawn_inputs(pair: Pair, device: str, draw: Draw) -> list[Any]:
+    """They are made on the device, since a CPU takes many seconds over a billion random numbers."""
+    sizes = small_sizes(pair) if draw.small else {}
+    torch.manual_seed(draw.seed)
+    with OtherValues(draw.values) if draw.values else contextlib.nullcontext():
+        return inputs_at(pair, device, sizes)
+
+
+def inputs_at(pair: Pair, device: str, sizes: dict[str, Any]) -> list[Any]:
+    problem = problem_module(pair)
+    with mock.patch.dict(vars(problem), sizes), torch.device(device), as_if_on_a_gpu():
+        return on_device(problem.get_inputs(), device)
+
+
+def draws_floats(pair: Pair, device: str) -> bool:
+    """Whether `OtherValues` has anything to change."""
+    with OtherValues("normal") as mode:
+        inputs_at(pair, device, small_sizes(pair))
+    return mode.has_changed
+
+
+class OtherValues(torch.overrides.TorchFunctionMode):
+    """It changes the random numbers only, so a matrix that the problem makes triangular stays so."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.change, self.has_changed = OTHER_VALUES[kind][1], False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") not in RANDOM_FLOATS or not result.dim():
+            return result
+        self.has_changed = True
+        return self.change(result.normal_())
+
+
+class LargestTensor(torch.overrides.TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def largest_tensor(pair: Pair, small: bool) -> int:
+    """Of those that the problem makes, as far as it runs on the meta device."""
+    largest = LargestTensor()
+    with contextlib.suppress(Exception):
+        run_on_meta(pair, small_sizes(pair) if small else {}, largest)
+    return largest.elements
+
+
+def run_on_meta(pair: Pair, sizes: dict[str, Any], largest: LargestTensor) -> None:
+    """`largest` sees the inputs and what the forward makes, but not the parameters being built."""
+    with largest:
+        given = inputs_at(pair, "meta", sizes)
+    model = model_on_meta(pair)
+    with largest, torch.device("meta"):
+        model(*given)
+
+
+def parameter_count(pair: Pair) -> int:
+    """It is 0 where the problem cannot be built on the meta device."""
+    with contextlib.suppress(Exception):
+        return sum(parameter.numel() for parameter in model_on_meta(pair).parameters())
+    return 0
+
+
+@functools.cache
+def model_on_meta(pair: Pair) -> torch.nn.Module:
+    given = problem_module(pair).get_init_inputs()
+    with torch.device("meta"):
+        return problem_module(pair).Model(*given).to("meta")
+
+
+@functools.cache
+def small_sizes(pair: Pair) -> dict[str, Any]:
+    """Smaller values for the globals of `get_inputs`, as far as the model takes them as it was built."""
+    problem, sizes = problem_module(pair), dict[str, Any]()
+    used = names_used_by(problem.get_inputs) - names_used_by(problem.get_init_inputs)
+    original = {name: value for name, value in vars(problem).items() if name in used and numbers_in(value)}
+
+    def elements_at(changed: dict[str, Any]) -> int | None:
+        """Results count too: a product of two thin inputs, or a transposed convolution, is far larger than they are."""
+        with contextlib.suppress(Exception):
+            run_on_meta(pair, changed, largest := LargestTensor())
+            return largest.elements
+        return None
+
+    for number in sorted({n for value in original.values() for n in numbers_in(value)}, reverse=True):
+        if (elements_at(sizes) or 0) <= SMALL_ENOUGH:
+            break
+        # Equal sizes may have to stay equal, and those that differ should not become so.
+        names = [name for name, value in original.items() if number in numbers_in(value)]
+        taken = {n for value in (original | sizes).values() for n in numbers_in(value)}
+        smaller = [size for size in SMALL_SIZES if size < number and size not in taken]
+        for group, size in itertools.product([names, *([name] for name in names)], smaller):
+            changed = {name: with_number(sizes.get(name, original[name]), number, size) for name in group}
+            if elements_at(sizes | changed):
+                sizes |= changed
+                break
+    return sizes
+
+
+def names_used_by(function: Any) -> set[str]:
+    return names_in(function.__code__) if hasattr(function, "__code__") else set()
+
+
+def numbers_in(value: Any) -> list[int]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if type(item) is int]
+
+
+def with_number(value: Any, old: int, new: int) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(with_number(item, old, new) for item in value)
+    return new if value == old else value

@@ -1,0 +1,155 @@
+"""problem: the solution against the problem's model, at the problem's own size."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opcheck.case import Case
+from opcheck.compare import Results
+from opcheck.compat import version_of
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Raises, SkipKind, SolutionFault, Wrong
+from opcheck.model.outcome import Failed
+from opcheck.model.raised import Raised
+from opcheck.source.script import Script
+from opcheck.suites.audit import judge
+from opcheck.suites.audit.base import (
+    AuditCheck,
+    Scope,
+    draw_of,
+    load,
+    pair_of,
+    restart_the_timeout,
+    room_for_the_problem,
+    scope_of,
+)
+from opcheck.suites.audit.draws import OTHER_VALUES, Draw, drawn_inputs, small_sizes
+from opcheck.suites.audit.files import Pair, require_torch_unpatched
+from opcheck.suites.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
+from opcheck.support.tensors import differs, tensors_in
+from opcheck.trial.comparison import outline_of, require_outline
+from opcheck.trial.precision import TF32_LIMIT
+from opcheck.trial.trial import Trial
+
+
+class ProblemCheck(AuditCheck):
+    name = "problem"
+    if_never_run = "the solution was not compared with its problem"
+
+    def run(self, trial: Trial, case: Case) -> None:
+        pair, draw = pair_of(trial.spec), draw_of(case)
+        _require_loading(pair, trial.device, drawn=False)
+        if draw.parameters:
+            if not constant_parameters(load(problem_model, pair, trial.device)):
+                raise Skip("no parameter starts as all 0 or all 1", SkipKind.NOTHING_TO_VARY)
+            _require_loading(pair, trial.device, drawn=True)
+        load(problem_model, pair, trial.device, draw.parameters)
+        with _saying_when(trial, pair, draw), room_for_the_problem(pair, trial.device, draw.small):
+            for each in with_an_earlier_one(draw):
+                _compare(trial, pair, each)
+
+    def repro(self, script: Script, case: Case, failed: Failed) -> str:
+        pair, draw = pair_of(script.spec), draw_of(case)
+        body = f"""\
+for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
+    both = {script.use(run_both)}({script.use(Pair)}{tuple(pair)}, {script.device!r}, draw)"""
+        if isinstance(wrong := failed.evidence, judge.WrongElement):
+            body += f"""
+    got, expected = (each[{wrong.name!r}].flatten()[{wrong.position}] for each in (both.got, both.expected))
+    assert not {script.use(differs)}(got, expected, {wrong.bound!r}), f"got {{got}}, expected {{expected}}\""""
+        return body
+
+
+def with_an_earlier_one(draw: Draw) -> list[Draw]:
+    """A solution may keep its first result and return it for ever. The first case has two draws to show that."""
+    return [draw] if draw.values or draw.parameters else [draw._replace(seed=draw.seed + 1), draw]
+
+
+class Both(NamedTuple):
+    inputs: list[Any]
+    got: Results
+    expected: Results
+
+
+def run_both(pair: Pair, device: str, draw: Draw) -> Both:
+    """The solution goes first, so that it cannot find the problem's result in memory that it allocates."""
+    given = drawn_inputs(pair, device, draw)
+    got = tensors_in(forward(solution_model(pair, device, draw.parameters), given), "output")
+    require_torch_unpatched()
+    fresh = drawn_inputs(pair, device, draw)
+    before = {name: version_of(tensor) for name, tensor in tensors_in(fresh, "input").items()}
+    expected = tensors_in(forward(problem_model(pair, device, draw.parameters), fresh), "output")
+    require_outline(got, outline_of(expected))
+    for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
+        if version_of(theirs) != before[name]:  # the problem works in place too
+            return Both(drawn_inputs(pair, device, draw), got, expected)
+        if not (ours.equal(theirs) or theirs.isnan().any()):
+            raise Fault(Wrong.MUTATION, f"changes {name}, which the problem does not")
+    return Both(fresh, got, expected)
+
+
+def _require_loading(pair: Pair, device: str, drawn: bool) -> None:
+    try:
+        load(solution_model, pair, device, drawn)
+    except Skip:
+        raise
+    except (Exception, SystemExit) as error:
+        raised = Raised.of(error)
+        if raised.out_of_memory or raised.is_device_error:
+            raise
+        where = f"\nat {raised.where}" if raised.where else ""
+        raise Fault(SolutionFault.LOAD, f"does not load: {raised.text}{where}") from None
+    require_torch_unpatched()
+
+
+def _compare(trial: Trial, pair: Pair, draw: Draw) -> None:
+    device, model = trial.device, problem_model(pair, trial.device, draw.parameters)
+
+    def reference(inputs: list[Any]) -> Results:
+        restart_the_timeout()
+        return tensors_in(forward(model, inputs), "output")
+
+    restart_the_timeout()
+    both = run_both(pair, device, draw)
+    if not any(tensor.isfinite().any() for tensor in both.expected.values()):
+        raise Skip("the problem has no finite result", SkipKind.NOTHING_TO_COMPARE)
+    run, is_ordinary = judge.ReferenceRun(reference, both.inputs), draw.values in ("", "normal")
+    for name, expected in both.expected.items():
+        if judge.require_right(name, both.got[name].to(expected.device), expected, run, is_ordinary):
+            if trial.spec.strict:
+                raise Fault(Wrong.PRECISION, TF32_LIMIT)
+            trial.limits.append(TF32_LIMIT)
+
+
+@contextlib.contextmanager
+def _saying_when(trial: Trial, pair: Pair, draw: Draw) -> Iterator[None]:
+    """Away from the problem's own inputs, a fault says what it needs, and a clean refusal is a limit."""
+    try:
+        yield
+    except Skip:
+        raise
+    except Fault as fault:
+        if not (when := _when(pair, trial.device, draw)):
+            raise
+        kind = SolutionFault.PARAMETERS if draw.parameters else fault.kind
+        raise Fault(kind, f"{fault}\nFails when {when}.", fault.evidence) from None
+    except Exception as error:
+        raised = Raised.of(error)
+        if scope_of(draw) is not Scope.EXAMPLE and raised.is_clean and (raised.deliberate or raised.unbuildable):
+            refusal = f"refuses some calls, as when {_when(pair, trial.device, draw)}: {raised.text.splitlines()[0]}"
+            raise trial.limit(Raises.of(error), refusal) from None
+        if when := _when(pair, trial.device, draw):
+            error.add_note(f"when {when}")
+        raise
+
+
+def _when(pair: Pair, device: str, draw: Draw) -> str:
+    conditions = [f"{name} is {value}" for name, value in small_sizes(pair).items()] if draw.small else []
+    if draw.values:
+        conditions.append(f"the inputs {OTHER_VALUES[draw.values][0]}")
+    if draw.parameters:
+        names = [*constant_parameters(problem_model(pair, device, AS_BUILT))]
+        conditions.append(f"the parameters that start as all 0 or all 1 are drawn ({', '.join(names[:6])})")
+    return " and ".join(conditions)

@@ -1,0 +1,182 @@
+"""The audit of one solution. It goes outward from the problem, and ends at the first scope with a wrong result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opcheck.case import Call, Case
+from opcheck.engine import Settings, verdict
+from opcheck.engine.archive import Archive
+from opcheck.engine.schedule import Scheduler
+from opcheck.model.findings import Finding, Limit, Run, Tally
+from opcheck.model.kinds import Gap, SkipKind
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
+from opcheck.suites.audit.base import Scope, case_of, draw_of, pair_of, scope_of, spec_of
+from opcheck.suites.audit.beyond import search_beyond
+from opcheck.suites.audit.draws import OTHER_VALUES, Draw
+from opcheck.suites.audit.files import Pair, build_folder
+from opcheck.suites.audit.pairing import Entry
+from opcheck.support.text import counted
+from opcheck.triage.investigate import Investigator
+from opcheck.workers.execute import Executor, step_of
+from opcheck.workers.limits import Died, OutOfTime
+from opcheck.workers.spares import sharing_spares
+from opcheck.workers.steps import Cases
+from opcheck.workers.subject import Subject, Task
+
+
+def blank_run(entry: Entry, settings: Settings) -> Run:
+    spec = spec_of(Pair(str(entry.solution), str(entry.problem)), entry.name, settings.strict)
+    # A project's choice of checks is about its specs. Only one that names a check of the audit leaves out the other.
+    selected = [check for check in CHECKS if check.name in settings.checks] or CHECKS
+    tallies = {check.name: Tally() for check in selected}
+    return Run(spec, settings.device, settings.seed, tallies, kernelbench="not run")
+
+
+def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
+    run, settings = blank_run(entry, settings), settings.started()
+    if entry.obstacle:
+        return _not_checked(run, entry.obstacle)
+    # After a build that was killed, torch would wait for its lock for ever.
+    for lock in build_folder(str(entry.solution)).glob("*/lock"):
+        lock.unlink()
+    try:
+        with sharing_spares():
+            known = _search_nearby(run, scope, settings)
+            if known and scope is Scope.BEYOND:
+                search_beyond(run, known, settings)
+    except OutOfTime:
+        run.cut_short = True
+        if not run.findings:
+            run.gap, run.unchecked = Gap.OUT_OF_TIME, "the time budget ran out"
+    run.findings.sort(key=lambda finding: [*Scope].index(Scope(finding.scope)))
+    return run
+
+
+def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | None:
+    """Returns what is known of the problem, if there is any use in searching further."""
+    pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
+    with contextlib.ExitStack() as stack:
+        executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+        known = _facts(executor, settings, pair)
+        too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
+        if known.obstacle or not (known.fits or scope is Scope.BEYOND):
+            _not_checked(run, known.obstacle or too_large)
+            return None
+        its_verdict, made_otherwise = _kernelbench_verdict(executor, small=not known.fits)
+        if known.fits:
+            run.kernelbench = its_verdict or run.kernelbench
+        else:
+            run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
+        if names := ", ".join(made_otherwise):
+            run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
+            run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
+            executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+        if scope.includes(Scope.VALUES) and not known.draws_floats:
+            run.notes.append("Other values were not tried, since get_inputs draws no random floats.")
+        plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
+        Scheduler(plan, [executor]).run()
+        run.notes += executor.workers.notes
+    verdict.conclude(run, checks, verdict.Evidence())
+    if not plan.is_stuck and PROBLEM.name in run.tallies:
+        _account_for_lost_draws(run, run.tallies[PROBLEM.name])
+    return known if plan.may_go_on else None
+
+
+def _account_for_lost_draws(run: Run, tally: Tally) -> None:
+    """The table shows no skips, so a pass must not rest on the few draws that fitted."""
+    if lost := tally.skips_of(SkipKind.TOO_LARGE, SkipKind.COULD_NOT_RUN):
+        reason = f"{counted(lost.total(), 'draw')} could not be judged: {'; '.join(lost)}"
+        if lost.total() >= tally.passed and not run.findings:
+            _not_checked(run, reason)
+        else:
+            run.notes.append(f"{reason}.")
+
+
+def _not_checked(run: Run, reason: str) -> Run:
+    run.gap, run.unchecked = Gap.NOTHING_RAN, reason
+    return run
+
+
+def _facts(executor: Executor, settings: Settings, pair: Pair) -> facts.Facts:
+    try:
+        [known] = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
+    except Died as death:
+        known = facts.Facts(f"the problem {death}", loads=False)
+    # Where one file holds both, it is the solution that does not load.
+    return facts.Facts() if pair.solution == pair.problem and not known.loads else known
+
+
+def _kernelbench_verdict(executor: Executor, small: bool) -> tuple[str, list[str]]:
+    try:
+        its_verdict, *more = _ask(executor, functools.partial(facts.kernelbench_verdict, small))
+    except Died:
+        return facts.REJECTED, []
+    if its_verdict == facts.REJECTED:  # it may have damaged its process
+        executor.worker.close()
+    return its_verdict, more[0] if more else []
+
+
+def _ask(executor: Executor, task: Task) -> list[Any]:
+    return executor.ask(task, Call({}, {}), executor.limits)
+
+
+def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
+    """The nearest first."""
+    own = Draw(seed, small=not known.fits)
+    yield case_of(PROBLEM, own)
+    yield case_of(FALLBACK, own)
+    draws = [own._replace(parameters=True)]
+    if known.draws_floats:
+        draws += [own._replace(values=kind) for kind in OTHER_VALUES]
+    if known.fits and known.can_be_smaller:
+        draws.append(own._replace(small=True))
+    yield from (case_of(PROBLEM, draw) for draw in draws if scope.includes(scope_of(draw)))
+
+
+class _NearPlan:
+    """The `Plan` for the cases that the problem's own `get_inputs` gives."""
+
+    def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
+        self.run, self.subject, self.cases = run, subject, cases
+        archive = Archive(settings.folder, run.spec, run.device, run.notes)
+        self.investigator = Investigator(subject, self._keep, archive.save)
+        self.failed: list[Draw] = []  # on which the solution is wrong
+        self.is_stuck = False  # nothing can be learnt from further cases
+        self.refuses_other_sizes = False
+
+    @property
+    def may_go_on(self) -> bool:
+        return not (self.failed or self.is_stuck or self.refuses_other_sizes)
+
+    def stages(self) -> Iterator[list[Cases]]:
+        yield [step_of(self.subject, [case]) for case in self.cases if case.check in self.run.tallies]
+
+    def revised(self, step: Cases) -> Cases | None:
+        """Of the kinds of values, the first that fails is enough. Drawn parameters are another matter."""
+        draw = draw_of(step.cases[0])
+        repeats = any(known.values or not draw.values for known in self.failed)
+        return None if self.is_stuck or repeats else step
+
+    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        [case], [outcome] = step.cases, outcomes
+        if isinstance(outcome, Failed):
+            _, outcome = self.investigator.investigate(case, outcome, executor)
+        self.run.tallies[case.check].add(outcome)
+        if isinstance(outcome, Passed):
+            self.run.add_remarks(case.check, outcome)
+        elif case == self.cases[0]:
+            self.is_stuck = True
+        if isinstance(outcome, Failed) and case.check == PROBLEM.name:
+            self.failed.append(draw_of(case))
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
+            self.run.add_limit(Limit(self.run.op, case.check, outcome.reason))
+            self.refuses_other_sizes |= case == self.cases[-1] and draw_of(case).small
+
+    def _keep(self, finding: Finding) -> None:
+        finding.scope = scope_of(draw_of(finding.minimal)).value
+        self.run.findings.append(finding)

@@ -1,0 +1,1 @@
+"""From a failure to a finding, an assumption or a limit. `investigate.py` has the steps."""

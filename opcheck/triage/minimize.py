@@ -1,0 +1,118 @@
+"""Running the attempts at a smaller case: in which process, under which limits, and how many of them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from opcheck.case import Case
+from opcheck.checks.base import Cause, Cost, Failure
+from opcheck.inputs.edits import elements
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.kinds import Fatal
+from opcheck.model.outcome import Failed, Outcome
+from opcheck.triage.shrink import OutOfAttempts, shrink
+from opcheck.workers.execute import Executor
+
+# Attempts are counted and not timed, so that a seed gives the same result on any machine. The unit is one eager case.
+BUDGET = 1200
+NEW_WORKER_ON_CPU = 8
+NEW_WORKER_ON_GPU = 30
+CASE_ON_GPU = 5  # each result is a wait for the device, and a failing case has dozens
+REACHING_A_LIMIT = 150
+ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
+# Shrinking a hang or a runaway uses this share of the limit. The result is then confirmed with all of it.
+LIMIT_SHARE = 0.1
+
+
+class Minimizer:
+    """A context manager for the worker in which one failure is shrunk, and its conditions are tried."""
+
+    def __init__(
+        self, executor: Executor, case: Case, failed: Failed, cost: Cost, on_smaller: Callable[[Case, Failed], None]
+    ) -> None:
+        self.confirmer, self.case, self.failed, self.cost, self.on_smaller = executor, case, failed, cost, on_smaller
+        self.spec, self.device = executor.subject.spec, executor.subject.device
+        self.check = executor.subject.check(case.check)
+        self.needs = self.check.needs(self.spec, case)
+        self.to_avoid: list[Cause] = []
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self.executor = self._cleanup.enter_context(self.confirmer.fresh())
+        limits = self.executor.limits
+        if self.failed.kind == Fatal.HANG:
+            # Each hang costs a worker. The next may have kernels to build, which must not look like another hang.
+            seconds = max(1.0, limits.seconds * LIMIT_SHARE) + 2 * self._seconds_for_a_first_call()
+            self.executor.limits = replace(limits, seconds=min(limits.seconds, seconds))
+        if self.failed.kind == Fatal.OUT_OF_MEMORY:
+            self.executor.limits = replace(limits, memory=limits.memory * LIMIT_SHARE)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def run(self, case: Case) -> Outcome:
+        return self.executor.run_fresh(case) if self.needs.fresh_worker_to_shrink else self.executor.run(case)
+
+    def smallest(self, known: Sequence[Cause] = ()) -> Failure | None:
+        """The smallest case that fails alike in a fresh process. None if the case hit a limit by its size alone.
+
+        It keeps clear of the known causes, or it could end at a smaller case of another fault.
+        """
+        self.to_avoid = [cause for cause in known if cause.is_recognisable and not cause.may_show_on(self.case.call)]
+        each_fresh = self.needs.fresh_worker_to_shrink
+        if confirmed := self._shrink_and_confirm(each_fresh):
+            return confirmed
+        if self.failed.was_stopped:
+            return None
+        # Earlier attempts left something behind in their process, or the failure is not reliable at that size.
+        if not each_fresh and not self.needs.compiler:
+            confirmed = self._shrink_and_confirm(each_fresh=True)
+        return confirmed or (self.case, self.failed)
+
+    def _shrink_and_confirm(self, each_fresh: bool) -> Failure | None:
+        smallest = self._shrink(each_fresh)
+        if smallest == self.case and not self.failed.was_stopped:  # that one has been reproduced already
+            return self.case, self.failed
+        outcome = self.confirmer.run_fresh(smallest)
+        return (smallest, outcome) if isinstance(outcome, Failed) and outcome.kind == self.failed.kind else None
+
+    def _shrink(self, each_fresh: bool) -> Case:
+        cost, budget = self._full_cost(each_fresh), BUDGET
+
+        def fails(candidate: Case) -> bool:
+            nonlocal budget
+            if budget <= 0:
+                raise OutOfAttempts
+            if any(cause.may_show_on(candidate.call) for cause in self.to_avoid):
+                return False
+            outcome = self.executor.run_fresh(candidate) if each_fresh else self.executor.run(candidate)
+            budget -= cost.each + elements(candidate.call) // ELEMENTS_OF_A_CASE
+            if not isinstance(outcome, Failed):
+                return False
+            budget -= cost.if_it_fails
+            if not self.check.shows_as_much(outcome, self.failed):
+                return False
+            self.on_smaller(candidate, outcome)
+            return True
+
+        return shrink(self.spec, self.case, fails)
+
+    def _full_cost(self, each_fresh: bool) -> Cost:
+        """The check's own cost, and that of the workers that the attempts use up."""
+        new_worker = NEW_WORKER_ON_CPU if self.device == "cpu" else NEW_WORKER_ON_GPU
+        each = max(self.cost.each, new_worker) if each_fresh else self.cost.each
+        each = max(each, 1 if self.device == "cpu" else CASE_ON_GPU)
+        if self.failed.was_stopped:
+            return Cost(each, REACHING_A_LIMIT)
+        return Cost(each, new_worker if self.failed.fatal else self.cost.if_it_fails)
+
+    def _seconds_for_a_first_call(self) -> float:
+        self.executor.worker.start()
+        start = time.monotonic()
+        outcome = self.executor.run(self.case.with_calls(simplest_call(self.spec)))
+        return 0 if isinstance(outcome, Failed) else time.monotonic() - start

@@ -1,0 +1,82 @@
+"""Letting Hypothesis shrink a case that it did not draw, through its public API.
+
+A dial is one thing about a case that could be simpler, such as a size. Its settings are numbered from the simplest,
+and its top setting leaves the case as it is. With every dial at the top we have the known failure, so Hypothesis is
+given a strategy that mostly draws just that. It then shrinks the numbers as it would any others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample
+
+from opcheck.case import Case
+from opcheck.compat import without_source_constants
+from opcheck.triage.shrink.state import Shrinking
+
+Dial = Sequence[Callable[[Case], Case]]  # the change for each setting below the top
+Settings = tuple[int, ...]
+
+# A setting is drawn from this many times its range, and capped. Most draws are then at the top.
+OVERSHOOT = 16
+
+_HYPOTHESIS_SETTINGS = hypothesis.settings(
+    max_examples=2000,  # drawing stops at the first that fails, usually among the first ten
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+    verbosity=hypothesis.Verbosity.quiet,
+    derandomize=False,
+    database=None,
+    deadline=None,
+)
+
+
+def turn_down(shrinking: Shrinking, dials: Sequence[Dial]) -> None:
+    """Shrink the case as far as these dials allow."""
+    dials = [dial for dial in dials if dial]
+    start = shrinking.case
+
+    def fails(settings: Settings) -> bool:
+        case = start
+        for dial, setting in zip(dials, settings):
+            if setting < len(dial):
+                case = dial[setting](case)
+        return shrinking.attempt(case)
+
+    if dials:
+        lowest(tuple(map(len, dials)), fails)
+
+
+def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
+    """The lowest settings that Hypothesis finds to fail, given that `top` does."""
+    best = top
+    answers = {top: True}
+    stopped_by: list[BaseException] = []
+
+    def is_interesting(settings: Settings) -> bool:
+        nonlocal best
+        if settings not in answers:
+            # Hypothesis would also trade a lower first dial for a higher second one, which is no smaller a case.
+            if stopped_by or not all(map(operator.le, settings, best)):
+                return False
+            try:
+                answers[settings] = fails(settings)
+            except BaseException as error:  # Hypothesis would take it for the failure to shrink
+                stopped_by.append(error)
+                return False
+            if answers[settings]:
+                best = settings
+        return answers[settings]
+
+    strategy = st.tuples(*(st.integers(0, OVERSHOOT * most).map(partial(min, most)) for most in top))
+    with without_source_constants(), contextlib.suppress(NoSuchExample):
+        hypothesis.find(strategy, is_interesting, settings=_HYPOTHESIS_SETTINGS, random=random.Random(0))
+    if stopped_by:
+        raise stopped_by[0]
+    return best

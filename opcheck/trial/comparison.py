@@ -1,0 +1,174 @@
+"""Holding the results of a call against the reference's, or against those of another run of the op."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from opcheck.case.dense import dtype_name
+from opcheck.compare import Results
+from opcheck.model.endings import Fault, Outside, Skip
+from opcheck.model.kinds import SkipKind, Wrong
+from opcheck.model.outcome import Outline
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import differs, inexact, not_compared
+from opcheck.trial.precision import compare
+from opcheck.trial.slices import is_huge, roughly_equal, slices
+from opcheck.trial.ties import Retied
+from opcheck.trial.trial import Trial
+
+Names = dict[str, str]  # the op's name for each result, by the reference's
+
+
+def require_right(trial: Trial, got: Results) -> None:
+    """Hold the op's results against the reference's: which there are, then their shapes, dtypes and values."""
+    if not trial.expected:
+        raise Skip("the reference returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
+    names = trial.own_names(got)
+    outline = _expected_outline(trial, got, names)
+    # An op that works in place may return its input too, where the reference returns nothing.
+    prefix = "output" if any(name.startswith("output") for name in outline) else "output["
+    try:
+        require_outline({name: t for name, t in got.items() if name in outline or name.startswith(prefix)}, outline)
+        decided = _require_values(trial, got, names)
+    except Fault as fault:
+        if fault.kind != Wrong.DTYPE:
+            _skip_if_open(trial)
+        raise
+    if not decided:
+        reason = "there is nothing to compare, since the reference overflows or jumps at every element"
+        raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
+    unchecked = [name for name in trial.spec.mutated if f"updated {name}" in got.keys() - outline.keys()]
+    changed = [f"updated {name}" for name in unchecked if _has_changed(trial, name, got[f"updated {name}"])]
+    _note_not_compared(trial, [*changed, *_module_state(trial.spec)])
+
+
+def require_same(trial: Trial, got: Results, other: Results, source: str) -> None:
+    """Hold two runs of the op against each other. `source` says, for the message, where `other` came from."""
+    if not other:
+        raise Skip("the op returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
+    require_outline(got, outline_of(other), source)
+    names = {name: own for name, own in trial.own_names(got).items() if own in got} if trial.spec.reference else {}
+    names |= {own: own for own in got if own not in names.values()}
+    _require_values(trial, got, names, other, source)
+    _note_not_compared(trial)
+
+
+def outline_of(results: Results) -> Outline:
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in results.items()}
+
+
+def require_outline(got: Results, outline: Outline, source: str = "") -> None:
+    if got.keys() != outline.keys():
+        raise Fault(Wrong.SHAPE, f"the results are {list(got)}, expected {list(outline)}{source}", outline)
+    for name, (shape, dtype) in outline.items():
+        if got[name].shape != shape:
+            raise Fault(
+                Wrong.SHAPE, f"{name} has shape {list(got[name].shape)}, expected {list(shape)}{source}", outline
+            )
+        if got[name].dtype != dtype:
+            found, wanted = dtype_name(got[name].dtype), dtype_name(dtype)
+            raise Fault(Wrong.DTYPE, f"{name} has dtype {found}, expected {wanted}{source}", outline)
+
+
+def _expected_outline(trial: Trial, got: Results, names: Names) -> Outline:
+    """The reference's, but a reference that computes in a wider dtype than the inputs' may also return that."""
+    outline = {}
+    smallest = min((t.dtype.itemsize for t in trial.call.tensors.values() if inexact(t.dtype)), default=0)
+    for name, expected in trial.expected.items():
+        dtype = got[names[name]].dtype if names[name] in got else expected.dtype
+        narrower = inexact(dtype) and inexact(expected) and smallest <= dtype.itemsize < expected.dtype.itemsize
+        excused = narrower and trial.spec.tolerance.wider_reference
+        outline[names[name]] = tuple(expected.shape), dtype if excused else expected.dtype
+    return outline
+
+
+def _skip_if_open(trial: Trial) -> None:
+    """For a result that differs from the reference's, where that is not the only right one."""
+    if trial.call == trial.spec.example:  # no draw repeats a place, but the example may
+        for name, tensor in trial.call.tensors.items():
+            if trial.spec.tensors[name].pattern == "all_unique" and tensor.tensor().unique().numel() < tensor.numel:
+                raise Skip(f"{name} names a place twice, so either of its values is right")
+    has_selection = any(not inexact(t) or t.dim() == 1 for t in trial.expected.values())
+    if has_selection and trial.oracle.trusted.has_unsteady_shapes():
+        raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
+
+
+def _has_changed(trial: Trial, name: str, after: torch.Tensor) -> bool:
+    before = trial.call.tensors[name].tensor()
+    return before.shape != after.shape or bool(differs(after, before).any())
+
+
+def _module_state(spec: Spec) -> Iterator[str]:
+    modules = [each for each in (spec.op, spec.reference) if isinstance(each, torch.nn.Module)]
+    if any(module.training and next(module.buffers(), None) is not None for module in modules):
+        yield "what a call in training mode writes to the module's buffers"
+
+
+def _note_not_compared(trial: Trial, more: Sequence[str] = ()) -> None:
+    if names := [*not_compared(trial.output), *more]:
+        trial.notes.append(f"Not compared: {', '.join(names)}.")
+
+
+def _require_values(trial: Trial, got: Results, names: Names, other: Results | None = None, source: str = "") -> bool:
+    """Returns whether any element was decided."""
+    # A reference that draws no numbers has one right result, however random the op is.
+    if trial.random and (other is not None or trial.spec.random or trial.reference_draws()):
+        raise Skip("the op is random, so only shapes and dtypes were compared", SkipKind.RANDOM)
+    if (decided_in_slices := _require_slices(trial, got, names, other, source)) is not None:
+        return decided_in_slices
+    try:
+        decided = [
+            compare(trial, trial.oracle, name, got[own], other[own] if other else None, own, source)
+            for name, own in names.items()
+        ]
+    except Fault:
+        if _is_right_with_other_ties(trial, got):
+            return True
+        raise
+    return any(decided)
+
+
+def _require_slices(trial: Trial, got: Results, names: Names, other: Results | None, source: str) -> bool | None:
+    """For a huge call, on whose slices the reference gives the slices of its result. Otherwise it returns None."""
+    if not trial.spec.reference or not is_huge(trial.call) or names.keys() != trial.expected.keys():
+        return None
+    if all(trial.oracle.is_plainly_right(name, got[own], other[own] if other else None) for name, own in names.items()):
+        return True
+    decided = None
+    for piece in slices(trial.spec, trial.call):
+        part = Trial(trial.spec, piece.call, trial.device)
+        part.random, part.limits = False, trial.limits
+        try:
+            part.require_domain()
+        except Outside:
+            return None
+        expected = piece.of_results(trial.expected, part.expected)
+        if expected is None or not roughly_equal(expected, part.expected):
+            return None
+        shapes = {own: part.expected[name] for name, own in names.items()}
+        ours, theirs = (piece.of_results({own: each[own] for own in shapes}, shapes) for each in (got, other or got))
+        assert ours is not None
+        try:
+            decided = _require_values(part, ours, names, theirs if other else None, source) or bool(decided)
+        except Fault as fault:
+            where = f", in the slice of {piece.length} from {piece.start}"
+            # The values of a slice are no evidence for a script that makes the whole call.
+            raise Fault(fault.kind, f"{fault}{where}") from None
+    return decided
+
+
+def _is_right_with_other_ties(trial: Trial, got: Results) -> bool:
+    if trial.spec.reference is None or isinstance(trial.spec.reference, Retied):
+        return False
+    for last_first in (False, True):
+        reference = Retied(trial.spec.reference, got.values(), last_first)
+        other = trial.with_reference(reference)
+        with contextlib.suppress(Exception):
+            other.require_domain()
+            if reference.changed:
+                require_right(other, got)
+                return True
+    return False

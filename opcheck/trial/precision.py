@@ -1,0 +1,128 @@
+"""Which coarser precisions may explain a wrong result. One counts only if the op shows it on ordinary values too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opcheck.case.dense import dtype_name
+from opcheck.compare import Oracle
+from opcheck.compare.formats import TF32, Coarser, coarser_formats
+from opcheck.compare.oracle import Comparison
+from opcheck.compat.triton.compiles import has_built_a_tf32_kernel
+from opcheck.inputs.edits import elements, jittered, refilled
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Fault
+from opcheck.model.kinds import Wrong
+from opcheck.model.outcome import Drift, Imprecise
+from opcheck.model.spec import Spec, Tolerance
+from opcheck.support.tensors import inexact
+from opcheck.support.text import percent
+from opcheck.trial.slices import SLICE_ELEMENTS
+from opcheck.trial.trial import Trial
+
+TF32_LIMIT = "float32 is right only to about the precision of TF32"
+
+
+@dataclass(frozen=True)
+class Precision:
+    tolerance: Tolerance
+    message: str
+    is_limit: bool = False
+
+
+def compare(trial: Trial, oracle: Oracle, name: str, got: torch.Tensor, *more: Any, **options: Any) -> bool:
+    """As `Oracle.compare`, but an error that a coarser precision explains is named for what it is."""
+    try:
+        return oracle.compare(name, got, *more, **options)
+    except Fault as error:
+        fault = error
+    for precision in precisions(trial, oracle.trusted.gradients):
+        try:
+            decided = oracle.with_tolerance(precision.tolerance).compare(name, got, *more, **options)
+        except Fault:
+            continue
+        if precision.is_limit:
+            trial.limits.append(precision.message)
+            return decided
+        mismatch = fault.evidence
+        evidence = Imprecise(mismatch.name, mismatch.got, mismatch.expected, mismatch.bound, precision.tolerance)
+        if not isinstance(mismatch, Drift):
+            raise Fault(Wrong.PRECISION, f"{precision.message}\n{fault}", evidence)
+    raise fault
+
+
+def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
+    """It is lazy, since measuring a format takes many runs of the reference."""
+    spec, tolerance = trial.spec, trial.spec.tolerance
+    dtypes = [tensor.dtype for tensor in trial.call.tensors.values() if inexact(tensor.dtype)]
+    if tolerance.operands or spec.stock:
+        return
+    if any(dtype.itemsize == 1 for dtype in dtypes) and tolerance.accumulator == torch.float32:
+        message = "adds up float8 products in fewer bits than float32 has, as tensor cores do"
+        yield Precision(replace(tolerance, accumulator=torch.float16), message)
+    # Triton and cuDNN multiply float32 in TF32 by default, and only the author of a written spec has promised more.
+    may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes)
+    on_gpu = trial.device.startswith("cuda")
+    tf32 = Precision(replace(tolerance, operands=TF32), TF32_LIMIT, is_limit=True)
+    # A backward may use it, and the forward not. And a sum over many products may hide it on ordinary values.
+    if may_have_limit and on_gpu and (gradients or not spec.reference or has_built_a_tf32_kernel()):
+        yield tf32
+    dtype_of_each = tuple((name, tensor.dtype) for name, tensor in trial.call.tensors.items())
+    coarser = _format_on_plain_calls(spec, trial.device, dtype_of_each)
+    if not coarser and may_have_limit and on_gpu:  # a library may use it at some sizes only
+        coarser = _format_shown(Trial(spec, refilled(spec, trial.simplest_layouts), trial.device))
+    if coarser:
+        # A GPU kernel may use a product where its reference multiplies and sums.
+        if coarser.operands == TF32 and may_have_limit and (coarser.in_a_product or on_gpu):
+            yield tf32
+        name = "TF32 or float16" if coarser.operands == TF32 else dtype_name(coarser.operands)
+        message = f"is off by {percent(coarser.error)} on ordinary values, as if it computed in {name}"
+        yield Precision(replace(tolerance, operands=coarser.operands), message)
+
+
+@functools.lru_cache(maxsize=16)
+def _format_on_plain_calls(spec: Spec, device: str, dtypes: tuple[tuple[str, torch.dtype], ...]) -> Coarser | None:
+    """The simplest call may be too small to show a format. The example then has the sizes that the op is made for."""
+    calls = [simplest_call(spec)]
+    if spec.example and elements(spec.example) <= SLICE_ELEMENTS:
+        calls.append(refilled(spec, spec.example))
+    for call in calls:
+        for name, dtype in dtypes:
+            if tensor := call.tensors.get(name):
+                call = call.with_inputs({name: tensor.with_values(tensor.tensor().to(dtype))})
+        if coarser := _format_shown(Trial(spec, call, device)):
+            return coarser
+    return None
+
+
+def _format_shown(trial: Trial) -> Coarser | None:
+    spec, call = trial.spec, trial.call
+    floats = [name for name, tensor in call.tensors.items() if tensor.dtype.is_floating_point]
+    with contextlib.suppress(Exception):  # then the call shows nothing, and the failure at hand stands
+        nearby = Trial(spec, jittered(spec, call, floats, seed=0), trial.device)
+        for name in trial.expected if spec.reference else ():
+            if formats := coarser_formats(_comparison(trial, name), functools.partial(_comparison, nearby, name)):
+                # On ordinary values, int8 errs much as bfloat16 does. Beside an outlier it loses all the others.
+                harder = Trial(spec, refilled(spec, call, "outlier"), trial.device)
+                return next((each for each in formats if _is_right_in(each.operands, harder, name)), formats[0])
+    return None
+
+
+def _is_right_in(operands: torch.dtype, trial: Trial, name: str) -> bool:
+    try:
+        got = _comparison(trial, name).got
+        trial.oracle.with_tolerance(replace(trial.spec.tolerance, operands=operands)).compare(name, got)
+    except Exception:
+        return False
+    return True
+
+
+def _comparison(trial: Trial, name: str) -> Comparison:
+    trial.require_domain()
+    return Comparison(trial.oracle, name, trial.eager[trial.own_names(trial.eager)[name]])

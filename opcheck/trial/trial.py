@@ -1,0 +1,207 @@
+"""One call under test: its inputs, and the runs of the op and the reference that several checks share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opcheck.case import Call, Case, Dense
+from opcheck.case.dense import Transform
+from opcheck.case.values import MATRIX_PATTERNS
+from opcheck.compare import Oracle, Results, Steps, Trusted
+from opcheck.compare.trusted import Evaluate
+from opcheck.compat import tree_map_only
+from opcheck.inputs.edits import with_simplest_layouts
+from opcheck.model.endings import Fault, Outside, Skip
+from opcheck.model.kinds import Kind, Raises, SkipKind
+from opcheck.model.outcome import Skipped
+from opcheck.model.raised import is_own_error
+from opcheck.model.spec import Spec
+from opcheck.support.tensors import changes_noted, inexact, results
+from opcheck.trial.randomness import generator_states, uses_its_draws
+
+reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
+
+
+class Trial:
+    def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
+        self.spec, self.call, self.device = spec, call, device
+        self.baseline = baseline  # what the op gave for this call in a process that had run nothing else
+        # A check that passes may add to these what the reader of the report should know.
+        self.notes: list[str] = []
+        self.limits: list[str] = []
+        self.sharpness: dict[str, float] = {}
+        self.leads: list[Case | Skipped] = []  # to run next, for a later case
+
+    def limit(self, kind: Kind | Raises, text: str) -> Fault | Skip:
+        """The exception for something that the op does not do, and that no spec promises."""
+        return Fault(kind, text) if self.spec.strict else Skip(text, SkipKind.LIMIT)
+
+    def inputs(self, call: Call | None = None, **options: Any) -> dict[str, Any]:
+        """New tensors each time: a copy would lose the layout, and an earlier run may have written to them."""
+        return self.spec.inputs(call or self.call, self.device, **options)
+
+    def invoke(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
+        """Call the op, or a function that takes the op's arguments."""
+        args, kwargs = self.spec.arguments(inputs)
+        return (function or self.spec.op)(*args, **kwargs)
+
+    def invoke_reference(self, inputs: dict[str, Any]) -> Any:
+        assert self.spec.reference is not None
+        for listener in reference_listeners:
+            listener()
+        args, kwargs = self.spec.arguments(inputs, convert=False)
+        return self.spec.reference(*args, **kwargs)
+
+    def invoke_if_valid(self, inputs: dict[str, Any]) -> Any:
+        """For inputs that a check has made up. The reference goes first, since outside its domain the op may crash."""
+        if self.spec.reference:
+            self.invoke_reference(tree_map_only(torch.Tensor, lambda t: t.detach().clone(), inputs))
+        return self.invoke(inputs)
+
+    def results(self, output: Any, inputs: dict[str, Any]) -> Results:
+        return results(output, {name: inputs[name] for name in self.spec.mutated})
+
+    def run(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Results:
+        return self.results(self.invoke(inputs, function), inputs)
+
+    @cached_property
+    def simplest_layouts(self) -> Call:
+        return with_simplest_layouts(self.spec, self.call)
+
+    @cached_property
+    def _first_run(self) -> tuple[Any, dict[str, Any], bool]:
+        inputs, before = self.inputs(), generator_states(self.spec, self.device)
+        return self.invoke(inputs), inputs, generator_states(self.spec, self.device) != before
+
+    @property
+    def output(self) -> Any:
+        return self._first_run[0]
+
+    @cached_property
+    def random(self) -> bool:
+        if self.spec.random or not self._first_run[2]:
+            return self.spec.random
+
+        def run(call: Call) -> Results:
+            return self.results(self.invoke_if_valid(inputs := self.inputs(call)), inputs)
+
+        return uses_its_draws(self.spec, self.call, self.device, run)
+
+    @cached_property
+    def eager(self) -> Results:
+        return self.results(*self._first_run[:2])
+
+    @cached_property
+    def eager_on_simplest_layouts(self) -> Results:
+        return self.eager if self.simplest_layouts == self.call else self.run(self.inputs(self.simplest_layouts))
+
+    def require_domain(self, reads_results: bool = True) -> None:
+        """The reference decides what is valid. Without one, the op on its simplest layout does.
+
+        Reading the reference's results means waiting for a GPU several times, which only a check has a use for.
+        """
+        for name, tensor in self.call.tensors.items():
+            if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
+                raise Outside(f"the bounds of {name} leave too few values")
+        for name, size in self.spec.sizes.items():
+            if size.bounds and not size.is_within_bounds(self.call.sizes):
+                raise Outside(f"the other sizes leave no value for {name}")
+        for name, tensor in self.spec.settled(self.call).tensors.items():
+            high = self.spec.tensors[name].fill(self.call.sizes, "normal", 0).high
+            if tensor is not self.call.inputs[name] and high is not None and tensor.tensor().max() > high:
+                raise Outside(f"the bounds of {name} leave too few values")
+        try:
+            if self.spec.reference and not reads_results:
+                self.invoke_reference(self.inputs())
+            else:
+                _ = self.expected if self.spec.reference else self.eager_on_simplest_layouts
+        except Exception as error:
+            if is_own_error(error):
+                raise Outside("opcheck cannot build the inputs or read the results") from error
+            raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
+
+    @cached_property
+    def expected(self) -> Results:
+        inputs = self.inputs()
+        with changes_noted(self.tensors(inputs)) as self.reference_mutated:
+            output = self.invoke_reference(inputs)
+        return self._reference_results(output, inputs)
+
+    def reference_draws(self) -> bool:
+        before = generator_states(self.spec, self.device)
+        self.invoke_reference(self.inputs())
+        return generator_states(self.spec, self.device) != before
+
+    def _reference_results(self, output: Any, inputs: dict[str, Any]) -> Results:
+        # A reference that returns what the op writes in place says nothing through its own, unchanged inputs.
+        updated = [name for name in self.spec.mutated if name in self.reference_mutated or output is None]
+        return results(output, {name: inputs[name] for name in updated})
+
+    def tensors(self, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: inputs[name] for name in self.call.tensors}
+
+    def following(self, steps: Steps | None, inputs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """The context for a run on widened inputs, which `steps` is to follow."""
+        if steps is None:
+            return contextlib.nullcontext()
+        for name, tensor in self.call.tensors.items():
+            steps.admit(inputs[name], tensor.dtype)
+        return steps.following()
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        def reference(transform: Transform, steps: Steps | None) -> Results:
+            inputs = self.inputs(self.simplest_layouts, transform=transform)
+            with self.following(steps, inputs):
+                output = self.invoke_reference(inputs)
+            return self._reference_results(output, inputs)
+
+        def op(transform: Transform, steps: Steps | None) -> Results:
+            return self.run(self.inputs(self.simplest_layouts, transform=transform))
+
+        if self.spec.reference:
+            return Oracle(self.trusted(reference, self.expected), self.spec.multilinear)
+        return Oracle(self.trusted(op, self.eager_on_simplest_layouts, is_reference=False))
+
+    def trusted(self, evaluate: Evaluate, native: Results, **options: Any) -> Trusted:
+        inputs = [tensor.tensor() for tensor in self.call.tensors.values()]
+        return Trusted(evaluate, native, inputs, self.spec.tolerance, **options)
+
+    def own_names(self, got: Results) -> dict[str, str]:
+        """The op's name for each of the reference's results. They pair by position where the names differ."""
+        own = [name for name in got if name.startswith("output")] or [*got]
+        wanted = [name for name in self.expected if name.startswith("output")]
+        # A key that both have means the same in both. A position may not, since a None among the results shifts it.
+        shared = {name for name in {*own} & {*wanted} if not name.removeprefix("output[")[:1].isdigit()}
+        own, wanted = ([name for name in names if name not in shared] for names in (own, wanted))
+        paired = dict(zip(wanted, own)) if len(own) == len(wanted) and {*own} != {*wanted} else {}
+        return {name: paired.get(name, name) for name in self.expected}
+
+    def with_reference(self, reference: Callable[..., Any]) -> Trial:
+        """The same run of the op, for another reference to judge."""
+        other = Trial(replace(self.spec, reference=reference), self.call, self.device)
+        other.random, other._first_run = False, self._first_run
+        return other
+
+    @cached_property
+    def differentiable(self) -> list[str]:
+        return differentiable(self.spec, self.call)
+
+
+def differentiable(spec: Spec, call: Call) -> list[str]:
+    """The inputs that a gradient may be asked for."""
+    names = []
+    for name, tensor in call.tensors.items():
+        param = spec.tensors[name]
+        has_autograd = isinstance(tensor, Dense) and inexact(tensor.dtype) and tensor.dtype.itemsize > 1
+        # Off a matrix pattern, a gradient is a matter of convention.
+        is_free = param.pattern not in MATRIX_PATTERNS and not param.convert and name not in spec.mutated
+        if param.grad and has_autograd and is_free:
+            names.append(name)
+    return names

@@ -1,0 +1,153 @@
+"""From steps to outcomes. This is the parent's half, which turns the death of a worker into an outcome too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opcheck.case import Call, Case
+from opcheck.checks.base import Needs
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.kinds import Fatal, SkipKind
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.workers.builds import Bill, Metered
+from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
+from opcheck.workers.steps import BLOCKED, Cases, Step, baseline_results
+from opcheck.workers.subject import Subject, Task
+from opcheck.workers.worker import Workers
+
+ABANDON_SECONDS = 1.0  # a step that is no longer wanted is waited for as long as a new worker would take
+
+_HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
+
+
+class Executor:
+    """Runs steps in one worker, which it replaces only when that is damaged or a step asks for a fresh one."""
+
+    def __init__(self, workers: Workers, limits: Limits) -> None:
+        self.workers, self.limits = workers, limits
+        self.subject, self.ledger = workers.subject, workers.ledger
+        self.worker = workers.new()
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[Executor]:
+        """An executor whose process has run nothing."""
+        executor = Executor(self.workers, self.limits)
+        with contextlib.closing(executor.worker):
+            yield executor
+
+    def run(self, case: Case, change: Overrides | None = None) -> Outcome:
+        """With `change`, the case runs as if the spec had been declared so."""
+        self.submit(replace(step_of(self.subject, [case]), change=change))
+        return self.collect()[0]
+
+    def call_only(self, case: Case) -> Outcome:
+        """It passes if the op returns."""
+        self.submit(replace(step_of(self.subject, [case]), only_calls=True))
+        return self.collect()[0]
+
+    def ask(self, task: Task, call: Call, limits: Limits) -> list[Any]:
+        """The answers of a task that is no step, on one call. Raises `Died`."""
+        metered = Metered(task, self.ledger.allowed, str(call.describe()), self.ledger.widest_tile)
+        answers = list(self.worker.run(metered, limits))
+        if answers and isinstance(answers[-1], Bill):
+            self.ledger.add(answers.pop().built)
+        return answers
+
+    def run_fresh(self, case: Case) -> Outcome:
+        with self.fresh() as executor:
+            executor.submit(step_of(self.subject, [case]), in_own_worker=True)
+            return executor.collect()[0]
+
+    def submit(self, step: Step, in_own_worker: bool = False) -> None:
+        """Begin a step. `collect` or `abandon` must follow."""
+        self._step, self._early_death, self._allowed = step, None, self.ledger.allowed
+        self._running = self.workers.new() if step.needs.fresh_worker and not in_own_worker else self.worker
+        if step.needs.baseline:
+            assert isinstance(step, Cases)
+            try:
+                step = self._with_baseline(step)
+            except Died as death:
+                self._early_death = death
+                return
+        # A check that compiles is as costly as the user has asked it to be.
+        label = str(step.call.describe()) if isinstance(step, Cases) else ""
+        task = step if step.needs.compiler else Metered(step, self._allowed, label, self.ledger.widest_tile)
+        self._running.send(task, self._limits_for(step.needs))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the submitted step was allowed other builds than it would be now."""
+        return self._allowed != self.ledger.allowed
+
+    def collect(self) -> list[Outcome]:
+        """An outcome for each check of the submitted step."""
+        outcomes, bill = self._collect(self._limits_for(self._step.needs))
+        self.ledger.add(bill.built)
+        return outcomes
+
+    def abandon(self) -> None:
+        _, bill = self._collect(replace(self.limits, seconds=ABANDON_SECONDS))
+        if bill.built:  # or a later step would get those kernels for nothing
+            self._running.close()
+
+    def _collect(self, limits: Limits) -> tuple[list[Outcome], Bill]:
+        answers: list[Any] = []
+        death = self._early_death
+        if death is None:
+            try:
+                for answer in self._running.receive(limits):
+                    answers.append(answer)  # one by one, to keep what came before a death
+            except Died as error:
+                death = error
+        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill(())
+        if self._running is not self.worker or any(map(_damages_the_worker, answers)):
+            self._running.close()
+        return outcomes_from(answers, death, len(self._step.checks), self.subject.spec.reference is not None), bill
+
+    def _limits_for(self, needs: Needs) -> Limits:
+        seconds = max(self.limits.seconds, BUILD_SECONDS) if needs.compiler else self.limits.seconds
+        return replace(self.limits, seconds=seconds * needs.patience)
+
+    def _with_baseline(self, step: Cases) -> Cases:
+        with self.fresh() as other:
+            return replace(
+                step, baseline=dict(other.ask(functools.partial(baseline_results, step.call), step.call, self.limits))
+            )
+
+
+def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cases:
+    """The step for cases that end in the same call. It needs whatever any of them does."""
+    each = [subject.check(case.check).needs(subject.spec, case) for case in cases]
+    needs = Needs(
+        fresh_worker=any(needs.fresh_worker for needs in each),
+        baseline=any(needs.baseline for needs in each),
+        compiler=any(needs.compiler for needs in each),
+        patience=max(patience, *(needs.patience for needs in each)),
+    )
+    return Cases(tuple(cases), needs)
+
+
+def outcomes_from(answers: Sequence[Outcome], death: Died | None, count: int, has_reference: bool) -> list[Outcome]:
+    """`count` outcomes, from what a step answered before it ended or its worker died."""
+    if death and not answers and has_reference:
+        # The first answer comes once the reference has run, so the op has not been called.
+        return [
+            Skipped(f"the reference {_HOW_THE_REFERENCE_DIES.get(death.kind, 'crashes')}", SkipKind.OUTSIDE)
+        ] * count
+    domain, *outcomes = answers or [Passed()]
+    if death:
+        outcomes = [*outcomes[: count - 1], Failed(death.kind, str(death))]
+    last = outcomes[-1] if outcomes else domain
+    rest = last if not outcomes or (isinstance(last, Skipped) and (last.outside or last.turned_away)) else BLOCKED
+    return outcomes + [rest] * (count - len(outcomes))
+
+
+def _damages_the_worker(outcome: Outcome) -> bool:
+    """After a device error, every later call in that process would look guilty."""
+    if isinstance(outcome, Passed):
+        return False
+    return (isinstance(outcome, Failed) and outcome.fatal) or bool(outcome.raised and outcome.raised.is_device_error)

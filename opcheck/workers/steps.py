@@ -1,0 +1,193 @@
+"""A step is what a worker is asked to do at a time: some checks on one call. This is the worker's half."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+
+from opcheck.case import Call, Case, Dense
+from opcheck.checks.base import Check, Needs
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Fatal, Raises, SkipKind
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.raised import Raised, exception_chain, is_own_error
+from opcheck.trial.trial import Trial
+from opcheck.workers import child
+from opcheck.workers.builds import NotBuilt
+from opcheck.workers.refusals import is_refusal
+from opcheck.workers.subject import Subject
+
+BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
+NOT_BUILT = Skipped("the op would have to compile another kernel", SkipKind.NOT_BUILT)
+
+
+class Step(Protocol):
+    @property
+    def checks(self) -> Sequence[str]: ...
+
+    @property
+    def needs(self) -> Needs: ...
+
+    def __call__(self, subject: Subject) -> Iterator[Any]:
+        """Yield whether the call is in the domain, then an outcome for each check while there is use in going on."""
+
+
+@dataclass(frozen=True)
+class Cases:
+    """The step for cases that end in the same call. They share the runs of the op that they have in common."""
+
+    cases: tuple[Case, ...]
+    needs: Needs
+    baseline: Mapping[str, Dense] | None = None
+    change: Overrides | None = None  # to the spec, to try a piece of advice, or to look past a finding
+    only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
+
+    @property
+    def checks(self) -> list[str]:
+        return [case.check for case in self.cases]
+
+    @property
+    def call(self) -> Call:
+        return self.cases[0].call
+
+    def with_call(self, call: Call) -> Cases:
+        return replace(self, cases=tuple(case.with_calls(call) for case in self.cases))
+
+    def __call__(self, subject: Subject) -> Iterator[Outcome]:
+        baseline = None if self.baseline is None else {name: dense.tensor() for name, dense in self.baseline.items()}
+        spec = self.change.applied(subject.spec) if self.change else subject.spec
+        trial = Trial(spec, self.call, subject.device, baseline)
+        # A baseline already shows that the call is valid, and running it once more would prime a cache.
+        first = subject.check(self.checks[0])
+        is_in_doubt = first.uses_the_call and not baseline
+        domain = _domain_outcome(trial, first, self.cases[0], not self.only_calls) if is_in_doubt else Passed()
+        if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
+            yield from (Passed(), domain)
+            return
+        yield domain
+        if isinstance(domain, Skipped):
+            return
+        failed: set[str] = set()
+        has_run = False  # the op, on this call
+        for case in self.cases:
+            check = subject.check(case.check)
+            run = functools.partial(_call_the_op if self.only_calls else check.run, trial, case)
+            outcome = BLOCKED if failed.intersection(check.blocked_by) else _checked(run, trial, check, case)
+            yield outcome
+            if ends_the_step(outcome) or (isinstance(outcome, Skipped) and outcome.turned_away and not has_run):
+                return
+            has_run = has_run or not isinstance(outcome, Skipped)
+            if isinstance(outcome, Failed) or outcome is BLOCKED:
+                failed.add(case.check)
+
+
+def _call_the_op(trial: Trial, case: Case) -> None:
+    trial.invoke(trial.inputs())
+
+
+def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
+    trial.notes, trial.limits, trial.sharpness, trial.leads = [], [], {}, []
+    outcome = outcome_of(run, trial.device)
+    if isinstance(outcome, Passed):
+        return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()), tuple(trial.leads))
+    if check.may_outgrow_limits and trial.device.startswith("cuda"):
+        _give_back_gpu_memory()
+    if isinstance(outcome, Failed) and outcome.raised:
+        return _as_refusal(outcome.raised, trial, check, case) or outcome
+    return outcome
+
+
+def _give_back_gpu_memory() -> None:
+    """An exception keeps the tensors of its frames until it has been handled, which is after the check has ended."""
+    with contextlib.suppress(RuntimeError):  # after a device error, the worker's end gives it back
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:
+    try:
+        refused = is_refusal(raised, trial, check, case)
+    except NotBuilt:
+        return NOT_BUILT
+    return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
+
+
+def ends_the_step(outcome: Outcome) -> bool:
+    return (isinstance(outcome, Skipped) and outcome.outside) or (isinstance(outcome, Failed) and outcome.fatal)
+
+
+def baseline_results(call: Call, subject: Subject) -> Iterator[tuple[str, Dense]]:
+    try:
+        results = {name: Dense.of(t) for name, t in Trial(subject.spec, call, subject.device).eager.items()}
+    except BaseException as error:  # then the call is outside the domain, which the case itself will say
+        reraise_if_users_interrupt(error)
+    else:
+        yield from results.items()
+
+
+def _domain_outcome(trial: Trial, check: Check, case: Case, reads_results: bool) -> Outcome:
+    outcome = outcome_of(functools.partial(trial.require_domain, reads_results), trial.device)
+    if isinstance(outcome, Passed):
+        return outcome
+    if outcome.raised and outcome.raised.is_device_error and not trial.spec.reference:
+        return _device_error(outcome.raised)
+    if outcome.raised and outcome.raised.deliberate and not trial.spec.reference:
+        outcome = _as_refusal(outcome.raised, trial, check, case) or outcome
+    if isinstance(outcome, Skipped):
+        return outcome
+    return Skipped(f"the {'reference' if trial.spec.reference else 'op'} raises", SkipKind.OUTSIDE, outcome.raised)
+
+
+def outcome_of(function: Callable[[], None], device: str) -> Outcome:
+    try:
+        try:
+            function()
+        finally:
+            if device.startswith("cuda"):
+                torch.cuda.synchronize(device)  # a kernel's error belongs to the case that launched it
+    except NotBuilt:
+        return NOT_BUILT
+    except Skip as skip:
+        return Skipped(str(skip), skip.kind, Raised.of(skip.__cause__) if skip.__cause__ else None)
+    except Fault as fault:
+        if fault.__cause__ and (raised := Raised.of(fault.__cause__)).is_device_error:
+            return _device_error(raised)
+        return Failed(fault.kind, str(fault), fault.evidence, causes=_exception_chain(fault))
+    except BaseException as error:  # such as SystemExit, or what pytest.fail raises
+        reraise_if_users_interrupt(error)
+        return _unexpected(error)
+    return Passed()
+
+
+def reraise_if_users_interrupt(error: BaseException) -> None:
+    """Ctrl-C never reaches a worker, so there a KeyboardInterrupt is the op's own."""
+    if isinstance(error, KeyboardInterrupt) and not child.serving:
+        raise error
+
+
+def _unexpected(error: BaseException) -> Outcome:
+    raised = Raised.of(error)
+    message = f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else "")
+    if raised.is_device_error:
+        return Failed(Fatal.DEVICE_ERROR, message, raised=raised)
+    if raised.out_of_memory:
+        return Skipped("there is not enough memory at this size", SkipKind.TOO_LARGE)
+    if is_own_error(error):
+        reason = f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}"
+        return Skipped(reason, SkipKind.NOTHING_TO_COMPARE)
+    return Failed(Raises.of(error), message, raised=raised, causes=_exception_chain(error))
+
+
+def _device_error(raised: Raised) -> Failed:
+    return Failed(Fatal.DEVICE_ERROR, f"raises {raised.text}", raised=raised)
+
+
+def _exception_chain(error: BaseException) -> tuple[str, ...]:
+    return tuple(type(each).__name__ for each in exception_chain(error))
