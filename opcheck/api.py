@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.engine import Settings, run_spec
-from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known
+from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known, require_type
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.inputs.overrides import Overrides
@@ -34,6 +34,8 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     *,
     reference: Callable[..., Any] | None = None,
+    examples: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
+    scope: str | None = None,
     compile: bool | None = None,
     strict: bool | None = None,
     seed: int | None = None,
@@ -47,7 +49,10 @@ def check(
     """Search around `op(*args, **kwargs)` for an input that breaks the op.
 
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
-    What the op cleanly refuses is a limit, listed in `report.limits`. With `strict` it is a finding.
+    `examples` are more calls that work, each as `(args, kwargs)`. What all of them show is kept, and the rest varies.
+    `scope` says how far to search: "example", "values", "beyond" or, by default, "extreme".
+    What the op cleanly refuses is in `report.limits`, and what it relies on unchecked in `report.assumptions`.
+    With `strict`, both are findings.
     `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
     `max_elements` is the most that one tensor may have, apart from the example's own.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
@@ -61,27 +66,53 @@ def check(
     try:
         overrides = [field.name for field in dataclasses.fields(Overrides)]
         require_known("option", options, [*check.__kwdefaults__, *overrides, *_SETTINGS])  # type: ignore[misc]
-        example = Example.of(op, args, kwargs, reference)
+        given = [Example.of(op, own, keywords, reference) for own, keywords in [(args, kwargs), *_pairs(examples)]]
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
-        for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples}
+        for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples, "scope": scope}
         settings = settings_for(
-            example.device, jobs=jobs, time_budget=time_budget, max_elements=max_elements, **for_run
+            given[0].device, jobs=jobs, time_budget=time_budget, max_elements=max_elements, **for_run
         )
         with sigterm_as_interrupt(), sharing_spares():
-            run = _infer_and_run(example, Overrides(**options), settings.started())
+            runs = _search_around(given, Overrides(**options), settings.started())
     except UsageError as error:
         raise error.with_traceback(None) from error.__cause__  # the mistake is the caller's, and so is the place
-    return conclude(Report([run]), raise_exception)
+    return conclude(Report(runs), raise_exception)
 
 
-def _infer_and_run(example: Example, overrides: Overrides, settings: Settings) -> Run:
-    def unsearched(**why: Any) -> Run:
-        return Run(
-            dataclasses.replace(example.open_spec(()), name=overrides.name), settings.device, settings.seed, **why
+def _pairs(examples: Any) -> Sequence[Any]:
+    require_type("examples", examples, list | tuple, "a list of (args, kwargs)")
+    for each in examples:
+        if not (isinstance(each, list | tuple) and len(each) == 2 and isinstance(each[0], list | tuple)):
+            raise UsageError("each of the examples must be a pair of args and kwargs, as in ((x, w), {})")
+    return examples
+
+
+def _search_around(examples: list[Example], overrides: Overrides, settings: Settings) -> list[Run]:
+    """One spec takes in every example that it can. One with other arguments than the first's begins another."""
+    runs: list[Run] = []
+    waiting = examples
+    while waiting and not any(run.interrupted or run.cut_short for run in runs):
+        run, left_over = _infer_and_run(
+            waiting[0], [each for each in examples if each is not waiting[0]], overrides, settings
         )
+        waiting = [each for each in waiting[1:] if any(each is other for other in left_over)]
+        causes = {(finding.check, finding.cause) for earlier in runs for finding in earlier.findings}
+        run.findings = [finding for finding in run.findings if (finding.check, finding.cause) not in causes]
+        runs.append(run)
+    return runs
+
+
+def _infer_and_run(
+    example: Example, others: list[Example], overrides: Overrides, settings: Settings
+) -> tuple[Run, list[Example]]:
+    """Returns the examples that are left over too."""
+
+    def unsearched(**why: Any) -> tuple[Run, list[Example]]:
+        spec = dataclasses.replace(example.open_spec(()), name=overrides.name)
+        return Run(spec, settings.device, settings.seed, **why), others
 
     try:
-        inference = infer(example, overrides, settings)
+        inference = infer(example, overrides, settings, others)
     except OutOfTime:
         return unsearched(gap=Gap.OUT_OF_TIME, unchecked="the time budget ran out before the search", cut_short=True)
     except KeyboardInterrupt:
@@ -89,7 +120,7 @@ def _infer_and_run(example: Example, overrides: Overrides, settings: Settings) -
     run = run_spec(inference.spec, settings)
     run.domain = domain_lines(inference.spec)
     run.notes[:0] = inference.notes
-    return run
+    return run, inference.left_over
 
 
 def settings_for(device: str, **options: Any) -> Settings:

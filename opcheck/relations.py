@@ -33,6 +33,16 @@ def counting_up(drawn: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.arange(drawn.shape[-1]).expand(drawn.shape).to(drawn.dtype)
 
 
+def tiled(values: torch.Tensor, drawn: torch.Tensor, *_: Any) -> torch.Tensor:
+    """A pattern: the example's own values, cut or repeated from their first corner. A causal mask stays causal."""
+    values = values.reshape([1] * (drawn.dim() - values.dim()) + [*values.shape])
+    values = values[(0,) * (values.dim() - drawn.dim())]
+    for dim, size in enumerate(drawn.shape):
+        values = values.index_select(dim, torch.arange(size) % values.shape[dim])
+    lowest = torch.finfo(drawn.dtype).min  # what such a mask holds in each dtype
+    return torch.where(values.isinf(), values.double(), values.double().clamp(min=lowest)).to(drawn.dtype)
+
+
 def rows_like(
     rows: torch.Tensor, index_columns: Sequence[int], drawn: torch.Tensor, _: Any, generator: torch.Generator
 ) -> torch.Tensor:

@@ -41,6 +41,12 @@ class Call:
         tensors = self.tensors
         return {name: tensors[name].describe() if name in tensors else repr(v) for name, v in self.inputs.items()}
 
+    def lines(self) -> list[str]:
+        """Each argument, with its values if they are few."""
+        values = {name: tensor.shown_values() for name, tensor in self.tensors.items()}
+        described = self.describe().items()
+        return [f"{name}: {text}" + (f" = {values[name]}" if values.get(name) else "") for name, text in described]
+
 
 @dataclass(frozen=True)
 class Case:

@@ -10,8 +10,9 @@ import torch
 
 from opcheck.case.layout import CONTIGUOUS, Layout
 from opcheck.case.values import Explicit, Fill, Shape, realise
-from opcheck.support.tensors import inexact, strided
+from opcheck.support.tensors import inexact, strided, widen
 
+MOST_SHOWN = 16  # values of a tensor
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -73,6 +74,16 @@ class Dense:
         if values.shape == self.shape:
             return replace(self, dtype=values.dtype, values=Explicit.of(values))
         return Dense.of(values, self.layout)
+
+    def shown_values(self) -> str:
+        """Nothing where they are too many to read."""
+
+        def shown(item: object) -> str:
+            if isinstance(item, list):
+                return f"[{', '.join(map(shown, item))}]"
+            return f"{item:.6g}" if isinstance(item, float | complex) else str(item)
+
+        return shown(widen(self.tensor()).tolist()) if 0 < self.numel <= MOST_SHOWN else ""
 
     def describe(self) -> str:
         text = f"{dtype_name(self.dtype)}{list(self.shape)}"

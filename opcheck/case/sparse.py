@@ -169,6 +169,10 @@ class Sparse:
         }
         return next((problem for problem, holds in rules.items() if not holds), None)
 
+    def shown_values(self) -> str:
+        shown = Dense.of(self.tensor()).shown_values()
+        return shown and f"{shown} at {list(self.entries)}"
+
     def describe(self) -> str:
         details = [f"nnz {len(self.entries)}", *(trait for trait in self.traits[1:] if trait != "nnz 0")]
         details += [f"blocks {self.blocksize}"] if self.blocksize else []

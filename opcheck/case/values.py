@@ -196,6 +196,12 @@ def _offsets(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     return values
 
 
+def _ends(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
+    values = values.sort(-1).values
+    values[..., -1] = integer_range(fill, source.dtype)[1]
+    return values
+
+
 def _starts(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     values = values.sort(-1).values
     values[..., 0] = integer_range(fill, source.dtype)[0]
@@ -233,13 +239,16 @@ def _well_conditioned(values: torch.Tensor) -> torch.Tensor:
     return values + 2 * torch.eye(*values.shape[-2:], dtype=values.dtype)
 
 
-UNIQUE_PATTERNS = ("unique", "all_unique")
+UNIQUE_PATTERNS = ("unique", "all_unique", "increasing")
+TOTALLING_PATTERNS = ("offsets", "lengths", "ends")  # `high` is what they reach or add up to
 MATRIX_PATTERNS = ("lower", "upper", "positive_definite")
 PATTERNS: dict[str, Callable[[torch.Tensor, _Source, Fill], torch.Tensor]] = {
     "two_four": _two_four,
     "sorted": lambda values, *_: values.nan_to_num().sort(-1).values,
     "unique": _unique,
     "all_unique": _all_unique,  # over the whole tensor
+    "increasing": lambda *args: _unique(*args).sort(-1).values,
+    "ends": _ends,  # sorted, up to `high`
     "starts": _starts,  # sorted, from `low`
     "offsets": _offsets,  # sorted, from `low` to `high`
     "lengths": _lengths,  # adding up to `high`

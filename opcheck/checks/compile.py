@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cause, Check, Cost, Effort, Needs, Option
-from opcheck.checks.fake import FakeCheck
+from opcheck.checks.base import FORWARD, Cost, CostlyCheck, Effort, Failure, Needs, Option, RunCase
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.compat import (
     compile_fully,
@@ -38,6 +37,7 @@ from opcheck.trial.trial import Trial
 
 SMALL_CALL = 2**14  # elements of a tensor; a case runs several calls, some of them larger
 SIZES_TO_COUNT = 5  # a guard or two on a size is ordinary; a graph for each of this many is not
+COMPILING = Needs(compiler=True, shrinking=Cost(each=70))  # Inductor takes seconds
 # The options of one compiled case after another.
 STYLES = ((), ("dynamic", "surround"), ("surround",), (), ("dynamic",), ())
 
@@ -50,49 +50,14 @@ class CompileFault(Kind):
     RECOMPILES = "recompiles"
 
 
-class CompilingCheck(Check):
-    """The policy for the cases that go through the compiler, of this check and of `grad`."""
-
-    may_compile = True
-
-    def compiles(self, case: Case) -> bool:
-        return True
-
-    def needs(self, spec: Spec, case: Case) -> Needs:
-        return Needs(compiler=self.compiles(case))
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        return self.compiles(case) and any(map(_breaks_compiled_code, causes))
-
-    def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
-        """The compiler plans by the fake, so a wrong fake makes compiled code go wrong in any way."""
-        if self.compiles(case) and isinstance(known.check, FakeCheck) and not isinstance(failed.kind, CompileFault):
-            return True
-        return super().follows_from(case, failed, known)
-
-    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
-        if failed.kind == CompileFault.RECOMPILES:
-            return None  # its sizes are small already, and it is their number that matters
-        if isinstance(failed.kind, CompileFault):
-            return Cost(each=20)  # tracing takes a fraction of a second
-        return Cost(each=70) if self.compiles(case) else super().shrink_cost(case, failed)  # Inductor takes seconds
-
-
-def _breaks_compiled_code(cause: Cause) -> bool:
-    compiled = isinstance(cause.check, CompilingCheck) and cause.check.compiles(cause.finding.minimal)
-    return compiled and cause.failure.kind != CompileFault.RECOMPILES
-
-
-class CompileCheck(CompilingCheck):
+class CompileCheck(CostlyCheck):
     name = "compile"
+    blocked_by = (*FORWARD, "schema", "fake")  # the compiler plans by the schema and the fake
     options = {
         "dynamic": Option("sizes are dynamic"),
         "surround": Option("the op is compiled between other ops"),
-        "count": Option(essential=True),  # only trace, and count the graphs
+        "count": Option(essential=True, counts=False),  # only trace, and count the graphs
     }
-    on_every_call = False
-    only_with_compile = True
-    if_never_run = "nothing was compiled"
 
     def run(self, trial: Trial, case: Case) -> None:
         spec = trial.spec
@@ -135,20 +100,24 @@ for make in [{", ".join(script.every_input(case))}]:
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if not effort.graphs or not calls:
             return
-        if not spec.stock:  # torch's own ops specialise on sizes by design
-            first = (example_apart(spec, calls)[1] or calls)[0]
-            for start in (resized(spec, first, odd_sizes(spec)), first):
-                if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
-                    yield Case(self.name, (*others, start), {"count": True})
         for call, style in zip(itertools.islice(compilable(spec, calls), effort.graphs), itertools.cycle(STYLES)):
             others = _at_other_sizes(spec, call, 2) if "dynamic" in style else [_with_other_values(spec, call)]
             options = dict.fromkeys(style, True)
             if spec.mutated:  # the ops around it would hand it copies to write to
                 options.pop("surround", None)
             yield Case(self.name, (*others, call), options)
+        if not spec.stock:  # torch's own ops specialise on sizes by design
+            first = (example_apart(spec, calls)[1] or calls)[0]
+            for start in (resized(spec, first, odd_sizes(spec)), first):
+                if others := _at_other_sizes(spec, start, SIZES_TO_COUNT - 1):
+                    yield Case(self.name, (*others, start), {"count": True})
 
-    def counts_as_pass(self, case: Case) -> bool:
-        return "count" not in case.options  # counting graphs does not reach Inductor
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return COMPILING
+
+    def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        # The sizes are small already, and it is their number that matters.
+        return (case, failed) if failed.kind == CompileFault.RECOMPILES else None
 
 
 def between_ops(op: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cause, Effort, Option
-from opcheck.checks.production import WITH_GRADIENTS, ProductionCheck
+from opcheck.checks.base import CostlyCheck, Effort, Needs, Option
+from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import raggedest, typical_calls
 from opcheck.compat.triton.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
 from opcheck.compat.triton.compiles import compile_ahead
@@ -25,19 +25,19 @@ from opcheck.trial.gradient_oracle import gradient_comparer, usual_gradients
 from opcheck.trial.trial import Trial, differentiable
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
-SECONDS_AHEAD = 3  # in which several threads build about as much as `for_builds` allows the cases of one call
+FOR_BUILDS = 20.0
+SECONDS_AHEAD = 3  # in which several threads build about as much as that allows the cases of one call
 _AS_USUAL = " as with the first config"
 
 
-class ConfigCheck(ProductionCheck):
+class ConfigCheck(CostlyCheck):
     name = "config"
     options = {
-        "most": Option(values=int, essential=True),  # only list the configs, and lead to so many cases
+        "most": Option(values=int, essential=True, counts=False),  # only list the configs, and lead to so many cases
         "kernel": Option(values=str, essential=True),
         "index": Option(values=int, essential=True),
         "grad": WITH_GRADIENTS,
     }
-    for_builds = 20.0
 
     def run(self, trial: Trial, case: Case) -> None:
         if "triton.runtime.autotuner" not in sys.modules:
@@ -54,27 +54,15 @@ class ConfigCheck(ProductionCheck):
         forced = f"{script.use(triton_config_forced)}({case.options.get('kernel')!r}, {case.options.get('index')})"
         return f"with {forced}:\n    got = {run}\n{script.assertion(failed)}"
 
-    def why_not(self, spec: Spec, effort: Effort) -> str:
-        return "the effort is quick" if effort.quick else ""
-
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if effort.quick:
+            raise Skip("the effort is quick")
         # Tiles of other sizes go wrong at a ragged end, or only once there are many of them.
         for call in [*raggedest(spec, calls), *typical_calls(spec, calls, 0)[:1]]:
             yield Case(self.name, (call,), {"most": effort.examples // 2})
 
-    def counts_as_pass(self, case: Case) -> bool:
-        return "kernel" in case.options
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        return any(self._is_about_the_kernel_of(case, cause) for cause in causes) or super().would_repeat(case, causes)
-
-    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        if known.check is self:
-            return self._is_about_the_kernel_of(cause.finding.minimal, known)
-        return super().is_explained_by(cause, known)
-
-    def _is_about_the_kernel_of(self, case: Case, cause: Cause) -> bool:
-        return cause.check is self and cause.finding.minimal.options.get("kernel") == case.options.get("kernel")
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(builds=FOR_BUILDS)
 
 
 def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:

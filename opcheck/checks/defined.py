@@ -35,12 +35,9 @@ class PublicTrial:
 
 
 class DefinedCheck(Check):
-    disqualifies_call = False  # so that adding a check never changes what the others run
-
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self.name = function.__name__
-        self.if_never_run = f"the check {self.name} never ran"
 
     def run(self, trial: Trial, case: Case) -> None:
         spec = trial.spec
@@ -73,6 +70,7 @@ class DefinedCheck(Check):
         return f"trial = {trial}\n{function}(trial)"
 
     def source(self) -> str:
+        """A Python file that defines the check again, for `replay`."""
         module = Module(movable=True)
         place = lookup.global_name(self.function)
         if place and lookup.is_importable(place[0]):

@@ -12,18 +12,16 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case, Sparse
-from opcheck.checks.advice import Advice, declare, on_precision
-from opcheck.checks.base import Cause, Effort, Option, Options, ResultCheck
-from opcheck.checks.compile import CompilingCheck, compilable, compiled_op, explain_compiler_errors
+from opcheck.checks.base import Check, Effort, Needs, Option, Options
+from opcheck.checks.compile import COMPILING, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.compare import Results
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.inputs.edits import is_empty, jittered, refilled
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.endings import Fault, Skip
-from opcheck.model.findings import Condition
+from opcheck.model.endings import Advice, Fault, Skip
 from opcheck.model.kinds import Kind, SkipKind, Wrong
-from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
+from opcheck.model.outcome import Drift, Failed, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import inexact, widen
@@ -47,7 +45,7 @@ class GradFault(Kind):
     DETACHED = "detached"
 
 
-class GradCheck(CompilingCheck):
+class GradCheck(Check):
     name = "grad"
     options = {
         "incoming": Option("the incoming gradient is {}", INCOMING),
@@ -61,7 +59,6 @@ class GradCheck(CompilingCheck):
         "parameters": Option(essential=True),  # those of a module's parameters, in their place
     }
     blocked_by = ("dense", "layout", "memory", "schema", "modes")
-    disqualifies_call = False  # the forward is still right
 
     def run(self, trial: Trial, case: Case) -> None:
         leaves = _leaves(trial.spec, case)
@@ -152,32 +149,8 @@ for name, gradient in zip({leaves!r}, got.values()):
                 style = {name: value for name, value in self.options_for(index).items() if name != "only"}
                 yield Case(self.name, (call,), {"parameters": True, **style})
 
-    def compiles(self, case: Case) -> bool:
-        return "compiled" in case.options
-
-    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        if isinstance(known.check, ResultCheck) and not known.is_slight:  # a wrong forward has a wrong gradient
-            if cause.is_like(known) or (known.is_on_every_call and cause.failure.kind == known.failure.kind):
-                return True
-        if _needs_mixed_layouts(cause) and _needs_mixed_layouts(known) and cause.failure.kind == known.failure.kind:
-            return True
-        return super().is_explained_by(cause, known)
-
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        mismatch = failed.evidence
-        if isinstance(mismatch, Imprecise):
-            yield on_precision(spec, mismatch.tolerance)
-        elif "parameters" in case.options:
-            return
-        elif isinstance(mismatch, Mismatch) and not conditions and not widen(mismatch.got.tensor()).any():
-            name = mismatch.name.removeprefix("gradient of ")
-            names = [*(other for other, param in spec.tensors.items() if not param.grad), name]
-            yield declare(spec, f"If {name} is meant to get no gradient", "no_grad", names, "grad=False", name)
-
-
-def _needs_mixed_layouts(cause: Cause) -> bool:
-    """One incoming gradient is strided and the rest are not. "alone" does that too: autograd fills in zeros."""
-    return "incoming" in cause.families and bool(cause.families & {"last_only", "alone"})
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return COMPILING if "compiled" in case.options else Needs()
 
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
@@ -259,8 +232,13 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
             continue
         try:
             compare(trial, oracle, name, gradient, other[name] if other else None, source=source)
-        except Fault:
+        except Fault as fault:
             if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
+                if not (parameters or widen(gradient).any()):
+                    names = [*(other for other, param in trial.spec.tensors.items() if not param.grad), leaf]
+                    fault.advice = Advice(
+                        f"If {leaf} is meant to get no gradient", "no_grad", names, f"{leaf} grad=False"
+                    )
                 raise
             trial.limits.append(f"gives {leaf} no gradient")
     if not (oracle.trusted.is_reference or "compiled" in case.options or parameters or set_aside):

@@ -10,10 +10,9 @@ from unittest import mock
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cause, Cost, Effort
-from opcheck.checks.production import NEEDS_A_GPU, ProductionCheck, to_restore, with_other_values
+from opcheck.checks.base import FORWARD, Cost, CostlyCheck, Effort, Failure, Needs, RunCase
+from opcheck.checks.production import NEEDS_A_GPU, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
-from opcheck.checks.stream import StreamCheck
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.endings import Outside, Skip
 from opcheck.model.kinds import Kind
@@ -32,8 +31,9 @@ class GraphFault(Kind):
     CAPTURE = "capture"
 
 
-class GraphCheck(ProductionCheck):
+class GraphCheck(CostlyCheck):
     name = "graph"
+    blocked_by = (*FORWARD, "stream")  # a launch on another stream is left out of the graph
 
     def run(self, trial: Trial, case: Case) -> None:
         if not trial.device.startswith("cuda"):
@@ -66,19 +66,17 @@ for make, expected in zip(makers, eager):
     got = outcome(output, given)
     {script.assertion(failed, "expected", any_shape=True)}"""
 
-    def why_not(self, spec: Spec, effort: Effort) -> str:
-        return "" if effort.on_gpu else NEEDS_A_GPU
-
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if not effort.on_gpu:
+            raise Skip(NEEDS_A_GPU)
         for call in typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CALL):
             yield Case(self.name, (call,))
 
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        # A launch on another stream is left out of the graph.
-        return any(isinstance(cause.check, StreamCheck) for cause in causes) or super().would_repeat(case, causes)
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(shrinking=Cost(each=15))
 
-    def shrink_cost(self, case: Case, failed: Failed) -> Cost | None:
-        return None if failed.kind == GraphFault.CAPTURE else Cost(each=15)
+    def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+        return (case, failed) if failed.kind == GraphFault.CAPTURE else None  # no call can be captured
 
 
 def _replayed_calls(spec: Spec, call: Call, device: str) -> list[Call]:

@@ -9,14 +9,11 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case, Dense
-from opcheck.checks.advice import Advice, on_refusal
-from opcheck.checks.base import Cause, Effort, Failure, Option, ResultCheck, RunCase
-from opcheck.checks.dense import deeper_cause
+from opcheck.checks.base import Check, Effort, Option
 from opcheck.checks.selection import has_moderate_values, raggedest
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.endings import Skip
-from opcheck.model.findings import Condition
-from opcheck.model.kinds import Family, SkipKind
+from opcheck.model.kinds import SkipKind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -27,7 +24,7 @@ from opcheck.trial.trial import Trial
 CONJUGATED_CALLS = 8  # an op that ignores the flag is wrong on nearly any call, so a few are enough
 
 
-class LayoutCheck(ResultCheck):
+class LayoutCheck(Check):
     name = "layout"
     options = {
         "conjugated": Option("complex inputs are lazy conjugates"),
@@ -68,17 +65,6 @@ class LayoutCheck(ResultCheck):
                 windows = Dense.of(as_windows(call.tensors[name].tensor()).contiguous())
                 varied = with_simplest_layouts(spec, call).with_inputs({name: windows})
                 yield Case(self.name, (varied,), {"windows": name})
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        # An op that misreads plainer strides misreads these too.
-        return "windows" in case.options and any(Family.LAYOUT in cause.families for cause in causes)
-
-    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
-        return deeper_cause(case, failed, run)
-
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        if failed.raised and not failed.fatal:
-            yield from on_refusal(spec, failed.raised, conditions)
 
 
 def lazily_conjugated(inputs: dict[str, Any], mutated: Collection[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Cost, Effort, Needs, Option
+from opcheck.checks.base import Cost, CostlyCheck, Effort, Needs, Option
 from opcheck.checks.selection import example_apart, most_varied
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Kind
@@ -30,10 +30,9 @@ class LeakFault(Kind):
     GROWTH = "growth"
 
 
-class LeakCheck(Check):
+class LeakCheck(CostlyCheck):
     name = "leak"
     options = {"grad": Option("inputs require grad")}
-    on_every_call = False
 
     def run(self, trial: Trial, case: Case) -> None:
         leaves = trial.differentiable if "grad" in case.options else []
@@ -75,11 +74,8 @@ def call():
             yield Case(self.name, (call,))
 
     def needs(self, spec: Spec, case: Case) -> Needs:
-        return Needs(patience=5)  # for all those repeats
-
-    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
         # A case that leaks sits out every round, while one that does not stops after the first.
-        return Cost(if_it_fails=150) if failed.kind == LeakFault.GROWTH else Cost()
+        return Needs(patience=5, shrinking=Cost(if_it_fails=150))
 
 
 @functools.cache

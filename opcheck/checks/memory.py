@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Effort, Option, ResultCheck
+from opcheck.checks.base import Check, Effort, Option
 from opcheck.checks.buffers import own_buffers_watched
 from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
 from opcheck.compare import Results
@@ -42,9 +42,12 @@ class MemoryFault(Kind):
     OVERRUN = "overrun"  # of a tensor that the op allocated
 
 
-class MemoryCheck(ResultCheck):
+class MemoryCheck(Check):
     name = "memory"
-    options = {"own": Option(essential=True), "grad": Option(essential=True)}  # the buffers that the op allocates
+    options = {
+        "own": Option(essential=True, counts=False),
+        "grad": Option(essential=True),
+    }
     blocked_by = ("dense", "layout")
 
     def run(self, trial: Trial, case: Case) -> None:
@@ -103,9 +106,6 @@ for poison in (float("nan"), {LARGE}):
             yield Case(self.name, (call,), {"own": True})
             if index % 2 == 0 and differentiable(spec, call):
                 yield Case(self.name, (call,), {"own": True, "grad": True})
-
-    def counts_as_pass(self, case: Case) -> bool:
-        return "own" not in case.options  # the count is of drawn calls
 
 
 def _watch_own_buffers(trial: Trial, in_the_backward: bool) -> None:

@@ -14,7 +14,6 @@ from opcheck.checks.base import Check, Option, Options
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.model.endings import Skip
 from opcheck.model.outcome import Failed
-from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.trial.comparison import require_same
 from opcheck.trial.trial import Trial, differentiable
@@ -50,7 +49,6 @@ class ModesCheck(Check):
     name = "modes"
     options = {"mode": Option("the mode is {}", tuple(mode.value for mode in Mode))}
     blocked_by = ("dense", "layout", "memory", "schema")
-    disqualifies_call = False  # later cases run in the default mode
 
     def run(self, trial: Trial, case: Case) -> None:
         mode = _mode_of(case)
@@ -78,9 +76,6 @@ got = {script.use(run_in_mode)}({mode}, op, inputs, run, {leaves!r})
     def options_for(self, index: int) -> Options:
         mode = list(Mode)[index % len(Mode)]
         return {} if mode is Mode.GRAD else {"mode": mode.value}
-
-    def compares_results(self, spec: Spec) -> bool:
-        return spec.reference is None  # no other check then compares results on every call
 
 
 def run_in_mode(

@@ -2,35 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from opcheck.case import Call, Case, Dense
-from opcheck.checks.base import Cause, Check, Option, ResultCheck
-from opcheck.checks.grad import GradCheck
+from opcheck.case import Call, Dense
+from opcheck.checks.base import Option
 from opcheck.inputs.edits import refilled
-from opcheck.model.kinds import Family
 from opcheck.model.spec import Spec
 
 WITH_GRADIENTS = Option("gradients are taken")
 NEEDS_A_GPU = "it needs a CUDA device"
-
-
-class ProductionCheck(Check):
-    """A case with the option "grad" is about the backward."""
-
-    on_every_call = False
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        return would_fail_anyway(case, causes)
-
-
-def would_fail_anyway(case: Case, causes: Sequence[Cause]) -> bool:
-    for cause in causes:
-        in_the_backward = isinstance(cause.check, GradCheck) and "grad" in case.options
-        if isinstance(cause.check, ResultCheck) or in_the_backward:
-            if cause.is_on_every_call or Family.HISTORY in cause.families or cause.may_show_on(case.call):
-                return True
-    return False
 
 
 def with_other_values(spec: Spec, call: Call, device: str, seed: int) -> Call:

@@ -6,18 +6,15 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.advice import Advice, declare
-from opcheck.checks.base import Cause, Cost, Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.production import WITH_GRADIENTS, would_fail_anyway
+from opcheck.checks.base import Cost, CostlyCheck, Effort, Needs, Option
+from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import largest_call, raggedest, typical_calls
-from opcheck.model.endings import Fault, Skip
-from opcheck.model.findings import Condition
+from opcheck.model.endings import MAY_BE_RANDOM, Fault, Skip
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -34,14 +31,13 @@ LEAST_REPEATS = 2
 _AS_USUAL = " as in the first run"
 
 
-class RaceCheck(ResultCheck):
+class RaceCheck(CostlyCheck):
     name = "race"
     options = {
         "threads": Option("torch has several CPU threads"),
         "grad": WITH_GRADIENTS,
         "persistent": Option(),
     }
-    on_every_call = False
 
     def run(self, trial: Trial, case: Case) -> None:
         if "grad" in case.options:
@@ -61,7 +57,9 @@ class RaceCheck(ResultCheck):
                 except Fault as fault:
                     if "grad" not in case.options:
                         _skip_if_strides_are_misread(trial)
-                    raise Fault(fault.kind, f"run {number} of the same call differs: {fault}", fault.evidence) from None
+                    message = f"run {number} of the same call differs: {fault}"
+                    advice = None if "threads" in case.options else MAY_BE_RANDOM  # it may have a generator of its own
+                    raise Fault(fault.kind, message, fault.evidence, advice) from None
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         run, leaves = "run(op, inputs())", differentiable(script.spec, case.call)
@@ -84,22 +82,7 @@ for got in {script.use(repeated_runs)}(lambda: {run}, {limits}):
                 yield Case(self.name, (call,), options | {"grad": True})
 
     def needs(self, spec: Spec, case: Case) -> Needs:
-        return Needs(fresh_worker="persistent" in case.options)
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        return would_fail_anyway(case, causes)
-
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        if not (conditions or failed.raised or failed.fatal or "threads" in case.options):
-            # It may draw from a generator of its own.
-            yield declare(spec, "If the op is meant to be random", "random", True)
-
-    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
-        return Cost(each=12)
-
-    def refine(self, spec: Spec, case: Case, run: RunCase) -> Failure | None:
-        persistent = replace(case, options={**case.options, "persistent": True})
-        return (persistent, outcome) if isinstance(outcome := run(persistent), Failed) else None
+        return Needs(fresh_worker="persistent" in case.options, shrinking=Cost(each=12))
 
 
 def _skip_if_strides_are_misread(trial: Trial) -> None:

@@ -53,6 +53,9 @@ BUILT_IN: dict[str, Check] = {
         CompileCheck(),
     )
 }
+SCREEN = BUILT_IN["dense"]  # it runs even where it is not selected, to keep faulty calls from the later cases
+COMPILE = BUILT_IN["compile"]  # it runs only when asked for
+MAY_COMPILE = ("grad", "compile")
 _defined: dict[str, Check] = {}
 _special: dict[str, Check] = {}  # for one kind of spec, and so run only by the way in that makes such specs
 
@@ -81,6 +84,11 @@ def define_check(function: Function) -> Function:
 def all_checks() -> dict[str, Check]:
     _load_entry_points()
     return BUILT_IN | _defined
+
+
+def is_asked_for(check: Check) -> bool:
+    """Whether the user has asked for it in particular, so that a run in which it never ran is no pass."""
+    return check is COMPILE or isinstance(check, DefinedCheck)
 
 
 def add_special_checks(*checks: Check) -> None:

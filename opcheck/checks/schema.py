@@ -1,28 +1,26 @@
-"""schema: the op may change an input, or return a view of one, only where it says so. Arguments may share memory."""
+"""schema: the op may change an input or return a view of one only where it says so, and no global setting at all."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks import aliases, versions
-from opcheck.checks.advice import Advice, declare
-from opcheck.checks.base import Cause, Check, Effort, Option, ResultCheck
+from opcheck.checks.base import Check, Effort, Option
 from opcheck.checks.selection import largest_call, typical_calls
 from opcheck.compat import CustomOpWatcher, schema
 from opcheck.inputs.edits import refilled
-from opcheck.model.endings import Fault, Skip
-from opcheck.model.findings import Condition
+from opcheck.model.endings import Advice, Fault, Skip
 from opcheck.model.kinds import Kind, Wrong
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import changes_noted, parts, tensors_in
+from opcheck.trial.settings import settings_restored
 from opcheck.trial.trial import Trial, differentiable
 
 MOST_PAIRS = 6  # of arguments that are made to share memory
@@ -30,22 +28,16 @@ MOST_PAIRS = 6  # of arguments that are made to share memory
 
 class SchemaFault(Kind):
     ALIAS = "alias"
-
-
-@dataclass(frozen=True)
-class Undeclared:
-    """The evidence of a write that the spec could allow."""
-
-    arguments: tuple[str, ...]
+    SETTING = "global setting"
 
 
 class SchemaCheck(Check):
     name = "schema"
     options = {
-        "first": Option(values=str, essential=True),  # two arguments that share memory
+        "first": Option(values=str, essential=True, counts=False),  # two arguments that share memory
         "second": Option(values=str, essential=True),
         "overlap": Option(essential=True),
-        "versions": Option(essential=True),  # look only for writes that autograd is not told of
+        "versions": Option(essential=True, counts=False),  # look only for writes that autograd is not told of
         "grad": Option("inputs require grad"),
     }
 
@@ -59,9 +51,8 @@ class SchemaCheck(Check):
 
     def _require_declared_writes(self, trial: Trial) -> None:
         spec, inputs = trial.spec, trial.inputs()
-        args, kwargs = spec.arguments(inputs)
         try:
-            changed = undeclared_changes(lambda: spec.op(*args, **kwargs), inputs, spec.mutated)
+            changed = undeclared_changes(lambda: trial.invoke(inputs), inputs, spec.mutated)
         except Fault:
             raise
         except Exception as error:
@@ -70,13 +61,20 @@ class SchemaCheck(Check):
             changed = [name for name in changed if name not in trial.reference_mutated]
         if changed:
             why = "the reference does not" if spec.reference else "is not declared as mutated"
-            raise Fault(Wrong.MUTATION, f"changes {' and '.join(changed)}, which {why}", Undeclared(tuple(changed)))
+            names = " and ".join(changed)
+            advice = Advice("If that is meant", "mutated", [*spec.mutated, *changed], f"{names} mutated=True")
+            raise Fault(Wrong.MUTATION, f"changes {names}, which {why}", advice=advice)
+        if trial.changed_settings:
+            raise Fault(SchemaFault.SETTING, f"leaves torch's {trial.changed_settings[0]} changed for its caller")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         if "first" in case.options:
             inputs = script.inputs("separate_inputs", aliases.with_shared_values(case.call, *_sharing(case)))
             shared = f"{script.use(aliases.sharing_memory)}({inputs}(), *{_sharing(case)!r})"
             return f"expected = run(op, {inputs}())\ngot = run(op, {shared})\n{script.assertion(failed, 'expected')}"
+        if failed.kind == SchemaFault.SETTING:
+            run = f"with {script.use(settings_restored)}(changed):\n    invoke(op, inputs())"
+            return f"changed = []\n{run}\nassert not changed, changed"
         if "versions" in case.options:
             leaves = differentiable(script.spec, case.call) if "grad" in case.options else []
             silent = f"{script.use(versions.writes)}(lambda given: invoke(op, given), inputs(), {leaves!r})[0]"
@@ -100,34 +98,6 @@ assert not changed, f"the op changes {{changed}}\""""
                 # No parallel kernel can write to one of two overlapping views.
                 if second not in spec.mutated and spec.tensors[second].pattern is None:
                     yield Case(self.name, (call,), {"first": first, "second": second, "overlap": True})
-
-    def counts_as_pass(self, case: Case) -> bool:
-        return not case.options  # the count is of drawn calls
-
-    def would_repeat(self, case: Case, causes: Sequence[Cause]) -> bool:
-        """An op that writes where it should not, or whose results are unsteady, would fail these too."""
-        is_unsteady = (isinstance(cause.check, ResultCheck) and not cause.check.on_every_call for cause in causes)
-        return any(cause.failure.kind == Wrong.MUTATION and cause.check is self for cause in causes) or (
-            "first" in case.options and any(is_unsteady)
-        )
-
-    def is_explained_by(self, cause: Cause, known: Cause) -> bool:
-        own, theirs = cause.failure.evidence, known.failure.evidence
-        if isinstance(own, Undeclared) and isinstance(theirs, Undeclared):  # whichever calls each write needs
-            return not {*own.arguments}.isdisjoint(theirs.arguments)
-        return super().is_explained_by(cause, known)
-
-    def follows_from(self, case: Case, failed: Failed, known: Cause) -> bool:
-        own, theirs = failed.evidence, known.failure.evidence
-        if isinstance(own, Undeclared) and isinstance(theirs, Undeclared):
-            return {*own.arguments} <= {*theirs.arguments}
-        return super().follows_from(case, failed, known)
-
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        if isinstance(failed.evidence, Undeclared):  # a custom op that breaks its own schema has no excuse
-            names = list(failed.evidence.arguments)
-            declared = [*spec.mutated, *names]
-            yield declare(spec, "If that is meant", "mutated", declared, "mutated=True", " and ".join(names))
 
 
 def _sharing(case: Case) -> tuple[str, str, bool]:

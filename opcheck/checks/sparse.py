@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.base import ResultCheck
+from opcheck.checks.base import Check
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
@@ -21,7 +21,7 @@ class SparseFault(Kind):
     COALESCED = "coalesced"
 
 
-class SparseCheck(ResultCheck):
+class SparseCheck(Check):
     name = "sparse"
     blocked_by = ("dense", "layout")
 

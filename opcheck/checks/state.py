@@ -10,15 +10,13 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.advice import Advice, declare
-from opcheck.checks.base import Effort, Failure, Needs, Option, ResultCheck, RunCase
-from opcheck.checks.dense import as_check, as_race, judge
+from opcheck.checks.base import CostlyCheck, Effort, Needs, Option
+from opcheck.checks.dense import judge
 from opcheck.checks.memory import GUARD
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.inputs.edits import refilled, resized, with_dtype, with_simplest_layouts
 from opcheck.inputs.sizes import fitted, odd_sizes
-from opcheck.model.endings import Fault, Outside, Skip
-from opcheck.model.findings import Condition
+from opcheck.model.endings import MAY_BE_RANDOM, Fault, Outside, Skip
 from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
@@ -38,14 +36,13 @@ class StateFault(Kind):
     INFERENCE = "inference"
 
 
-class StateCheck(ResultCheck):
+class StateCheck(CostlyCheck):
     name = "state"
     options = {
         "in_place": Option("an input is updated in place between calls"),
         "after_inference": Option("the first call was under inference_mode"),
         "outputs_only": Option(),  # look only for an earlier output being overwritten, which needs no baseline
     }
-    on_every_call = False
 
     def run(self, trial: Trial, case: Case) -> None:
         if "after_inference" in case.options:
@@ -55,7 +52,11 @@ class StateCheck(ResultCheck):
         else:
             first = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
             second = trial.run(trial.inputs(trial.simplest_layouts, guard=GUARD))
-            require_same(trial, second, first, " as in the same call just before")
+            try:
+                require_same(trial, second, first, " as in the same call just before")
+            except Fault as fault:
+                fault.advice = MAY_BE_RANDOM
+                raise
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         if len(case.calls) == 1 and "after_inference" not in case.options:
@@ -96,26 +97,6 @@ class StateCheck(ResultCheck):
         # Without a reference, only a process that has run nothing else shows what the last call should give.
         baseline = len(case.calls) > 1 and spec.reference is None and "outputs_only" not in case.options
         return Needs(fresh_worker="after_inference" in case.options, fresh_worker_to_shrink=True, baseline=baseline)
-
-    def diagnose(self, case: Case, failed: Failed, run: RunCase) -> Failure | None:
-        """The last call may be wrong on its own."""
-        if failed.fatal:
-            return None
-        if found := as_check("memory", case, run) or as_race(case, run):
-            return found
-        as_dense = Case("dense", (case.call,))
-        outcome = run(as_dense)
-        return (as_dense, outcome) if isinstance(outcome, Failed) else None
-
-    def after_history(self, history: Sequence[Call], call: Call) -> Case:
-        return Case(self.name, (*history, call))
-
-    def depends_on_history(self, case: Case) -> bool:
-        return len(case.calls) > 1
-
-    def advice(self, spec: Spec, case: Case, failed: Failed, conditions: Sequence[Condition]) -> Iterator[Advice]:
-        if len(case.calls) == 1:
-            yield declare(spec, "If the op is meant to be random", "random", True)
 
 
 def _run_sequence(trial: Trial, case: Case) -> None:

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cost, Effort, Option
-from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, ProductionCheck, to_restore, with_other_values
+from opcheck.checks.base import Cost, CostlyCheck, Effort, Needs, Option
+from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.compat import keep_stream_busy
 from opcheck.inputs.edits import with_simplest_layouts
@@ -31,7 +31,7 @@ DELAYS = (50, 100, 200)
 _AS_USUAL = " as on the default stream, so some work is out of order"
 
 
-class StreamCheck(ProductionCheck):
+class StreamCheck(CostlyCheck):
     name = "stream"
     options = {"helpers": Option("the streams that the op switches to are busy"), "grad": WITH_GRADIENTS}
 
@@ -67,10 +67,9 @@ args, kwargs = arguments(given)
 got = {script.use(with_late_inputs)}(lambda: op(*args, **kwargs), outcome, given, values, {slow_helpers})
 {script.assertion(failed, "expected")}"""
 
-    def why_not(self, spec: Spec, effort: Effort) -> str:
-        return "" if effort.on_gpu else NEEDS_A_GPU
-
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
+        if not effort.on_gpu:
+            raise Skip(NEEDS_A_GPU)
         for index, call in enumerate(typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CALL)):
             yield Case(self.name, (call,))
             yield Case(self.name, (call,), {"helpers": True})
@@ -78,8 +77,8 @@ got = {script.use(with_late_inputs)}(lambda: op(*args, **kwargs), outcome, given
                 yield Case(self.name, (call,), {"grad": True})
                 yield Case(self.name, (call,), {"grad": True, "helpers": True})
 
-    def shrink_cost(self, case: Case, failed: Failed) -> Cost:
-        return Cost(each=30)  # each attempt waits for a busy stream
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(shrinking=Cost(each=30))  # each attempt waits for a busy stream
 
 
 class Delay:

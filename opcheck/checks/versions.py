@@ -10,13 +10,9 @@ import torch
 from opcheck.compat import version_of
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.endings import Fault, Skip
-from opcheck.model.kinds import Kind, SkipKind
+from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.support.tensors import changes_noted, is_plain, tensors_in
 from opcheck.trial.trial import Trial
-
-
-class VersionFault(Kind):
-    SILENT_WRITE = "silent write"
 
 
 def require_writes_told(trial: Trial, with_grad: bool) -> None:
@@ -30,8 +26,8 @@ def require_writes_told(trial: Trial, with_grad: bool) -> None:
         return
     text = f"writes to {silent[0]} without telling autograd"
     if has_backward or silent[0] in _told_on_the_simplest_call(trial):
-        raise Fault(VersionFault.SILENT_WRITE, f"{text}, so an earlier op that saved it gets wrong gradients")
-    raise trial.limit(VersionFault.SILENT_WRITE, text)  # as nearly every kernel for inference does
+        raise Fault(Wrong.SILENT_WRITE, f"{text}, so an earlier op that saved it gets wrong gradients")
+    raise trial.limit(Wrong.SILENT_WRITE, text)  # as nearly every kernel for inference does
 
 
 def _told_on_the_simplest_call(trial: Trial) -> list[str]:

@@ -22,7 +22,7 @@ Solutions = Annotated[list[Path], typer.Argument(help="Files that define ModelNe
 Problem = Annotated[
     Path | None, typer.Option(help="Default: the solution's file holds its problem.", metavar="FILE_OR_FOLDER")
 ]
-Reach = Annotated[str, typer.Option("--scope", help="How far to search: example, values or beyond.")]
+Reach = Annotated[str, typer.Option("--scope", help="How far to search: example, values, beyond or extreme.")]
 Device = Annotated[str | None, typer.Option(help="Default: cuda if there is a GPU, and otherwise cpu.")]
 Jobs = Annotated[int | None, typer.Option(help="Solutions to audit at once. Default: one for each core, up to 8.")]
 MaxExamples = Annotated[int | None, typer.Option(help="Calls to draw for each solution. Default: 50.")]
@@ -56,7 +56,7 @@ def audit(
     """Check solutions in KernelBench's format. They are executed, with no sandbox. An interrupted audit resumes."""
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
-    from opcheck.suites.audit.base import Scope
+    from opcheck.model.scope import Scope
     from opcheck.suites.audit.batch import Audit, default_settings
     from opcheck.suites.audit.display import show
     from opcheck.suites.audit.pairing import entries

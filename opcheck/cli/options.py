@@ -9,8 +9,10 @@ TARGET = "A built-in spec's name, FILE.py, FILE.py::NAME, or a module."
 
 Compile = Annotated[bool | None, Option("--compile/--no-compile", help="Also run the op through Inductor.")]
 Strict = Annotated[
-    bool | None, Option("--strict/--no-strict", help="Report the limits of an inferred spec as findings.")
+    bool | None,
+    Option("--strict/--no-strict", help="Report the limits and assumptions of an inferred spec as findings."),
 ]
+Scope = Annotated[str | None, Option(help="How far to search: example, values, beyond or extreme. Default: extreme.")]
 Device = Annotated[str, Option(help="Where the op runs, such as cpu or cuda.")]
 Seed = Annotated[int | None, Option(help="The same seed gives the same run. Default: 0.")]
 Effort = Annotated[str | None, Option(help="How hard to search: quick, ci or nightly. Default: ci.")]

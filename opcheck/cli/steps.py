@@ -18,7 +18,7 @@ from opcheck.errors import UsageError
 from opcheck.project import known
 from opcheck.project.config import Config
 from opcheck.report.digest import Digest
-from opcheck.report.formats import checked_paths, write_reports
+from opcheck.report.formats import checked_paths, void_old_reports, write_reports
 from opcheck.support.files import require_writable
 
 if TYPE_CHECKING:
@@ -38,11 +38,13 @@ class Files:
 
 @contextlib.contextmanager
 def reporting_an_early_stop(**paths: Path | None) -> Iterator[dict[str, Path | None]]:
-    """Interrupted before its first run, a command writes empty reports, so that old ones are not taken for its own."""
+    """A command that ends before its first run leaves empty reports."""
+    files = checked_paths(paths)
+    void_old_reports(files)
     try:
         yield paths
     except KeyboardInterrupt:
-        write_reports(Digest([]), checked_paths(paths))
+        write_reports(Digest([]), files)
         raise
 
 

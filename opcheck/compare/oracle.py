@@ -14,7 +14,7 @@ from opcheck.case.dense import dtype_name
 from opcheck.compare.noise import eps, finite, is_half, unit_of
 from opcheck.compare.trends import trends
 from opcheck.compare.trusted import RUNS, Trusted
-from opcheck.compare.undecided import is_poisoned, undecided
+from opcheck.compare.undecided import is_finite, is_poisoned, undecided
 from opcheck.model.endings import Fault
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Drift, Mismatch
@@ -31,6 +31,7 @@ ERRATIC_STEPS = 8  # of an 8-bit format; the bound of a plain matrix product is 
 RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand additions
 LARGEST_OVER_TYPICAL = 8  # among products of normal values
 SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
+SHARE_NEAR_A_THRESHOLD = 0.01  # of the elements
 PIECE = 2**20  # elements
 
 
@@ -66,7 +67,8 @@ class Oracle:
         if self.multilinear or not inexact(got) or not got.numel():
             return torch.equal(widen(got), widen(expected))
         wide = widen(expected)
-        size, floor = finite(wide.abs()), self.trusted.cancelling
+        size = finite(wide.abs())
+        floor = self.trusted.cancelling * min(float(size.max()), 1)
         if not self.trusted.gradients:  # only another run could show that the function may cancel
             floor = min(floor, SHARE_WITHOUT_CANCELLING * float(size.max()))
         return bool(((widen(got) - wide).abs() <= eps(got.dtype) * size + floor).all())
@@ -124,8 +126,12 @@ class Comparison:
         yield self._bound(torch.maximum(reach(8), self._from_the_steps(2)))
         for runs, factor in CERTAIN_AFTER.items():
             yield (bound := self._bound(torch.maximum(reach(RUNS), self._from_the_steps(runs))))
-            if differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue).any():
-                return
+            wrong = differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue)
+            if wrong.any():
+                break
+        # Only a few elements can lie near a threshold.
+        if differs(self.got, self.expected, bound).double().mean() <= SHARE_NEAR_A_THRESHOLD:
+            yield bound + self.trusted.jumps(self.name)
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
         if not inexact(self.got):
@@ -160,9 +166,15 @@ class Comparison:
 
     def _for_these_values(self, bound: torch.Tensor) -> torch.Tensor:
         bound = bound if self.other is None else 2 * bound
-        spread = ~widen(self.got).isfinite() | (~widen(self.expected).isfinite() & (self.other is not None))
-        spread &= differs(self.got, self.expected)
-        return torch.where(spread, math.inf, bound) if spread.any() and is_poisoned(self.trusted) else bound
+        lost, lost_too = ~widen(self.got).isfinite(), ~widen(self.expected).isfinite()
+        if not (self.tolerance.nan_may_spread and (lost.any() or self.other is not None)):
+            return bound
+        # A NaN that goes in must show somewhere. Where, and whether as NaN or as an infinity, is not judged.
+        if ((lost | lost_too) & differs(self.got, self.expected)).any() and not all(
+            map(is_finite, self.trusted.inputs)
+        ):
+            return torch.where((lost | lost_too) if is_poisoned(self.trusted) else (lost & lost_too), math.inf, bound)
+        return bound
 
     @functools.cached_property
     def _undecided(self) -> torch.Tensor:
@@ -196,7 +208,10 @@ class Comparison:
     def _floor(self) -> float:
         """What underflows, and what cancels."""
         underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
-        cancelling = 0 if self.multilinear else self.trusted.cancelling
+        is_known = self.name in self.trusted.native
+        cancelling = (
+            0 if self.multilinear else self.trusted.cancelling * (self.trusted.gain(self.name) if is_known else 1)
+        )
         # It would hide all of a long softmax. Where nothing can cancel, a GPU still flushes the tiniest values to 0.
         relative = SHARE_WITHOUT_CANCELLING * float(self._size.max()) if self._size.numel() else 0
         if relative < cancelling and self.trusted.cannot_cancel:
@@ -263,7 +278,7 @@ class Comparison:
         return is_known and self.got.is_floating_point() and all(each.itemsize > 1 for each in formats)
 
     def _drift(self, scale: torch.Tensor, simulated: Sequence[torch.Tensor] = ()) -> Fault | None:
-        for trend in trends(finite(widen(self.expected)), scale):
+        for trend in trends(finite(widen(self.trusted.exact[self.name])), scale):
             size = trend.size(self.errors)
             limit = trend.limit(self.errors, self._shared, simulated) + abs(trend.size(self._own_errors))
             if abs(size) > limit:
@@ -283,15 +298,17 @@ class Comparison:
         return SHARED_ROUNDINGS * unit * self._size + self._floor + self._allowed
 
     def scale(self, simulated: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Each element's standard error. It is infinite for one that is undecided, or near a jump."""
+        """Each element's standard error. It is infinite for one that is undecided, unstable, or near a jump."""
         spread = torch.hypot(_root_mean_square(simulated), eps(self.got.dtype) / 4 * self._size)
         spread = spread + self._floor / DEVIATIONS
         near_a_jump = self.trusted.reach(self.name, 8) > 3 * DEVIATIONS * spread
-        return self._without_open_elements(spread).masked_fill(near_a_jump, math.inf)
+        # Where rounding is as large as the result, as at a variance of zero, the reference says nothing.
+        is_unstable = spread > self._size.square().mean().sqrt() + self._floor
+        return self._without_open_elements(spread).masked_fill(near_a_jump | is_unstable, math.inf)
 
     def _without_open_elements(self, scale: torch.Tensor) -> torch.Tensor:
-        is_finite = widen(self.got).isfinite() & widen(self.expected).isfinite()
-        return scale.clamp(min=self._floor / DEVIATIONS).masked_fill(self._undecided | ~is_finite, math.inf)
+        are_finite = widen(self.got).isfinite() & widen(self.expected).isfinite()
+        return scale.clamp(min=self._floor / DEVIATIONS).masked_fill(self._undecided | ~are_finite, math.inf)
 
     def sharpness(self) -> float | None:
         """About the smallest error of scale that would fail: the first that one element shows, or the slope."""

@@ -32,9 +32,12 @@ _FUSED = """
 _SCALING = "mul mul_ div div_ reciprocal rsqrt sqrt pow exp exp2 scalar_tensor full _softmax _safe_softmax"
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
+_TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
 # the noise, so this share covers that.
 SHARE_OF_A_LONG_SUM = 1 / 8
+SHORT_SUM = 256  # terms, which are taken to be equal without a look
+SAMPLE = 1024  # terms that are looked at
 FLOAT16_UNDERFLOW = 2.0**-25  # half the smallest float16
 
 
@@ -49,6 +52,7 @@ class Steps(TorchDispatchMode):
         self.tolerance, self.by, self.as_a_backward = tolerance, by, as_a_backward
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
+        self.whole: set[int] = set()  # the storages of whole numbers, on which arithmetic is exact
         self.has_product = False
         self.may_cancel = False
 
@@ -66,9 +70,12 @@ class Steps(TorchDispatchMode):
         if func.is_view or types:  # a subclass does its own dispatch
             return func(*args, **kwargs)
         name, written = func.overloadpacket.__name__, _written(func)
-        unit = max([unit_of(torch.float64, self.tolerance), *map(self._unit, _flattened([*args, *kwargs.values()]))])
+        operands = _flattened([*args, *kwargs.values()])
+        unit = max([unit_of(torch.float64, self.tolerance), *map(self._unit, operands)])
+        floats = [each for each in operands if isinstance(each, torch.Tensor) and _is_widened(each)]
+        are_whole = bool(floats and self.whole) and all(storage_id(parts(each)[-1]) in self.whole for each in floats)
         is_pointwise = torch.Tag.pointwise in func.tags
-        rounds = bool(self.by) and _rounds(name)
+        rounds = bool(self.by) and _rounds(name) and not (are_whole and is_pointwise)
         self.has_product |= any(part in name for part in _PRODUCTS)
         self.key += 2
 
@@ -96,12 +103,21 @@ class Steps(TorchDispatchMode):
         kwargs = {key: value if key in written else prepared(value) for key, value in kwargs.items()}
         output = func(*args, **kwargs)
         if rounds and not (is_pointwise or written) and _is_wide(output):
-            error = _terms(args, output) * SHARE_OF_A_LONG_SUM * eps(self.tolerance.accumulator) / 2
+            terms, rounding = _terms(args, output), eps(self.tolerance.accumulator) / 2
+            error = terms * SHARE_OF_A_LONG_SUM * rounding * _sameness(floats, terms * rounding, terms)
             output = disturbed(output, error, self.key + 1, by=self.by)
         for each in _flattened([output]):
             if isinstance(each, torch.Tensor):
                 self._set_unit(each, unit)
+                self._note_if_whole(each, name in _TO_WHOLE_NUMBERS or are_whole)
         return output
+
+    def _note_if_whole(self, tensor: torch.Tensor, may_be: bool) -> None:
+        """A quantiser adds its zero point to a rounded number. Disturbed, that would be cut to the integer below."""
+        if _is_wide(tensor) and may_be and not tensor.is_complex() and torch.equal(tensor, tensor.round()):
+            self.whole.add(storage_id(tensor))
+        elif self.whole and _is_wide(tensor):
+            self.whole.discard(storage_id(tensor))
 
     def _read(self, values: torch.Tensor, unit: float, is_pointwise: bool) -> torch.Tensor:
         if self.as_a_backward and unit == eps(torch.float16) / 2 and not values.is_complex():
@@ -200,6 +216,20 @@ def _terms(args: list[Any], output: torch.Tensor) -> int:
     sizes = [size for operand in operands for size in operand.shape]
     summed = [size for size in sizes if size not in output.shape] or sizes
     return max([0, *summed, *(operand.numel() // max(output.numel(), 1) for operand in operands)])
+
+
+def _sameness(operands: list[torch.Tensor], last_place: float, terms: int) -> float:
+    """From 0 to 1, how far the errors of a sum all go one way. They do where its terms repeat, or differ by less than
+    the sum's last place, which is given in typical terms. The errors of other terms cancel.
+    """
+    found = [1.0]
+    for operand in operands if terms > SHORT_SUM else ():
+        if operand.layout == torch.strided and operand.numel() >= terms and not operand.is_complex():
+            sample = finite(widen(operand).flatten()[:: operand.numel() // min(SAMPLE, terms) | 1].cpu()).abs()
+            spread = float((sample - sample.median()).abs().median())
+            if spread:
+                found.append(max(2 * last_place * float(sample.mean()) / spread, sample.unique().numel() ** -0.5))
+    return min(found)
 
 
 @functools.cache

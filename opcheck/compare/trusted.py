@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from opcheck.case.dense import Transform
-from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, unit_of
+from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, noise, unit_of
 from opcheck.compare.steps import OverflowWatcher, Steps
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import inexact, widen
@@ -23,6 +23,7 @@ Evaluate = Callable[[Transform, Steps | None], Results]
 RUNS = 24  # of each sort, at most
 # Roundings by which the inputs are shaken. A kernel can be two or three off by the time it meets a threshold.
 SHAKE = 6
+FAR = 4  # times that
 # A simulated run has errors of this size, which are scaled up afterwards. They are too small to reach a threshold,
 # and float64 still resolves float32's share of them.
 SIMULATED_UNIT = 2.0**-26
@@ -61,6 +62,23 @@ class Trusted:
     def cancelling(self) -> float:
         """What an op may lose in its own way to a result, as in `2 * sigmoid(2 * x) - 1` for tanh."""
         return 32 * min(eps(self.tolerance.accumulator), eps(torch.float32)) * (1 + min(self.peak, 1000))
+
+    def gain(self, name: str) -> float:
+        """How large a result is on this call or on inputs of about 1, if that is below 1. What cancels is no larger."""
+        own = _largest_in(self.exact, name)
+        return (
+            1.0
+            if own >= 1 or not (ordinary := _largest_in(self._on_ordinary_inputs, name))
+            else min(max(own, ordinary), 1)
+        )
+
+    @functools.cached_property
+    def _on_ordinary_inputs(self) -> Results | None:
+        def ordinary(values: torch.Tensor) -> torch.Tensor:
+            places = torch.arange(1, values.numel() + 1, dtype=torch.float64, device=values.device).view(values.shape)
+            return (torch.where(values.real < 0, -1, 1) * (1 + noise(places, 0) / 2)).to(values.dtype)
+
+        return self.changed(ordinary)
 
     @functools.cached_property
     def exact(self) -> Results:
@@ -105,6 +123,16 @@ class Trusted:
                 self._reach[each] = torch.maximum(self._reach[each], distance)
         return self._reach[name]
 
+    def jumps(self, name: str) -> torch.Tensor:
+        """How far each element jumps at a threshold that is further off than `reach` goes. A kernel that works in
+        half precision may come to such a threshold by another formula, whose terms cancel.
+        """
+        near, far = self.reach(name, RUNS), torch.zeros((), dtype=torch.float64)
+        for run in range(RUNS) if self.is_reference and any(is_half(each.dtype) for each in self.inputs) else ():
+            if moved := self._try(functools.partial(self._shake, run, by=FAR * SHAKE)):
+                far = torch.maximum(far, _distance(moved[name], (self._wide or self.native)[name]))
+        return torch.where(far > 2 * FAR * near, far, 0)
+
     def has_unsteady_shapes(self) -> bool:
         """Whether a rounding error in the inputs changes how many elements a result has, as it does for a filter."""
         for run in range(RUNS):
@@ -114,11 +142,11 @@ class Trusted:
                     return True
         return False
 
-    def _shake(self, run: int, values: torch.Tensor) -> torch.Tensor:
+    def _shake(self, run: int, values: torch.Tensor, by: float = SHAKE) -> torch.Tensor:
         """The second half of the runs mirrors the first, so that a value near a threshold is seen on both sides."""
         key, sign = run % (RUNS // 2), 1 if run < RUNS // 2 else -1
         wide, unit = widen(values), unit_of(values.dtype, self.tolerance)
-        shaken = disturbed(wide, unit, key, self.tolerance.operands, by=sign * SHAKE)
+        shaken = disturbed(wide, unit, key, self.tolerance.operands, by=sign * by)
         if self._keeps_round_numbers:
             # A threshold such as 0.5 is no rounding error. Past 16, every bfloat16 would count as round.
             is_round = (wide.real * 8 % 1 == 0) & ((wide.abs() < 16) | (not is_half(values.dtype)))
@@ -197,6 +225,10 @@ class Trusted:
         }
 
 
+def _largest_in(results: Results | None, name: str) -> float:
+    return largest(results[name]) if results and results[name].numel() else 0.0
+
+
 def _with_native_extremes(wide: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
     """A mask of `finfo(x.dtype).min` means the lowest value of the call's dtype, also in a run in float64."""
     if wide.dtype != torch.float64 or wide.layout != torch.strided:
@@ -218,5 +250,5 @@ def _distance(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
 def _off_every_kink(seed: int, values: torch.Tensor) -> torch.Tensor:
     """Moved by next to nothing, but so that no two values are equal and none is zero. A gradient then jumps."""
     generator = torch.Generator(values.device).manual_seed(seed)
-    noise = torch.randn(values.shape, dtype=torch.float64, device=values.device, generator=generator)
-    return widen(values) + noise * (finite(widen(values)).abs() * 2.0**-46 + 2.0**-100)
+    normal = torch.randn(values.shape, dtype=torch.float64, device=values.device, generator=generator)
+    return widen(values) + normal * (finite(widen(values)).abs() * 2.0**-46 + 2.0**-100)

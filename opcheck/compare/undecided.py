@@ -16,7 +16,7 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     exact, native = widen(trusted.exact[name]), widen(trusted.native[name])
     operands = trusted.tolerance.operands
     has_8_bit_operands = operands is not None and operands.itemsize == 1
-    if inexact(got) and not has_8_bit_operands and all(map(_is_finite, (exact, native, *trusted.inputs))):
+    if inexact(got) and not has_8_bit_operands and all(map(is_finite, (exact, native, *trusted.inputs))):
         return torch.zeros(exact.shape, dtype=torch.bool)
     # Where the function's two precisions disagree about an integer or an overflow, neither can be demanded.
     is_open = differs(native, exact) & ~(native.isfinite() & exact.isfinite() & inexact(got))
@@ -38,7 +38,7 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     return is_open
 
 
-def _is_finite(values: torch.Tensor) -> bool:
+def is_finite(values: torch.Tensor) -> bool:
     """By their sum, which is quicker to test than each. If that overflows, they only take the longer way."""
     return not inexact(values) or cmath.isfinite(widen(values).sum().item())
 
@@ -62,12 +62,14 @@ def is_poisoned(trusted: Trusted) -> bool:
 
     A tiled kernel multiplies it by zeros that a formula never meets. A mask's -inf that stays one is no poison.
     """
-    if not trusted.tolerance.nan_may_spread:
-        return False
     inputs, outputs = ([widen(t) for t in some if inexact(t)] for some in (trusted.inputs, trusted.native.values()))
     if all(t.isfinite().all() for t in inputs) or all(t.isfinite().all() for t in outputs):
         return False
-    return not all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs))
+    has_only_masks = all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs))
+    masked_before, masked_after = (
+        max(t.real.isneginf().double().mean().nan_to_num() for t in some) for some in (inputs, outputs)
+    )
+    return not has_only_masks or bool(masked_after > masked_before)
 
 
 def _depends_on(trusted: Trusted, is_special: Transform, name: str) -> torch.Tensor:

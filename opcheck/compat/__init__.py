@@ -27,6 +27,7 @@ from opcheck.support.garbage import no_garbage_collection
 
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
 
+CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torch._assert
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
 COMPILER_MODULE = "torch._inductor.compile_fx"  # it takes a second to import
 
@@ -244,12 +245,16 @@ def _start_hypothesis() -> None:
 
 
 @contextlib.contextmanager
-def without_source_constants() -> Iterator[None]:
-    """Hypothesis mixes in constants from whichever modules are loaded, so one seed could give different runs."""
+def hypothesis_on_its_own() -> Iterator[None]:
+    """Hypothesis mixes in constants from whichever modules are loaded, so one seed could give different runs.
+    It would also take our draws for part of a `@given` test that has called us.
+    """
+    from hypothesis.control import _current_build_context
     from hypothesis.internal.conjecture.providers import HypothesisProvider
 
     _start_hypothesis()
-    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True):
+    no_constants = mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
+    with no_constants, _current_build_context.with_value(None):
         yield
 
 

@@ -121,7 +121,7 @@ class Tensor:
         """Whether its bounds leave none, as for an index into an empty table, or too few to be unique."""
         fill, needed = self.fill(sizes, "normal", 0), 1
         if self.pattern in UNIQUE_PATTERNS:
-            needed = math.prod(self.shape(sizes)[-1 if self.pattern == "unique" else 0 :])
+            needed = math.prod(self.shape(sizes)[0 if self.pattern == "all_unique" else -1 :])
         return fill.low is not None and fill.high is not None and fill.high - fill.low < needed - 1
 
     def fill(self, sizes: Sizes, kind: str, seed: int) -> Fill:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from opcheck.case import Case, store
 from opcheck.case.store import Address, SavedCase
-from opcheck.checks.base import Check
+from opcheck.checks.base import Check, validate_options
+from opcheck.checks.defined import DefinedCheck
 from opcheck.checks.registry import check_named
 from opcheck.errors import UsageError
 from opcheck.inputs.edits import admits
@@ -48,7 +49,7 @@ class Archive:
         if check is None or saved.op != self.spec.title or self.spec.misfit(case):
             return
         try:
-            check.validate(case.options)
+            validate_options(check, case.options)
         except UsageError as error:
             raise UsageError(f"{shown_path(path)}: {error}") from None
         if all(admits(self.spec, call) for call in case.calls):
@@ -56,7 +57,7 @@ class Archive:
 
     def save(self, finding: Finding) -> None:
         """Write a finding's files, and note their paths in it."""
-        spec, check = self.spec, check_named(finding.check)
+        spec, check = finding.spec, check_named(finding.check)
         # The spec at its address would take a finding of a strict run for a limit.
         source = "" if spec.address and not spec.strict else spec_source(spec, placeholders=True)
         saved = SavedCase(spec.title, spec.address or Address("spec"), self.device, finding.minimal)
@@ -67,8 +68,8 @@ class Archive:
                 file = store.spec_file(path)
                 write_atomically(file, source)
                 saved = replace(saved, spec=Address("spec", file=str(file), project_file=file.name))
-            if check_source := check.source():
-                write_atomically(store.check_file(path), check_source)
+            if isinstance(check, DefinedCheck):
+                write_atomically(store.check_file(path), check.source())
             write_atomically(path, store.dumps(replace(saved, message=finding.message)))
             finding.case = path
             write_atomically(path.with_suffix(".py"), repro_script(finding, check.repro))

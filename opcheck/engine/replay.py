@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcheck.case import Case, store
-from opcheck.checks.base import Check
+from opcheck.checks.base import Check, validate_options
 from opcheck.checks.registry import all_checks, check_named
 from opcheck.engine import verdict
 from opcheck.engine.schedule import Scheduler
@@ -18,6 +18,7 @@ from opcheck.model.kinds import SkipKind
 from opcheck.model.outcome import Failed, Outcome, Skipped
 from opcheck.source.targets import import_file, load_address
 from opcheck.support.interrupts import sigterm_as_interrupt
+from opcheck.triage.scopes import scope_of
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject
@@ -57,7 +58,7 @@ def _check_of(case: Case, path: Path) -> Check:
     if case.check not in all_checks() and store.check_file(path).is_file():
         import_file(store.check_file(path))
     check = check_named(case.check)
-    check.validate(case.options)
+    validate_options(check, case.options)
     return check
 
 
@@ -80,13 +81,20 @@ class _Replay:
         run.coverage.add(case.call)
         if isinstance(outcome, Failed):
             script = self.path.with_suffix(".py")
-            finding = Finding(run.spec, run.device, case, outcome, case=self.path)
+            finding = Finding(
+                run.spec,
+                run.device,
+                case,
+                outcome,
+                case=self.path,
+                scope=scope_of(run.spec, self.subject.checks[0], case),
+            )
             run.findings.append(replace(finding, script=script if script.exists() else None))
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
             run.add_limit(Limit(run.op, case.check, outcome.reason))
             return
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED and outcome.raised:
-            run.add_limit(Limit.of_refusal(run.op, case.check, outcome.raised, None))
+            run.add_limit(Limit.of_refusal(run.op, case.check, outcome.raised))
             return
         evidence = verdict.Evidence()
         evidence.add({case.check: outcome})

@@ -1,4 +1,4 @@
-"""One spec's run: saved failures, fixed corners, random calls, and then the checks' later cases."""
+"""One spec's run: saved failures, the calls of `draws.py`, and then the checks' later cases."""
 
 from __future__ import annotations
 
@@ -10,29 +10,33 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check
-from opcheck.checks.registry import BUILT_IN
-from opcheck.engine import verdict
+from opcheck.checks.base import FORWARD, Check, runs_on_every_call
+from opcheck.checks.registry import SCREEN
+from opcheck.engine import draws, verdict
 from opcheck.engine.archive import Archive
-from opcheck.engine.around import Detours
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
-from opcheck.inputs.calls import sample
-from opcheck.inputs.corners import corners
-from opcheck.inputs.edits import elements
+from opcheck.inputs.edits import admits_inputs, elements, with_simplest_layouts
 from opcheck.inputs.simplest import simplest_call
+from opcheck.model.endings import Skip
 from opcheck.model.findings import Limit, Run, Tally
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.support.tensors import cpu_by_default
+from opcheck.triage import assumptions
+from opcheck.triage.causes import EVERY_CALL
+from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
+from opcheck.triage.scopes import scope_of
 from opcheck.workers.builds import Ledger
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Deadline, OutOfTime
-from opcheck.workers.steps import Cases
+from opcheck.workers.steps import Cases, Variant
 from opcheck.workers.subject import Subject
+from opcheck.workers.worker import Worker
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
 
@@ -48,7 +52,9 @@ FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
-PAST_A_FINDING = Skipped("right if the small error that was found is allowed", SkipKind.BLOCKED)
+OUTSIDE_THE_SCOPE = Skipped("its cases are outside the scope")
+NO_SOUND_CALL = Skipped("no call passed the cheaper checks", SkipKind.BLOCKED)
+PAST_A_FINDING = Skipped("right if what was found is allowed", SkipKind.BLOCKED)
 
 
 def run_spec(
@@ -122,22 +128,34 @@ class Search:
         self.steps_recorded = 0
         self.wanted_calls = settings.max_examples
         self.evidence = verdict.Evidence()
-        self.sound_calls: list[Call] = []
-        self.histories: dict[Executor, History] = defaultdict(History)
+        self.taken: list[tuple[Call, set[str]]] = []  # calls with right results, and the other checks that they failed
+        self.relied_on: set[str] = set()  # the phrases of properties that the search no longer breaks
+        self.histories: dict[Worker, History] = defaultdict(History)
         self.hangs = 0
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
         self.stage: _Stage | None = None
         # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
         # theirs may make the later cases of a cheap check a mere repeat.
-        self.waiting = deque(sorted(filter(self._applies, self.checks), key=lambda check: check.on_every_call))
+        self.waiting = deque(sorted(filter(self._applies, self.checks), key=runs_on_every_call))
         self.leads: list[Case] = []  # the next round of the present check's later cases
         self.ledger = Ledger()  # the workers' own, once a step has been recorded
         self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
 
     def _applies(self, check: Check) -> bool:
-        if reason := check.why_not(self.spec, self.settings.effort):
-            self.run.tallies[check.name].add(Skipped(reason))
-        return not reason
+        try:
+            next(iter(check.later_cases(self.spec, [], self.settings.effort)), None)
+        except Skip as skip:
+            self.run.tallies[check.name].add(Skipped(str(skip)))
+            return False
+        return True
+
+    @property
+    def _allowances(self) -> Variant:
+        return Variant(changes=tuple(filter(None, (cause.allowance for cause in self.investigator.causes))))
+
+    def _is_in_scope(self, case: Case) -> bool:
+        scope = self.settings.scope
+        return scope is Scope.EXTREME or scope.includes(scope_of(self.spec, self.subject.check(case.check), case))
 
     def replay_saved(self, executor: Executor) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
@@ -149,42 +167,62 @@ class Search:
 
     def stages(self) -> Iterator[Iterable[Cases]]:
         self.stage = _Stage(None, self.settings.max_examples, self.settings.ends.share(DRAWN_SHARE))
-        examples = self.settings.max_examples
+        examples, scope, seed = self.settings.max_examples, self.settings.scope, self.settings.seed
         if self.calls is None:
             # At least a quarter of the calls are random, however short the run.
-            fixed = itertools.chain(filter(None, [self.spec.example]), corners(self.spec, self.settings.seed % 2**32))
-            yield self._drawn_steps(self.stage, fixed, until=examples - examples // 4)
-        drawn = sample(self.spec, self.settings.seed) if self.calls is None else self.calls
+            fixed = draws.fixed_calls(self.spec, scope, seed)
+            yield self._drawn_steps(self.stage, fixed, until=max(examples - examples // 4, len(self.spec.examples)))
+            yield self._breaking_steps(self.stage)
+        drawn = draws.random_calls(self.spec, scope, seed) if self.calls is None else self.calls
         yield self._drawn_steps(self.stage, drawn, until=examples)
+
         while self.waiting:
-            ends = self.settings.ends.share(1 / max(sum(not check.on_every_call for check in self.waiting), 1))
+            ends = self.settings.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
 
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
-        cases = list(check.later_cases(self.spec, self.sound_calls, self.settings.effort))
+        spec = self._allowances.of(self.spec)
+        sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
+        cases = planned = list(check.later_cases(spec, sound, self.settings.effort))
         self.stage = _Stage(check, 0, ends)
-        while cases and check.name not in self.unfinished:
+        while (cases := [*filter(self._is_in_scope, cases)]) and check.name not in self.unfinished:
             self.stage.steps += len(cases)
             self.leads = []
-            with self.ledger.extra(check.for_builds) if check.for_builds else contextlib.nullcontext():
+            builds = check.needs(spec, cases[0]).builds
+            with self.ledger.extra(builds) if builds else contextlib.nullcontext():
                 yield self._later_steps(self.stage, check, cases)
             cases = self.leads
-        if self.run.tallies[check.name] == Tally() and not check.on_every_call:
-            self.run.tallies[check.name].add(Skipped("no call passed the cheaper checks", SkipKind.BLOCKED))
+        if self.run.tallies[check.name] == Tally() and not runs_on_every_call(check):
+            is_outside = planned and not self.stage.steps
+            self.run.tallies[check.name].add(OUTSIDE_THE_SCOPE if is_outside else NO_SOUND_CALL)
+
+    def _cases_on(self, call: Call, index: int) -> list[Case]:
+        # A costly check that is run alone still needs calls on which the op is right.
+        checks = dict.fromkeys([SCREEN, *self.checks])
+        is_plain = not self.settings.scope.includes(Scope.BEYOND)  # the options are other layouts and modes
+        with_options = ((check, check.options_for(index)) for check in checks)
+        return [
+            Case(c.name, (call,), {} if is_plain else options) for c, options in with_options if options is not None
+        ]
 
     def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
-        # A costly check that is run alone still needs calls on which the op is right.
-        checks = [check for check in BUILT_IN.values() if check.screens_calls and check not in self.checks]
-        checks += [check for check in self.checks if check.on_every_call]
-        for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * (until - done)), done):
+        for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * max(until - done, 0)), done):
             if self._has_drawn_enough():
                 return
             if index and stage.ends.passed:
                 self.run.cut_short = True
                 return
-            cases = [Case(check.name, (call,), check.options_for(index)) for check in checks]
-            yield step_of(self.subject, cases, FIRST_CALL_PATIENCE if index < self.settings.jobs else 1)
+            patience = FIRST_CALL_PATIENCE if index < max(self.settings.jobs, len(self.spec.examples)) else 1
+            yield step_of(self.subject, self._cases_on(call, index), patience)
+
+    def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
+        for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
+            if stage.ends.passed:
+                self.run.cut_short = True
+                return
+            cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
+            yield replace(step_of(self.subject, cases), variant=Variant(broken))
 
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
@@ -193,44 +231,55 @@ class Search:
                 return
             yield step_of(self.subject, [case])
 
-    def _has_drawn_enough(self) -> bool:
+    @property
+    def _is_pointless(self) -> bool:
         always_dies = any(cause.failure.fatal and not cause.conditions for cause in self.investigator.causes)
-        return self.evidence.accepted >= self.wanted_calls or always_dies or self.hangs >= MAX_HANGS
+        return always_dies or self.hangs >= MAX_HANGS
+
+    def _has_drawn_enough(self) -> bool:
+        return self.evidence.accepted >= self.wanted_calls or self._is_pointless
 
     def revised(self, step: Cases) -> Cases | None:
         assert self.stage is not None
-        allowances = (cause.check.allowance(self.spec, cause.failure) for cause in self.investigator.causes)
-        step = replace(step, change=next(filter(None, allowances), None))
+        step = replace(step, variant=replace(self._allowances, broken=step.variant.broken))
+        spec = step.variant.of(self.spec)
         if self.stage.check:
-            repeats = self.stage.check.would_repeat(step.cases[0], self.investigator.causes)
-            return None if repeats or self.hangs >= MAX_HANGS else step
+            return None if self.hangs >= MAX_HANGS or self.investigator.would_repeat(spec, step.cases[0]) else step
+        if step.variant.broken is not None:
+            is_known = self.spec.properties[step.variant.broken].phrase in self.relied_on
+            return None if is_known or self._is_pointless else step
         if self._has_drawn_enough() or elements(step.call) >= self.too_large:
             return None
         step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))
+        case = Case(SCREEN.name, (step.call,))
+        if step.variant.changes and not admits_inputs(spec, case.call):  # nobody can write to an expanded tensor
+            case = case.with_calls(with_simplest_layouts(spec, case.call))
         # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
-        call = step.call
         for cause in self.investigator.causes:
             if cause.failure.fatal:
-                call = cause.avoided(call)
-        return step.with_call(call)
+                case = cause.avoided(spec, SCREEN, case)
+        return step.with_call(case.call)
 
     def _is_settled(self, name: str) -> bool:
         """Whether a check that no other depends on could only go on confirming its finding."""
-        check = self.subject.check(name)
-        always_fails = any(cause.check is check and cause.is_on_every_call for cause in self.investigator.causes)
-        is_relied_on = check.disqualifies_call or any(name in other.blocked_by for other in self.checks)
+        always_fails = any(finding.check == name and finding.cause == EVERY_CALL for finding in self.run.findings)
+        is_relied_on = name in FORWARD or any(name in other.blocked_by for other in self.checks)
         return always_fails and not is_relied_on and self.run.tallies[name].failed >= MAX_REPEATS
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         assert self.stage is not None
         self._budget_builds(executor.ledger)
+        executor = executor.under(step.variant)
+        if step.variant.broken is not None:
+            self._record_breaking_call(step, outcomes, executor)
+            return
         if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
             if not (detour := self._detour(step, *turned_away, executor)):
                 return
             executor.submit(step := detour)
             outcomes = executor.collect()
         for case, outcome in zip(step.cases, outcomes):
-            is_excused = step.change and isinstance(outcome, Passed) and self._has_a_finding(case.check)
+            is_excused = step.variant.changes and isinstance(outcome, Passed) and self._has_a_finding(case.check)
             if case.check in self.run.tallies:
                 self._tally(case, PAST_A_FINDING if is_excused else outcome, executor)
         if self.stage.check:
@@ -241,6 +290,26 @@ class Search:
         if self.progress:
             name = self.stage.check.name if self.stage.check else "search"
             self.progress(self.run, name, self.stage.done, self.stage.steps)
+
+    def _record_breaking_call(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+        """A failure that does not need the broken property is one like any other."""
+        assert step.variant.broken is not None
+        broken = self.spec.properties[step.variant.broken]
+        for case, outcome in zip(step.cases, outcomes):
+            if not assumptions.goes_wrong(outcome) or case.check not in self.run.tallies:
+                continue
+            kept, with_it = assumptions.with_the_property_kept(case, executor)
+            if isinstance(with_it, Failed):
+                self._tally(kept, with_it, executor.under(self._allowances))
+            elif assumptions.needs_the_break(with_it):
+                self.relied_on.add(broken.phrase)
+                if self.spec.strict and isinstance(outcome, Failed):
+                    self.run.tallies[self.investigator.investigate(case, outcome, executor)[0]].add(outcome)
+                elif isinstance(remark := assumptions.remark_on(self.run.op, case.check, broken, outcome), Limit):
+                    self.run.add_limit(remark)
+                else:
+                    self.run.assumptions.append(remark)
+            return
 
     def _has_a_finding(self, check: str) -> bool:
         return any(finding.check == check for finding in self.run.findings)
@@ -269,20 +338,22 @@ class Search:
         if case.check in self.run.tallies:
             self.run.tallies[case.check].add(skipped)
         nearest = self.detours.around(self.subject.check(case.check), case, skipped, executor.call_only)
-        if nearest is None:
-            return None
-        key = hash(repr(nearest.call.describe())) ^ hash(tuple(t.values for t in nearest.call.tensors.values()))
-        if key in self.detoured:
+        key = nearest and hash((repr(nearest.call.describe()), *(t.values for t in nearest.call.tensors.values())))
+        if not nearest or not key or key in self.detoured:
+            self.evidence.refused_by_the_op += skipped.kind is SkipKind.REFUSED
             return None
         self.detoured.add(key)
         return step.with_call(nearest.call)
 
     def _tally(self, case: Case, outcome: Outcome, executor: Executor) -> None:
         name, check = case.check, self.subject.check(case.check)
-        if isinstance(outcome, Failed) and outcome.was_stopped and check.may_outgrow_limits:
+        may_outgrow_limits = check.needs(self.spec, case).may_outgrow_limits
+        if isinstance(outcome, Failed) and outcome.was_stopped and may_outgrow_limits:
             outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
-            name, outcome = self.investigator.investigate(case, outcome, executor, self.histories[executor].calls())
+            name, outcome = self.investigator.investigate(
+                case, outcome, executor, self.histories[executor.worker].calls()
+            )
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
             self._follow(name, outcome.leads)
@@ -292,12 +363,14 @@ class Search:
             self.run.add_limit(Limit(self.run.op, name, outcome.reason))
         if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
             self.hangs += 1
-        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE and not check.may_outgrow_limits:
+        if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE and not may_outgrow_limits:
             # A call near the simplest one's size was slow for another reason, such as a kernel to build.
             if elements(case.call) > 4 * elements(simplest_call(self.spec)):
                 self.too_large = min(self.too_large, elements(case.call))
-        says_why_not = isinstance(outcome, Skipped) and (not check.on_every_call or outcome.kind is SkipKind.LIMIT)
-        if isinstance(outcome, Failed) or says_why_not or check.counts_as_pass(case):
+        says_why_not = isinstance(outcome, Skipped) and (
+            not runs_on_every_call(check) or outcome.kind is SkipKind.LIMIT
+        )
+        if isinstance(outcome, Failed) or says_why_not or all(check.options[option].counts for option in case.options):
             self.run.tallies[name].add(outcome)
 
     def _follow(self, check: str, leads: Sequence[Case | Skipped]) -> None:
@@ -313,12 +386,12 @@ class Search:
             return
         self.run.coverage.add(call)
         if elements(call) <= History.LARGEST:
-            self.histories[executor].add(call)
+            self.histories[executor.worker].add(call)
         first = next(iter(outcomes.values()))
         is_taken = not (isinstance(first, Skipped) and (first.turned_away or first.kind is SkipKind.TOO_LARGE))
-        failed = [self.subject.check(name) for name, outcome in outcomes.items() if isinstance(outcome, Failed)]
-        if is_taken and not any(check.disqualifies_call for check in failed) and len(self.sound_calls) < KEPT_CALLS:
-            self.sound_calls.append(call)
+        failed = {name for name, outcome in outcomes.items() if isinstance(outcome, Failed)}
+        if is_taken and failed.isdisjoint(FORWARD) and len(self.taken) < KEPT_CALLS:
+            self.taken.append((call, failed))
 
     def ran_out_of_time(self) -> None:
         """The deadline came in the middle of a step, or of an investigation."""
@@ -331,7 +404,7 @@ class Search:
             self.evidence.unanswered = "while the op was still working on a call, so it may hang"
         interrupted = [self.stage.check] if self.stage and self.stage.check else []
         for check in [*interrupted, *self.waiting]:
-            if check in interrupted or not check.on_every_call:
+            if check in interrupted or not runs_on_every_call(check):
                 self._note_unfinished(check)
 
     def _note_unfinished(self, check: Check) -> None:
@@ -343,7 +416,9 @@ class Search:
     def concluded(self) -> Run:
         run = self.run
         self.investigator.keep_pending()
-        run.findings = sorted(self.investigator.distinct_findings(), key=lambda each: [*run.tallies].index(each.check))
+        run.findings = sorted(
+            self.investigator.distinct_findings(), key=lambda each: (each.order, [*run.tallies].index(each.check))
+        )
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
         if self.hangs >= MAX_HANGS:

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from opcheck.checks.base import Check, Effort
-from opcheck.checks.registry import all_checks, check_names
+from opcheck.checks.registry import COMPILE, all_checks, check_names
 from opcheck.errors import UsageError, require_known, require_type
+from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
 from opcheck.workers.subject import Subject
@@ -29,7 +30,8 @@ def default_folder() -> Path:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     compile: bool = False
-    strict: bool = False  # limits are findings
+    strict: bool = False  # limits and assumptions are findings
+    scope: Scope = Scope.EXTREME  # how far from the examples to search
     device: str = "cpu"
     seed: int = 0
     max_examples: int = 300
@@ -65,6 +67,7 @@ class Settings:
         if Path(self.folder).exists() and not Path(self.folder).is_dir():
             raise UsageError(f"cannot save findings in {self.folder}: it is a file")
         require_known("isolation", self.isolation, map(str, Isolation))
+        object.__setattr__(self, "scope", Scope(require_known("scope", [self.scope], map(str, Scope))[0]))
         object.__setattr__(self, "checks", require_known("check", self.checks, check_names()))
         object.__setattr__(self, "device", present_device(self.device))
         object.__setattr__(self, "folder", Path(self.folder).absolute())
@@ -99,7 +102,7 @@ class Settings:
         known = all_checks()
         left_out = require_known("check", spec.skip, known)
         selected = (check for name, check in known.items() if name in self.checks and name not in left_out)
-        return [check for check in selected if self.compile or not check.only_with_compile]
+        return [check for check in selected if self.compile or check is not COMPILE]
 
     def workers(self, spec: Spec, checks: Sequence[Check] = ()) -> Workers:
         subject = Subject(spec, self.device, tuple(checks))

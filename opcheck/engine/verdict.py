@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opcheck.checks.base import Check
+from opcheck.checks.registry import COMPILE, SCREEN, is_asked_for
 from opcheck.model.findings import Run
 from opcheck.model.kinds import Gap, SkipKind
 from opcheck.model.outcome import Outcome, Passed, Skipped
@@ -13,6 +14,7 @@ from opcheck.support.text import counted
 
 # A busy machine can cause a failure or two that never comes back. More than this, for one check, points at the op.
 TOLERATED_UNCONFIRMED = 2
+MOST_REFUSALS_FOR_EACH_CALL = 20  # that the op takes
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Evidence:
 
     accepted: int = 0
     refused: int = 0
+    refused_by_the_op: int = 0  # with no call nearby that it takes
     first_refusal: Skipped | None = None
     last_skip: Skipped | None = None
     accepted_non_empty: bool = False
@@ -69,6 +72,9 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
             return Gap.NOTHING_RAN, str(evidence.first_refusal)
         inputs = "every input but empty ones" if evidence.accepted else "every input"
         return Gap.NOTHING_RAN, f"on {inputs} {evidence.first_refusal}"
+    if evidence.refused_by_the_op > MOST_REFUSALS_FOR_EACH_CALL * evidence.accepted:
+        calls = counted(evidence.refused_by_the_op + evidence.accepted, "call")
+        return Gap.MOSTLY_REFUSED, f"the op took only {evidence.accepted} of {calls}"
     for tally in tallies:
         if tally.failed or tally.skips_of(SkipKind.UNCONFIRMED).total() > TOLERATED_UNCONFIRMED:
             return Gap.UNCONFIRMED_FAILURES, "several cases failed, but none did so again in a fresh process"
@@ -88,12 +94,14 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
 def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str] | None:
     tally = run.tallies[check.name]
     # Other checks pass even an op that returns nothing, which says little.
-    if check.compares_results(run.spec) and check.name not in evidence.passed_non_empty:
+    if check.name not in evidence.passed_non_empty and (check is SCREEN or not run.spec.reference):
         for reason in tally.skips_of(SkipKind.NOTHING_TO_COMPARE):
             return Gap.NOTHING_COMPARED, f"no results were compared: {reason}"
-    if check.if_never_run and not tally.passed:
-        if reasons := tally.skips - tally.skips_of(SkipKind.NOT_APPLICABLE):
-            return Gap.CHECK_NEVER_RAN, f"{check.if_never_run}: {'; '.join(reasons)}"
-    if check.if_never_run and (reasons := tally.skips_of(SkipKind.COULD_NOT_RUN)).total() > tally.passed:
+    if not is_asked_for(check):
+        return None
+    if not tally.passed and (reasons := tally.skips - tally.skips_of(SkipKind.NOT_APPLICABLE)):
+        what = "nothing was compiled" if check is COMPILE else f"the check {check.name} never ran"
+        return Gap.CHECK_NEVER_RAN, f"{what}: {'; '.join(reasons)}"
+    if (reasons := tally.skips_of(SkipKind.COULD_NOT_RUN)).total() > tally.passed:
         return Gap.CHECK_NEVER_RAN, f"{check.name} could not run on most of its calls: {'; '.join(reasons)}"
     return None

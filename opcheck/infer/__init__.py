@@ -1,8 +1,13 @@
-"""From one example call to a spec. It starts from the example, and lets go of what that shows only on evidence."""
+"""From example calls to a spec. docs/inference.md has the rules.
+
+The reference says which calls are valid. Each step keeps what the examples show, and notes how the draft would be
+looser without it. `properties.py` then tries each of those on the op.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opcheck.engine import Settings
@@ -14,7 +19,9 @@ from opcheck.infer.example import Example
 from opcheck.infer.moves import find_moves
 from opcheck.infer.optional import infer_broadcasts, infer_optional, infer_sparse_formats
 from opcheck.infer.options import text_of_lambda, validate
+from opcheck.infer.others import as_call, vary_what_differs
 from opcheck.infer.prober import Prober
+from opcheck.infer.properties import properties_of, try_loosenings
 from opcheck.infer.ranks import infer_ranks
 from opcheck.infer.scalars import infer_scalars
 from opcheck.infer.sizes import infer_sizes
@@ -27,14 +34,16 @@ from opcheck.support.tensors import cpu_by_default
 @dataclass(frozen=True)
 class Inference:
     spec: Spec
-    notes: list[str]  # what was kept as the example has it
+    notes: list[str]  # what is not varied
+    left_over: list[Example]  # the examples that are no calls of this spec
 
 
-def infer(example: Example, overrides: Overrides, settings: Settings) -> Inference:
+def infer(example: Example, overrides: Overrides, settings: Settings, others: Sequence[Example] = ()) -> Inference:
+    """`others` are more examples of the same op."""
     validate(overrides, example)
     with contextlib.closing(Prober(example, overrides, settings)) as prober, cpu_by_default():
         prober.study()
-        draft = Draft(example, prober)
+        draft = Draft(example, others, prober)
         infer_values(draft)
         slots = cut_for_probing(draft)
         find_bounds(draft, slots)
@@ -45,8 +54,14 @@ def infer(example: Example, overrides: Overrides, settings: Settings) -> Inferen
         infer_broadcasts(draft)
         infer_optional(draft, overrides.fixed)
         infer_sparse_formats(draft)
-    notes = draft.all_notes()
+        vary_what_differs(draft)
+        kept = try_loosenings(draft)
+        calls = [as_call(draft, other) for other in others]
+        spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
+        spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
+    notes = draft.notes()
+    if phrases := dict.fromkeys(each.phrase for each in spec.properties):
+        notes.append(f"Kept as in the examples, in all but a few calls: {'; '.join(phrases)}.")
     if prober.out_of_time:
         notes.append("The time budget ended the inference early, so less is varied than could be.")
-    spec = replace(draft.spec(), name=text_of_lambda(example.op))
-    return Inference(overrides.applied(spec), notes)
+    return Inference(spec, notes, [other for other, call in zip(others, calls) if not call])

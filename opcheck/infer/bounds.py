@@ -9,9 +9,8 @@ import math
 import torch
 
 from opcheck.case import Call, Dense
-from opcheck.case.values import MATRIX_PATTERNS, UNIQUE_PATTERNS
-from opcheck.domain import Tensor
-from opcheck.infer.draft import Draft
+from opcheck.case.values import MATRIX_PATTERNS, TOTALLING_PATTERNS, UNIQUE_PATTERNS
+from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Bound, Role, Slot, Slots
 from opcheck.inputs.simplest import tensor_input
@@ -28,9 +27,23 @@ def find_bounds(draft: Draft, slots: Slots) -> None:
         if computed.function is lengths_of:
             _free_lengths_of_something_else(draft, slots, name)
     for name, param in draft.free_tensors.items():
-        is_bounded = param.pattern not in ("offsets", "lengths", counting_up, *MATRIX_PATTERNS)
+        is_bounded = param.pattern not in (*TOTALLING_PATTERNS, counting_up, *MATRIX_PATTERNS)
         if type(param.high) is int and is_bounded and name not in slots.bounds and _holds_indices(draft, name):
             _Search(draft, slots, name).run()
+            _keep_the_end(draft, slots, name)
+
+
+def _keep_the_end(draft: Draft, slots: Slots, name: str) -> None:
+    """Sorted integers that reach their bound are the ends of segments."""
+    param, bound = draft.tensors[name], slots.bounds.get(name)
+    reach_it = (
+        bound
+        and not bound.gap
+        and param.pattern == "sorted"
+        and draft.values_shown(name)[0][..., -1].min() == param.high
+    )
+    if reach_it:
+        draft.tensors[name] = param.but(pattern="ends")
 
 
 def _holds_indices(draft: Draft, name: str) -> bool:
@@ -157,9 +170,8 @@ class _Search:
         if self.param.pattern or not self.prober.has_reference:
             return
         info = torch.iinfo(self.param.dtype[0])
-        if info.bits == 8 and self.prober.is_right(self.draft.drawn(self.name, self._most_of(info))):
-            self._set(low=info.min, high=info.max)
-            return
+        if info.bits == 8:
+            self._try_any_byte(info)
         bits = max(self.most, -self.least - 1, 1).bit_length()
         low, high = max(-(2**bits), info.min) if self.least < 0 else self.least, min(2**bits - 1, info.max)
         if not self.prober.asks_on_cpu and self.least >= 0:
@@ -176,9 +188,18 @@ class _Search:
         is_as_cheap = far.accepted and (far.peak, far.steps) == (usual.peak, usual.steps)
         return is_as_cheap and far.are_integers and self.prober.handling(self._at(LARGE)) is Handling.RIGHT
 
-    def _most_of(self, info: torch.iinfo) -> Tensor:
-        """An op that is right on these takes any byte. Its faults may lie at the ends."""
-        return self.draft.tensors[self.name].but(low=info.min * 3 // 4, high=info.max * 3 // 4)
+    def _try_any_byte(self, info: torch.iinfo) -> None:
+        name = self.name
+
+        def apply(looser: Draft) -> None:
+            looser.tensors[name] = looser.tensors[name].but(low=info.min, high=info.max)
+
+        def witnesses(looser: Draft) -> list[Call]:  # an op that is right on these may have its faults at the ends
+            return [
+                looser.call(tensors={name: looser.tensors[name].but(low=info.min * 3 // 4, high=info.max * 3 // 4)})
+            ]
+
+        self.draft.loosenings.append(Loosening(name, f"within [{self.least}, {self.most}]", apply, witnesses))
 
     def _lower(self) -> None:
         """Down to 0 where the reference goes along. Below that there is only padding."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,13 +14,29 @@ from opcheck.case import Call, Dense, Input
 from opcheck.domain import Computed, Formula, OneOf, Size, Tensor, with_sizes
 from opcheck.infer.example import Example
 from opcheck.infer.prober import Prober
+from opcheck.infer.probes import Handling
+from opcheck.infer.table import some_rows
 from opcheck.inputs.simplest import tensor_input
 from opcheck.model.spec import Spec
+from opcheck.support.tensors import inexact
+
+
+@dataclass(frozen=True)
+class Loosening:
+    """How the draft would change without something that the examples show."""
+
+    subject: str  # such as "ends"
+    predicate: str  # such as "sorted"
+    apply: Callable[[Draft], None]
+    witnesses: Callable[[Draft], list[Call]]  # given the looser draft, a few calls that only it has
+    # How well the op must do on them for the draft to change. `WRONG` is for what no example would show on purpose.
+    least: Handling = Handling.RIGHT
+    needs_every_witness: bool = False  # if the reference does not take one, it is unstable there
 
 
 class Draft:
-    def __init__(self, example: Example, prober: Prober) -> None:
-        self.example, self.prober = example, prober
+    def __init__(self, example: Example, others: Sequence[Example], prober: Prober) -> None:
+        self.example, self.others, self.prober = example, others, prober
         self.tensors = {
             name: example.param(name, tensor.shape, dtype=tensor.dtype, mutated=name in prober.mutated)
             for name, tensor in example.call.tensors.items()
@@ -31,15 +48,43 @@ class Draft:
         self.example_sizes: dict[str, int | None] = {}
         self.dtypes: list[torch.dtype] = [torch.float32]
         self.frozen: set[str] = set()  # tensors that keep the example's values
-        self.kept: list[str] = []  # what the example shows, and the op gave no leave to change
+        self.loosenings: list[Loosening] = []
+        self._simplest_handling: Handling | None = None
 
     @property
     def free_tensors(self) -> dict[str, Tensor]:
         return {n: param for n, param in self.tensors.items() if n not in self.frozen and n not in self.computed}
 
-    def keep(self, what: str) -> None:
-        if what not in self.kept:
-            self.kept.append(what)
+    def examples_with(self, name: str) -> list[Example]:
+        """Those that give this argument as a tensor of the same sort."""
+        is_float = inexact(self.example.tensors[name])
+        return [
+            each
+            for each in (self.example, *self.others)
+            if isinstance(tensor := each.call.inputs.get(name), Dense) and tensor.numel
+            if inexact(tensor.dtype) == is_float
+        ]
+
+    def values_shown(self, name: str) -> list[torch.Tensor]:
+        return [some_rows(each.call.tensors[name].tensor()) for each in self.examples_with(name)]
+
+    def loosened(self, loosening: Loosening) -> Draft:
+        looser = copy.copy(self)
+        for name in ("tensors", "scalars", "computed", "sizes", "example_sizes"):
+            setattr(looser, name, dict(getattr(self, name)))
+        loosening.apply(looser)
+        return looser
+
+    def handling(self, call: Call) -> Handling:
+        """With gradients, if those are right on the simplest call. A backward may rely on more than its forward."""
+        if self._simplest_handling is None:
+            self._simplest_handling = self.prober.essential_handling(self.call(), gradients=True)
+        return self.prober.handling(call, gradients=self._simplest_handling is Handling.RIGHT)
+
+    def as_call_of(self, spec: Spec, probe: Call) -> Call:
+        """A probe has every argument, and may be older than some of the spec's sizes."""
+        sizes = {name: probe.sizes.get(name, size.plain) for name, size in spec.sizes.items()}
+        return Call(sizes, {name: probe.inputs[name] for name in spec.params})
 
     def drawn(self, name: str, param: Tensor, kind: str = "normal", seed: int = 0) -> Call:
         """The example with one tensor drawn from `param`."""
@@ -50,18 +95,20 @@ class Draft:
         self,
         sizes: Mapping[str, int | None] | None = None,
         tensors: Mapping[str, Tensor] | None = None,
+        seed: int = 0,
         **options: Any,
     ) -> Call:
-        """The simplest call, with some sizes or parameters changed. `options` are for drawing the changed ones."""
+        """The simplest call, with some sizes or parameters changed. The rest is for drawing those."""
         bound = {name: size.plain for name, size in self.sizes.items()} | dict(sizes or {})
         inputs: dict[str, Input] = dict(self.example.call.inputs)
         for index, (name, param) in enumerate((self.tensors | dict(tensors or {})).items()):
             is_changed = name in (tensors or {})
             if is_changed or not param.absent:
                 dtype = (param.dtype or self.dtypes)[0]
-                inputs[name] = tensor_input(param, bound, dtype, seed=12 * index, **(options if is_changed else {}))
+                own: dict[str, Any] = {"seed": seed + 12 * index, **options} if is_changed else {"seed": 12 * index}
+                inputs[name] = tensor_input(param, bound, dtype, **own)
         inputs |= {name: param.value(bound) for name, param in self.scalars.items() if isinstance(param, Formula)}
-        return self.completed(Call({}, inputs))
+        return self.completed(Call(bound, inputs))
 
     def completed(self, call: Call) -> Call:
         """With the arguments that follow from others."""
@@ -86,11 +133,11 @@ class Draft:
             tolerance=self.example.tolerance,
             max_elements=max(Spec.max_elements, 2 * largest),
         )
-        given = self.example.call.inputs
+        given = {**self.example.leaves, **self.example.call.inputs}
         example = Call({n: self.example_sizes.get(n) for n in spec.sizes}, {n: given[n] for n in spec.params})
         return replace(spec, example=example)
 
-    def all_notes(self) -> list[str]:
+    def notes(self) -> list[str]:
         fixed = [
             f"{name}.shape[{index - len(param.dims)}]"
             for name, param in self.free_tensors.items()
@@ -103,7 +150,6 @@ class Draft:
         left_out = [name for name in unvaried if self.example.leaves[name] is None or name in self.example.implied]
         lists = {
             "Could not be varied": fixed + [name for name in unvaried if name not in left_out],
-            "Kept as in the example, since the op may rely on it": self.kept,
             "Not tried, since the example gives no value": left_out + self.example.left_out,
         }
         notes = [f"{heading}: {', '.join(names)}." for heading, names in lists.items() if names]

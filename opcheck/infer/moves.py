@@ -43,7 +43,6 @@ class _Finder:
         self.base = dict(slots.base)
         self.movable = slots.of_role(Role.DIMENSION, Role.SCALAR)
         self.moves: list[Move] = []
-        self.denied: set[Slot] = set()  # by the op
         self.tried: set[frozenset[tuple[Slot, int]]] = set()
 
     def count(self, slot: Slot) -> int:
@@ -109,7 +108,7 @@ class _Finder:
                             break
 
     def _relations(self, partners: int) -> Iterator[tuple[Move, list[Slot]]]:
-        stuck = [slot for slot in self.stuck if slot not in self.denied and self.count(slot)]
+        stuck = [slot for slot in self.stuck if self.count(slot)]
         groups = [
             group
             for equals in self.by_value(stuck).values()
@@ -201,8 +200,7 @@ class _Finder:
         full = self._with_followers(move, factor)
         if full is None or not self._gains_matter(full, new, factor, any_is_enough):
             return False
-        if not self._op_agrees(full, has_ones):
-            self.denied.update(slot for slot in new if self.count(slot) < 2)
+        if not (has_ones or self.prober.has_reference or self._rest_can_grow_too(full)):
             return False
         if has_ones:
             self.base |= {
@@ -270,40 +268,11 @@ class _Finder:
         param = self.draft.tensors[slot.argument] if slot.role is Role.DIMENSION else None
         return bool(param and param.mutated and self.prober.has_reference and 0 < slot.dim == len(param.dims) - 1)
 
-    def _op_agrees(self, move: Move, has_ones: bool) -> bool:
-        """Chance seldom gives a size of 1, or tensors of one shape. For those the op must show that it knows others."""
-        if not self.prober.has_reference:  # an op that checks nothing takes a longer tensor, but not a shorter one
-            counts = {self.count(slot) for slot in move if slot in self.movable}
-            apart = [slot for slot in self.stuck if slot not in move and self.count(slot) in counts]
-            is_split = apart and len(counts) == 1 and not has_ones
-            return not is_split or self._with_followers(self.as_move(apart), FACTOR) is not None
-        if has_ones:
-            handling = self._handling(move)
-            if handling is Handling.WRONG:  # a fault, if the op has shown by its result's shape that it knows the size
-                base = self.slots.base
-                before, after = (self.prober.ask(self.slots.call(each)) for each in (base, _grown(base, move, 2)))
-                return before.shapes != after.shapes
-            if handling is Handling.BREAKS:
-                self.draft.keep(f"the size of 1 in {next(s.argument for s in move if self.count(s) < 2)}")
-            return handling is Handling.RIGHT
-        apart = [
-            slot
-            for group in self.slots.twins(self.movable)
-            if move.keys() & {*group}
-            for slot in group
-            if slot not in move
-        ]
-        if not apart or not any(slot in self.stuck for slot in apart):
-            return True
-        # An op that takes one tensor's size for all reads past a shorter one, and ignores the rest of a longer one.
-        handling = self._handling(move)
-        if handling >= Handling.WRONG and (other_way := self._handling(self.as_move(apart))) is not Handling.OUTSIDE:
-            handling = handling if other_way is handling else Handling.BREAKS
-        if handling < Handling.WRONG:
-            for group in self.slots.twins(self.movable):
-                if move.keys() & {*group} and {*apart} & {*group}:
-                    self.draft.keep(f"dimension {group[0].dim} is equal in {' and '.join(s.argument for s in group)}")
-        return handling >= Handling.WRONG
+    def _rest_can_grow_too(self, move: Move) -> bool:
+        """Without a reference: an op that checks nothing takes a longer tensor, but not a shorter one."""
+        counts = {self.count(slot) for slot in move if slot in self.movable}
+        apart = [slot for slot in self.stuck if slot not in move and self.count(slot) in counts]
+        return not apart or len(counts) > 1 or self._with_followers(self.as_move(apart), FACTOR) is not None
 
     def _handling(self, move: Move) -> Handling:
         near = self.slots.real if self.slots.elements(self.slots.real) <= LARGE_FOR_THE_OP else self.slots.base

@@ -9,7 +9,7 @@ import torch
 
 from opcheck.case import FORMATS, Call, Sparse
 from opcheck.domain import Formula, OneOf, SparseTensor, Tensor
-from opcheck.infer.draft import Draft
+from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Handling
 from opcheck.inputs.simplest import Structure
 
@@ -19,20 +19,36 @@ MOST_SHAPES = 8  # tried for an argument that the example leaves out
 def infer_broadcasts(draft: Draft) -> None:
     # With an output buffer, one input keeps its full shape, or the buffer would be too large.
     full = [name for name, param in draft.tensors.items() if not param.mutated][:1] if draft.prober.mutated else []
+    unknown: list[tuple[str, int]] = []  # the broadcasts that the op has not shown to know
     for name, param in draft.free_tensors.items():
         if type(param) is Tensor and name not in full and not param.mutated and name not in draft.floors:
-            widened, ones = _without_ones(draft, name)
-            draft.tensors[name] = widened
-            draft.tensors[name] = widened.but(broadcast=sorted({*ones, *_broadcastable(draft, name)}))
+            param = _with_ones_grown(draft, name)
+            found = _handling_of_broadcasts(draft, name)
+            # An op that is right on one broadcast means them all, apart from those on which it raises or reads too far.
+            least = Handling.WRONG if Handling.RIGHT in found.values() else Handling.RIGHT
+            known = {*param.broadcast, *(dim for dim, handling in found.items() if handling >= least)}
+            draft.tensors[name] = param.but(broadcast=sorted(known))
+            unknown += [(name, dim) for dim in found if dim not in known]
+
+    def apply(looser: Draft) -> None:
+        for name, dim in unknown:
+            looser.tensors[name] = looser.tensors[name].but(broadcast=[*looser.tensors[name].broadcast, dim])
+
+    if unknown:
+        names = " and ".join(dict.fromkeys(name for name, _ in unknown))
+        witnesses = lambda looser: [_broadcast_call(looser, name, dim) for name, dim in unknown]  # noqa: E731
+        draft.loosenings.append(
+            Loosening(f"the shape of {names}", "full, with no broadcast", apply, witnesses, Handling.WRONG)
+        )
 
 
 def _sizes_above_one(draft: Draft) -> dict[str, int]:
     return {size.name: size.nearest(2) for size in draft.sizes.values() if size.plain is not None and size.plain < 2}
 
 
-def _without_ones(draft: Draft, name: str) -> tuple[Tensor, list[int]]:
-    """A 1 in the example may stand for the size that it is broadcast against. Returns those dimensions too."""
-    param, ones = draft.tensors[name], list[int]()
+def _with_ones_grown(draft: Draft, name: str) -> Tensor:
+    """A 1 in the example may stand for the size that it is broadcast against."""
+    param = draft.tensors[name]
     widest = max(draft.free_tensors.values(), key=lambda each: len(each.dims)).dims
     given = [dim for dim in widest if not any(size.optional and size.plain is None for size in dim.sizes)]
     for index, dim in enumerate(param.dims):
@@ -40,32 +56,56 @@ def _without_ones(draft: Draft, name: str) -> tuple[Tensor, list[int]]:
             continue
         from_the_end = len(param.dims) - index
         for against in dict.fromkeys([*given[-from_the_end:][:1], *given[index : index + 1]]):
-            full = param.but(*param.dims[:index], against, *param.dims[index + 1 :])
-            if against.factors and draft.prober.is_right(draft.call(_sizes_above_one(draft), {name: full})):
-                param, ones = full, [*ones, index]
+            full = _grown(param, index, against)
+            if against.factors and draft.prober.is_valid(call := draft.call(_sizes_above_one(draft), {name: full})):
+                if _is_a_batch_of_one(draft, name, index) or draft.handling(call) is Handling.RIGHT:
+                    draft.tensors[name] = param = full
+                else:
+                    _keep_a_one(draft, name, index, against)
                 break
-    return param, ones
+    return param
 
 
-def _broadcastable(draft: Draft, name: str) -> list[int]:
-    """An op that is right on one broadcast means them all, apart from those on which it raises or reads too far."""
-    prober, param = draft.prober, draft.tensors[name]
+def _grown(param: Tensor, index: int, dim: Formula) -> Tensor:
+    return param.but(*param.dims[:index], dim, *param.dims[index + 1 :], broadcast=[*param.broadcast, index])
+
+
+def _is_a_batch_of_one(draft: Draft, name: str, index: int) -> bool:
+    """Plain test data has those. Beside a 1 elsewhere, as in a scale for each row, a leading 1 is meant too."""
+    shapes = [tensor.shape for tensor in draft.example.call.tensors.values() if tensor.numel > 1]
+    own = draft.example.call.tensors[name]
+    is_leading = index == len(draft.tensors[name].dims) - len(own.shape)
+    return is_leading and own.numel > 1 and draft.prober.has_reference and not any(1 in shape[1:] for shape in shapes)
+
+
+def _keep_a_one(draft: Draft, name: str, index: int, against: Formula) -> None:
+    def apply(looser: Draft) -> None:
+        looser.tensors[name] = _grown(looser.tensors[name], index, against.with_sizes(looser.sizes))
+
+    place = f"{name}.shape[{index - len(draft.tensors[name].dims)}]"
+    draft.loosenings.append(Loosening(place, "1", apply, lambda looser: [looser.call(_sizes_above_one(looser))]))
+
+
+def _broadcast_call(draft: Draft, name: str, index: int) -> Call:
+    param = draft.tensors[name]
+    sizes = _sizes_above_one(draft) | {size.name: 2 for size in param.dims[index].sizes if size.plain is None}
+    return draft.call(sizes, {name: param}, broadcast=[index])
+
+
+def _handling_of_broadcasts(draft: Draft, name: str) -> dict[int, Handling]:
+    """For each dimension in which the reference broadcasts the tensor."""
+    param = draft.tensors[name]
     others = {dim for other, each in draft.tensors.items() if other != name for dim in each.dims}
-    dims = param.dims[:-1] if param.pattern else param.dims
-    sizes = _sizes_above_one(draft)
     found = {}
-    for index, dim in enumerate(dims):
-        if dim.factors and dim in others:
-            own = sizes | {size.name: 2 for size in dim.sizes if size.plain is None}
-            call = draft.call(own, {name: param}, broadcast=[index])
+    for index, dim in enumerate(param.dims[:-1] if param.pattern else param.dims):
+        if dim.factors and dim in others and index not in param.broadcast:
+            call = _broadcast_call(draft, name, index)
             # A true broadcast gives what its copies would. Otherwise the others' surplus was merely ignored.
             tensor = call.tensors[name]
-            full = tensor.tensor().expand(draft.call(own).tensors[name].shape)
-            if prober.ask(call, call.with_inputs({name: tensor.with_values(full)})).same == (True,):
-                found[index] = prober.handling(call)
-    if Handling.RIGHT not in found.values():
-        return []
-    return [index for index, handling in found.items() if handling >= Handling.WRONG]
+            full = tensor.with_values(tensor.tensor().expand(param.shape(call.sizes)))
+            if draft.prober.ask(call, call.with_inputs({name: full})).same == (True,):
+                found[index] = draft.prober.handling(call)
+    return found
 
 
 def infer_optional(draft: Draft, fixed: Sequence[str]) -> None:
@@ -74,15 +114,24 @@ def infer_optional(draft: Draft, fixed: Sequence[str]) -> None:
     needed = {name for computed in (*draft.computed.values(), *draft.floors.values()) for name in computed.of}
     for name, param in [*draft.tensors.items()][1:]:
         if not param.mutated and name not in (*needed, *draft.computed, *draft.floors):
-            without = plain.with_inputs({name: None})
-            least = (
-                Handling.BREAKS if draft.example.default_of(name) == [None] and prober.has_reference else Handling.WRONG
-            )
-            if prober.ask(without).accepted and prober.handling(without) >= least:
-                draft.tensors[name] = param.but(optional=True)
+            if prober.ask(plain.with_inputs({name: None})).accepted:
+                _allow_none(draft, name)
     for name, leaf in draft.example.leaves.items():
         if leaf is None and name not in fixed:
             _give_a_value(draft, plain, name)
+
+
+def _allow_none(draft: Draft, name: str) -> None:
+    def apply(looser: Draft) -> None:
+        looser.tensors[name] = looser.tensors[name].but(optional=True)
+
+    def witnesses(looser: Draft) -> list[Call]:
+        return [looser.call().with_inputs({name: None})]
+
+    if draft.example.default_of(name) == [None] and draft.prober.has_reference:
+        apply(draft)
+    else:
+        draft.loosenings.append(Loosening(name, "a tensor", apply, witnesses, Handling.WRONG))
 
 
 def _give_a_value(draft: Draft, plain: Call, name: str) -> None:

@@ -134,6 +134,15 @@ class Prober:
             return self.ask(call).accepted
         return self.handling(call) is Handling.RIGHT
 
+    def is_valid(self, call: Call) -> bool:
+        """Whether the reference takes it, and stays finite if it does on the example."""
+        answer = self.ask(call)
+        return answer.accepted and (answer.finite or not self._is_finite_on_the_example)
+
+    @functools.cached_property
+    def _is_finite_on_the_example(self) -> bool:
+        return self.ask(self.example.call).finite
+
     def allows(self, call: Call) -> bool:
         """As `accepts`, for a call that guesses at no structure. If the op crashes on that, it is the op's fault."""
         answer = self.ask(call)
@@ -141,7 +150,7 @@ class Prober:
 
     def handling(self, call: Call, gradients: bool = False) -> Handling:
         if self.is_done or self._hangs > MAX_HANGS:
-            return Handling.OUTSIDE
+            return Handling.UNKNOWN
         if answers := self._answers(probes.handling, call, gradients, patience=PATIENCE_WITH_THE_OP):
             return answers[0]
         self.executor.worker.close()

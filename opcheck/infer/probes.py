@@ -57,12 +57,10 @@ class Answer:
 class Handling(IntEnum):
     """How the op does on a call, from worst to best."""
 
-    OUTSIDE = 0  # no evidence: the reference does not take it or decides nothing, or it needs a costly build
-    BREAKS = 1  # it crashes, raises by accident, gives other shapes, or leaves its inputs' memory
-    REFUSES = 2
-    WRONG = 3  # it seems to know such calls, but its values differ
-    RIGHT_FORWARD = 4  # its gradients differ
-    RIGHT = 5
+    UNKNOWN = 0  # the reference does not take it or decides nothing, or it needs a costly build
+    BREAKS = 1  # it raises, crashes, gives other shapes, or leaves its inputs' memory
+    WRONG = 2  # it seems to know such calls, but its values or gradients differ
+    RIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -159,17 +157,17 @@ def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling
             trial.require_domain()
     except Skip as skip:
         if not (skip.__cause__ and Raised.of(skip.__cause__).is_device_error):
-            yield Handling.OUTSIDE
+            yield Handling.UNKNOWN
         return
     try:
         found = _handling(trial, gradients)
     except NotBuilt:
-        found = Handling.OUTSIDE
+        found = Handling.UNKNOWN
     except BaseException as error:
         reraise_if_users_interrupt(error)
-        if (raised := Raised.of(error)).is_device_error:
+        if Raised.of(error).is_device_error:
             return
-        found = Handling.REFUSES if raised.deliberate or raised.unbuildable else Handling.BREAKS
+        found = Handling.BREAKS
     yield found
 
 
@@ -181,12 +179,12 @@ def _handling(trial: Trial, gradients: bool) -> Handling:
             require_right(trial, trial.eager)
     except Fault as fault:
         if fault.kind == Wrong.DTYPE and _promotes(trial):
-            return Handling.OUTSIDE
+            return Handling.UNKNOWN
         if fault.kind != Wrong.PRECISION:
             return Handling.BREAKS if fault.kind == Wrong.SHAPE else Handling.WRONG
     except Skip as skip:
-        return Handling.RIGHT if skip.kind is SkipKind.RANDOM else Handling.OUTSIDE
-    return Handling.RIGHT_FORWARD if gradients and _has_wrong_gradients(trial) else Handling.RIGHT
+        return Handling.RIGHT if skip.kind is SkipKind.RANDOM else Handling.UNKNOWN
+    return Handling.WRONG if gradients and _has_wrong_gradients(trial) else Handling.RIGHT
 
 
 def _promotes(trial: Trial) -> bool:

@@ -7,23 +7,22 @@ from collections.abc import Callable
 
 import torch
 
-from opcheck.case import Call, Dense
+from opcheck.case import Dense
 from opcheck.domain import Computed
-from opcheck.infer import structure
-from opcheck.infer.draft import Draft
+from opcheck.infer import table
+from opcheck.infer.draft import Draft, Loosening
 from opcheck.relations import lengths_of, longest, longest_step, same_values, starts_of
 
 
-def infer_related(draft: Draft, is_handled: Callable[[Call], bool]) -> None:
-    """`is_handled` says whether the op does as well on a call as on the example."""
-    related = _Related(draft, is_handled)
+def infer_related(draft: Draft) -> None:
+    related = _Related(draft)
     related.find_tensors()
     related.find_maxima()
 
 
 class _Related:
-    def __init__(self, draft: Draft, is_handled: Callable[[Call], bool]) -> None:
-        self.call, self.computed, self.is_handled = draft.example.call, draft.computed, is_handled
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.call, self.computed = draft, draft.example.call, draft.computed
         self.vectors = {
             name: tensor.tensor()
             for name, tensor in self.call.tensors.items()
@@ -33,7 +32,7 @@ class _Related:
         self.offsets = [
             name
             for name, values in self.vectors.items()
-            if any(each.name == "offsets" for each in structure.integer_patterns(values, draft.example.sizes))
+            if any(each.name == "offsets" for each in table.integer_patterns(values, draft.example.sizes))
         ]
 
     def find_tensors(self) -> None:
@@ -47,6 +46,14 @@ class _Related:
                 self.computed[name] = Computed(starts_of, source)
             elif len(self.vectors[name]) > 1 and self._gives(same_values, source, name) and not self._may_differ(name):
                 self.computed[name] = Computed(same_values, source)
+                self._keep_equal(name, source)
+
+    def _keep_equal(self, name: str, source: str) -> None:
+        def apply(looser: Draft) -> None:
+            del looser.computed[name]
+            looser.tensors[name] = looser.tensors[source]
+
+        self.draft.loosenings.append(Loosening(name, f"equal to {source}", apply, lambda looser: [looser.call()]))
 
     def _gives(self, function: Callable[[torch.Tensor], torch.Tensor], source: str, name: str) -> bool:
         values = function(self.vectors[source])
@@ -56,7 +63,9 @@ class _Related:
         """From a tensor that it equals. Offsets get the same lengths in reverse, so that the longest stays."""
         values = self.vectors[name]
         other = values[-1] - values.flip(0) if name in self.offsets else values.flip(0)
-        return not torch.equal(other, values) and self.is_handled(self.call.with_inputs({name: Dense.of(other)}))
+        return not torch.equal(other, values) and self.draft.prober.is_right(
+            self.call.with_inputs({name: Dense.of(other)})
+        )
 
     def find_maxima(self) -> None:
         """Equal maxima go to the offsets in their order, as those of queries and of keys do."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opcheck.case import Call, Dense
 from opcheck.domain import OneOf
-from opcheck.infer.draft import Draft
+from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Answer, Handling
+from opcheck.infer.shapes import is_a_tile
 
 MOST_WORDS = 200  # that are tried
 
@@ -20,8 +21,7 @@ def infer_scalars(draft: Draft, fixed: Sequence[str]) -> None:
         return
     for name, value in draft.example.scalars.items():
         if name not in (*draft.scalars, *draft.computed, *fixed):
-            if choices := _Scalar(draft, plain, usual, name, value).choices():
-                draft.scalars[name] = OneOf(value, *choices)
+            _Scalar(draft, plain, usual, name, value).infer()
 
 
 class _Scalar:
@@ -34,7 +34,11 @@ class _Scalar:
     def _with(self, choice: Any) -> Call:
         return self.plain.with_inputs({self.name: choice})
 
-    def choices(self) -> list[Any]:
+    def infer(self) -> None:
+        if choices := self._choices():
+            self.draft.scalars[self.name] = OneOf(self.value, *choices)
+
+    def _choices(self) -> list[Any]:
         candidates = dict.fromkeys([*self._candidates(), *self.draft.example.default_of(self.name)])
         answers = {c: self.prober.ask(self._with(c), self.plain) for c in candidates if repr(c) != repr(self.value)}
         valid = {
@@ -48,30 +52,51 @@ class _Scalar:
         if is_ignored and type(self.value) is int:
             return self._launch_parameters([*valid])
         if is_ignored and type(self.value) is not bool:  # an option that a short reference leaves out
-            return self._only([*filter(self._is_right, valid)], valid, "the value")
+            for choice in valid:
+                self._keep(repr(self.value), [choice])
+            return []
         if isinstance(self.value, str):  # a KeyError is how many ops refuse a word
             return [word for word in valid if self.prober.handling(self._with(word)) is not Handling.BREAKS]
         if self._is_axis():
             return [*valid]
-        allowed = [choice for choice in valid if not self._changes_sign(choice) or self._is_right(choice)]
-        # An op that knows what the reference means by -1 has its convention, and so must know what 0 means too.
-        if type(self.value) is int and self.value > 0 and -1 in allowed and 0 in valid and 0 not in allowed:
-            if self.prober.handling(self._with(0)) is Handling.WRONG:
-                allowed.insert(0, 0)  # first, so that a short run gets to it
-        return self._only(allowed, valid, "the sign")
+        other_sign = [choice for choice in valid if self._changes_sign(choice)]
+        self._keep_the_sign(other_sign)
+        choices = [choice for choice in valid if choice not in other_sign]
+        if is_a_tile(self.value):
+            uneven = [choice for choice in choices if not is_a_tile(choice)]
+            self._keep("a power of two from 16 up", uneven, uneven[:1] + uneven[-2:])
+            return [choice for choice in choices if is_a_tile(choice)]
+        return choices
 
-    def _only(self, allowed: list[Any], valid: Collection[Any], kept: str) -> list[Any]:
-        if len(allowed) < len(valid):
-            self.draft.keep(f"{kept} of {self.name}")
-        return allowed
+    def _keep_the_sign(self, choices: list[Any]) -> None:
+        """An op that knows what the reference means by -1 has its convention, and so must know what 0 means too."""
+        predicate = "negative" if self.value < 0 else "positive" if self.value else "0 or more"
+        zero, others = [each for each in choices if not each], [each for each in choices if each]
+        self._keep(predicate, zero + others, others[:1])
+        self._keep(predicate, zero)
+
+    def _keep(self, predicate: str, choices: list[Any], witnesses: list[Any] | None = None) -> None:
+        """The scalar takes these choices too if the op is right on the witnesses, by default on all of them."""
+        name, value = self.name, self.value
+
+        def apply(looser: Draft) -> None:
+            scalar = looser.scalars.get(name, OneOf(value))
+            assert isinstance(scalar, OneOf)
+            looser.scalars[name] = OneOf(*dict.fromkeys([value, *choices, *scalar.choices]))
+
+        def calls(looser: Draft) -> list[Call]:
+            return [looser.call().with_inputs({name: each}) for each in (choices if witnesses is None else witnesses)]
+
+        if choices:
+            self.draft.loosenings.append(Loosening(name, predicate, apply, calls))
 
     def _is_right(self, choice: Any) -> bool:
         return self.prober.is_right(self._with(choice))
 
     def _changes_sign(self, choice: Any) -> bool:
-        if type(choice) is int and type(self.value) is int:
-            return choice <= 0 < self.value or choice < 0 <= self.value
-        return type(choice) is float and type(self.value) is float and (choice < 0) != (self.value < 0) and choice != 0
+        if type(choice) is not type(self.value) or type(choice) not in (int, float):
+            return False
+        return choice <= 0 < self.value if self.value > 0 else (choice < 0) != (self.value < 0)
 
     def _is_axis(self) -> bool:
         """Counted from the other end, it gives the same."""

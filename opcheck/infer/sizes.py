@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opcheck.domain import Formula, Size, ceil_div
+from opcheck.domain import Formula, Size
 from opcheck.infer.cut import LARGE, LEAST
 from opcheck.infer.draft import Draft
 from opcheck.infer.moves import Move
 from opcheck.infer.probes import Handling
+from opcheck.infer.shapes import keep_a_power_of_two, keep_a_size_of_one, keep_equal_axes, keep_whole_groups
 from opcheck.infer.slots import Numbers, Role, Slot, Slots
 from opcheck.inputs.sizes import LONGEST
 
@@ -25,11 +26,14 @@ def infer_sizes(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
     # An integer that nothing else follows is a plain choice.
     moves = [move for move in moves if any(slot.role is not Role.SCALAR for slot in move)]
     _write_formulas(draft, slots, sorted(moves, key=len, reverse=True))
+    keep_equal_axes(draft, slots)
     _choose_simplest_sizes(draft)
     for name in [*draft.sizes]:
-        _allow_a_short_last_group(draft, draft.sizes[name])
-    for name in [*draft.sizes]:
         _limit(draft, draft.sizes[name])
+    for name in [*draft.sizes]:
+        keep_a_size_of_one(draft, draft.sizes[name])
+        keep_a_power_of_two(draft, draft.sizes[name])
+        keep_whole_groups(draft, draft.sizes[name])
 
 
 def _solved(moves: Sequence[Move], numbers: Numbers) -> tuple[list[int], dict[Slot, int]]:
@@ -93,7 +97,7 @@ def _choose_simplest_sizes(draft: Draft) -> None:
 
     def will_do(sizes: dict[str, int]) -> bool:
         call = draft.call(sizes)
-        handling = draft.prober.affordable_handling(call) if draft.prober.ask(call).accepted else Handling.OUTSIDE
+        handling = draft.prober.affordable_handling(call) if draft.prober.ask(call).accepted else Handling.UNKNOWN
         if handling in (Handling.WRONG, Handling.BREAKS) and not on_real_sizes:
             on_real_sizes.append(draft.prober.handling(draft.call()))
         return handling is Handling.RIGHT or handling in on_real_sizes
@@ -126,37 +130,6 @@ def _small_sizes(draft: Draft) -> dict[str, int]:
         while [*sizes.values()].count(sizes[name]) > 1 and sizes[name] + LEAST < real[name] and name not in inner:
             smaller[name] = sizes[name] = sizes[name] + LEAST
     return smaller
-
-
-def _allow_a_short_last_group(draft: Draft, size: Size) -> None:
-    """With a scale for each 128 columns, the example shows whole groups. The reference may take a last, short one."""
-    uses = [each for param in draft.tensors.values() for each in param.formulas if size in each.sizes]
-    uses += [each for each in draft.scalars.values() if isinstance(each, Formula) and size in each.sizes]
-    scales = {each.scale for each in uses}
-    if any(each.factors != (size,) or each.constant for each in uses) or len(scales) != 2 or min(scales) != 1:
-        return
-    group = max(scales)
-    if (
-        group < 4
-        or not size.plain
-        or any(isinstance(each, Formula) and size in each.sizes for each in draft.scalars.values())
-    ):
-        return
-    places = [(name, p.dims.index(group * size)) for name, p in draft.tensors.items() if group * size in p.dims]
-    if not places or (label := _label(Slot(places[0][0], Role.DIMENSION, places[0][1]))) in draft.sizes:
-        return
-    whole = Size(label, example=group * size.plain)
-    formulas = {group * size: Formula.of(whole), Formula.of(size): ceil_div(whole, group)}
-    tensors = {
-        name: param.but(*(formulas.get(dim, dim) for dim in param.dims)) for name, param in draft.tensors.items()
-    }
-    if any(size in each.sizes for param in tensors.values() for each in param.formulas):
-        return
-    call = draft.call({label: group * size.plain - 1}, tensors)
-    if draft.prober.has_reference and draft.prober.accepts(call) and draft.prober.handling(call) >= Handling.WRONG:
-        draft.tensors, draft.sizes[label] = tensors, whole
-        draft.example_sizes[label] = group * (draft.example_sizes.pop(size.name) or 0)
-        del draft.sizes[size.name]
 
 
 def _limit(draft: Draft, size: Size) -> None:

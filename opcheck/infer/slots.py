@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from opcheck.case import Call, Dense, Input
+from opcheck.case.values import TOTALLING_PATTERNS
 from opcheck.domain import Tensor
 from opcheck.infer.draft import Draft
+from opcheck.relations import rows_like
 
 
 class Role(Enum):
@@ -53,9 +55,9 @@ class Slots:
 
     def add_tensor(self, name: str) -> dict[Slot, int]:
         param, shape = self.draft.tensors[name], self.draft.example.call.tensors[name].shape
-        has_columns = isinstance(param.pattern, functools.partial)
+        has_columns = isinstance(param.pattern, functools.partial) and param.pattern.func is rows_like
         added = {Slot(name, Role.DIMENSION, dim): size for dim, size in enumerate(shape[: -1 if has_columns else None])}
-        if param.pattern in ("offsets", "lengths"):
+        if param.pattern in TOTALLING_PATTERNS:
             added[Slot(name, Role.TOTAL)] = int(param.high)  # type: ignore[arg-type]
         self.real |= added
         return added

@@ -1,4 +1,4 @@
-"""Which values each tensor may hold. What the example shows is kept, unless the op is right without it too."""
+"""Which values each tensor holds: they have what `table.py` sees in the examples, and the reference takes them."""
 
 from __future__ import annotations
 
@@ -9,161 +9,181 @@ import torch
 from opcheck.case import Call, Dense, Layout
 from opcheck.case.values import UNIQUE_PATTERNS
 from opcheck.domain import Tensor, fixed_values
-from opcheck.infer import structure
-from opcheck.infer.draft import Draft
-from opcheck.infer.probes import Handling
+from opcheck.infer import table
+from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.related import infer_related
-from opcheck.infer.structure import NO_REPEATS, Options, Pattern
+from opcheck.infer.table import NO_REPEATS, Options, Pattern
+from opcheck.relations import counting_up
 from opcheck.support.tensors import inexact
 
 SEEDS = (0, 12)
+RANGES = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))  # from the widest
 
 
 def infer_values(draft: Draft) -> None:
-    values = _Values(draft)
-    for name, tensor in draft.example.call.tensors.items():
-        if isinstance(tensor, Dense):
-            values.infer_layout(name, tensor)
-    infer_related(draft, values.does_as_well)
-    for name, tensor in draft.example.call.tensors.items():
-        if isinstance(tensor, Dense) and tensor.numel and tensor.dtype != torch.bool and name not in draft.computed:
-            if inexact(tensor.dtype):
-                values.infer_floats(name, tensor.tensor())
-            else:
-                values.infer_integers(name, tensor.tensor())
+    dense = {name: tensor for name, tensor in draft.example.call.tensors.items() if isinstance(tensor, Dense)}
+    for name, tensor in dense.items():
+        _infer_layout(draft, name, tensor)
+    infer_related(draft)
+    for name, tensor in dense.items():
+        if tensor.numel and tensor.dtype != torch.bool and name not in draft.computed:
+            (_infer_floats if inexact(tensor.dtype) else _infer_integers)(draft, name)
 
 
-class _Values:
-    """Each probe is the example with one tensor changed, so the op has no kernel to build for it."""
+def _infer_layout(draft: Draft, name: str, tensor: Dense) -> None:
+    """An op for column-major or channels-last input has that as its simplest layout."""
+    if not tensor.layout.order:
+        return
+    param, prober, call = draft.tensors[name], draft.prober, draft.example.call
+    if prober.handling(call.with_inputs({name: tensor.with_layout(Layout())})) < prober.handling(call):
+        layouts = dict.fromkeys([tensor.traits[0], *param.layouts])
+        draft.tensors[name] = param.but(layouts=list(layouts), order=tensor.layout.order)
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.prober, self.call = draft, draft.prober, draft.example.call
 
-    @functools.cached_property
-    def is_finite(self) -> bool:
-        return self.prober.ask(self.call).finite
+def _is_valid(draft: Draft, name: str, param: Tensor, kind: str = "normal") -> bool:
+    return all(draft.prober.is_valid(draft.drawn(name, param, kind, seed)) for seed in SEEDS)
 
-    @functools.cached_property
-    def on_the_example(self) -> Handling:
-        return self.prober.essential_handling(self.call, gradients=True)
 
-    def is_valid(self, name: str, param: Tensor, kind: str = "normal") -> bool:
-        answers = (self.prober.ask(self.draft.drawn(name, param, kind, seed)) for seed in SEEDS)
-        return all(answer.accepted and (answer.finite or not self.is_finite) for answer in answers)
+def _keep(draft: Draft, name: str, predicate: str, without: Options, kinds: tuple[str, ...]) -> None:
+    """`without` are the tensor's options if the op does not rely on this. `kinds` of values show whether it does."""
 
-    def is_handled(self, name: str, param: Tensor) -> bool:
-        """A backward may rely on what the forward does not, such as rows that add up to 1."""
-        if not (self.prober.has_reference and self.is_valid(name, param)):
-            return False
-        calls = (self.draft.drawn(name, param, seed=seed) for seed in SEEDS)
-        return all(self.does_as_well(call) for call in calls)
+    def apply(looser: Draft) -> None:
+        looser.tensors[name] = looser.tensors[name].but(**without)
 
-    def does_as_well(self, call: Call) -> bool:
-        wanted = max(self.on_the_example, Handling.RIGHT_FORWARD)
-        return self.prober.handling(call, gradients=wanted is Handling.RIGHT) >= wanted
+    def witnesses(looser: Draft) -> list[Call]:
+        return [
+            looser.call(tensors={name: looser.tensors[name]}, kind=kind, seed=12 * n) for n, kind in enumerate(kinds)
+        ]
 
-    def infer_layout(self, name: str, tensor: Dense) -> None:
-        """An op for column-major or channels-last input has that as its simplest layout."""
-        if not tensor.layout.order:
-            return
-        param = self.draft.tensors[name]
-        contiguous = self.call.with_inputs({name: tensor.with_layout(Layout())})
-        if self.prober.handling(contiguous) < min(self.on_the_example, Handling.RIGHT_FORWARD):
-            layouts = dict.fromkeys([tensor.traits[0], *param.layouts])
-            self.draft.tensors[name] = param.but(layouts=list(layouts), order=tensor.layout.order)
+    draft.loosenings.append(Loosening(name, predicate, apply, witnesses, needs_every_witness=True))
 
-    def infer_floats(self, name: str, values: torch.Tensor) -> None:
-        sample = structure.some_rows(values)
-        free, hull = self.draft.tensors[name], structure.float_range(sample)
-        ranged = free.but(**hull)
-        for pattern in structure.float_patterns(sample):
-            shaped = self._with_range(name, free.but(**pattern.options), hull, pattern)
-            if shaped and not self.is_handled(name, ranged):
-                self._settle(name, shaped, f"{name} {pattern.phrase}")
+
+def _freeze(draft: Draft, name: str) -> None:
+    values = draft.example.call.tensors[name].tensor().clone()
+    draft.tensors[name] = draft.tensors[name].but(pattern=functools.partial(fixed_values, values))
+    draft.frozen.add(name)
+
+
+# Floating-point tensors.
+
+
+def _infer_floats(draft: Draft, name: str) -> None:
+    shown, free = draft.values_shown(name), draft.tensors[name]
+    hull = table.float_range(shown)
+    for pattern in table.shared(table.float_patterns(values) for values in shown):
+        shaped = free.but(**pattern.options)
+        if ranged := shaped if pattern.sets_the_range else _with_widest_range(draft, name, shaped, hull):
+            if _is_valid(draft, name, ranged):
+                draft.tensors[name] = ranged
+                without = {"pattern": None} | (_sign_of(hull) if pattern.sets_the_range else {})
+                _keep(draft, name, pattern.predicate, without, ("normal", "normal"))
+                if not pattern.sets_the_range:
+                    _keep_the_range(draft, name, shown, hull)
                 return
-        if param := self._with_range(name, free, hull):
-            self._settle(name, param, "" if param == free else f"the range of {name}")
-        else:
-            self._freeze(name, values)
+    if ranged := _with_widest_range(draft, name, free, hull):
+        draft.tensors[name] = ranged
+        _keep_the_range(draft, name, shown, hull)
+    else:
+        _freeze(draft, name)
 
-    def _with_range(self, name: str, param: Tensor, hull: Options, pattern: Pattern | None = None) -> Tensor | None:
-        """The widest range that there is evidence for. None if the reference takes not even the example's."""
-        sets_own_range = pattern and pattern.name not in ("repeated_halves", "repeated_pairs", "whole")
-        if not hull or (sets_own_range and param.pattern not in ("sorted", "two_four")):
-            return param if self.is_valid(name, param) else None
-        low, high = hull["low"], hull["high"]
-        if not self.is_valid(name, param):  # so the reference itself says where the range ends
-            for least, most in ((0, None), (None, 0), (-1, 1), (0, 1), (1, None), (low, high)):
-                holds = (least is None or least <= low) and (most is None or high <= most)
-                if holds and self.is_valid(name, narrower := param.but(low=least, high=most)):
-                    return narrower
-            return None
-        # Tensors of ones or of zeros are how people write weights. Only a buffer's zeros are likely to be needed.
-        values = structure.some_rows(self.call.tensors[name].tensor())
-        is_plain = bool((values.double() == float(values.flatten()[0].double())).all()) and values.numel() > 1
-        if (low < 0 < high) or (is_plain and (low or not param.mutated)):
-            return param
-        if self.prober.has_reference:
-            # A gate that is negative in the example may be right when positive too, until it grows without bound.
-            may_change = self.is_handled(name, param) and (param.mutated or self.is_valid(name, param, "large"))
-        else:
-            may_change = self.is_valid(name, param, "large") and not (is_plain and param.mutated)
-        return param if may_change else param.but(low=low, high=high)
 
-    def infer_integers(self, name: str, values: torch.Tensor) -> None:
-        plain = self.draft.tensors[name].but(**structure.integer_range(values))
-        patterns = list(structure.integer_patterns(values, self.draft.example.sizes))
-        overwrites = self._last_write_wins(name)  # then even an example that repeats a place is no leave to do so
-        if overwrites:
-            patterns = [each for each in patterns if each.name not in UNIQUE_PATTERNS] + [NO_REPEATS]
-        needed = None  # the loosest pattern so far that the op needs
-        for pattern in patterns:
-            shaped = plain.but(**pattern.options)
-            if shaped.pattern in UNIQUE_PATTERNS:
-                shaped = shaped.but(low=min(0, int(values.min())) * (plain.sentinel is None))
-            # A call with other offsets may be invalid for what follows from them, such as a length past a cache's.
-            is_source = any(name in each.of for each in self.draft.computed.values()) and shaped.pattern == "offsets"
-            if (is_source or self.is_valid(name, shaped)) and (overwrites or self._needs(name, plain, pattern)):
-                if needed is None or (
-                    needed[0].pattern not in ("offsets", "lengths") and self.is_handled(name, shaped)
-                ):
-                    needed = shaped, f"{name} {pattern.phrase}"
-        if needed:
-            self._settle(name, *needed)
-        elif self.is_valid(name, plain):
-            self._settle(name, plain, "")
-        else:
-            self._freeze(name, values)
+def _sign_of(hull: Options) -> Options:
+    has_one_sign = hull and not hull["low"] < 0 < hull["high"]
+    return hull if has_one_sign else {"low": None, "high": None}
 
-    def _needs(self, name: str, plain: Tensor, pattern: Pattern) -> bool:
-        if pattern.name == "offsets" or not self.is_valid(name, plain):
-            return True
-        if pattern.by_chance:
-            return not self.prober.has_reference
-        return not self.is_handled(name, plain)
 
-    def _last_write_wins(self, name: str) -> bool:
-        """Whether the order of the rows matters only where they share an index. A GPU keeps no such order."""
-        values = self.call.tensors[name].tensor()
-        top = int(values.max())
-        if not 1 < values.numel() <= top + 1 or values.dtype.itemsize < 4 or name in self.prober.mutated:
-            return False
+def _with_widest_range(draft: Draft, name: str, param: Tensor, hull: Options) -> Tensor | None:
+    """That the reference takes. None if it takes not even the example's."""
+    if not hull:
+        return param if _is_valid(draft, name, param) else None
+    for low, high in (*RANGES, (hull["low"], hull["high"])):
+        holds = (low is None or low <= hull["low"]) and (high is None or hull["high"] <= high)
+        if holds and _is_valid(draft, name, ranged := param.but(low=low, high=high)):
+            return ranged
+    return None
 
-        def minds_order(indices: torch.Tensor) -> bool:
-            call = self.call.with_inputs({name: Dense.of(indices.to(values.dtype))})
-            return self.prober.minds_order(call, _flipped(call, values.shape, self.prober.mutated))
 
-        distinct = top - torch.arange(values.numel()).view(values.shape)
-        return minds_order(torch.full_like(distinct, top)) and not minds_order(distinct)
+def _keep_the_range(draft: Draft, name: str, shown: list[torch.Tensor], hull: Options) -> None:
+    """Of values that have one sign, unless the reference has set a range or they are only plain test data."""
+    param = draft.tensors[name]
+    if _sign_of(hull)["low"] is None or param.low is not None or param.high is not None:
+        return
+    is_buffer_of_zeros = param.mutated and hull["low"] == hull["high"] == 0
+    if all(map(table.is_constant, shown)) and shown[0].numel() > 1 and not is_buffer_of_zeros:
+        return  # ones and zeros are how people write weights
+    if all(map(table.is_like_rand, shown)):
+        if _is_valid(draft, name, param, "large"):
+            return
+        hull = {"low": -1, "high": 1}  # a gate may be negative, but past 1 a recurrence blows up
+    draft.tensors[name] = param.but(**hull)
+    predicate = "all zeros" if is_buffer_of_zeros else f"within [{hull['low']:g}, {hull['high']:g}]"
+    _keep(draft, name, predicate, {"low": None, "high": None}, ("normal", "normal", "large"))
 
-    def _settle(self, name: str, param: Tensor, kept: str) -> None:
-        self.draft.tensors[name] = param
-        if kept:
-            self.draft.keep(kept)
 
-    def _freeze(self, name: str, values: torch.Tensor) -> None:
-        self.draft.tensors[name] = self.draft.tensors[name].but(pattern=functools.partial(fixed_values, values.clone()))
-        self.draft.frozen.add(name)
+# Integer tensors. `bounds.py` finds how far their values may go.
+
+
+def _infer_integers(draft: Draft, name: str) -> None:
+    shown = draft.values_shown(name)
+    plain = draft.tensors[name].but(**table.integer_range(shown[0]))
+    sizes = [example.sizes for example in draft.examples_with(name)]
+    patterns = table.shared(map(table.integer_patterns, shown, sizes))
+    if last_write_wins := _last_write_wins(draft, name):  # then even an example that repeats a place is no leave to
+        patterns = [*(each for each in patterns if each.name is counting_up), NO_REPEATS]
+    for pattern in patterns:
+        shaped = plain.but(**pattern.options)
+        if shaped.pattern in UNIQUE_PATTERNS:
+            shaped = shaped.but(low=min(0, int(shown[0].min())) * (plain.sentinel is None))
+        if _is_plain_test_data(draft, name, pattern, plain):
+            continue
+        # A call with other offsets may be invalid for what follows from them, such as a length past a cache's.
+        is_source = any(name in each.of for each in draft.computed.values()) and shaped.pattern == "offsets"
+        if is_source or _is_valid(draft, name, shaped):
+            draft.tensors[name] = shaped
+            if shaped.pattern is counting_up:
+                _keep_counting(draft, name)
+            elif draft.prober.has_reference and not last_write_wins:
+                _keep(draft, name, pattern.predicate, {"pattern": None}, ("normal", "normal", "integers"))
+            return
+    if _is_valid(draft, name, plain):
+        draft.tensors[name] = plain
+    else:
+        _freeze(draft, name)
+
+
+def _is_plain_test_data(draft: Draft, name: str, pattern: Pattern, plain: Tensor) -> bool:
+    """A few `randint`s seldom repeat. An `arange` has to go before the sizes are found, or it would bound none."""
+    if not (draft.prober.has_reference and (pattern.by_chance or pattern.name is counting_up)):
+        return False
+    if pattern.by_chance:
+        return _is_valid(draft, name, plain)
+    shuffled = plain.but(**NO_REPEATS.options)
+    return all(draft.prober.is_right(draft.drawn(name, shuffled, seed=seed)) for seed in SEEDS)
+
+
+def _keep_counting(draft: Draft, name: str) -> None:
+    def apply(looser: Draft) -> None:
+        looser.tensors[name] = looser.tensors[name].but(pattern="unique", low=0, high=looser.tensors[name].dims[-1] - 1)
+
+    def witnesses(looser: Draft) -> list[Call]:
+        return [looser.call(tensors={name: looser.tensors[name]}, seed=seed) for seed in SEEDS]
+
+    draft.loosenings.append(Loosening(name, "0, 1, 2, ...", apply, witnesses))
+
+
+def _last_write_wins(draft: Draft, name: str) -> bool:
+    """Whether the order of the rows matters only where they share an index. A GPU keeps no such order."""
+    values, prober = draft.example.call.tensors[name].tensor(), draft.prober
+    top = int(values.max())
+    if not 1 < values.numel() <= top + 1 or values.dtype.itemsize < 4 or name in prober.mutated:
+        return False
+
+    def minds_order(indices: torch.Tensor) -> bool:
+        call = draft.example.call.with_inputs({name: Dense.of(indices.to(values.dtype))})
+        return prober.minds_order(call, _flipped(call, values.shape, prober.mutated))
+
+    distinct = top - torch.arange(values.numel()).view(values.shape)
+    return minds_order(torch.full_like(distinct, top)) and not minds_order(distinct)
 
 
 def _flipped(call: Call, shape: torch.Size, mutated: list[str]) -> Call:

@@ -11,7 +11,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from opcheck.case import KINDS, Call, Input
-from opcheck.compat import without_source_constants
+from opcheck.compat import hypothesis_on_its_own
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.inputs.layouts import layouts
 from opcheck.inputs.simplest import ORDERS, SPREADS, Structure, tensor_input
@@ -109,6 +109,6 @@ def _draw(few: st.SearchStrategy[tuple[Call, ...]], seed: int) -> list[Call]:
     def collect(some: tuple[Call, ...]) -> None:
         drawn.append(some)
 
-    with without_source_constants():
+    with hypothesis_on_its_own():
         collect()
     return [call for some in drawn[1:] or drawn for call in some]  # the first example is always the simplest

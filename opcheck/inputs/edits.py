@@ -10,9 +10,10 @@ import torch
 
 from opcheck.case import CONTIGUOUS, Call, Dense, Fill, Input, Sparse
 from opcheck.case.call import Sizes
+from opcheck.case.dense import Transform
 from opcheck.case.values import integer_range
 from opcheck.domain import Formula, OneOf, Tensor
-from opcheck.inputs.simplest import Structure, simplest_layout, tensor_input
+from opcheck.inputs.simplest import Structure, simplest_call, simplest_layout, tensor_input
 from opcheck.inputs.sizes import bounded, simplest_sizes
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact, widen
@@ -70,6 +71,76 @@ def refilled(spec: Spec, call: Call, kind: str = "normal", seed: int = 0) -> Cal
             for index, (name, tensor) in enumerate(call.tensors.items())
         }
     )
+
+
+def redrawn(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    return refilled_input(param, tensor, sizes, "normal", 1)
+
+
+def redrawn_where(is_special: Transform, param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    old = widen(tensor.tensor())
+    if not is_special(old).any():
+        return tensor
+    new = widen(redrawn(param, tensor, sizes).tensor())
+    if inexact(old):
+        is_free = param.low is None and param.high is None
+        new = torch.where(old == 0, new * 0.02, new) if is_free else new  # a zero must not become the largest value
+    else:
+        new = torch.where(is_special(new), new.max(), new)
+    return tensor.with_values(torch.where(is_special(old), new, old).to(tensor.dtype))
+
+
+def repeats(values: torch.Tensor) -> torch.Tensor:
+    """Where a value stands that has stood before."""
+    ordered, order = values.flatten().double().sort(stable=True)
+    again = torch.zeros(values.numel(), dtype=torch.bool)
+    again[order[1:]] = ordered.diff() == 0
+    return again.view(values.shape)
+
+
+def without_repeats(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    """The same values, with each repeat moved to a value nearby. It stays as it is where there are too few."""
+    values = widen(tensor.tensor()).clone(memory_format=torch.contiguous_format)
+    again = repeats(values)
+    if inexact(values):
+        steps = again.flatten().cumsum(0).view(values.shape) * again
+        values *= 1 - 4 * torch.finfo(tensor.dtype).eps * steps
+    else:
+        low, high = integer_range(param.fill(sizes, "normal", 0), tensor.dtype)
+        candidates = torch.arange(low, min(high, low + 2 * values.numel()) + 1)
+        unused = candidates[~torch.isin(candidates, values.long())][: int(again.sum())]
+        if len(unused) < again.sum():
+            return tensor
+        values[again] = unused.to(values.dtype)
+    return tensor.with_values(values.to(tensor.dtype))
+
+
+def with_tensor_given(spec: Spec, name: str, call: Call) -> Call:
+    if name in call.tensors:
+        return call
+    param = spec.tensors[name]
+    shared = [tensor.dtype for other, tensor in call.tensors.items() if not spec.tensors[other].dtype]
+    return call.with_inputs({name: tensor_input(param, call.sizes, (param.dtype or shared or spec.dtypes)[0])})
+
+
+def conformed(spec: Spec, looser: Spec, call: Call) -> Call:
+    """The call of `spec` that is nearest to one of a looser spec. Only what the two disagree on is drawn anew."""
+    wanted = {name: call.sizes.get(name, size.plain) for name, size in spec.sizes.items()}
+    sizes = bounded(
+        spec, {n: size if spec.sizes[n].allows(size) else spec.sizes[n].plain for n, size in wanted.items()}
+    )
+    inputs = dict(simplest_call(spec, sizes).inputs)
+    for name, param in spec.params.items():
+        given, plain = call.inputs.get(name), inputs[name]
+        if isinstance(param, Tensor):
+            fits = param == looser.params.get(name) and param.shape(sizes) == param.shape(call.sizes)
+        else:
+            fits = isinstance(param, OneOf) and given in param.choices
+        if fits:
+            inputs[name] = given
+        elif isinstance(plain, Dense) and isinstance(given, Dense):
+            inputs[name] = plain.with_layout(given.layout.fitted(len(plain.shape)))
+    return Call(sizes, inputs)
 
 
 def jittered(spec: Spec, call: Call, names: Sequence[str], seed: int) -> Call:
@@ -167,9 +238,9 @@ def admits(spec: Spec, call: Call) -> bool:
     """Whether the spec could have drawn a call, its values aside. A saved call may predate a change to the spec."""
     if call.sizes.keys() != spec.sizes.keys():
         return False
-    shown = spec.example.sizes if spec.example else {}  # which may be past the caps for drawing
-    if not all(size.allows(call.sizes[n]) or call.sizes[n] == shown.get(n, -1) for n, size in spec.sizes.items()):
-        return False
+    for name, size in spec.sizes.items():  # an example may be past the caps for drawing
+        if not size.allows(call.sizes[name]) and all(call.sizes[name] != each.sizes[name] for each in spec.examples):
+            return False
     return admits_inputs(spec, call)
 
 

@@ -52,7 +52,7 @@ class Overrides:
             skip=self.skip or spec.skip,
             name=self.name or spec.name,
         )
-        return changed if self._keeps_the_example(spec, changed) else replace(changed, example=None)
+        return changed if self._keeps_the_example(spec, changed) else replace(changed, example=None, more_examples=())
 
     def _keeps_the_example(self, spec: Spec, changed: Spec) -> bool:
         example = spec.example

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from opcheck.model.kinds import Kind, Raises, SkipKind
+
+
+class Advice(NamedTuple):
+    """How to declare that a failure is by design. It is given only once it has been seen to work."""
+
+    opening: str  # such as "If that is meant"
+    option: str  # of `opcheck.check`
+    value: Any
+    in_a_spec: str = ""  # what to give to whom in a written spec, if that is not this option of the spec itself
+
+
+MAY_BE_RANDOM = Advice("If the op is meant to be random", "random", True)
 
 
 class Fault(AssertionError):
     """The op is wrong."""
 
-    def __init__(self, kind: Kind | Raises, message: str, evidence: Any = None) -> None:
+    def __init__(self, kind: Kind | Raises, message: str, evidence: Any = None, advice: Advice | None = None) -> None:
         super().__init__(message)
         self.kind = kind
         self.evidence = evidence
+        self.advice = advice
 
 
 class Skip(Exception):

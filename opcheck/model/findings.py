@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,31 +10,13 @@ from typing import Any
 
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
+from opcheck.domain import is_scalar
 from opcheck.model.kinds import Family, Gap, SkipKind
-from opcheck.model.outcome import Failed, Outcome, Passed
+from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed
 from opcheck.model.raised import Raised
+from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
-
-RANK = "the number of dimensions"  # the topic of a size that is present or absent
-
-
-@dataclass(frozen=True)
-class Condition:
-    """One way in which a failing case differs from the simplest call, such as "x is transposed"."""
-
-    family: str  # a `Family`, or the name of a scalar argument or of a check's option
-    phrase: str
-    undo: Callable[[Case], Case]  # removes it from this case
-    avoid: Callable[[Call], Call] | None = None  # removes whatever is like it from any call
-    argument: str = ""
-    topics: frozenset[str] = frozenset()  # where two conditions of a family share one, one fault may explain both
-    is_vague: bool = False  # no call can be seen to lack it, as with "holds the values shown"
-
-    def overlaps(self, other: Condition) -> bool:
-        return self.family == other.family and (self.topics == other.topics or bool(self.topics & other.topics))
-
-    def avoided(self, case: Case) -> Case:
-        return case.with_calls(*map(self.avoid, case.calls)) if self.avoid else self.undo(case)
+from opcheck.support.text import commands, labelled, printable
 
 
 @dataclass
@@ -50,12 +31,13 @@ class Limit:
     seen: dict[str, str] = field(default_factory=dict)  # for each argument, the first condition that met it
 
     @classmethod
-    def of_refusal(cls, op: str, check: str, raised: Raised, condition: Condition | None) -> Limit:
+    def of_refusal(
+        cls, op: str, check: str, raised: Raised, family: str = "", seen: dict[str, str] | None = None
+    ) -> Limit:
         text = raised.text.partition("\n")[0][:200] + (f" (at {raised.where})" if raised.where else "")
-        if condition is None:
-            return cls(op, check, f"refuses the calls of the {check} check: {text}", raised)
-        family = RANK if RANK in condition.topics else str(condition.family)
-        return cls(op, check, text, raised, family, {condition.argument: condition.phrase})
+        return cls(
+            op, check, text if seen else f"refuses the calls of the {check} check: {text}", raised, family, seen or {}
+        )
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -75,6 +57,20 @@ class Limit:
         return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:3])}: {self.text}"
 
 
+@dataclass(frozen=True)
+class Assumption:
+    """Something that the examples show, and without which the op goes wrong. It fails nothing."""
+
+    op: str
+    phrase: str  # such as "ends being sorted"
+    consequence: str  # what went wrong without it
+
+    @property
+    def message(self) -> str:
+        relies = f"relies on {self.phrase}, as in your example, and does not check it"
+        return f"{self.op}: {relies}. Otherwise: {self.consequence}"
+
+
 @dataclass
 class Finding:
     """One distinct cause of failure, at its smallest."""
@@ -89,7 +85,8 @@ class Finding:
     script: Path | None = None  # the standalone repro
     families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
     known: str = ""  # the reason of the known failure that it matches
-    scope: str = ""  # in an audit, how far from the problem it shows
+    scope: Scope = Scope.BEYOND  # the nearest in which it shows
+    cause: str = ""  # the key that tells it from other findings, such as "layout"; empty if it was not worked out
     likely_cause: str = ""  # in a sweep, what many entries may share
 
     @property
@@ -103,6 +100,11 @@ class Finding:
     @property
     def kind(self) -> str:
         return str(self.failure.kind)
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """By harm, and then the nearest first."""
+        return self.failure.harm, self.scope.distance
 
     @property
     def when(self) -> str:
@@ -130,6 +132,29 @@ class Finding:
     @property
     def kwargs(self) -> dict[str, Any]:
         return self._arguments[1]
+
+    @property
+    def details(self) -> dict[str, list[str]]:
+        """The lines that follow the message, by label."""
+        *earlier, last = map(self.spec.settled, self.minimal.calls)
+        given = {**self.spec.args, **self.spec.kwargs}
+        # A case holds only the arguments that vary, but the reader needs the whole call.
+        constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
+        made = self.failure.call
+        details = {
+            "scope": [self.scope.value],
+            "earlier": [line for call in earlier[-4:] for line in call.lines()],
+            "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],
+        }
+        if isinstance(evidence := self.failure.evidence, Mismatch):
+            details |= {"got": [evidence.got.shown_values()], "expected": [evidence.expected.shown_values()]}
+        details |= {label: [command] for label, command in commands(self.case, self.script).items()}
+        return {label: lines for label, lines in details.items() if any(lines)}
+
+    def __str__(self) -> str:
+        first, *rest = self.message.split("\n")
+        details = [line for label, lines in self.details.items() for line in labelled(label, lines)]
+        return printable("\n".join([f"[{self.check}] {first}", *(f"  {line}" for line in rest), *details]))
 
 
 @dataclass
@@ -192,6 +217,7 @@ class Run:
     coverage: Coverage = field(default_factory=Coverage, repr=False)
     findings: list[Finding] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
     sharpness: dict[str, float] = field(default_factory=dict)  # by dtype, about the smallest relative error seen
     domain: list[str] = field(default_factory=list)  # as inferred from an example
     notes: list[str] = field(default_factory=list)
@@ -201,8 +227,7 @@ class Run:
     cut_short: bool = False  # by the time budget, and so no evidence that a known failure is gone
     known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
     replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
-    kernelbench: str = ""  # in an audit, that benchmark's own verdict
-    reached: list[str] = field(default_factory=list)  # in a sweep of a back end, the kernels of it that were called
+    extras: dict[str, Any] = field(default_factory=dict)  # what a suite adds to the run in the JSON report
 
     @property
     def op(self) -> str:
@@ -218,7 +243,7 @@ class Run:
     def add_remarks(self, check: str, passed: Passed) -> None:
         self.notes += [note for note in passed.notes if note not in self.notes]
         for dtype, share in passed.sharpness:
-            self.sharpness[dtype] = min(share, self.sharpness.get(dtype, share))
+            self.sharpness[dtype] = max(share, self.sharpness.get(dtype, share))
         for text in passed.limits:
             self.add_limit(Limit(self.op, check, text))
 
@@ -243,6 +268,10 @@ class Runs:
     @property
     def limits(self) -> list[Limit]:
         return [limit for run in self.runs for limit in run.limits]
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return [assumption for run in self.runs for assumption in run.assumptions]
 
     @property
     def known(self) -> list[Finding]:

@@ -24,6 +24,7 @@ class Wrong(Kind):
     TYPE = "type"
     ALIASING = "aliasing"
     MUTATION = "mutation"
+    SILENT_WRITE = "silent write"  # one that autograd is not told of
 
 
 class Unportable(Kind):
@@ -56,7 +57,11 @@ class Raises(str):
 
     @classmethod
     def of(cls, error: BaseException) -> Raises:
-        return cls(f"raises {type(error).__name__}")
+        return cls.named(type(error).__name__)
+
+    @classmethod
+    def named(cls, name: str) -> Raises:
+        return cls(f"raises {name}")
 
 
 def kind_names() -> list[str]:
@@ -90,12 +95,13 @@ class Gap(StrEnum):
     NOT_REACHED = auto()  # in a sweep, no call of the entry reaches the back end
     NOTHING_COMPARED = auto()
     UNCONFIRMED_FAILURES = auto()
+    MOSTLY_REFUSED = auto()
     CHECK_NEVER_RAN = auto()  # one that the user asked for in particular
     OUT_OF_TIME = auto()
 
 
 class Family(StrEnum):
-    """What a condition of a failure is about. A scalar argument, or a check's option, is a family of its own name."""
+    """What a condition is about, for `depends-on`. A scalar, or a check's option, is a family of its own name."""
 
     LAYOUT = "layout"
     DTYPE = "dtype"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opcheck.case import Case, Dense
+from opcheck.model.endings import Advice
 from opcheck.model.kinds import Fatal, Kind, Raises, SkipKind
 from opcheck.model.raised import Raised
 from opcheck.model.spec import Tolerance
@@ -98,10 +100,17 @@ class Failed:
     evidence: Any = None  # a `Mismatch`, an `Outline`, or whatever else the check wants for its repro and advice
     raised: Raised | None = None
     causes: tuple[str, ...] = ()  # the classes of the exceptions that led a check to this failure, outermost first
+    advice: Advice | None = None
+    call: Mapping[str, str] | None = None  # each argument in words, where the check has made another call of the case's
 
     @property
     def fatal(self) -> bool:
         return isinstance(self.kind, Fatal)
+
+    @property
+    def harm(self) -> int:
+        """The greatest is 0: nothing tells the caller of a wrong result, while an exception stops the program."""
+        return 1 if self.fatal else 2 if isinstance(self.kind, Raises) else 0
 
     @property
     def was_stopped(self) -> bool:

@@ -1,88 +1,80 @@
-"""An exception of the op as data, described well enough to tell a refusal from an accident."""
+"""An exception of the op as data. Where it was raised says whether it may be a refusal."""
 
 from __future__ import annotations
 
 import dis
-import inspect
-import linecache
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 import torch
 
-from opcheck.compat import OpOverload, OpOverloadPacket, is_custom, overloads
+from opcheck.compat import CHECKING_FUNCTIONS, OpOverload, OpOverloadPacket, is_custom, overloads
 
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _STDLIB_FOLDER = Path(os.__file__).parent
 _FILES_THAT_NEVER_CALL_THE_OP = tuple(_OWN_FOLDER + name for name in ("compare/", "support/tensors.py", "case/"))
-# A `raise` in one of these is the tool's complaint, and no statement of the op's author.
-_TOOLS = ("torch", "triton", "numpy", "opcheck")
-_CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torch._assert
+_TYPOS = (NameError, AttributeError, SyntaxError)
 
-# Torch, Triton and CUDA have no exception types for the following, so their messages are all there is to go by.
+# Torch, Triton and CUDA have no exception types for these, so their messages are all there is to go by.
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _FAILED_LAUNCHES = ("_STATUS_EXECUTION_FAILED", "graph.execute(", "graph->execute(")  # inside cuBLAS or cuDNN
+_NOTHING_LAUNCHED = "_STATUS_NOT_SUPPORTED"  # cuBLAS and its like decline a call with this status
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
-_REFUSALS = ("must be", "only support", "not implemented for", "not supported", "divisible by", "not_supported")
-# Triton's rules for the shape of a tile. A kernel that does not pad to them is not written for that size.
-_TILE_RULES = ("must be a power of 2", "Input shapes should have", "exceeds triton maximum")
-_REFUSED_WRITES = ("written-to tensor", "a leaf Variable", "modified by an inplace operation")
+
+
+class Origin(Enum):
+    """Where the first cause of an exception arose."""
+
+    DEVICE = auto()  # a device error, or a failed launch
+    MEMORY = auto()  # there was not enough
+    TYPO = auto()  # a name that does not exist
+    COMPILER = auto()  # Triton cannot build the kernel for these sizes or dtypes
+    STATEMENT = auto()  # the op's own `raise`, `assert`, `torch._check` or TORCH_CHECK
+    CALL = auto()  # of compiled code or of a function of torch; its arguments say whether it refused the op's
+    ELSEWHERE = auto()
 
 
 @dataclass(frozen=True)
 class Raised:
     text: str
-    where: str = ""
-    deliberate: bool = False  # the op's own `raise`, `assert` or TORCH_CHECK
-    by_torch: bool = False  # torch's own code raised it
-    ordinary: bool = True  # an `Exception`, unlike SystemExit
+    origin: Origin = Origin.ELSEWHERE
+    where: str = ""  # the op's own file, line and function
+    place: str = ""  # the same for every call that fails there, and after edits elsewhere in the file
     in_backward: bool = False
-    out_of_memory: bool = False
-    unbuildable: bool = False  # Triton cannot build the kernel for these sizes
 
     @classmethod
     def of(cls, error: BaseException) -> Raised:
-        frame = last_user_frame(error)
-        stated = _is_stated(error)
-        out_of_memory = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _NO_MEMORY)
+        text, cause = _summary(error), _first_cause(error)
+        frame = last_user_frame(cause) or last_user_frame(error)
+        place = f"{frame.name}: {frame.line}" if frame and frame.line else re.sub(r"[-\d\[\](), ]+", " ", text)
         return cls(
-            text=_summary(error),
+            text=text,
+            origin=_origin(error, cause),
             where=f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}" if frame else "",
-            deliberate=stated or _is_checked_natively(error) or any(map(_says_unsupported, exception_chain(error))),
-            by_torch=not (stated and frame) and isinstance(error, RuntimeError | IndexError | ValueError),
-            ordinary=isinstance(error, Exception),
+            place=place.partition("\n")[0][:120].strip(),
             in_backward=getattr(error, "in_backward", False),
-            unbuildable=any(map(_breaks_a_tile_rule, exception_chain(error))),
-            out_of_memory=out_of_memory or isinstance(error, MemoryError),
         )
 
     @property
+    def name(self) -> str:
+        """Of the exception's class."""
+        return self.text.partition(":")[0]
+
+    @property
     def is_device_error(self) -> bool:
-        # cuBLAS, cuSPARSE and their like decline a call with this status before they launch anything.
-        is_harmless = self.out_of_memory or "_STATUS_NOT_SUPPORTED" in self.text
-        return not is_harmless and any(sign in self.text for sign in _DEVICE_ERRORS + _FAILED_LAUNCHES)
+        return self.origin is Origin.DEVICE
 
     @property
-    def is_clean(self) -> bool:
-        return self.ordinary and not self.is_device_error
-
-    @property
-    def is_refused_write(self) -> bool:
-        """Whether torch refused a write to a tensor that is expanded, requires grad, or was saved for a backward."""
-        return any(sign in self.text for sign in _REFUSED_WRITES)
-
-    def is_like(self, other: Raised) -> bool:
-        """Whether both come from the same line and say the same, apart from their numbers."""
-        return self.where == other.where and re.sub(r"-?\d+", "", self.text) == re.sub(r"-?\d+", "", other.text)
+    def out_of_memory(self) -> bool:
+        return self.origin is Origin.MEMORY
 
 
 def exception_chain(error: BaseException | None) -> list[BaseException]:
@@ -94,72 +86,50 @@ def exception_chain(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
-def _entries(error: BaseException) -> Iterator[TracebackType]:
+def _first_cause(error: BaseException) -> BaseException:
+    """An accident stays one when a handler raises it again in other words."""
+    for cause in exception_chain(error)[1:]:
+        raised_at, handled_at = _last_entry(error), cause.__traceback__
+        is_reworded = error.__cause__ or (raised_at and handled_at and raised_at.tb_frame is handled_at.tb_frame)
+        if not is_reworded or isinstance(cause, LookupError):  # a lookup in a table is how many ops check a word
+            break
+        error = cause
+    return error
+
+
+def _last_entry(error: BaseException) -> TracebackType | None:
     entry = error.__traceback__
-    while entry:
-        yield entry
+    while entry and entry.tb_next:
         entry = entry.tb_next
+    return entry
 
 
-def _is_stated(error: BaseException) -> bool:
-    """Whether it comes from a `raise` or an `assert` of the op, or of a function of torch.nn that it calls."""
-    *_, entry = None, *_entries(error)
-    if entry is None:
-        return False
-    code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
-    if dis.opname[code.co_code[entry.tb_lasti]] != "RAISE_VARARGS" or Path(code.co_filename).parent == _STDLIB_FOLDER:
-        return False
-    if module == "torch":
-        return code.co_name in _CHECKING_FUNCTIONS
-    return module.startswith("torch.nn.") or module.partition(".")[0] not in _TOOLS
-
-
-def _is_checked_natively(error: BaseException) -> bool:
-    """Whether it comes out of compiled code that is the op's own. TORCH_CHECK is how such code refuses."""
-    *_, entry = None, *_entries(error)
-    if entry is None or not isinstance(error, RuntimeError | ValueError | TypeError | IndexError):
-        return False
-    if dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS" or "INTERNAL ASSERT" in str(error):
-        return False
-    if last_user_frame(error) is None:  # the op is itself compiled code, or one of torch's functions
-        return True
-    op = entry.tb_frame.f_locals.get("self")
-    if isinstance(op, OpOverload | OpOverloadPacket):
-        return any(map(is_custom, overloads(op)))
-    callee = _callee(entry)
-    package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
-    return inspect.isbuiltin(callee) and package not in (*_TOOLS, "builtins", "math")
-
-
-def _callee(entry: TracebackType) -> Any:
-    """The function that a frame was calling, if it was called by a dotted name. An extension leaves no other trace."""
+def _origin(error: BaseException, cause: BaseException) -> Origin:
+    text = f"{type(error).__name__}: {error}\n{type(cause).__name__}: {cause}"
+    if isinstance(cause, MemoryError) or (isinstance(cause, RuntimeError) and any(s in text for s in _NO_MEMORY)):
+        return Origin.MEMORY
+    if any(sign in text for sign in _DEVICE_ERRORS + _FAILED_LAUNCHES) and _NOTHING_LAUNCHED not in text:
+        return Origin.DEVICE
+    if isinstance(cause, _TYPOS):
+        return Origin.TYPO
+    entry = _last_entry(cause)
+    if entry is None or not isinstance(cause, Exception):
+        return Origin.ELSEWHERE
     frame = entry.tb_frame
-    line, _, column, _ = list(frame.f_code.co_positions())[entry.tb_lasti // 2]
-    text = linecache.getline(frame.f_code.co_filename, line or 0).encode()[column:].decode(errors="replace")
-    if not (call := re.match(r"([\w.]+)\(", text)):
-        return None
-    first, *attributes = call[1].split(".")
-    found = {**frame.f_globals, **frame.f_locals}.get(first)
-    for attribute in attributes:
-        found = inspect.getattr_static(found, attribute, None)
-    return found
-
-
-def _says_unsupported(error: BaseException) -> bool:
-    """A compiler wraps the refusal of the code that it was given, so this is asked of each cause."""
-    if isinstance(error, NotImplementedError) or type(error).__name__ == "CompileTimeAssertionFailure":
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error)[:400].lower() for words in _REFUSALS)
-
-
-def _is_tritons(error: BaseException) -> bool:
-    return type(error).__module__.startswith("triton.")
-
-
-def _breaks_a_tile_rule(error: BaseException) -> bool:
-    if not _is_tritons(error):
-        return False
-    return type(error).__name__ == "OutOfResources" or any(rule in _summary(error) for rule in _TILE_RULES)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS":
+        if package == "triton":
+            return Origin.COMPILER
+        if package == "torch":
+            return Origin.STATEMENT if frame.f_code.co_name in CHECKING_FUNCTIONS else Origin.CALL
+        is_a_tools = package in ("numpy", "opcheck") or Path(frame.f_code.co_filename).parent == _STDLIB_FOLDER
+        return Origin.ELSEWHERE if is_a_tools else Origin.STATEMENT
+    if not isinstance(cause, RuntimeError | ValueError | TypeError | IndexError) or "INTERNAL ASSERT" in text:
+        return Origin.ELSEWHERE
+    op = frame.f_locals.get("self")
+    is_an_extension = isinstance(op, OpOverload | OpOverloadPacket) and any(map(is_custom, overloads(op)))
+    is_the_op_itself = last_user_frame(cause) is None
+    return Origin.STATEMENT if is_an_extension or is_the_op_itself else Origin.CALL
 
 
 def last_user_frame(error: BaseException) -> traceback.FrameSummary | None:
@@ -181,7 +151,9 @@ def lines_of(error: BaseException) -> list[str]:
 def _summary(error: BaseException) -> str:
     """The type and the start of the message, cut to what fits on a screen."""
     lines = lines_of(error)
-    if _is_tritons(error) and hasattr(error, "error_message"):  # it quotes the kernel before it says what is wrong
+    if type(error).__module__.startswith("triton.") and hasattr(
+        error, "error_message"
+    ):  # it quotes the kernel before it says what is wrong
         cause = exception_chain(error)[-1]
         lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[-2:]
     text = type(error).__name__

@@ -15,6 +15,7 @@ from opcheck.compat import is_custom, op_name, overloads, schema
 from opcheck.domain import Computed, Formula, OneOf, Param, Size, SparseTensor, Tensor, as_dtypes
 from opcheck.domain.formulas import sizes_in
 from opcheck.errors import UsageError, require_known, require_type
+from opcheck.model.properties import Property
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,8 @@ class Spec:
     stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
+    more_examples: Sequence[Call] = ()
+    properties: Sequence[Property] = ()  # of the examples; a few calls break one
     address: Address | None = None  # set when the spec is loaded
 
     def __post_init__(self) -> None:
@@ -76,6 +79,24 @@ class Spec:
     @property
     def title(self) -> str:
         return self.name or op_name(self.op)
+
+    @property
+    def examples(self) -> list[Call]:
+        return [self.example, *self.more_examples] if self.example else []
+
+    def without(self, broken: Property) -> Spec:
+        """The spec whose calls need not have one of the properties."""
+        return self._looser[self.properties.index(broken)]
+
+    @cached_property
+    def _looser(self) -> list[Spec]:
+        """They are kept, since the checks remember what they have learnt about a spec."""
+        bare = replace(self, example=None, more_examples=(), properties=())
+        return [bare.with_params(each.params) for each in self.properties]
+
+    def with_params(self, params: Mapping[str, Any]) -> Spec:
+        args, kwargs = (map_arguments(params.get, named) for named in (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
     def traced_whole(self) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 
 from opcheck.errors import UsageError
+from opcheck.model.scope import Scope
 from opcheck.plugin import delivery, options
 from opcheck.project import known
 from opcheck.project.config import Config
 from opcheck.report.digesting import digest_of
-from opcheck.suites.audit.base import Scope
 from opcheck.suites.audit.batch import default_settings
 from opcheck.suites.audit.pairing import Entry, paired, python_files
 from opcheck.suites.audit.solution import audit_solution

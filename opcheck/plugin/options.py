@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from opcheck.errors import UsageError
+from opcheck.model.scope import Scope
 from opcheck.project import pyproject
 from opcheck.project.config import Config
 from opcheck.project.efforts import EFFORTS
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from _pytest.nodes import Node
 
 MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
-_RUN_OPTIONS = "seed effort max-examples max-elements compile strict devices jobs time-budget"
+_RUN_OPTIONS = "seed effort max-examples max-elements compile strict scope devices jobs time-budget"
 _LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
 
 
@@ -45,7 +46,7 @@ def add(parser: pytest.Parser) -> None:
         dest="opcheck_devices",
         metavar="DEVICE",
     )
-    option("strict", "Report limits as findings.", action="store_true")
+    option("strict", "Report limits and assumptions as findings.", action="store_true")
     option("jobs", "Cases of one op to run side by side. Default: 1.", type=int, metavar="N")
     option("time-budget", "End each op's search after this long. Default: no limit.", type=float, metavar="SECONDS")
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
@@ -59,7 +60,7 @@ def add(parser: pytest.Parser) -> None:
     option(
         "problem", "The problems of those solutions. It implies --opcheck-audit.", type=Path, metavar="FILE_OR_FOLDER"
     )
-    option("scope", "How far an audit searches. Default: beyond.", choices=("example", "values", "beyond"))
+    option("scope", "How far to search. Default: extreme, and in an audit beyond.", choices=[*map(str, Scope)])
     option("write-known", "Add the findings to pyproject.toml as known failures.", action="store_true")
     for kind, description in FORMATS.items():
         option(kind, f"Write opcheck's report as {description}.", type=Path, metavar="FILE")

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from opcheck.case.store import Address
-from opcheck.checks.base import ResultCheck
-from opcheck.checks.registry import all_checks, check_named
+from opcheck.checks.attribution import RESULTS
+from opcheck.checks.registry import MAY_COMPILE, check_named
 from opcheck.engine import run_spec
 from opcheck.errors import Interrupted
 from opcheck.model.spec import Spec
@@ -38,7 +38,7 @@ class SpecItem(CheckItem):
         super().__init__(**item)
         self.search = search
         # Compiling takes long enough to be worth a worker of its own.
-        self.compiles = self.project.options.get("compile", False) and check_named(self.check).may_compile
+        self.compiles = self.project.options.get("compile", False) and self.check in MAY_COMPILE
         self.batch = self.check if self.compiles else "eager"
         if self.config.pluginmanager.has_plugin("xdist"):
             self.add_marker(pytest.mark.xdist_group(f"{self.name.partition('[')[0]}-{self.batch}-{self.device}"))
@@ -66,20 +66,14 @@ class SpecItem(CheckItem):
         digest = digest_of(run, self.search.origin)
         # A wrong result may have been passed on to a check that says more about it, and whose item is not selected.
         for finding in digest.findings:
-            if isinstance(check_named(finding.check), ResultCheck) and selected.isdisjoint(finding.seen_by):
+            if finding.check in RESULTS and selected.isdisjoint(finding.seen_by):
                 finding.seen_by += [check for check in ("dense", "layout") if check in selected][:1]
         return digest
 
 
 def _with_what_they_need(selected: set[str]) -> set[str]:
     """A check must see the same calls, and name the same causes, whichever items are selected."""
-    needed = set(selected)
-    for name, check in all_checks().items():
-        if isinstance(check, ResultCheck) or (check.on_every_call and check.disqualifies_call):
-            needed.add(name)
-        if name in selected:
-            needed.update(check.blocked_by)
-    return needed
+    return {*selected, *RESULTS, *(other for name in selected for other in check_named(name).blocked_by)}
 
 
 def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[SpecItem]:

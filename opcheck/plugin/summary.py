@@ -12,10 +12,10 @@ from opcheck.errors import Interrupted, UsageError
 from opcheck.plugin import delivery, options
 from opcheck.project import known
 from opcheck.report.digest import Digest, FindingDigest, RunDigest, TallyDigest
-from opcheck.report.formats import FORMATS, checked_paths, write_reports
-from opcheck.report.text import STALE, commands, headline, verdict
+from opcheck.report.formats import FORMATS, checked_paths, void_old_reports, write_reports
+from opcheck.report.text import STALE, headline, verdict
 from opcheck.support.files import require_writable, write_atomically
-from opcheck.support.text import printable, shown_path
+from opcheck.support.text import commands, printable, shown_path
 
 Line = tuple[str, str]  # text, and one of the terminal reporter's styles
 SHOWN_OPS = 30  # with more, only -v lists those that passed
@@ -23,12 +23,15 @@ SHOWN_OPS = 30  # with more, only -v lists those that passed
 
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.project = config, options.project(config)
+        self.config = config
         self.parts: list[tuple[str, RunDigest]] = []  # with the id of the test that sent each
         self.digest = Digest([])
         self.closing: list[Line] = []
         with options.as_usage_error():
             self.files = checked_paths({kind: getattr(config.option, f"opcheck_{kind}") for kind in FORMATS})
+            if not config.option.collectonly:
+                void_old_reports(self.files)
+            self.project = options.project(config)
             if config.option.opcheck_write_known:
                 require_writable(self.project.path)
 
@@ -79,9 +82,12 @@ class Summary:
                 seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
                 yield f"{op} on {device}, seed {seeds}: {total}", ""
         yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
+        yield from ((f"Assumption: {each.message}", "yellow") for each in digest.assumptions)
         for finding in digest.findings:
             yield f"[{finding.check}] {finding.op} on {finding.device}: {headline(finding)}", "red"
-            yield from ((f"  {label:<7} {command}", "") for label, command in commands(finding).items())
+            yield from (
+                (f"  {label:<7} {command}", "") for label, command in commands(finding.case, finding.script).items()
+            )
         for text in dict.fromkeys(f"[{f.check}] {f.op} on {f.device}: {f.known}" for f in digest.known):
             yield f"Known failure: {text}", "yellow"
         for entry in digest.stale:

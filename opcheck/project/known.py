@@ -30,6 +30,7 @@ class KnownFailure:
     device: str = ""
     torch: str = ""  # a version specifier
     kind: str = ""
+    cause: str = ""  # the key of the finding
     depends_on: tuple[str, ...] = ()  # families of conditions, of which the finding must have one
 
     @classmethod
@@ -52,6 +53,7 @@ class KnownFailure:
             self.applies(finding.op, finding.device, torch)
             and self.check == finding.check
             and self.kind in ("", finding.kind)
+            and (self.cause in ("", finding.cause) or not finding.cause)  # a replay does not work the cause out
             and (not self.depends_on or families is None or not set(families).isdisjoint(self.depends_on))
         )
 
@@ -110,9 +112,7 @@ def write(path: Path, findings: Iterable[FindingDigest]) -> str:
     for finding in findings:
         entry: dict[str, str | list[str]] = {"op": finding.op, "check": finding.check}
         entry |= {"device": finding.device.partition(":")[0], "kind": finding.kind}
-        # Many faults need some size as well as their real cause, so beside another family it would match too much.
-        if families := [family for family in finding.families or () if family != "size"] or finding.families:
-            entry["depends-on"] = families
+        entry |= {"cause": finding.cause} if finding.cause else {}
         entries.setdefault(str(entry), entry | {"reason": printable(headline(finding))})
     if entries:
         pyproject.append(path, KEY, list(entries.values()))

@@ -10,6 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from opcheck.errors import UsageError, require_known, unknown
+from opcheck.model.scope import Scope
 from opcheck.project.efforts import EFFORTS
 
 # A project's own checks may not be imported yet, so only a name this like a known one is taken for a misspelling.
@@ -72,6 +73,10 @@ def _isolation(name: str) -> str:
     from opcheck.workers.worker import Isolation
 
     return require_known("isolation", name, map(str, Isolation))[0]
+
+
+def _scope(name: str) -> str:
+    return require_known("scope", name, map(str, Scope))[0]
 
 
 def _effort(name: str) -> str:
@@ -153,6 +158,7 @@ class Options(_Table):
     checks: Annotated[tuple[CheckName, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     skip: Annotated[tuple[CheckName, ...], _NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     timeout: Positive = 0
+    scope: Annotated[Text, AfterValidator(_scope)] = ""
     isolation: Annotated[Text, AfterValidator(_isolation)] = ""
     jobs: Count = 0
     time_budget: Positive = 0
@@ -176,4 +182,5 @@ class KnownFailureTable(_Table):
     device: Device = ""
     torch: Annotated[Text, AfterValidator(_versions)] = ""
     kind: Annotated[Text, AfterValidator(_kind)] = ""
+    cause: Text = ""
     depends_on: Annotated[tuple[Text, ...], _NAMES, _ONE_OR_MANY, _DISTINCT] = ()

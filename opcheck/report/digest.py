@@ -33,16 +33,19 @@ class FindingDigest:
     memory: list[Picture]
     difference: Picture | None
     scope: str = ""
+    cause: str = ""
     likely_cause: str = ""
     raised: str = ""  # the op's exception, if the finding is one
 
     @property
-    def cause(self) -> tuple[str, ...]:
-        return self.check, self.kind, self.known, *(self.families or ())
+    def key(self) -> tuple[str, ...]:
+        return self.check, self.cause or self.kind, self.known
 
 
 @dataclass(frozen=True)
-class LimitDigest:
+class Remark:
+    """A limit, or an assumption."""
+
     op: str
     message: str
 
@@ -73,7 +76,8 @@ class RunDigest:
     origin: str = ""  # the test or the spec that it came from, under pytest
     tallies: dict[str, TallyDigest] = field(default_factory=dict)
     findings: list[FindingDigest] = field(default_factory=list)  # known ones too
-    limits: list[LimitDigest] = field(default_factory=list)
+    limits: list[Remark] = field(default_factory=list)
+    assumptions: list[Remark] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, int] = field(default_factory=dict)
     sizes: dict[str, list[int]] = field(default_factory=dict)
@@ -85,8 +89,7 @@ class RunDigest:
     interrupted: bool = False
     cut_short: bool = False
     replayed: bool = False
-    kernelbench: str = ""
-    reached: list[str] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -120,13 +123,14 @@ class RunDigest:
         """Two parts that `only` made of one search."""
         findings: dict[tuple[str, ...], FindingDigest] = {}
         for finding in self.findings + other.findings:
-            first = findings.get(finding.cause, finding)
-            findings[finding.cause] = replace(first, seen_by=list(dict.fromkeys(first.seen_by + finding.seen_by)))
+            first = findings.get(finding.key, finding)
+            findings[finding.key] = replace(first, seen_by=list(dict.fromkeys(first.seen_by + finding.seen_by)))
         return replace(
             self,
             tallies=self.tallies | other.tallies,
             findings=list(findings.values()),
             limits=list(dict.fromkeys(self.limits + other.limits)),
+            assumptions=list(dict.fromkeys(self.assumptions + other.assumptions)),
             notes=list(dict.fromkeys(self.notes + other.notes)),
             sharpness=self.sharpness | other.sharpness,
             unchecked=self.unchecked or other.unchecked,
@@ -156,8 +160,12 @@ class Digest:
         return [finding for run in self.runs for finding in run.findings if not finding.known]
 
     @property
-    def limits(self) -> list[LimitDigest]:
+    def limits(self) -> list[Remark]:
         return list(dict.fromkeys(limit for run in self.runs for limit in run.limits))
+
+    @property
+    def assumptions(self) -> list[Remark]:
+        return list(dict.fromkeys(assumption for run in self.runs for assumption in run.assumptions))
 
     @property
     def known(self) -> list[FindingDigest]:

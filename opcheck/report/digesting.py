@@ -8,12 +8,11 @@ from pathlib import Path
 import torch
 
 from opcheck.case import store
-from opcheck.checks.registry import check_named
+from opcheck.checks.attribution import subject_of
 from opcheck.model.findings import Finding, Run
 from opcheck.model.outcome import Mismatch
 from opcheck.report import pictures
-from opcheck.report.digest import FindingDigest, LimitDigest, RunDigest, TallyDigest
-from opcheck.report.terminal import finding_text
+from opcheck.report.digest import FindingDigest, Remark, RunDigest, TallyDigest
 
 
 def digest_of(run: Run, origin: str = "") -> RunDigest:
@@ -21,8 +20,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
     for check, tally in run.tallies.items():
         # One cause gives one finding, under the check that says most about it. The others that saw it fail too.
         if tally.failed and all(finding.check != check for finding in findings):
-            group = check_named(check).group
-            for finding in [each for each in findings if check_named(each.check).group == group] or findings:
+            for finding in [each for each in findings if subject_of(each.check) == subject_of(check)] or findings:
                 finding.seen_by.append(check)
     return RunDigest(
         op=run.op,
@@ -32,7 +30,8 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         origin=origin,
         tallies={check: TallyDigest(t.passed, t.failed, dict(t.skips)) for check, t in run.tallies.items()},
         findings=findings,
-        limits=[LimitDigest(limit.op, limit.message) for limit in run.limits],
+        limits=[Remark(limit.op, limit.message) for limit in run.limits],
+        assumptions=[Remark(each.op, each.message) for each in run.assumptions],
         layouts=dict(run.coverage.layouts.most_common()),
         dtypes=dict(run.coverage.dtypes.most_common()),
         sizes={name: sorted(seen) for name, seen in run.coverage.sizes.items()},
@@ -44,8 +43,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         interrupted=run.interrupted,
         cut_short=run.cut_short,
         replayed=run.replayed,
-        kernelbench=run.kernelbench,
-        reached=list(run.reached),
+        extras=dict(run.extras),
     )
 
 
@@ -61,14 +59,15 @@ def _finding(finding: Finding) -> FindingDigest:
         families=None if finding.families is None else sorted(finding.families),
         known=finding.known,
         seen_by=[finding.check],
-        call=call.describe(),
-        text=finding_text(finding),
+        call=dict(finding.failure.call or call.describe()),
+        text=str(finding),
         case=str(finding.case) if finding.case else None,
         script=str(finding.script) if finding.script else None,
         files=_files(finding),
         memory=[picture for name, tensor in call.tensors.items() for picture in pictures.memory(name, tensor)],
         difference=pictures.difference(evidence) if isinstance(evidence, Mismatch) else None,
-        scope=finding.scope,
+        scope=finding.scope.value,
+        cause=finding.cause,
         likely_cause=finding.likely_cause,
         raised=raised.text if raised and not finding.failure.fatal else "",
     )

@@ -23,6 +23,11 @@ def checked_paths(paths: Mapping[str, Path | None]) -> dict[str, Path]:
     return files
 
 
+def void_old_reports(files: Mapping[str, Path]) -> None:
+    """However the run then ends, an earlier pass is not taken for its own."""
+    write_reports(Digest([]), {kind: path for kind, path in files.items() if path.is_file()})
+
+
 def write_reports(digest: Digest, files: Mapping[str, Path]) -> None:
     problems = []
     for kind, path in files.items():

@@ -38,7 +38,7 @@ def html_text(digest: Digest) -> str:
     return environment.get_template("page.html").render(
         digest=digest,
         verdict=verdict(digest),
-        audited=[(run.ok, audit_row(run)) for run in digest.runs if run.kernelbench],
+        audited=[(run.ok, audit_row(run)) for run in digest.runs if "kernelbench" in run.extras],
         checks=checks,
         rows={op: [_cell(runs, check, numbers) for check in checks] for op, runs in ops},
         findings=findings,

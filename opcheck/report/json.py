@@ -21,11 +21,8 @@ _RUN = (
     "unchecked",
     "interrupted",
     "cut_short",
-    "kernelbench",
-    "reached",
 )
-_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script", "scope")
-_LEFT_OUT_IF_EMPTY = ("kernelbench", "scope", "reached")  # only an audit, or a sweep of a back end, has them
+_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script", "scope", "cause")
 
 
 def json_text(digest: Digest) -> str:
@@ -42,12 +39,13 @@ def json_text(digest: Digest) -> str:
         ],
         "findings": [_fields(finding, _FINDING) for finding in digest.findings],
         "limits": [_fields(limit, ("op", "message")) for limit in digest.limits],
+        "assumptions": [_fields(assumption, ("op", "message")) for assumption in digest.assumptions],
         "known": [_fields(finding, _FINDING) | {"reason": finding.known} for finding in digest.known],
         "stale": digest.stale,
-        "runs": [_fields(run, _RUN) for run in digest.runs],
+        "runs": [_fields(run, _RUN) | run.extras for run in digest.runs],
     }
     return json.dumps(document, indent=2) + "\n"
 
 
 def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names if name not in _LEFT_OUT_IF_EMPTY or getattr(record, name)}
+    return {name: getattr(record, name) for name in names}

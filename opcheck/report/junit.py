@@ -43,9 +43,10 @@ def _cases(run: RunDigest, suffix: str) -> Iterator[Element]:
         if check in run.tallies:
             case.append(_element("system-out", f"seed {run.seed}: {run.tallies[check]}"))
         yield case
-    for number, limit in enumerate(run.limits, 1):
-        skipped = _element("skipped", limit.message, message=f"limit: {limit.message}")
-        yield _case(run.op, f"limit-{number}-{run.device}{suffix}", skipped)
+    for word, remarks in (("limit", run.limits), ("assumption", run.assumptions)):
+        for number, remark in enumerate(remarks, 1):
+            skipped = _element("skipped", remark.message, message=f"{word}: {remark.message}")
+            yield _case(run.op, f"{word}-{number}-{run.device}{suffix}", skipped)
 
 
 def _case(classname: str, name: str, *children: Element) -> Element:

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-import torch
 from rich.console import Console
 from rich.text import Text
 
-from opcheck.case import Call, Dense, Sparse
-from opcheck.domain import is_scalar
-from opcheck.model.findings import Finding, Run, Runs
-from opcheck.model.outcome import Mismatch
-from opcheck.model.spec import Spec
-from opcheck.report.text import STALE, commands, headline, sharpness_text, verdict
-from opcheck.support.tensors import widen
-from opcheck.support.text import printable
+from opcheck.model.findings import Run, Runs
+from opcheck.report.text import STALE, headline, sharpness_text, verdict
+from opcheck.support.text import labelled, printable
 
 Line = tuple[str, str]  # text and style
-SHOWN_VALUES = 16
 
 
 def show(report: Runs, console: Console) -> None:
@@ -35,20 +28,19 @@ def plain_text(report: Runs) -> str:
     return printable("\n".join(text for text, _ in _lines(report)))
 
 
-def finding_text(finding: Finding) -> str:
-    return printable("\n".join(text for text, _ in _finding(finding)))
-
-
 def _lines(report: Runs) -> Iterator[Line]:
     for run in report.runs:
         yield from _summary(run)
         yield "", ""
     for limit in report.limits:
         yield f"Limit: {limit.message}", "yellow"
-    if report.limits:
+    for assumption in report.assumptions:
+        yield f"Assumption: {assumption.message}", "yellow"
+    if report.limits or report.assumptions:
         yield "", ""
     for finding in report.findings:
-        yield from _finding(finding)
+        first, _, rest = str(finding).partition("\n")
+        yield from ((first, "bold red"), (rest, ""))
         yield "", ""
     for finding in report.known:
         yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
@@ -60,8 +52,7 @@ def _lines(report: Runs) -> Iterator[Line]:
 
 
 def _labelled(label: str, lines: list[str]) -> Iterator[Line]:
-    for index, line in enumerate(lines):
-        yield f"  {label if not index else '':<9} {line}", ""
+    return ((line, "") for line in labelled(label, lines))
 
 
 def _summary(run: Run) -> Iterator[Line]:
@@ -78,48 +69,6 @@ def _summary(run: Run) -> Iterator[Line]:
         yield from _labelled(label, [text])
     yield from _labelled("domain", run.domain)
     yield from _labelled("notes", run.notes)
-
-
-def _finding(finding: Finding) -> Iterator[Line]:
-    first, *rest = finding.message.split("\n")
-    yield f"[{finding.check}] {first}", "bold red"
-    yield from ((f"  {line}", "") for line in rest)
-    yield from _labelled("scope", [finding.scope] if finding.scope else [])
-    *earlier, last = map(finding.spec.settled, finding.minimal.calls)
-    for call in earlier[-4:]:
-        yield from _labelled("earlier", _call_lines(call))
-    yield from _labelled("call", [*_call_lines(last), *_constants(finding.spec)])
-    if isinstance(evidence := finding.failure.evidence, Mismatch):
-        for label, values in (("got", evidence.got), ("expected", evidence.expected)):
-            yield from _labelled(label, list(filter(None, [_shown_values(values.tensor())])))
-    for label, command in commands(finding).items():
-        yield from _labelled(label, [command])
-
-
-def _shown_values(values: torch.Tensor) -> str:
-    def shown(item: object) -> str:
-        if isinstance(item, list):
-            return f"[{', '.join(map(shown, item))}]"
-        return f"{item:.6g}" if isinstance(item, float | complex) else str(item)
-
-    return shown(widen(values).tolist()) if 0 < values.numel() <= SHOWN_VALUES else ""
-
-
-def _call_lines(call: Call) -> list[str]:
-    lines = []
-    for name, description in call.describe().items():
-        value = call.inputs[name]
-        shown = _shown_values(value.tensor()) if isinstance(value, Dense | Sparse) else ""
-        if shown and isinstance(value, Sparse):
-            shown += f" at {list(value.entries)}"
-        lines.append(f"{name}: {description} = {shown}" if shown else f"{name}: {description}")
-    return lines
-
-
-def _constants(spec: Spec) -> list[str]:
-    """A case holds only the arguments that vary, but the reader needs the whole call."""
-    given = {**spec.args, **spec.kwargs}
-    return [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
 
 
 def _reached(run: Run) -> dict[str, str]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opcheck.support.text import counted, percent, shown_path
+from opcheck.support.text import counted, percent
 
 if TYPE_CHECKING:
     from opcheck.model.findings import Finding, Runs
@@ -24,17 +23,11 @@ def headline(finding: Finding | FindingDigest) -> str:
 def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
     """The solution, KernelBench's verdict, ours, and the nearest finding or why there is no verdict."""
     if nearest := next((finding for finding in run.findings if not finding.known), None):
-        return run.op, run.kernelbench, f"fails: {nearest.scope}", f"[{nearest.check}] {headline(nearest)}"
+        return run.op, run.extras["kernelbench"], f"fails: {nearest.scope}", f"[{nearest.check}] {headline(nearest)}"
     if run.ok:
-        return run.op, run.kernelbench, "known failure" if run.findings else "passes", ""
+        return run.op, run.extras["kernelbench"], "known failure" if run.findings else "passes", ""
     reason = "interrupted" if run.interrupted else run.unchecked or "nothing ran"
-    return run.op, run.kernelbench, "not checked", reason.partition("\n")[0]
-
-
-def commands(finding: Finding | FindingDigest) -> dict[str, str]:
-    """How to see the failure again."""
-    found = {"replay": ("python -m opcheck replay", finding.case), "script": ("python", finding.script)}
-    return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
+    return run.op, run.extras["kernelbench"], "not checked", reason.partition("\n")[0]
 
 
 def verdict(report: Runs | Digest) -> str:
@@ -42,6 +35,7 @@ def verdict(report: Runs | Digest) -> str:
     passed = counted(sum(tally.passed for run in report.runs for tally in run.tallies.values()), "case")
     known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""
     limits = f"; {counted(len(report.limits), 'limit')}" if report.limits else ""
+    limits += f"; {counted(len(report.assumptions), 'assumption')}" if report.assumptions else ""
     if report.findings:
         return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}{limits}"
     if report.ok or interrupted:

@@ -186,6 +186,15 @@ def differs(got: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor | flo
     return ~(same | (torch.as_tensor(bound) == math.inf))
 
 
+def unlike(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Where two results differ grossly. Another tile or algorithm may round otherwise, which is not the point here."""
+    if not inexact(got):
+        return differs(got, expected)
+    sizes = widen(expected.detach()).abs().nan_to_num(0, 0, 0)
+    share = max(4 * torch.finfo(got.dtype).eps, 0.01)
+    return differs(got.detach(), expected.detach(), share * (sizes + sizes.square().mean().sqrt()))
+
+
 def assert_close(
     got: dict[str, torch.Tensor], name: str, expected: torch.Tensor, bound: torch.Tensor | float = 0.0
 ) -> None:

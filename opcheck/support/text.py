@@ -19,6 +19,16 @@ def shown_path(path: Path) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
+def commands(case: Path | str | None, script: Path | str | None) -> dict[str, str]:
+    """How to see a failure again."""
+    found = {"replay": ("python -m opcheck replay", case), "script": ("python", script)}
+    return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
+
+
+def labelled(label: str, lines: list[str]) -> list[str]:
+    return [f"  {label if not index else '':<9} {line}" for index, line in enumerate(lines)]
+
+
 def percent(share: float) -> str:
     """Its size, with two digits and no exponent."""
     value = float(f"{abs(share) * 100:.2g}")  # first, since 0.996 rounds to a number with one decimal less

@@ -1,4 +1,4 @@
-"""From a failure to a finding: reproduce it, name the right check, shrink it, and tell it from those already known."""
+"""From a failure to a finding: rule out the known causes, reproduce it, shrink it, and find its conditions."""
 
 from __future__ import annotations
 
@@ -8,20 +8,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Cause, Check, Failure, RunCase
-from opcheck.model.findings import Condition, Finding
+from opcheck.checks import attribution
+from opcheck.checks.base import Failure, RunCase
+from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, SkipKind
-from opcheck.model.outcome import Failed, Outcome, Skipped
-from opcheck.triage.advice import works
+from opcheck.model.outcome import Failed, Mismatch, Outcome, Skipped
+from opcheck.model.properties import Property
+from opcheck.model.scope import Scope
+from opcheck.model.spec import Spec
+from opcheck.triage.advice import advice_on
+from opcheck.triage.causes import PRECISION, Cause, key_of, plain_key
+from opcheck.triage.changes import Change, Trait, changes
 from opcheck.triage.conditions import conditions_of
-from opcheck.triage.minimize import Minimizer
+from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
+from opcheck.triage.scopes import nearest_scope, scope_of
 from opcheck.workers.execute import Executor
+from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
 # What shrinking a failure, and then finding its conditions, may each spend on kernels, in the prices of `builds.py`.
 FOR_BUILDS = 4.0
+
+SEEN_ONCE = "It was seen once, and not again in a fresh process, so the op may have a race."
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
@@ -33,11 +43,11 @@ _NOT_SELECTED = Skipped("the check is not selected")
 class Investigator:
     def __init__(self, subject: Subject, *on_finding: Callable[[Finding], None]) -> None:
         """Only the subject's own checks are run. Each new finding is handed to the functions `on_finding`."""
-        self.subject, self.spec, self.on_finding = subject, subject.spec, on_finding
+        self.subject, self.on_finding = subject, on_finding
         self.checks = {check.name: check for check in subject.checks}
         self.causes: list[Cause] = []
         self.is_busy = False  # it stays true where an investigation is interrupted
-        self._pending: Failure | None = None  # reproduced, and the smallest so far
+        self._pending: Finding | None = None  # reproduced, and the smallest so far
         self._inquiries: Counter[tuple[str, str]] = Counter()
         self._unconfirmed: set[tuple[str, str]] = set()
 
@@ -53,146 +63,171 @@ class Investigator:
     def keep_pending(self) -> None:
         """After an interruption, report what was being shrunk as it stands."""
         if self._pending:
-            case, failed = self._pending
-            self._add(Cause(self.checks[case.check], self._finding(case, failed)))
+            self._add(Cause(self._pending))
             self._pending = None
 
     def distinct_findings(self) -> list[Finding]:
-        """Without those that a later one of another group explains, so that the order of the search does not show."""
-        distinct = []
-        for position, cause in enumerate(self.causes):
-            others = (later for later in self.causes[position + 1 :] if later.check.group != cause.check.group)
-            if not any(cause.check.is_explained_by(cause, later) for later in others):
-                distinct.append(cause.finding)
-        return distinct
+        """Without those that a later one explains, so that the order of the search does not show."""
+        return [
+            cause.finding
+            for position, cause in enumerate(self.causes)
+            if not any(later.explains(self.checks[cause.finding.check], cause) for later in self.causes[position + 1 :])
+        ]
+
+    def would_repeat(self, spec: Spec, case: Case) -> bool:
+        """Whether a later case is sure to fail from a known cause, and so not worth its time."""
+        check = self.checks[case.check]
+        for cause in self.causes:
+            if self._compiles(case) and self._compiles(cause.finding.minimal):
+                return True
+            if cause.is_recognisable and attribution.can_explain(cause.finding.check, check, case):
+                if cause.key == Trait.HISTORY or cause.may_show_on(spec, check, case):
+                    return True
+        return False
 
     def _investigate(
         self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call], is_minimal: bool
     ) -> tuple[str, Outcome]:
-        check, signature = self.checks[case.check], (case.check, failed.kind)
-        related = [cause for cause in self.causes if cause.check.group == check.group]
-        if self._is_plainly_known(check, case, failed):
+        signature = case.check, failed.kind
+        if self._has_a_known_key(case, failed):
             return case.check, failed
         if self._inquiries[signature] >= (1 if self._compiles(case) else MAX_INQUIRIES):
             never_confirmed = signature in self._unconfirmed and not self.causes
             return case.check, _not_confirmed(failed) if never_confirmed else failed
-
-        # If the failure goes away with each condition of a known cause, it has that cause.
-        for known in related:
-            withouts = [condition.avoided(case) for condition in known.telling if condition.family != Family.HISTORY]
-            if known.families == {Family.SIZE}:
-                withouts = [without for without in withouts if without != case]
-            if not withouts or case in withouts or known.is_slight:
-                continue
-            for without in withouts:
-                if isinstance(outcome := executor.run(without), Failed):
-                    case, failed, is_minimal = without, outcome, False
-                    break
-            else:
-                return case.check, failed
+        if not (unexplained := self._without_known_causes(case, failed, executor)):
+            return case.check, failed
+        is_minimal, (case, failed) = is_minimal and unexplained[0] is case, unexplained
 
         self._inquiries[signature] += 1
         cause = None
         if reproduced := self._reproduce(case, failed, executor, history):
-            again = reproduced[0]
-            if self.checks[again.check].depends_on_history(again):
-                if any(Family.HISTORY in known.families for known in related):
-                    return again.check, failed
+            if attribution.depends_on_history(reproduced[0]) and any(c.key == Trait.HISTORY for c in self.causes):
+                return reproduced[0].check, failed
             cause = self._cause_of(*reproduced, executor, is_minimal)
+        elif _is_gross(failed) and not self.causes:  # a known fault may have damaged that process
+            finding = self._finding(case, replace(failed, message=f"{failed.message}\n{SEEN_ONCE}"), executor)
+            cause = Cause(replace(finding, cause="seen once"))
         if cause is None:
             self._unconfirmed.add(signature)
-            return case.check, failed if related else _not_confirmed(failed)
-        if not any(cause.check.is_explained_by(cause, known) for known in self.causes):
+            return case.check, failed if self.causes else _not_confirmed(failed)
+        if not any(known.explains(self.checks[cause.finding.check], cause) for known in self.causes):
             self._add(cause)
-        return cause.check.name, failed
+        return cause.finding.check, failed
 
-    def _is_plainly_known(self, check: Check, case: Case, failed: Failed) -> bool:
+    def _has_a_known_key(self, case: Case, failed: Failed) -> bool:
+        return any(
+            known.has_the_key_of(self.checks[case.check], case, failed)
+            or (self._compiles(case) and attribution.misleads_the_compiler(known.finding.check, failed))
+            for known in self.causes
+        )
+
+    def _without_known_causes(self, case: Case, failed: Failed, executor: Executor) -> Failure | None:
+        """A case like it that fails without the traits of any known cause. None if it needs one of them."""
+        spec, check = executor.subject.spec, self.checks[case.check]
         for known in self.causes:
-            same_kind = known.failure.kind == failed.kind
-            if same_kind and known.check is check and known.is_on_every_call:
-                return True
-            if same_kind and failed.was_stopped:  # telling two of these apart would take minutes
-                return True
-            if check.follows_from(case, failed, known):
-                return True
-        return False
+            if plain_key(known.failure) or known.key == Trait.HISTORY:
+                continue
+            if attribution.can_explain(known.finding.check, check, case) and not (failed.raised and not failed.fatal):
+                if (without := known.avoided(spec, check, case)) != case:
+                    if not isinstance(outcome := executor.run(without), Failed):
+                        return None
+                    case, failed = without, outcome
+        return case, failed
 
     def _reproduce(self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call]) -> Failure | None:
         """The failure in a fresh process, under the check that says most about it."""
         if failed.was_stopped:
             return case, failed  # reaching the full limit once more, after shrinking, is enough to confirm it
-        run_fresh = functools.partial(self._run_if_selected, executor.run_fresh)
+        run_fresh = self._if_selected(executor.run_fresh)
         with executor.fresh() as shared:  # most failures have no deeper cause, and a worker on a GPU takes a second
-            diagnosed = self.checks[case.check].diagnose(
-                case, failed, functools.partial(self._run_if_selected, shared.run)
-            )
-        if diagnosed and isinstance(outcome := run_fresh(diagnosed[0]), Failed):
-            return diagnosed[0], outcome
-        tries = 1 if self._compiles(case) else TRIES_TO_REPRODUCE
-        with_history = [check.after_history(history, case.call) for check in self.checks.values()] if history else []
-        for candidate in [case, *filter(None, with_history), *[case] * (tries - 1)]:
-            outcome = run_fresh(candidate)
-            if isinstance(outcome, Failed):
-                return candidate, outcome
-        return None
+            deeper = attribution.deeper_cause(case, failed, self._if_selected(shared.run))
+        candidates = [deeper[0]] if deeper else []
+        candidates += [case, *([attribution.after_history(history, case.call)] if history else [])]
+        candidates += [] if self._compiles(case) else [case] * (TRIES_TO_REPRODUCE - 1)
+        return next(((each, again) for each in candidates if isinstance(again := run_fresh(each), Failed)), None)
 
     def _cause_of(self, case: Case, failed: Failed, executor: Executor, is_minimal: bool) -> Cause | None:
         """None if the failure does not hold up."""
-        check, as_drawn = self.checks[case.check], case
-        self._note_pending(case, failed)
-        cost = check.shrink_cost(case, failed)
-        allowance = functools.partial(executor.ledger.extra, FOR_BUILDS)
-        if cost is None:
-            with executor.fresh() as own, allowance():
-                case, failed = check.refine(self.spec, case, own.run) or (case, failed)
-            return Cause(check, replace(self._finding(case, failed), families=frozenset()))
-        with Minimizer(executor, case, failed, cost, self._note_pending) as minimizer, allowance():
-            if not is_minimal:
-                with allowance():
-                    smallest = minimizer.smallest([known for known in self.causes if known.check.group == check.group])
-                if not smallest:
-                    return None
+        spec, check, as_drawn = executor.subject.spec, self.checks[case.check], case
+        note_pending = functools.partial(self._note_pending, executor)
+        note_pending(case, failed)
+        with executor.fresh() as own, executor.ledger.extra(FOR_BUILDS):
+            if smallest := check.shrink(spec, case, failed, own.run):  # it says itself what the failure needs
                 case, failed = smallest
-            run = functools.partial(self._run_if_selected, minimizer.run)
-            self._pending = case, failed = check.refine(self.spec, case, run) or (case, failed)
-            check = self.checks[case.check]
-            conditions = conditions_of(self.spec, check, case, run)
-            if failed.fatal and not failed.was_stopped:
-                conditions = [each for each in conditions if not _passed_by_luck(each, case, executor)]
-            candidates = check.advice(self.spec, case, failed, conditions)
-            seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
-            advice = next((each.text for each in candidates if works(each, seen_on, failed, minimizer.executor)), "")
-        proven = check.proven(conditions, failed)
-        finding = replace(
-            self._finding(case, failed),
-            conditions=tuple(dict.fromkeys(condition.phrase for condition in proven)),
-            families=frozenset(str(condition.family) for condition in proven),
-            advice=advice,
-        )
-        return Cause(check, finding, conditions)
+                found = changes(spec, check.options, case, with_values=False)
+                needed = [each for each in found if each.family in case.options or each.trait is Trait.LARGE_SIZE]
+                return Cause(replace(self._finding(case, failed, executor), cause=key_of(failed, needed)), needed)
 
-    def _note_pending(self, case: Case, failed: Failed) -> None:
+        with Minimizer(executor, case, failed, note_pending) as minimizer, executor.ledger.extra(FOR_BUILDS):
+            if not is_minimal:
+                with executor.ledger.extra(FOR_BUILDS):
+                    related = [c for c in self.causes if attribution.can_explain(c.finding.check, check, case)]
+                    if not (smallest := minimizer.smallest(related)):
+                        return None
+                case, failed = smallest
+            run = self._if_selected(minimizer.run)
+            case, failed = attribution.as_reported(spec, case, run) or (case, failed)
+            note_pending(case, failed)
+            check = self.checks[case.check]
+            conditions = conditions_of(spec, case, list(changes(spec, check.options, case)), run)
+            conditions = [each for each in conditions if _is_proven(each, case, failed, executor)]
+            seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
+            advice = advice_on(seen_on, failed, conditions, minimizer.executor)
+            scope = nearest_scope(spec, check, seen_on, conditions, run)
+
+        phrases, key = [each.phrase for each in conditions], key_of(failed, conditions)
+        if broken := self._broken(executor):
+            phrases, key = [broken.negation, *phrases], broken.negation
+            scope = scope if scope is Scope.EXTREME else Scope.BEYOND  # the looser spec has no example to go by
+        finding = replace(
+            self._finding(case, failed, executor),
+            conditions=tuple(dict.fromkeys(phrases)),
+            families=frozenset(str(each.family) for each in conditions),
+            advice=advice,
+            cause=key,
+            scope=scope,
+        )
+        return Cause(finding, conditions)
+
+    def _broken(self, executor: Executor) -> Property | None:
+        index = executor.variant.broken
+        return None if index is None else self.subject.spec.properties[index]
+
+    def _note_pending(self, executor: Executor, case: Case, failed: Failed) -> None:
         # A case that hit a limit may be merely large, until it is confirmed at its smallest.
-        self._pending = None if failed.was_stopped else (case, failed)
+        spec = Variant(executor.variant.broken).of(self.subject.spec)
+        self._pending = None if failed.was_stopped else Finding(spec, self.subject.device, case, failed)
+
+    def _finding(self, case: Case, failed: Failed, executor: Executor) -> Finding:
+        """Its spec has none of the allowances that the search has made."""
+        spec = Variant(executor.variant.broken).of(self.subject.spec)
+        scope = scope_of(spec, self.checks[case.check], case)
+        return Finding(spec, self.subject.device, case, failed, families=frozenset(), scope=scope)
 
     def _add(self, cause: Cause) -> None:
         self.causes.append(cause)
         for function in self.on_finding:
             function(cause.finding)
 
-    def _finding(self, case: Case, failed: Failed) -> Finding:
-        return Finding(self.spec, self.subject.device, case, failed)
-
     def _compiles(self, case: Case) -> bool:
-        return self.checks[case.check].needs(self.spec, case).compiler
+        return self.checks[case.check].needs(self.subject.spec, case).compiler
 
-    def _run_if_selected(self, run: RunCase, case: Case) -> Outcome:
-        return run(case) if case.check in self.checks else _NOT_SELECTED
+    def _if_selected(self, run: RunCase) -> RunCase:
+        return lambda case: run(case) if case.check in self.checks else _NOT_SELECTED
 
 
-def _passed_by_luck(condition: Condition, case: Case, executor: Executor) -> bool:
-    """Whether a stray access is caught depends on where the tensors lie, and so on what the worker ran before."""
-    return condition.family == Family.VALUES and isinstance(executor.run_fresh(condition.undo(case)), Failed)
+def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor) -> bool:
+    if plain_key(failed) == PRECISION:  # a small error needs many elements to show, so a pass on fewer proves nothing
+        return condition.family != Family.SIZE and condition.trait not in (Trait.VALUES, Trait.REPEATS)
+    if failed.fatal and not failed.was_stopped and condition.family == Family.VALUES:
+        # Whether a stray access is caught depends on where the tensors lie, and so on what the worker ran before.
+        return not isinstance(executor.run_fresh(condition.undo(case)), Failed)
+    return True
+
+
+def _is_gross(failed: Failed) -> bool:
+    """A busy machine can explain a crash or a hang, but no wrong value."""
+    return isinstance(failed.evidence, Mismatch) and failed.evidence.excess >= SMALL_EXCESS
 
 
 def _not_confirmed(failed: Failed) -> Skipped:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Self
 
 from opcheck.case import Case
-from opcheck.checks.base import Cause, Cost, Failure
+from opcheck.checks.base import Cost, Failure
 from opcheck.inputs.edits import elements
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal
-from opcheck.model.outcome import Failed, Outcome
+from opcheck.model.outcome import Drift, Failed, Mismatch, Outcome
+from opcheck.triage.causes import Cause
 from opcheck.triage.shrink import OutOfAttempts, shrink
 from opcheck.workers.execute import Executor
 
@@ -23,18 +24,21 @@ NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 30
 CASE_ON_GPU = 5  # each result is a wait for the device, and a failing case has dozens
 REACHING_A_LIMIT = 150
+SMALL_ERROR = 15  # it takes many simulated runs to confirm
 ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
 # Shrinking a hang or a runaway uses this share of the limit. The result is then confirmed with all of it.
 LIMIT_SHARE = 0.1
+# In times the bound: an error is small below the first, and looks like noise below the second.
+SMALL_EXCESS, SURE_EXCESS = 70, 1.5
 
 
 class Minimizer:
     """A context manager for the worker in which one failure is shrunk, and its conditions are tried."""
 
     def __init__(
-        self, executor: Executor, case: Case, failed: Failed, cost: Cost, on_smaller: Callable[[Case, Failed], None]
+        self, executor: Executor, case: Case, failed: Failed, on_smaller: Callable[[Case, Failed], None]
     ) -> None:
-        self.confirmer, self.case, self.failed, self.cost, self.on_smaller = executor, case, failed, cost, on_smaller
+        self.confirmer, self.case, self.failed, self.on_smaller = executor, case, failed, on_smaller
         self.spec, self.device = executor.subject.spec, executor.subject.device
         self.check = executor.subject.check(case.check)
         self.needs = self.check.needs(self.spec, case)
@@ -63,7 +67,7 @@ class Minimizer:
 
         It keeps clear of the known causes, or it could end at a smaller case of another fault.
         """
-        self.to_avoid = [cause for cause in known if cause.is_recognisable and not cause.may_show_on(self.case.call)]
+        self.to_avoid = [cause for cause in known if cause.is_recognisable and not self._may_show(cause, self.case)]
         each_fresh = self.needs.fresh_worker_to_shrink
         if confirmed := self._shrink_and_confirm(each_fresh):
             return confirmed
@@ -73,6 +77,9 @@ class Minimizer:
         if not each_fresh and not self.needs.compiler:
             confirmed = self._shrink_and_confirm(each_fresh=True)
         return confirmed or (self.case, self.failed)
+
+    def _may_show(self, cause: Cause, case: Case) -> bool:
+        return cause.may_show_on(self.spec, self.check, case)
 
     def _shrink_and_confirm(self, each_fresh: bool) -> Failure | None:
         smallest = self._shrink(each_fresh)
@@ -88,14 +95,14 @@ class Minimizer:
             nonlocal budget
             if budget <= 0:
                 raise OutOfAttempts
-            if any(cause.may_show_on(candidate.call) for cause in self.to_avoid):
+            if any(self._may_show(cause, candidate) for cause in self.to_avoid):
                 return False
             outcome = self.executor.run_fresh(candidate) if each_fresh else self.executor.run(candidate)
             budget -= cost.each + elements(candidate.call) // ELEMENTS_OF_A_CASE
             if not isinstance(outcome, Failed):
                 return False
             budget -= cost.if_it_fails
-            if not self.check.shows_as_much(outcome, self.failed):
+            if not _shows_as_much(outcome, self.failed):
                 return False
             self.on_smaller(candidate, outcome)
             return True
@@ -105,14 +112,27 @@ class Minimizer:
     def _full_cost(self, each_fresh: bool) -> Cost:
         """The check's own cost, and that of the workers that the attempts use up."""
         new_worker = NEW_WORKER_ON_CPU if self.device == "cpu" else NEW_WORKER_ON_GPU
-        each = max(self.cost.each, new_worker) if each_fresh else self.cost.each
+        own, evidence = self.needs.shrinking, self.failed.evidence
+        each = max(own.each, new_worker) if each_fresh else own.each
         each = max(each, 1 if self.device == "cpu" else CASE_ON_GPU)
         if self.failed.was_stopped:
             return Cost(each, REACHING_A_LIMIT)
-        return Cost(each, new_worker if self.failed.fatal else self.cost.if_it_fails)
+        if isinstance(evidence, Mismatch) and evidence.excess < SMALL_EXCESS:
+            return Cost(each, SMALL_ERROR)
+        return Cost(each, new_worker if self.failed.fatal else own.if_it_fails)
 
     def _seconds_for_a_first_call(self) -> float:
         self.executor.worker.start()
         start = time.monotonic()
         outcome = self.executor.run(self.case.with_calls(simplest_call(self.spec)))
         return 0 if isinstance(outcome, Failed) else time.monotonic() - start
+
+
+def _shows_as_much(smaller: Failed, failed: Failed) -> bool:
+    """Whether the failure of a smaller case may take the place of the first."""
+    new, old = smaller.evidence, failed.evidence
+    if smaller.kind != failed.kind or (isinstance(new, Drift) and not isinstance(old, Drift)):
+        return False
+    if isinstance(new, Mismatch) and isinstance(old, Mismatch):  # another machine might not repeat one at the edge
+        return new.excess >= min(old.excess, SURE_EXCESS)
+    return True

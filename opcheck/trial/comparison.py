@@ -13,9 +13,9 @@ from opcheck.model.endings import Fault, Outside, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Outline
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import differs, inexact, not_compared
+from opcheck.support.tensors import differs, inexact, not_compared, unlike
 from opcheck.trial.precision import compare
-from opcheck.trial.slices import is_huge, roughly_equal, slices
+from opcheck.trial.slices import is_huge, slices
 from opcheck.trial.ties import Retied
 from opcheck.trial.trial import Trial
 
@@ -146,7 +146,7 @@ def _require_slices(trial: Trial, got: Results, names: Names, other: Results | N
         except Outside:
             return None
         expected = piece.of_results(trial.expected, part.expected)
-        if expected is None or not roughly_equal(expected, part.expected):
+        if expected is None or any(unlike(expected[name], part.expected[name]).any() for name in expected):
             return None
         shapes = {own: part.expected[name] for name, own in names.items()}
         ours, theirs = (piece.of_results({own: each[own] for own in shapes}, shapes) for each in (got, other or got))

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from opcheck.case import Call, Dense
 from opcheck.compare import Results
 from opcheck.domain import Formula, Size
@@ -73,13 +71,3 @@ def _narrowed(spec: Spec, call: Call, size: Size, start: int, length: int) -> Ca
             if tensor.shape[dim] > 1:  # or it is broadcast
                 inputs[name] = Dense.of(tensor.tensor().narrow(dim, start, length).contiguous())
     return Call({**call.sizes, size.name: length}, inputs)
-
-
-def roughly_equal(some: Results, others: Results) -> bool:
-    """Loosely, to tell a function that works row by row from one that does not."""
-
-    def alike(one: torch.Tensor, other: torch.Tensor) -> bool:
-        one, other = (each.to(torch.complex64 if each.is_complex() else torch.float32) for each in (one, other))
-        return bool((one - other).nan_to_num(0, 0, 0).norm() <= 0.02 * other.nan_to_num(0, 0, 0).norm())
-
-    return all(alike(some[name], others[name]) for name in some)

@@ -24,6 +24,7 @@ from opcheck.model.raised import is_own_error
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import changes_noted, inexact, results
 from opcheck.trial.randomness import generator_states, uses_its_draws
+from opcheck.trial.settings import settings_restored
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
 
@@ -32,6 +33,7 @@ class Trial:
     def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
         self.spec, self.call, self.device = spec, call, device
         self.baseline = baseline  # what the op gave for this call in a process that had run nothing else
+        self.changed_settings: list[str] = []  # those of torch's that the op has left changed
         # A check that passes may add to these what the reader of the report should know.
         self.notes: list[str] = []
         self.limits: list[str] = []
@@ -49,14 +51,16 @@ class Trial:
     def invoke(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
         """Call the op, or a function that takes the op's arguments."""
         args, kwargs = self.spec.arguments(inputs)
-        return (function or self.spec.op)(*args, **kwargs)
+        with settings_restored(self.changed_settings):
+            return (function or self.spec.op)(*args, **kwargs)
 
     def invoke_reference(self, inputs: dict[str, Any]) -> Any:
         assert self.spec.reference is not None
         for listener in reference_listeners:
             listener()
         args, kwargs = self.spec.arguments(inputs, convert=False)
-        return self.spec.reference(*args, **kwargs)
+        with settings_restored([]):
+            return self.spec.reference(*args, **kwargs)
 
     def invoke_if_valid(self, inputs: dict[str, Any]) -> Any:
         """For inputs that a check has made up. The reference goes first, since outside its domain the op may crash."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +11,11 @@ from typing import Any
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Needs
-from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
-from opcheck.workers.steps import BLOCKED, Cases, Step, baseline_results
+from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Workers
 
@@ -31,23 +31,36 @@ class Executor:
         self.workers, self.limits = workers, limits
         self.subject, self.ledger = workers.subject, workers.ledger
         self.worker = workers.new()
+        self.variant = Variant()
+
+    def under(self, variant: Variant) -> Executor:
+        """With the same worker, for the cases of a variant of the spec."""
+        other = copy.copy(self)
+        other.variant, other.subject = variant, replace(self.subject, spec=variant.of(self.workers.subject.spec))
+        return other
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[Executor]:
         """An executor whose process has run nothing."""
-        executor = Executor(self.workers, self.limits)
+        executor = copy.copy(self)
+        executor.worker = self.workers.new()
         with contextlib.closing(executor.worker):
             yield executor
 
-    def run(self, case: Case, change: Overrides | None = None) -> Outcome:
-        """With `change`, the case runs as if the spec had been declared so."""
-        self.submit(replace(step_of(self.subject, [case]), change=change))
-        return self.collect()[0]
+    def run(self, case: Case) -> Outcome:
+        return self.run_together([case])[0]
+
+    def run_together(self, cases: Sequence[Case]) -> list[Outcome]:
+        self.submit(self._step_of(cases))
+        return self.collect()
 
     def call_only(self, case: Case) -> Outcome:
         """It passes if the op returns."""
-        self.submit(replace(step_of(self.subject, [case]), only_calls=True))
+        self.submit(replace(self._step_of([case]), only_calls=True))
         return self.collect()[0]
+
+    def _step_of(self, cases: Sequence[Case]) -> Cases:
+        return replace(step_of(self.subject, cases), variant=self.variant)
 
     def ask(self, task: Task, call: Call, limits: Limits) -> list[Any]:
         """The answers of a task that is no step, on one call. Raises `Died`."""
@@ -59,7 +72,7 @@ class Executor:
 
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
-            executor.submit(step_of(self.subject, [case]), in_own_worker=True)
+            executor.submit(self._step_of([case]), in_own_worker=True)
             return executor.collect()[0]
 
     def submit(self, step: Step, in_own_worker: bool = False) -> None:
@@ -115,7 +128,10 @@ class Executor:
     def _with_baseline(self, step: Cases) -> Cases:
         with self.fresh() as other:
             return replace(
-                step, baseline=dict(other.ask(functools.partial(baseline_results, step.call), step.call, self.limits))
+                step,
+                baseline=dict(
+                    other.ask(functools.partial(baseline_results, step.call, step.variant), step.call, self.limits)
+                ),
             )
 
 

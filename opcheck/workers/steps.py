@@ -8,6 +8,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,11 +18,12 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Fatal, Raises, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
-from opcheck.model.raised import Raised, exception_chain, is_own_error
+from opcheck.model.raised import Origin, Raised, exception_chain, is_own_error
+from opcheck.model.spec import Spec
+from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
 from opcheck.workers.builds import NotBuilt
-from opcheck.workers.refusals import is_refusal
 from opcheck.workers.subject import Subject
 
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
@@ -40,13 +42,35 @@ class Step(Protocol):
 
 
 @dataclass(frozen=True)
+class Variant:
+    """How the spec of a step differs from the worker's."""
+
+    broken: int | None = None  # the index of the property that its call need not have
+    changes: tuple[Overrides, ...] = ()  # to look past a finding, or to try a piece of advice
+
+    def of(self, spec: Spec) -> Spec:
+        if self.broken is not None:
+            spec = spec.without(spec.properties[self.broken])
+        if not self.changes:
+            return spec
+        # The checks remember what they have learnt about a spec, so each variant is made once.
+        made = _variants.setdefault(spec, {})
+        if (key := repr(self.changes)) not in made:
+            made[key] = functools.reduce(lambda changed, change: change.applied(changed), self.changes, spec)
+        return made[key]
+
+
+_variants: WeakKeyDictionary[Spec, dict[str, Spec]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
 class Cases:
     """The step for cases that end in the same call. They share the runs of the op that they have in common."""
 
     cases: tuple[Case, ...]
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
-    change: Overrides | None = None  # to the spec, to try a piece of advice, or to look past a finding
+    variant: Variant = Variant()
     only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
 
     @property
@@ -62,11 +86,11 @@ class Cases:
 
     def __call__(self, subject: Subject) -> Iterator[Outcome]:
         baseline = None if self.baseline is None else {name: dense.tensor() for name, dense in self.baseline.items()}
-        spec = self.change.applied(subject.spec) if self.change else subject.spec
+        spec = self.variant.of(subject.spec)
         trial = Trial(spec, self.call, subject.device, baseline)
         # A baseline already shows that the call is valid, and running it once more would prime a cache.
         first = subject.check(self.checks[0])
-        is_in_doubt = first.uses_the_call and not baseline
+        is_in_doubt = not (baseline or first.needs(spec, self.cases[0]).own_inputs)
         domain = _domain_outcome(trial, first, self.cases[0], not self.only_calls) if is_in_doubt else Passed()
         if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
             yield from (Passed(), domain)
@@ -97,7 +121,7 @@ def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) ->
     outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
         return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()), tuple(trial.leads))
-    if check.may_outgrow_limits and trial.device.startswith("cuda"):
+    if check.needs(trial.spec, case).may_outgrow_limits and trial.device.startswith("cuda"):
         _give_back_gpu_memory()
     if isinstance(outcome, Failed) and outcome.raised:
         return _as_refusal(outcome.raised, trial, check, case) or outcome
@@ -113,7 +137,7 @@ def _give_back_gpu_memory() -> None:
 
 def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:
     try:
-        refused = is_refusal(raised, trial, check, case)
+        refused = is_refusal(raised, trial, case, lambda plain: check.run(plain, Case(check.name, (plain.call,))))
     except NotBuilt:
         return NOT_BUILT
     return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
@@ -123,9 +147,9 @@ def ends_the_step(outcome: Outcome) -> bool:
     return (isinstance(outcome, Skipped) and outcome.outside) or (isinstance(outcome, Failed) and outcome.fatal)
 
 
-def baseline_results(call: Call, subject: Subject) -> Iterator[tuple[str, Dense]]:
+def baseline_results(call: Call, variant: Variant, subject: Subject) -> Iterator[tuple[str, Dense]]:
     try:
-        results = {name: Dense.of(t) for name, t in Trial(subject.spec, call, subject.device).eager.items()}
+        results = {name: Dense.of(t) for name, t in Trial(variant.of(subject.spec), call, subject.device).eager.items()}
     except BaseException as error:  # then the call is outside the domain, which the case itself will say
         reraise_if_users_interrupt(error)
     else:
@@ -138,7 +162,11 @@ def _domain_outcome(trial: Trial, check: Check, case: Case, reads_results: bool)
         return outcome
     if outcome.raised and outcome.raised.is_device_error and not trial.spec.reference:
         return _device_error(outcome.raised)
-    if outcome.raised and outcome.raised.deliberate and not trial.spec.reference:
+    if outcome.raised and outcome.raised.origin is Origin.TYPO and not trial.spec.reference:
+        return Failed(
+            Raises("raises " + outcome.raised.text.partition(":")[0]), _message(outcome.raised), raised=outcome.raised
+        )
+    if outcome.raised and outcome.raised.origin in (Origin.STATEMENT, Origin.COMPILER) and not trial.spec.reference:
         outcome = _as_refusal(outcome.raised, trial, check, case) or outcome
     if isinstance(outcome, Skipped):
         return outcome
@@ -159,7 +187,7 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
     except Fault as fault:
         if fault.__cause__ and (raised := Raised.of(fault.__cause__)).is_device_error:
             return _device_error(raised)
-        return Failed(fault.kind, str(fault), fault.evidence, causes=_exception_chain(fault))
+        return Failed(fault.kind, str(fault), fault.evidence, causes=_exception_chain(fault), advice=fault.advice)
     except BaseException as error:  # such as SystemExit, or what pytest.fail raises
         reraise_if_users_interrupt(error)
         return _unexpected(error)
@@ -174,7 +202,7 @@ def reraise_if_users_interrupt(error: BaseException) -> None:
 
 def _unexpected(error: BaseException) -> Outcome:
     raised = Raised.of(error)
-    message = f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else "")
+    message = _message(raised)
     if raised.is_device_error:
         return Failed(Fatal.DEVICE_ERROR, message, raised=raised)
     if raised.out_of_memory:
@@ -183,6 +211,10 @@ def _unexpected(error: BaseException) -> Outcome:
         reason = f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}"
         return Skipped(reason, SkipKind.NOTHING_TO_COMPARE)
     return Failed(Raises.of(error), message, raised=raised, causes=_exception_chain(error))
+
+
+def _message(raised: Raised) -> str:
+    return f"raises {raised.text}" + (f"\nat {raised.where}" if raised.where else "")
 
 
 def _device_error(raised: Raised) -> Failed:

@@ -14,7 +14,16 @@ from opcheck.checks.base import Effort
 from opcheck.checks.scale import drawn
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
-from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
+from opcheck.checks.scale.way import (
+    INT32_LIMIT,
+    Way,
+    described_at,
+    dims_of,
+    plain_call,
+    scalars_at,
+    size_of,
+    unit_of_size,
+)
 from opcheck.domain import Formula, Size
 from opcheck.inputs.sizes import simplest_sizes
 from opcheck.model.endings import Fault, Skip
@@ -99,6 +108,9 @@ assert not difference, difference"""
 
     def unit(self, spec: Spec, case: Case) -> str:
         return unit_of_size(spec, case)
+
+    def described(self, spec: Spec, case: Case) -> dict[str, str]:
+        return described_at(spec, case, self.amount(case))
 
     def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
         is_allowed = size_of(spec, case).allows(amount) and amount > 2 * PERIOD

@@ -10,10 +10,19 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Call, Case, Dense
+from opcheck.case import Call, Case, Dense, Layout
 from opcheck.checks.base import Effort
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
-from opcheck.checks.scale.way import INT32_LIMIT, Way, dims_of, plain_call, scalars_at, size_of, unit_of_size
+from opcheck.checks.scale.way import (
+    INT32_LIMIT,
+    Way,
+    described_at,
+    dims_of,
+    plain_call,
+    scalars_at,
+    size_of,
+    unit_of_size,
+)
 from opcheck.compare import Results
 from opcheck.compat import tree_map_only
 from opcheck.domain import Formula, Size
@@ -105,6 +114,9 @@ class Pool(_Far):
     def nearby(self, spec: Spec, case: Case) -> int:
         return ALIGNMENT
 
+    def described(self, spec: Spec, case: Case) -> dict[str, str]:
+        return described_at(spec, case, (case.call.sizes[size_of(spec, case).name] or 0) + self.amount(case))
+
     def fill_unused(self, spec: Spec, case: Case, given: dict[str, Any], amount: int) -> None:
         for name, dim in (dims_of(spec, case.call, size_of(spec, case)) or {}).items():
             # Integers may be indices, so they get a value that the call has.
@@ -150,6 +162,12 @@ class Stride(_Far):
 
     def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
         return super().with_amount(spec, case, amount) if amount >= self.nearby(spec, case) else None
+
+    def described(self, spec: Spec, case: Case) -> dict[str, str]:
+        name = str(case.options["along"])
+        tensor, outermost = _dense(case.call, name), _outermost(case.call, name)
+        strides = tuple(self.amount(case) if dim == outermost else usual for dim, usual in enumerate(tensor.strides))
+        return case.call.with_inputs({name: tensor.with_layout(Layout(exact=strides))}).describe()
 
     def elements_for_each(self, spec: Spec, case: Case) -> set[int]:
         return {_gaps(case.call, str(case.options["along"]))}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opcheck.support.tensors import differs, inexact, is_plain, tensors_in, widen
+from opcheck.support.tensors import is_plain, tensors_in, unlike, widen
 from opcheck.trial.backward import incoming_gradient
 
 PERIOD = 7  # rows; an offset that wraps around at a power of two then lands on another of them
@@ -80,15 +80,6 @@ def _repeating_gradient(result: torch.Tensor, length: int) -> torch.Tensor:
         return torch.ones_like(result)
     dim = result.shape.index(length)
     return repeated(incoming_gradient(result.narrow(dim, 0, PERIOD), "contiguous"), dim, length)
-
-
-def unlike(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Where two results differ grossly. Another tile or algorithm may round otherwise, which is not the point here."""
-    if not inexact(got):
-        return differs(got, expected)
-    sizes = widen(expected.detach()).abs().nan_to_num(0, 0, 0)
-    share = max(4 * torch.finfo(got.dtype).eps, 0.01)
-    return differs(got.detach(), expected.detach(), share * (sizes + sizes.square().mean().sqrt()))
 
 
 def first_difference(results: Mapping[str, torch.Tensor], rows: Mapping[str, Rows], length: int) -> str | None:

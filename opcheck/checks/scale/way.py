@@ -45,6 +45,10 @@ class Way(ABC):
         """None if the spec does not allow that."""
         return replace(case, options={**case.options, self.option: amount})
 
+    def described(self, spec: Spec, case: Case) -> dict[str, str]:
+        """The arguments of the large call."""
+        return case.call.describe()
+
     def elements_for_each(self, spec: Spec, case: Case) -> set[int]:
         """How many elements one more of the amount adds to each tensor."""
         size = size_of(spec, case)
@@ -84,6 +88,15 @@ def dims_of(spec: Spec, call: Call, size: Size) -> dict[str, int] | None:
 def scalars_at(spec: Spec, sizes: Sizes) -> dict[str, int | None]:
     """The integer arguments that are sizes."""
     return {name: param.value(sizes) for name, param in spec.params.items() if isinstance(param, Formula)}
+
+
+def described_at(spec: Spec, case: Case, length: int) -> dict[str, str]:
+    """The arguments of a case's call, with its long size at this length."""
+    sizes = {**case.call.sizes, size_of(spec, case).name: length}
+    tensors = {
+        name: replace(tensor, shape=spec.tensors[name].shape(sizes)) for name, tensor in case.call.tensors.items()
+    }
+    return case.call.with_inputs({**tensors, **scalars_at(spec, sizes)}).describe()
 
 
 def unit_of_size(spec: Spec, case: Case) -> str:

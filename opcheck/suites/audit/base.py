@@ -7,15 +7,15 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from enum import StrEnum
 
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.base import Check, Option
+from opcheck.checks.base import Check, CostlyCheck, Failure, Needs, Option, RunCase
 from opcheck.checks.scale.room import WAIT_SECONDS, room_for
 from opcheck.compat.triton import before_interpreted_blocks
 from opcheck.model.outcome import Failed
+from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.suites.audit.draws import OTHER_VALUES, Draw, largest_tensor, parameter_count
 from opcheck.suites.audit.files import Pair
@@ -26,17 +26,6 @@ from opcheck.workers.subject import MoreTime
 
 INTERPRETER_SECONDS = 30  # for one launch
 PARAMETERS_PER_SECOND = 10**7  # a tenth of what one idle core draws
-
-
-class Scope(StrEnum):
-    """How far from the problem a fault shows. The nearest comes first."""
-
-    EXAMPLE = "example"
-    VALUES = "values"
-    BEYOND = "beyond"
-
-    def includes(self, other: Scope) -> bool:
-        return [*Scope].index(other) <= [*Scope].index(self)
 
 
 def scope_of(draw: Draw) -> Scope:
@@ -61,18 +50,19 @@ def draw_of(case: Case) -> Draw:
     return Draw(**case.options)  # type: ignore[arg-type]
 
 
-class AuditCheck(Check):
+class AuditCheck(CostlyCheck):
     options = {
         "seed": Option(values=int),
         "values": Option(values=tuple(OTHER_VALUES)),
         "parameters": Option(),
         "small": Option(),
     }
-    on_every_call = False
-    uses_the_call = False
 
-    def shrink_cost(self, case: Case, failed: Failed) -> None:
-        """The cases come nearest first, so there is nothing to shrink."""
+    def needs(self, spec: Spec, case: Case) -> Needs:
+        return Needs(own_inputs=True)
+
+    def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure:
+        return case, failed  # the cases come nearest first
 
 
 def load(model: Callable[..., torch.nn.Module], pair: Pair, device: str, drawn: bool = AS_BUILT) -> torch.nn.Module:

@@ -13,11 +13,11 @@ from opcheck.checks.registry import all_checks
 from opcheck.engine import Settings
 from opcheck.errors import UsageError
 from opcheck.model.findings import Run
+from opcheck.model.scope import Scope
 from opcheck.project import known
 from opcheck.report.digest import RunDigest
 from opcheck.report.digesting import digest_of
 from opcheck.suites.audit import CHECKS
-from opcheck.suites.audit.base import Scope
 from opcheck.suites.audit.files import fingerprint
 from opcheck.suites.audit.pairing import Entry, is_a_solution
 from opcheck.suites.audit.solution import audit_solution, blank_run

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opcheck.case import Call, Dense
+from opcheck.case import Dense
 from opcheck.engine import Settings, run_spec
 from opcheck.errors import UsageError
 from opcheck.infer import infer
 from opcheck.infer.example import Example
-from opcheck.inputs.edits import refilled
 from opcheck.inputs.overrides import Overrides
-from opcheck.model.findings import Finding, Run
-from opcheck.model.outcome import Failed
+from opcheck.model.findings import Run
+from opcheck.model.scope import Scope
 from opcheck.source.spec_file import domain_lines
-from opcheck.suites.audit.base import Scope
 from opcheck.suites.audit.facts import Facts
-from opcheck.workers.execute import Executor
 
 # Extreme values have been tried at the problem's own size. Here their faults would get too far a scope.
 ORDINARY_VALUES = ("normal", "positive", "negative", "integers")
@@ -45,7 +42,9 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
         return
     found = run_spec(inference.spec, settings)
     for finding in found.findings:
-        finding.scope = (Scope.BEYOND if known.can_be_smaller else _nearest_scope(finding, settings)).value
+        if known.can_be_smaller or finding.scope is Scope.EXTREME:  # the search's example is then not the problem's
+            finding.scope = Scope.BEYOND
+    run.assumptions += found.assumptions
     run.findings += found.findings
     if run.findings:
         run.gap, run.unchecked = None, ""
@@ -58,22 +57,3 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     run.coverage, run.sharpness, run.domain = found.coverage, found.sharpness, domain_lines(inference.spec)
     for limit in found.limits:
         run.add_limit(limit)
-
-
-def _nearest_scope(finding: Finding, settings: Settings) -> Scope:
-    """For a problem that is small as it is, and so is the example of the search."""
-    spec, case = finding.spec, finding.minimal
-    assert spec.example is not None
-    with settings.workers(spec) as workers:
-        executor = Executor(workers, settings.limits)
-
-        def fails_on(call: Call) -> bool:
-            outcome = executor.run_fresh(case.with_calls(call))
-            return isinstance(outcome, Failed) and outcome.kind == finding.failure.kind
-
-        if fails_on(spec.example):
-            return Scope.EXAMPLE
-        has_the_same_tensors = all(call.describe() == spec.example.describe() for call in case.calls)
-        if has_the_same_tensors or any(fails_on(refilled(spec, spec.example, kind)) for kind in ORDINARY_VALUES):
-            return Scope.VALUES
-    return Scope.BEYOND

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
+from opcheck.model.scope import Scope
 from opcheck.report.digest import Digest
 from opcheck.report.terminal import print_lines
 from opcheck.report.text import STALE, audit_row
-from opcheck.suites.audit.base import Scope
 from opcheck.support.text import counted
 
 HEADINGS = "solution", "KernelBench", "opcheck", "nearest finding"
@@ -24,6 +24,7 @@ def show(digest: Digest, resumed: int, console: Console) -> None:
 def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
     yield from ((f"{finding.text}\n", "") for finding in digest.findings)
     yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
+    yield from ((f"Assumption: {each.message}", "yellow") for each in digest.assumptions)
     yield from ((f"Note: {run.op}: {note}", "dim") for run in digest.runs for note in run.notes)
     yield from ((f"Known failure: [{each.check}] {each.op}: {each.known}", "yellow") for each in digest.known)
     yield from ((f"Stale: {entry}\n  {STALE}.", "yellow") for entry in digest.stale)

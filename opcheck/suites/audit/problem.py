@@ -12,12 +12,12 @@ from opcheck.compat import version_of
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Raises, SkipKind, SolutionFault, Wrong
 from opcheck.model.outcome import Failed
-from opcheck.model.raised import Raised
+from opcheck.model.raised import Origin, Raised
+from opcheck.model.scope import Scope
 from opcheck.source.script import Script
 from opcheck.suites.audit import judge
 from opcheck.suites.audit.base import (
     AuditCheck,
-    Scope,
     draw_of,
     load,
     pair_of,
@@ -137,7 +137,7 @@ def _saying_when(trial: Trial, pair: Pair, draw: Draw) -> Iterator[None]:
         raise Fault(kind, f"{fault}\nFails when {when}.", fault.evidence) from None
     except Exception as error:
         raised = Raised.of(error)
-        if scope_of(draw) is not Scope.EXAMPLE and raised.is_clean and (raised.deliberate or raised.unbuildable):
+        if scope_of(draw) is not Scope.EXAMPLE and raised.origin in (Origin.STATEMENT, Origin.COMPILER):
             refusal = f"refuses some calls, as when {_when(pair, trial.device, draw)}: {raised.text.splitlines()[0]}"
             raise trial.limit(Raises.of(error), refusal) from None
         if when := _when(pair, trial.device, draw):

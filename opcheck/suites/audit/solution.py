@@ -14,8 +14,9 @@ from opcheck.engine.schedule import Scheduler
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import Gap, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.scope import Scope
 from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
-from opcheck.suites.audit.base import Scope, case_of, draw_of, pair_of, scope_of, spec_of
+from opcheck.suites.audit.base import case_of, draw_of, pair_of, scope_of, spec_of
 from opcheck.suites.audit.beyond import search_beyond
 from opcheck.suites.audit.draws import OTHER_VALUES, Draw
 from opcheck.suites.audit.files import Pair, build_folder
@@ -34,7 +35,7 @@ def blank_run(entry: Entry, settings: Settings) -> Run:
     # A project's choice of checks is about its specs. Only one that names a check of the audit leaves out the other.
     selected = [check for check in CHECKS if check.name in settings.checks] or CHECKS
     tallies = {check.name: Tally() for check in selected}
-    return Run(spec, settings.device, settings.seed, tallies, kernelbench="not run")
+    return Run(spec, settings.device, settings.seed, tallies, extras={"kernelbench": "not run"})
 
 
 def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
@@ -47,13 +48,13 @@ def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
     try:
         with sharing_spares():
             known = _search_nearby(run, scope, settings)
-            if known and scope is Scope.BEYOND:
+            if known and scope.includes(Scope.BEYOND):
                 search_beyond(run, known, settings)
     except OutOfTime:
         run.cut_short = True
         if not run.findings:
             run.gap, run.unchecked = Gap.OUT_OF_TIME, "the time budget ran out"
-    run.findings.sort(key=lambda finding: [*Scope].index(Scope(finding.scope)))
+    run.findings.sort(key=lambda finding: finding.scope.distance)
     return run
 
 
@@ -64,12 +65,12 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         known = _facts(executor, settings, pair)
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
-        if known.obstacle or not (known.fits or scope is Scope.BEYOND):
+        if known.obstacle or not (known.fits or scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
             return None
         its_verdict, made_otherwise = _kernelbench_verdict(executor, small=not known.fits)
         if known.fits:
-            run.kernelbench = its_verdict or run.kernelbench
+            run.extras |= {"kernelbench": its_verdict} if its_verdict else {}
         else:
             run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
         if names := ", ".join(made_otherwise):
@@ -178,5 +179,5 @@ class _NearPlan:
             self.refuses_other_sizes |= case == self.cases[-1] and draw_of(case).small
 
     def _keep(self, finding: Finding) -> None:
-        finding.scope = scope_of(draw_of(finding.minimal)).value
+        finding.scope = scope_of(draw_of(finding.minimal))
         self.run.findings.append(finding)

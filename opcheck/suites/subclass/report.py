@@ -9,7 +9,6 @@ from opcheck.model.findings import Run, Tally
 from opcheck.model.kinds import Gap, SkipKind
 from opcheck.model.outcome import Failed, Skipped
 from opcheck.report.report import Report
-from opcheck.report.terminal import finding_text
 from opcheck.report.text import verdict
 from opcheck.support.text import printable
 
@@ -129,7 +128,7 @@ class SubclassReport(Report):
         lines += [f"  {note}" for note in dict.fromkeys(note for run in self.runs for note in run.notes)]
         lines += [f"  Known failure: [{finding.check}] {finding.op}: {finding.known}" for finding in self.known]
         lines += [f"  Stale: {entry}" for entry in self.stale]
-        return "\n\n".join([printable("\n".join(lines)), *map(finding_text, self.findings), verdict(self)])
+        return "\n\n".join([printable("\n".join(lines)), *map(str, self.findings), verdict(self)])
 
 
 def _needs_an_unsupported_op(failed: Failed) -> bool:

@@ -64,8 +64,8 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
     yield from ((f"  {note}", "") for note in dict.fromkeys(note for run in finished for note in run.notes))
     unchecked = [run for run in finished if run.unchecked and run.gap is not Gap.NOT_REACHED]
     yield from ((f"  not checked: {run.op}: {run.unchecked}", "yellow") for run in unchecked)
-    if reached := sorted({kernel for run in finished for kernel in run.reached}):
-        reaching = _entries(sum(bool(run.reached) for run in finished))
+    if reached := sorted({kernel for run in finished for kernel in run.extras.get("reached", ())}):
+        reaching = _entries(sum("reached" in run.extras for run in finished))
         yield f"\n{reaching} reached {counted(len(reached), 'op')} of the back end:", "bold"
         yield _listed(reached), ""
     if passed_by := [run.op for run in finished if run.gap is Gap.NOT_REACHED]:

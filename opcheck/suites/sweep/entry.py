@@ -78,7 +78,8 @@ class Sweeper:
             self.executor.worker.close()
             outline = self._outline(request)
         run = blank_run(entry, settings, self.target)
-        run.reached, run.notes = [*outline.reached], [*outline.notes]
+        run.extras |= {"reached": [*outline.reached]} if outline.reached else {}
+        run.notes = [*outline.notes]
         if outline.checks and outline.coverage:
             run.coverage = outline.coverage
             plan = _EntryPlan(run, request, outline.checks, settings)
@@ -124,7 +125,7 @@ class _EntryPlan:
             if isinstance(outcome, Failed):
                 outcome = self._investigate(step, check, outcome, executor)
             if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED and outcome.raised:
-                self.run.add_limit(Limit.of_refusal(self.run.op, check, outcome.raised, None))
+                self.run.add_limit(Limit.of_refusal(self.run.op, check, outcome.raised))
             if isinstance(outcome, Passed):
                 self.run.add_remarks(check, outcome)
             tally = self.run.tallies[check]

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from opcheck.case import Case
-from opcheck.compat import without_source_constants
+from opcheck.compat import hypothesis_on_its_own
 from opcheck.triage.shrink.state import Shrinking
 
 Dial = Sequence[Callable[[Case], Case]]  # the change for each setting below the top
@@ -75,7 +75,7 @@ def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
         return answers[settings]
 
     strategy = st.tuples(*(st.integers(0, OVERSHOOT * most).map(partial(min, most)) for most in top))
-    with without_source_constants(), contextlib.suppress(NoSuchExample):
+    with hypothesis_on_its_own(), contextlib.suppress(NoSuchExample):
         hypothesis.find(strategy, is_interesting, settings=_HYPOTHESIS_SETTINGS, random=random.Random(0))
     if stopped_by:
         raise stopped_by[0]

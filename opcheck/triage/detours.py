@@ -6,17 +6,17 @@ Nothing is assumed from one refusal to the next, so a limit can hide no call tha
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from opcheck.case import Case
 from opcheck.checks.base import Check, RunCase
 from opcheck.inputs.edits import resized
 from opcheck.inputs.sizes import fitted
-from opcheck.model.findings import Condition, Limit, Run
+from opcheck.model.findings import Limit, Run
 from opcheck.model.kinds import Family, SkipKind
 from opcheck.model.outcome import Outcome, Skipped
 from opcheck.model.raised import Raised
-from opcheck.triage.conditions import suspects
+from opcheck.triage.changes import Change, Trait, changes
 from opcheck.workers.execute import Executor
 
 MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
@@ -53,7 +53,7 @@ class Detours:
     def note(self, check: Check, case: Case, refusal: Skipped, executor: Executor) -> None:
         """Add the limit that a case has met, unless it is known."""
         raised = refusal.raised
-        if not raised or any(raised.is_like(other) for other in self._noted):
+        if not raised or any(raised.place == other.place for other in self._noted):
             return
         self._noted.append(raised)
         for call in case.calls:  # it may be no more than one of its calls that the op refuses
@@ -63,9 +63,9 @@ class Detours:
                 return
         self._culprit(check, case, refusal, executor.run)
 
-    def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Condition | None:
+    def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Change | None:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""
-        ordered = sorted(suspects(self.spec, check, case), key=self._rank)
+        ordered = sorted(_one_for_each_size(changes(self.spec, check.options, case)), key=self._rank)
         for suspect in ordered:
             if (simpler := suspect.undo(case)) == case:
                 continue
@@ -86,7 +86,7 @@ class Detours:
             self._add(check, outcome, None)  # it is the check itself that the op refuses, as with a gradient
         return None
 
-    def _rank(self, suspect: Condition) -> tuple[int, bool]:
+    def _rank(self, suspect: Change) -> tuple[int, bool]:
         # Few ops look at values before they refuse, and each tensor has several suspects of that family.
         return -self._helped[suspect.family, suspect.argument], suspect.family == Family.VALUES
 
@@ -110,9 +110,18 @@ class Detours:
         smaller = fitted(self.spec, sizes, spare=usual)
         return case if smaller == sizes else case.with_calls(resized(self.spec, case.call, smaller))
 
-    def _add(self, check: Check, refusal: Skipped, condition: Condition | None) -> None:
+    def _add(self, check: Check, refusal: Skipped, condition: Change | None) -> None:
         if refusal.kind is SkipKind.REFUSED and refusal.raised:
-            self.run.add_limit(Limit.of_refusal(self.spec.title, check.name, refusal.raised, condition))
+            family = str(condition.trait if condition.trait is Trait.RANK else condition.family) if condition else ""
+            seen = {condition.argument: condition.phrase} if condition else {}
+            self.run.add_limit(Limit.of_refusal(self.spec.title, check.name, refusal.raised, family, seen))
+
+
+def _one_for_each_size(found: Iterable[Change]) -> list[Change]:
+    """The last change of a size takes it back to the simplest, and `_near` then moves it as far as the op allows."""
+    return [
+        *{(change.argument if change.family == Family.SIZE else id(change)): change for change in [*found]}.values()
+    ]
 
 
 def _is_taken(outcome: Outcome) -> bool:
@@ -120,5 +129,5 @@ def _is_taken(outcome: Outcome) -> bool:
     return not (isinstance(outcome, Skipped) and (outcome.turned_away or outcome.outside))
 
 
-def _other_changed_sizes(undone: Condition, before: Case, after: Case) -> set[str]:
+def _other_changed_sizes(undone: Change, before: Case, after: Case) -> set[str]:
     return {name for name, size in before.call.sizes.items() if size != after.call.sizes[name]} - {undone.argument}

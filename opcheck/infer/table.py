@@ -1,29 +1,33 @@
-"""What the values of one of the example's tensors show, as options of `Tensor`. Nothing is run here."""
+"""The table of what a tensor's values may show. It is generous: three sorted offsets are sorted."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from opcheck.relations import counting_up, rows_like
+from opcheck.relations import counting_up, rows_like, tiled
 from opcheck.support.tensors import widen
 
 Options = dict[str, Any]
+
 UNLIKELY = 0.01  # structure that random values have less often than this is taken to be meant
 MOST_ELEMENTS = 2**22  # that are looked at
 MOST_COLUMNS = 8  # of a tensor whose columns may each have a role
 FEWEST_ROWS = 4  # from which such roles can be told
+FEWEST_SAMPLES = 8  # from which `rand` can be told
+MASKED = -1e4  # and below: what an additive mask holds
 
 
 @dataclass(frozen=True)
 class Pattern:
-    phrase: str  # completes "x is" or "x has"
-    options: Options
+    predicate: str  # completes "x is"
+    options: Options  # of a `Tensor` whose values have it
+    sets_the_range: bool = False
     by_chance: bool = False  # random values would often have it too
 
     @property
@@ -32,7 +36,13 @@ class Pattern:
         return self.options["pattern"]
 
 
-NO_REPEATS = Pattern("has no repeats", {"pattern": "all_unique"})
+NO_REPEATS = Pattern("free of repeats", {"pattern": "all_unique"})
+
+
+def shared(of_each_example: Iterable[Iterable[Pattern]]) -> list[Pattern]:
+    """Those of the first example's patterns that all the others show too."""
+    first, *others = map(list, of_each_example)
+    return [each for each in first if all(each.predicate in (p.predicate for p in theirs) for theirs in others)]
 
 
 def some_rows(values: torch.Tensor) -> torch.Tensor:
@@ -45,35 +55,37 @@ def some_rows(values: torch.Tensor) -> torch.Tensor:
 
 def float_patterns(values: torch.Tensor) -> Iterator[Pattern]:
     """The most telling first."""
-    values = widen(values)
-    if not values.dim() or values.shape[-1] < 2 or values.is_complex() or _is_constant(values):
+    given, values = values, widen(values)
+    if not values.dim() or values.shape[-1] < 2 or values.is_complex() or is_constant(values):
         return
     width = values.shape[-1]
+    if ((values == 0) | (values <= MASKED)).all():
+        yield Pattern("a mask", {"pattern": functools.partial(tiled, given.clone())}, sets_the_range=True)
     if values.dim() > 1 and width == values.shape[-2] and values.isfinite().all():
         if torch.allclose(values, values.mT, rtol=1e-3):
-            yield Pattern("is symmetric", {"pattern": "positive_definite"})
+            yield Pattern("symmetric", {"pattern": "positive_definite"}, sets_the_range=True)
         for name, part in (("lower", torch.tril), ("upper", torch.triu)):
             if torch.equal(part(values), values):
-                yield Pattern("is triangular", {"pattern": name})
+                yield Pattern(f"{name} triangular", {"pattern": name}, sets_the_range=True)
     if width % 4 == 0 and ((values != 0).unflatten(-1, (-1, 4)).sum(-1) <= 2).all():
-        yield Pattern("has a 2:4 pattern", {"pattern": "two_four"})
+        yield Pattern("2:4 sparse", {"pattern": "two_four"})
     if width % 2 == 0 and torch.equal(*values.chunk(2, -1)):
-        yield Pattern("has two equal halves", {"pattern": "repeated_halves"})
+        yield Pattern("made of two equal halves", {"pattern": "repeated_halves"})
     if width % 2 == 0 and torch.equal(values[..., ::2], values[..., 1::2]):
-        yield Pattern("has equal pairs", {"pattern": "repeated_pairs"})
-    for name, totals in (
-        ("probabilities", values.sum(-1) if values.min() >= 0 else None),
-        ("log_probabilities", values.exp().sum(-1)),
-        ("unit_rows", values.norm(dim=-1)),
+        yield Pattern("made of equal pairs", {"pattern": "repeated_pairs"})
+    for name, predicate, totals in (
+        ("probabilities", "rows that add up to 1", values.sum(-1) if values.min() >= 0 else None),
+        ("log_probabilities", "rows of log probabilities", values.exp().sum(-1)),
+        ("unit_rows", "rows of norm 1", values.norm(dim=-1)),
     ):
         if totals is not None and ((totals - 1).abs() < 0.03).all():  # which is a few roundings of bfloat16
-            yield Pattern("has normalised rows", {"pattern": name})
+            yield Pattern(f"made of {predicate}", {"pattern": name}, sets_the_range=True)
     if pattern := _columns_with_roles(values):
         yield pattern
-    if (values.diff() >= 0).all() and _chance_of_order(values) < 0.05:
-        yield Pattern("is sorted", {"pattern": "sorted"})
+    if (values.diff() >= 0).all() and width > 2:
+        yield Pattern("sorted", {"pattern": "sorted"})
     if values.isfinite().all() and torch.equal(values, values.round()):
-        yield Pattern("has whole numbers", {"pattern": "whole"})
+        yield Pattern("whole numbers", {"pattern": "whole"})
 
 
 def _columns_with_roles(values: torch.Tensor) -> Pattern | None:
@@ -94,12 +106,12 @@ def _columns_with_roles(values: torch.Tensor) -> Pattern | None:
     options: Options = {"pattern": functools.partial(rows_like, rows[:1024].clone(), tuple(index_columns))}
     if index_columns:
         options |= {"low": int(rows[:, index_columns].min()), "high": int(rows[:, index_columns].max())}
-    return Pattern("has columns with roles", options)
+    return Pattern("made of columns with roles", options, sets_the_range=True)
 
 
-def float_range(values: torch.Tensor) -> Options:
-    """A range around the example's values that keeps their sign, if they have one."""
-    values = widen(values)
+def float_range(shown: Sequence[torch.Tensor]) -> Options:
+    """A range around the examples' values that keeps their sign, if they have one."""
+    values = torch.cat([widen(each).flatten() for each in shown])
     values = values[values.isfinite()]
     if values.is_complex() or not values.numel():
         return {}
@@ -107,6 +119,15 @@ def float_range(values: torch.Tensor) -> Options:
     if low == high:
         low, high = sorted((low / 2, high * 2))
     return {"low": _rounded(low, math.floor), "high": _rounded(high, math.ceil)}
+
+
+def is_like_rand(values: torch.Tensor) -> bool:
+    """Whether they are uniform between 0 and 1, by the test of Kolmogorov and Smirnov at about one in a thousand."""
+    ordered, count = widen(values).flatten().sort().values, values.numel()
+    if count < FEWEST_SAMPLES or not 0 <= ordered[0] <= ordered[-1] <= 1:
+        return False
+    distance = (ordered - (torch.arange(count) + 0.5) / count).abs().max()
+    return bool(distance <= 2 / math.sqrt(count) + torch.finfo(values.dtype).eps)
 
 
 def _rounded(value: float, direction: Any) -> float:
@@ -132,33 +153,36 @@ def integer_patterns(values: torch.Tensor, sizes: Collection[int]) -> Iterator[P
     if not values.dim() or not values.shape[-1]:
         return
     width, last, totals = values.shape[-1], int(values.flatten()[-1]), values.sum(-1).unique().tolist()
-    is_rising = bool((values.diff() >= 0).all()) and width > 1 and not _is_constant(values)
+    is_rising = bool((values.diff() >= 0).all()) and width > 1 and not is_constant(values)
+    ends_at_a_size = is_rising and bool((values[..., -1] == last).all()) and last in sizes
     if is_rising and not values[..., 0].any():
         if torch.equal(values, torch.arange(width).expand_as(values)):
-            yield Pattern("counts up from 0", {"pattern": counting_up})
-        elif (values[..., -1] == last).all() and last in sizes:
-            yield Pattern("has offsets", {"pattern": "offsets", "low": 0, "high": last})
+            yield Pattern("0, 1, 2, ...", {"pattern": counting_up})
+            is_rising = False  # if the op does not need that, it does not need the order
+        elif ends_at_a_size:
+            yield Pattern("offsets from 0 to a size", {"pattern": "offsets", "low": 0, "high": last})
         else:
-            yield Pattern("rises from 0", {"pattern": "starts", "low": 0})
+            yield Pattern("sorted from 0", {"pattern": "starts", "low": 0})
     if width > 1 and len(totals) == 1 and totals[0] in sizes and totals[0] != width and values.min() >= 0:
-        yield Pattern("adds up to a size", {"pattern": "lengths", "low": 0, "high": totals[0]})
-    if is_rising:
-        yield Pattern("is sorted", {"pattern": "sorted"}, _chance_of_order(values) > UNLIKELY)
+        yield Pattern("lengths that add up to a size", {"pattern": "lengths", "low": 0, "high": totals[0]})
+
     choices = min((size for size in sizes if size > values.max()), default=int(values.max() - values.min()) + 1)
     present = values[values >= 0]  # padding may repeat
     # The chances are those of the birthday problem.
-    if 1 < present.numel() == present.unique().numel():
-        chance = math.exp(-present.numel() * (present.numel() - 1) / 2 / choices)
-        yield replace(NO_REPEATS, by_chance=chance > UNLIKELY)
+    is_distinct = 1 < present.numel() == present.unique().numel()
+    is_distinct_by_chance = math.exp(-present.numel() * (present.numel() - 1) / 2 / choices) > UNLIKELY
+    if is_rising and is_distinct and not is_distinct_by_chance:
+        yield Pattern("strictly increasing", {"pattern": "increasing"})
+    if is_rising:
+        yield Pattern("sorted", {"pattern": "sorted"})
+    if is_rising and ends_at_a_size:
+        yield Pattern("sorted up to a size", {"pattern": "ends", "low": 0, "high": last})
+    if is_distinct:
+        yield replace(NO_REPEATS, by_chance=is_distinct_by_chance)
     if values.dim() > 1 and width > 1 and (values.sort(-1).values.diff() > 0).all():
         chance = math.exp(-values.numel() * (width - 1) / 2 / choices)
-        yield Pattern("has no repeats in a row", {"pattern": "unique"}, chance > UNLIKELY)
+        yield Pattern("free of repeats in each row", {"pattern": "unique"}, by_chance=chance > UNLIKELY)
 
 
-def _chance_of_order(values: torch.Tensor) -> float:
-    rows = values.numel() // values.shape[-1]
-    return math.exp(-rows * math.lgamma(values.shape[-1] + 1))
-
-
-def _is_constant(values: torch.Tensor) -> bool:
+def is_constant(values: torch.Tensor) -> bool:
     return not values.numel() or bool((values == values.flatten()[0]).all())

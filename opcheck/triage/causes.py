@@ -1,0 +1,134 @@
+"""One cause, one key. Failures with the same key are one finding.
+
+| the failure | its key |
+|---|---|
+| an exception | the place where it was raised |
+| a write to an input, or an error too small to show on every call | that, whichever calls show it |
+| any other | the trait that says most among the changes that it needs, or "every call" |
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opcheck.case import Case
+from opcheck.checks.attribution import can_explain, subject_of
+from opcheck.checks.base import Check
+from opcheck.inputs.edits import resized
+from opcheck.inputs.overrides import Overrides
+from opcheck.inputs.sizes import fitted
+from opcheck.model.findings import Finding
+from opcheck.model.kinds import Family, Wrong
+from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
+from opcheck.model.spec import Spec
+from opcheck.triage.changes import Change, Trait, changes
+
+EVERY_CALL, PRECISION, WRITE = "every call", "precision", "write"
+
+
+def plain_key(failed: Failed) -> str:
+    """The key of a failure that shows it at once, or nothing."""
+    if failed.raised and not failed.fatal:
+        return f"raises at {failed.raised.place}"
+    if failed.kind in (Wrong.MUTATION, Wrong.SILENT_WRITE):
+        return WRITE
+    return PRECISION if isinstance(failed.evidence, Drift | Imprecise) else ""
+
+
+def key_of(failed: Failed, conditions: Sequence[Change]) -> str:
+    telling = min(conditions, key=lambda change: change.priority, default=None)
+    return plain_key(failed) or (str(telling.trait) if telling else EVERY_CALL)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A finding, with the changes that it needs."""
+
+    finding: Finding
+    conditions: Sequence[Change] = ()
+
+    @property
+    def key(self) -> str:
+        return self.finding.cause
+
+    @property
+    def failure(self) -> Failed:
+        return self.finding.failure
+
+    @functools.cached_property
+    def traits(self) -> set[str]:
+        return _traits(self.conditions)
+
+    @property
+    def is_recognisable(self) -> bool:
+        """Whether one can tell from a call alone that it may show this cause."""
+        return self.key not in (PRECISION, WRITE, Trait.VALUES, Trait.REPEATS)
+
+    @property
+    def allowance(self) -> Overrides | None:
+        """For a cause that nearly every call would repeat, a change that lets the search look past it."""
+        evidence, tolerance = self.failure.evidence, self.finding.spec.tolerance
+        if isinstance(evidence, Imprecise):
+            return Overrides(tolerance=evidence.tolerance)
+        if isinstance(evidence, Drift):
+            return Overrides(tolerance=replace(tolerance, rtol=tolerance.rtol + 2 * evidence.relative_error))
+        advice = self.failure.advice
+        return Overrides(**{advice.option: advice.value}) if advice and self.key == WRITE else None
+
+    def has_the_key_of(self, check: Check, case: Case, failed: Failed) -> bool:
+        """Whether another failure has this cause, as far as that shows without running anything."""
+        if failed.was_stopped and failed.kind == self.failure.kind:  # telling two of these apart would take minutes
+            return True
+        if plain_key(failed) == self.key:
+            return self.key != WRITE or case.check == self.finding.check
+        if not can_explain(self.finding.check, check, case):
+            return False
+        if PRECISION in (self.key, plain_key(failed)) and _is_no_larger(failed, self.failure):
+            return True
+        # A result that is wrong on every call leaves no way to tell another wrong one from it.
+        is_wrong_result = subject_of(self.finding.check) == subject_of("dense") and not (failed.fatal or failed.raised)
+        return (
+            self.key == EVERY_CALL
+            and (failed.kind == self.failure.kind or is_wrong_result)
+            and plain_key(failed) != WRITE
+        )
+
+    def explains(self, check: Check, other: Cause) -> bool:
+        """Whether an investigated failure has this cause. One case may need a change more than another does."""
+        case = other.finding.minimal
+        if self.has_the_key_of(check, case, other.failure):
+            return True
+        if not can_explain(self.finding.check, check, case) or plain_key(self.failure) or plain_key(other.failure):
+            return False
+        return self.key in other.traits or other.key in self.traits
+
+    def may_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
+        """Whether a case has every trait that this cause needs."""
+        return self.traits <= _traits(self._changes_in(spec, check, case))
+
+    def avoided(self, spec: Spec, check: Check, case: Case) -> Case:
+        """The case without the trait that says most, if it has them all. Another fault may need the rest."""
+        present = self._changes_in(spec, check, case)
+        if not self.conditions or not self.traits <= _traits(present):
+            return case
+        trait = min(self.conditions, key=lambda change: change.priority).trait
+        case = functools.reduce(lambda c, change: change.undo(c), [c for c in present if c.trait == trait], case)
+        if len(case.calls) > 1 or not any(c.trait == trait and c.family == Family.SIZE for c in present):
+            return case
+        return case.with_calls(resized(spec, case.call, fitted(spec, case.call.sizes)))  # several may have grown
+
+    def _changes_in(self, spec: Spec, check: Check, case: Case) -> list[Change]:
+        with_values = any(change.family == Family.VALUES for change in self.conditions)
+        return list(changes(spec, check.options, case, with_values))
+
+
+def _traits(some: Sequence[Change]) -> set[str]:
+    """Values that are special in one case may be beyond description in another."""
+    return {change.trait for change in some} | {Trait.VALUES for change in some if change.family == Family.VALUES}
+
+
+def _is_no_larger(failed: Failed, known: Failed) -> bool:
+    one, other = failed.evidence, known.evidence
+    return isinstance(one, Mismatch) and isinstance(other, Mismatch) and one.relative_error < 4 * other.relative_error
