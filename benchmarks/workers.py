@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-KERNELS = Path(__file__).parents[1] / "tests" / "engine"
+KERNELS = Path(__file__).parents[1] / "tests" / "ops"
 # As a library does that asks for the GPU's properties, or makes a table there, when it is imported.
 STARTS_CUDA = """
 import torch

@@ -45,7 +45,7 @@ class MemoryFault(Kind):
 class MemoryCheck(Check):
     name = "memory"
     options = {
-        "own": Option(essential=True, counts=False),
+        "own": Option(essential=True, counts=False),  # the buffers that the op allocates
         "grad": Option(essential=True),
     }
     blocked_by = ("dense", "layout")

@@ -43,10 +43,11 @@ def replay(path: Path, settings: Settings, device: str | None = None) -> Run:
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     workers = settings.workers(spec, [check])
-    plan = _Replay(workers.subject, saved.case, path, settings.seed)
+    executor = Executor(workers, settings.limits)
+    plan = _Replay(executor.subject, saved.case, path, settings.seed)
     try:
         with sigterm_as_interrupt(), workers:
-            Scheduler(plan, [Executor(workers, settings.limits)]).run()
+            Scheduler(plan, [executor]).run()
     except KeyboardInterrupt:
         plan.run.interrupted = True
     plan.run.notes += workers.notes
@@ -82,12 +83,12 @@ class _Replay:
         if isinstance(outcome, Failed):
             script = self.path.with_suffix(".py")
             finding = Finding(
-                run.spec,
+                self.subject.spec,
                 run.device,
                 case,
                 outcome,
                 case=self.path,
-                scope=scope_of(run.spec, self.subject.checks[0], case),
+                scope=scope_of(self.subject.spec, self.subject.checks[0], case),
             )
             run.findings.append(replace(finding, script=script if script.exists() else None))
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:

@@ -118,12 +118,12 @@ class Search:
         self, spec: Spec, settings: Settings, calls: Iterable[Call] | None = None, progress: Progress | None = None
     ) -> None:
         self.spec, self.settings, self.calls, self.progress = spec, settings, calls, progress
-        self.checks = settings.checks_of(spec)
-        self.subject = Subject(spec, settings.device, tuple(self.checks))
+        self.checks = settings.selected_checks(spec.skip)
+        self.subject = Subject(settings.device, spec, tuple(self.checks))
         self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
         self.archive = Archive(settings.folder, spec, settings.device, self.run.notes)
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
-        self.detours = Detours(self.run)
+        self.detours = Detours(self.run, spec)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
         self.steps_recorded = 0
         self.wanted_calls = settings.max_examples

@@ -16,7 +16,7 @@ from opcheck.errors import UsageError, require_known, require_type
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
-from opcheck.workers.subject import Subject
+from opcheck.workers.subject import Host, Subject
 from opcheck.workers.worker import Isolation, Workers
 
 EXAMPLES_FOR_EACH_GRAPH = 25  # compiling one call takes about as long as a hundred eager ones
@@ -98,14 +98,16 @@ class Settings:
             spec = replace(spec, max_elements=drawn, max_elements_at_scale=self.max_elements)
         return spec
 
-    def checks_of(self, spec: Spec) -> list[Check]:
+    def selected_checks(self, skip: Sequence[str] = ()) -> list[Check]:
         known = all_checks()
-        left_out = require_known("check", spec.skip, known)
+        left_out = require_known("check", skip, known)
         selected = (check for name, check in known.items() if name in self.checks and name not in left_out)
         return [check for check in selected if self.compile or check is not COMPILE]
 
     def workers(self, spec: Spec, checks: Sequence[Check] = ()) -> Workers:
-        subject = Subject(spec, self.device, tuple(checks))
+        return self.workers_holding(Subject(self.device, spec, tuple(checks)))
+
+    def workers_holding(self, subject: Host) -> Workers:
         return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, compiler=self.compile)
 
 

@@ -94,7 +94,7 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
 def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str] | None:
     tally = run.tallies[check.name]
     # Other checks pass even an op that returns nothing, which says little.
-    if check.name not in evidence.passed_non_empty and (check is SCREEN or not run.spec.reference):
+    if check.name not in evidence.passed_non_empty and (check is SCREEN or not (run.spec and run.spec.reference)):
         for reason in tally.skips_of(SkipKind.NOTHING_TO_COMPARE):
             return Gap.NOTHING_COMPARED, f"no results were compared: {reason}"
     if not is_asked_for(check):

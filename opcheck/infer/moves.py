@@ -30,6 +30,7 @@ def find_moves(draft: Draft, slots: Slots) -> list[Move]:
     finder = _Finder(draft, slots)
     for value, equals in sorted(finder.by_value(finder.movable).items(), reverse=True):
         finder.partition(equals, value)
+    finder.rejoin()
     finder.relate()
     finder.double()
     finder.separate()
@@ -91,6 +92,16 @@ class _Finder:
             ]
         distinct = {frozenset(subset): subset for subset in found if 0 < len(subset) < len(slots)}
         return sorted(distinct.values(), key=len)
+
+    def rejoin(self) -> None:
+        """Two slots stay together if a bound follows only both, as lengths do the page size of keys and of values."""
+        for one, other in itertools.combinations(self.moves, 2) if self.slots.of_role(Role.BOUND) else ():
+            own = [slot for slot in (*one, *other) if slot in self.movable]
+            if one in self.moves and other in self.moves and len(self.by_value(own)) == 1:
+                both = self._with_followers(self.as_move(own), FACTOR)
+                if both and both.keys() - one.keys() - other.keys():
+                    self.moves.remove(other)
+                    one |= other | both
 
     def relate(self) -> None:
         """A slot that cannot move alone may move with others: in a fixed ratio, or a fixed distance apart."""

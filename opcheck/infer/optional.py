@@ -56,14 +56,35 @@ def _with_ones_grown(draft: Draft, name: str) -> Tensor:
             continue
         from_the_end = len(param.dims) - index
         for against in dict.fromkeys([*given[-from_the_end:][:1], *given[index : index + 1]]):
-            full = _grown(param, index, against)
-            if against.factors and draft.prober.is_valid(call := draft.call(_sizes_above_one(draft), {name: full})):
-                if _is_a_batch_of_one(draft, name, index) or draft.handling(call) is Handling.RIGHT:
-                    draft.tensors[name] = param = full
-                else:
-                    _keep_a_one(draft, name, index, against)
+            call = draft.call(_sizes_above_one(draft), {name: _grown(param, index, against)})
+            if against.factors and draft.prober.is_valid(call):
+                _grow_or_keep_a_one(draft, name, index, against, call)
+                param = draft.tensors[name]
                 break
     return param
+
+
+def _grow_or_keep_a_one(draft: Draft, name: str, index: int, against: Formula, alone: Call) -> None:
+    """Tensors of one shape, such as tables of sines and of cosines, are meant to grow together if at all."""
+    alike = [other for other, param in draft.free_tensors.items() if param.dims == draft.tensors[name].dims]
+
+    def grow(looser: Draft, names: Sequence[str] = alike) -> None:
+        for each in names:
+            looser.tensors[each] = _grown(looser.tensors[each], index, against.with_sizes(looser.sizes))
+
+    def witnesses(looser: Draft) -> list[Call]:
+        return [looser.call(_sizes_above_one(looser))]
+
+    place = f"{name}.shape[{index - len(draft.tensors[name].dims)}]"
+    loosening = Loosening(place, "1", grow, witnesses)
+    if draft.handling(alone) is Handling.RIGHT:
+        grow(draft, [name])
+    elif name == alike[0]:
+        together = draft.handling(*witnesses(draft.loosened(loosening)))
+        if together is not Handling.RIGHT and _is_a_batch_of_one(draft, name, index):
+            grow(draft)
+        elif together is not Handling.RIGHT:
+            draft.loosenings.append(loosening)
 
 
 def _grown(param: Tensor, index: int, dim: Formula) -> Tensor:
@@ -76,14 +97,6 @@ def _is_a_batch_of_one(draft: Draft, name: str, index: int) -> bool:
     own = draft.example.call.tensors[name]
     is_leading = index == len(draft.tensors[name].dims) - len(own.shape)
     return is_leading and own.numel > 1 and draft.prober.has_reference and not any(1 in shape[1:] for shape in shapes)
-
-
-def _keep_a_one(draft: Draft, name: str, index: int, against: Formula) -> None:
-    def apply(looser: Draft) -> None:
-        looser.tensors[name] = _grown(looser.tensors[name], index, against.with_sizes(looser.sizes))
-
-    place = f"{name}.shape[{index - len(draft.tensors[name].dims)}]"
-    draft.loosenings.append(Loosening(place, "1", apply, lambda looser: [looser.call(_sizes_above_one(looser))]))
 
 
 def _broadcast_call(draft: Draft, name: str, index: int) -> Call:

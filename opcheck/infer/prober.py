@@ -68,7 +68,7 @@ class Prober:
         """There are none where the worker died."""
         limits = replace(self.settings.limits, seconds=patience * self.settings.timeout)
         try:
-            return self.executor.ask(functools.partial(task, call, *args), call, limits)
+            return self.executor.ask(functools.partial(task, call, *args), limits, call)
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []

@@ -72,24 +72,22 @@ def _infer_floats(draft: Draft, name: str) -> None:
     hull = table.float_range(shown)
     for pattern in table.shared(table.float_patterns(values) for values in shown):
         shaped = free.but(**pattern.options)
-        if ranged := shaped if pattern.sets_the_range else _with_widest_range(draft, name, shaped, hull):
-            if _is_valid(draft, name, ranged):
-                draft.tensors[name] = ranged
-                without = {"pattern": None} | (_sign_of(hull) if pattern.sets_the_range else {})
+        if not pattern.sets_the_range and (ranged := _with_widest_range(draft, name, shaped, hull)):
+            draft.tensors[name] = ranged
+            _keep(draft, name, pattern.predicate, {"pattern": None}, ("normal", "normal"))
+            _keep_the_range(draft, name, shown, hull)
+            return
+        if pattern.sets_the_range and _is_valid(draft, name, shaped):
+            draft.tensors[name] = shaped
+            if plain := _with_widest_range(draft, name, free, hull):
+                without = {"pattern": None, "low": plain.low, "high": plain.high}
                 _keep(draft, name, pattern.predicate, without, ("normal", "normal"))
-                if not pattern.sets_the_range:
-                    _keep_the_range(draft, name, shown, hull)
-                return
+            return
     if ranged := _with_widest_range(draft, name, free, hull):
         draft.tensors[name] = ranged
         _keep_the_range(draft, name, shown, hull)
     else:
         _freeze(draft, name)
-
-
-def _sign_of(hull: Options) -> Options:
-    has_one_sign = hull and not hull["low"] < 0 < hull["high"]
-    return hull if has_one_sign else {"low": None, "high": None}
 
 
 def _with_widest_range(draft: Draft, name: str, param: Tensor, hull: Options) -> Tensor | None:
@@ -104,20 +102,23 @@ def _with_widest_range(draft: Draft, name: str, param: Tensor, hull: Options) ->
 
 
 def _keep_the_range(draft: Draft, name: str, shown: list[torch.Tensor], hull: Options) -> None:
-    """Of values that have one sign, unless the reference has set a range or they are only plain test data."""
+    """Of values that have one sign, unless they are only plain test data."""
     param = draft.tensors[name]
-    if _sign_of(hull)["low"] is None or param.low is not None or param.high is not None:
+    if not hull or hull["low"] < 0 < hull["high"] or (param.low, param.high) == (hull["low"], hull["high"]):
         return
     is_buffer_of_zeros = param.mutated and hull["low"] == hull["high"] == 0
     if all(map(table.is_constant, shown)) and shown[0].numel() > 1 and not is_buffer_of_zeros:
         return  # ones and zeros are how people write weights
     if all(map(table.is_like_rand, shown)):
+        hull = {
+            "low": -1 if param.low is None else param.low,
+            "high": 1,
+        }  # a gate may be negative, but past 1 a recurrence blows up
         if _is_valid(draft, name, param, "large"):
             return
-        hull = {"low": -1, "high": 1}  # a gate may be negative, but past 1 a recurrence blows up
     draft.tensors[name] = param.but(**hull)
     predicate = "all zeros" if is_buffer_of_zeros else f"within [{hull['low']:g}, {hull['high']:g}]"
-    _keep(draft, name, predicate, {"low": None, "high": None}, ("normal", "normal", "large"))
+    _keep(draft, name, predicate, {"low": param.low, "high": param.high}, ("normal", "normal", "large"))
 
 
 # Integer tensors. `bounds.py` finds how far their values may go.

@@ -208,9 +208,9 @@ class Coverage:
 
 @dataclass
 class Run:
-    """One spec on one device."""
+    """One op on one device."""
 
-    spec: Spec = field(repr=False)
+    spec: Spec | None = field(repr=False)  # an entry of a sweep has one for each sample, and none of its own
     device: str
     seed: int
     tallies: dict[str, Tally] = field(default_factory=dict)  # by check
@@ -227,11 +227,12 @@ class Run:
     cut_short: bool = False  # by the time budget, and so no evidence that a known failure is gone
     known: list[Finding] = field(default_factory=list)  # taken out of `findings`, since known failures match them
     replayed: bool = False  # of one saved case, and so no evidence that a known failure is gone
+    name: str = ""  # of an op that has no one spec
     extras: dict[str, Any] = field(default_factory=dict)  # what a suite adds to the run in the JSON report
 
     @property
     def op(self) -> str:
-        return self.spec.title
+        return self.spec.title if self.spec else self.name
 
     def add_limit(self, limit: Limit) -> None:
         known = next((each for each in self.limits if each.cause == limit.cause), None)

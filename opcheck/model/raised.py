@@ -151,9 +151,8 @@ def lines_of(error: BaseException) -> list[str]:
 def _summary(error: BaseException) -> str:
     """The type and the start of the message, cut to what fits on a screen."""
     lines = lines_of(error)
-    if type(error).__module__.startswith("triton.") and hasattr(
-        error, "error_message"
-    ):  # it quotes the kernel before it says what is wrong
+    if type(error).__module__.startswith("triton.") and hasattr(error, "error_message"):
+        # It quotes the kernel before it says what is wrong.
         cause = exception_chain(error)[-1]
         lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[-2:]
     text = type(error).__name__

@@ -90,7 +90,7 @@ def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[Spe
     devices = [device for device in ("cpu", "cuda") if not absence(device)] if named is None else named
     for device in devices:
         search = Search(spec, f"{module.nodeid}::{variable}", earlier)
-        for check in settings.checks_of(spec):
+        for check in settings.selected_checks(spec.skip):
             yield SpecItem.from_parent(
                 module,
                 name=f"{variable}[{check.name}-{device}]",

@@ -83,7 +83,7 @@ def _misspellings(entry: KnownFailure, run: Run) -> Iterator[ValueError]:
         yield unknown("check", entry.check, all_checks())
         return
     families = [*map(str, Family), *all_checks()[entry.check].options]
-    for spec in (run.spec, *(finding.spec for finding in run.findings)):
+    for spec in filter(None, (run.spec, *(finding.spec for finding in run.findings))):
         families += [*spec.args, *spec.kwargs, *spec.params]
     for name in entry.depends_on:
         if name not in families:

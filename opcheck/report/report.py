@@ -17,6 +17,7 @@ class Report(Runs):
     @property
     def spec(self) -> Spec:
         """The spec that was run; for `opcheck.check`, the one inferred from the example."""
+        assert self.runs[0].spec is not None
         return self.runs[0].spec
 
     def spec_source(self) -> str:

@@ -88,11 +88,11 @@ def _on_a_size(spec: Spec, opening: str, name: str) -> Iterator[Advice]:
 
 def _works(advice: Advice, cases: Sequence[Case], failed: Failed, executor: Executor) -> bool:
     changes = *executor.variant.changes, Overrides(**{advice.option: advice.value})
+    executor = executor.under(replace(executor.variant, changes=changes))
     try:
-        executor = executor.under(replace(executor.variant, changes=changes))
+        spec = executor.subject.spec
     except UsageError:  # it contradicts the spec's own limits
         return False
-    spec = executor.subject.spec
     # Shrinking may have left values on which an error looks smaller than it is.
     shown = [*cases, *(case.with_calls(*(refilled(spec, call) for call in case.calls)) for case in cases)]
     shown = [case for case in shown if all(admits(spec, call) for call in case.calls)]

@@ -16,6 +16,7 @@ from opcheck.model.findings import Limit, Run
 from opcheck.model.kinds import Family, SkipKind
 from opcheck.model.outcome import Outcome, Skipped
 from opcheck.model.raised import Raised
+from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait, changes
 from opcheck.workers.execute import Executor
 
@@ -24,8 +25,8 @@ _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
 
 
 class Detours:
-    def __init__(self, run: Run) -> None:
-        self.run, self.spec = run, run.spec
+    def __init__(self, run: Run, spec: Spec) -> None:
+        self.run, self.spec = run, spec
         self._noted: list[Raised] = []
         self._helped: Counter[tuple[str, str]] = Counter()  # by family and argument; those are tried first
 
@@ -119,9 +120,8 @@ class Detours:
 
 def _one_for_each_size(found: Iterable[Change]) -> list[Change]:
     """The last change of a size takes it back to the simplest, and `_near` then moves it as far as the op allows."""
-    return [
-        *{(change.argument if change.family == Family.SIZE else id(change)): change for change in [*found]}.values()
-    ]
+    last = {change.argument if change.family == Family.SIZE else index: change for index, change in enumerate(found)}
+    return [*last.values()]
 
 
 def _is_taken(outcome: Outcome) -> bool:

@@ -19,8 +19,9 @@ from opcheck.compat.triton.autotuners import pin_triton_autotuners
 from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
+from opcheck.workers.messages import MoreTime
 from opcheck.workers.patience import patience_with_the_reference
-from opcheck.workers.subject import MoreTime, Subject, Task
+from opcheck.workers.subject import Subject, Task
 
 # Prices are about the seconds that a cold build takes on a server.
 KERNEL_PRICE = 0.2

@@ -15,14 +15,14 @@ import sys
 import threading
 import traceback
 import warnings
-from enum import Enum, auto
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from opcheck.workers.subject import Subject
+from opcheck.workers.messages import Answer, Done, Error, Message, MoreTime, WaitsForAThread
+from opcheck.workers.subject import Host
 
 _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 _M_PERTURB = -6  # from <malloc.h>
@@ -35,15 +35,6 @@ _libc = ctypes.CDLL(None)
 _inherited_streams: list[Any] = []
 _parent: Connection | None = None
 _sending = threading.Lock()
-
-
-class Message(Enum):
-    """What a worker sends. Each comes with one value."""
-
-    ANSWER = auto()
-    DONE = auto()
-    ERROR = auto()  # of opcheck's own; the value is its traceback
-    MISSING_THREAD = auto()  # the op waits for one of the caller's threads, none of which survive a fork
 
 
 def detach(output: int) -> None:
@@ -69,7 +60,7 @@ def die_with_parent() -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(connection: Connection, subject: Subject | None = None, lost_threads: bool = False) -> NoReturn:
+def serve(connection: Connection, subject: Host | None = None, lost_threads: bool = False) -> NoReturn:
     """Run tasks until the connection closes. `lost_threads` says that the parent had more threads than one."""
     global serving, _parent
     serving, _parent = True, connection
@@ -85,17 +76,17 @@ def serve(connection: Connection, subject: Subject | None = None, lost_threads: 
         while thread.is_alive():
             thread.join(_WATCH_SECONDS if lost_threads else None)
             if _waits_for_nobody(thread):
-                connection.send((Message.MISSING_THREAD, None))
+                connection.send(WaitsForAThread())
                 break
     finally:
         os._exit(0)
 
 
-def tell(answer: Any) -> None:
-    """Send an answer from the middle of a task, on any thread."""
+def tell(message: Message) -> None:
+    """Send a message from the middle of a task, on any thread."""
     assert _parent is not None
     with _sending:
-        _parent.send_bytes(pickle.dumps((Message.ANSWER, answer)))  # `send` spends longer on setting up its pickler
+        _parent.send_bytes(pickle.dumps(message))  # `send` spends longer on setting up its pickler
 
 
 def _prepare_for_the_op() -> None:
@@ -117,7 +108,7 @@ def _waits_for_nobody(thread: threading.Thread) -> bool:
     return is_alone and frames[thread.ident or 0].f_code is threading.Condition.wait.__code__
 
 
-def _run_tasks(connection: Connection, subject: Subject | None) -> None:
+def _run_tasks(connection: Connection, subject: Host | None) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _CRASHES)
     threading.stack_size(0)  # the op's own threads get the default again
     torch.set_num_threads(1)
@@ -128,10 +119,10 @@ def _run_tasks(connection: Connection, subject: Subject | None) -> None:
             _fill_new_memory(True)
             try:
                 for answer in task(subject):
-                    if isinstance(answer, Subject):  # a worker from a template gets its subject from a task
+                    if isinstance(answer, Host):  # a worker from a template gets its subject from a task
                         subject = answer
                     else:
-                        tell(answer)
-                connection.send((Message.DONE, None))
+                        tell(answer if isinstance(answer, MoreTime) else Answer(answer))
+                connection.send(Done())
             except BaseException:
-                connection.send((Message.ERROR, traceback.format_exc()))
+                connection.send(Error(traceback.format_exc()))

@@ -29,14 +29,21 @@ class Executor:
 
     def __init__(self, workers: Workers, limits: Limits) -> None:
         self.workers, self.limits = workers, limits
-        self.subject, self.ledger = workers.subject, workers.ledger
+        self.ledger = workers.ledger
         self.worker = workers.new()
         self.variant = Variant()
+
+    @property
+    def subject(self) -> Subject:
+        """With the spec of this executor's variant."""
+        subject = self.workers.subject
+        assert isinstance(subject, Subject)
+        return replace(subject, spec=self.variant.of(subject.spec))
 
     def under(self, variant: Variant) -> Executor:
         """With the same worker, for the cases of a variant of the spec."""
         other = copy.copy(self)
-        other.variant, other.subject = variant, replace(self.subject, spec=variant.of(self.workers.subject.spec))
+        other.variant = variant
         return other
 
     @contextlib.contextmanager
@@ -62,9 +69,9 @@ class Executor:
     def _step_of(self, cases: Sequence[Case]) -> Cases:
         return replace(step_of(self.subject, cases), variant=self.variant)
 
-    def ask(self, task: Task, call: Call, limits: Limits) -> list[Any]:
-        """The answers of a task that is no step, on one call. Raises `Died`."""
-        metered = Metered(task, self.ledger.allowed, str(call.describe()), self.ledger.widest_tile)
+    def ask(self, task: Task, limits: Limits, call: Call | None = None) -> list[Any]:
+        """The answers of a task that is no step, and may be about one call. Raises `Died`."""
+        metered = Metered(task, self.ledger.allowed, str(call.describe()) if call else "", self.ledger.widest_tile)
         answers = list(self.worker.run(metered, limits))
         if answers and isinstance(answers[-1], Bill):
             self.ledger.add(answers.pop().built)
@@ -119,7 +126,8 @@ class Executor:
         bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill(())
         if self._running is not self.worker or any(map(_damages_the_worker, answers)):
             self._running.close()
-        return outcomes_from(answers, death, len(self._step.checks), self.subject.spec.reference is not None), bill
+        has_reference = isinstance(self._step, Cases) and self.subject.spec.reference is not None
+        return outcomes_from(answers, death, len(self._step.checks), has_reference), bill
 
     def _limits_for(self, needs: Needs) -> Limits:
         seconds = max(self.limits.seconds, BUILD_SECONDS) if needs.compiler else self.limits.seconds
@@ -130,7 +138,7 @@ class Executor:
             return replace(
                 step,
                 baseline=dict(
-                    other.ask(functools.partial(baseline_results, step.call, step.variant), step.call, self.limits)
+                    other.ask(functools.partial(baseline_results, step.call, step.variant), self.limits, step.call)
                 ),
             )
 

@@ -19,14 +19,14 @@ from opcheck.compat import preload
 from opcheck.workers import child
 from opcheck.workers.limits import Deadline
 from opcheck.workers.process import Process, kill_group
-from opcheck.workers.subject import Subject
+from opcheck.workers.subject import Host
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 # With this, torch counts GPUs without starting CUDA. Importing Inductor counts them.
 LEAVE_CUDA_ALONE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-def fork_worker(subject: Subject, deadline: Deadline) -> Process:
+def fork_worker(subject: Host, deadline: Deadline) -> Process:
     def launch(connection: Connection, output: int) -> _Child:
         lost_threads = threading.active_count() > 1
         with warnings.catch_warnings(action="ignore"):  # about forking with threads

@@ -16,7 +16,8 @@ import torch
 
 from opcheck.compat import compiler_settings_kept
 from opcheck.workers.limits import Deadline, Limits
-from opcheck.workers.subject import MoreTime, Subject, Task
+from opcheck.workers.messages import MoreTime
+from opcheck.workers.subject import Host, Subject, Task
 
 
 class InProcess:
@@ -24,7 +25,7 @@ class InProcess:
 
     alive = True
 
-    def __init__(self, subject: Subject, deadline: Deadline) -> None:
+    def __init__(self, subject: Host, deadline: Deadline) -> None:
         self.subject, self.deadline = subject, deadline
 
     def send(self, task: Task, limits: Limits) -> None:
@@ -43,8 +44,10 @@ class InProcess:
         pass
 
 
-def with_own_modules(subject: Subject) -> Subject:
+def with_own_modules(subject: Host) -> Host:
     """A module's forward may write to its buffers, which are the caller's."""
+    if not isinstance(subject, Subject):
+        return subject
     spec = subject.spec
     return replace(subject, spec=replace(spec, op=_own_copy(spec.op), reference=_own_copy(spec.reference)))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opcheck.trial.trial import reference_listeners
 from opcheck.workers import child
-from opcheck.workers.subject import MoreTime
+from opcheck.workers.messages import MoreTime
 
 MOST_SECONDS = 120  # of one task
 SECONDS_BETWEEN_MESSAGES = 0.2

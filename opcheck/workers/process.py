@@ -19,9 +19,9 @@ import psutil
 import torch
 
 from opcheck.model.kinds import Fatal
-from opcheck.workers.child import Message
 from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits
-from opcheck.workers.subject import MoreTime, Subject
+from opcheck.workers.messages import Answer, Done, Error, Message, MoreTime, WaitsForAThread
+from opcheck.workers.subject import Host
 
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
 LOOKS = 10  # for a compiler, which may be waiting for the disk at any one moment
@@ -37,7 +37,7 @@ class MissingThread(Exception):
     """The op waits for a thread that its worker does not have."""
 
 
-class Leash(Protocol):
+class ChildHandle(Protocol):
     """The means to end a child, which need not be a child of this process."""
 
     def kill(self) -> None: ...
@@ -47,7 +47,7 @@ class Leash(Protocol):
 
 
 class Process:
-    def __init__(self, launch: Callable[[Connection, int], Leash], deadline: Deadline) -> None:
+    def __init__(self, launch: Callable[[Connection, int], ChildHandle], deadline: Deadline) -> None:
         """`launch` starts the child, with its end of the connection and the descriptor that it is to print to."""
         self.deadline = deadline
         self.alive = True
@@ -61,7 +61,7 @@ class Process:
         self._memory_limit = math.inf
         self._took_too_much = False
         with their_connection, their_output:
-            self._leash = launch(their_connection, their_output.fileno())
+            self._handle = launch(their_connection, their_output.fileno())
 
     def send(self, request: Any, limits: Limits = LOADING) -> None:
         self._memory_limit = limits.memory
@@ -79,19 +79,19 @@ class Process:
         seconds = limits.seconds
         try:
             while not done:
-                message, value = self._next_message(seconds)
+                message = self._next_message(seconds)
                 seconds = limits.seconds
                 match message:
-                    case Message.ANSWER if isinstance(value, MoreTime):
-                        seconds = max(seconds, value.seconds)
-                    case Message.ANSWER:
+                    case Answer(value):
                         yield value
-                    case Message.DONE:
+                    case MoreTime(more):
+                        seconds = max(seconds, more)
+                    case Done():
                         done = True
-                    case Message.MISSING_THREAD:
+                    case WaitsForAThread():
                         raise MissingThread
-                    case Message.ERROR:
-                        raise WorkerError(f"opcheck's worker failed:\n{value}")
+                    case Error(traceback):
+                        raise WorkerError(f"opcheck's worker failed:\n{traceback}")
         finally:
             if not done:
                 self.kill()
@@ -115,16 +115,16 @@ class Process:
         if self.alive:
             self.alive = False
             _watched.discard(self)
-            self._leash.kill()
+            self._handle.kill()
             self._read_output()
             self._connection.close()
             self._output.close()
 
     def join(self) -> int:
         self.kill()
-        return self._leash.exit_code()
+        return self._handle.exit_code()
 
-    def _next_message(self, seconds: float) -> tuple[Message, Any]:
+    def _next_message(self, seconds: float) -> Message:
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
         while True:
             self.deadline.enforce()
@@ -168,7 +168,7 @@ class Process:
         with contextlib.suppress(psutil.Error):  # it has just died
             if self._meter.memory_info().rss - self._memory_at_start > self._memory_limit:
                 self._took_too_much = True
-                self._leash.kill()
+                self._handle.kill()
 
 
 # While the parent waits for one child, the others may be running cases too.
@@ -185,7 +185,7 @@ def _stop_runaways() -> None:
             process._stop_if_too_large()
 
 
-def _start_device(subject: Subject) -> Iterator[int]:
+def _start_device(subject: Host) -> Iterator[int]:
     start_device(subject.device)
     yield os.getpid()
 

@@ -26,7 +26,8 @@ from opcheck.support.garbage import no_garbage_collection
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
-from opcheck.workers.parcel import Import
+from opcheck.workers.messages import Answer, Done
+from opcheck.workers.pickling import Import
 from opcheck.workers.process import Process, start_device
 from opcheck.workers.template import Template, base_template, serve_forks
 
@@ -148,8 +149,8 @@ def _become_template(surroundings: Surroundings, imports: Sequence[Import], conn
     torch.set_num_threads(1)
     with no_garbage_collection():
         surroundings.enter(imports)
-    connection.send((child.Message.ANSWER, threading.active_count() == 1 and not accelerator_started()))
-    connection.send((child.Message.DONE, None))
+    connection.send(Answer(threading.active_count() == 1 and not accelerator_started()))
+    connection.send(Done())
     connection.close()
     serve_forks(requests)
 

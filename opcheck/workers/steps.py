@@ -163,9 +163,7 @@ def _domain_outcome(trial: Trial, check: Check, case: Case, reads_results: bool)
     if outcome.raised and outcome.raised.is_device_error and not trial.spec.reference:
         return _device_error(outcome.raised)
     if outcome.raised and outcome.raised.origin is Origin.TYPO and not trial.spec.reference:
-        return Failed(
-            Raises("raises " + outcome.raised.text.partition(":")[0]), _message(outcome.raised), raised=outcome.raised
-        )
+        return Failed(Raises.named(outcome.raised.name), _message(outcome.raised), raised=outcome.raised)
     if outcome.raised and outcome.raised.origin in (Origin.STATEMENT, Origin.COMPILER) and not trial.spec.reference:
         outcome = _as_refusal(outcome.raised, trial, check, case) or outcome
     if isinstance(outcome, Skipped):

@@ -12,21 +12,22 @@ from opcheck.model.spec import Spec
 
 
 @dataclass(frozen=True)
-class Subject:
-    spec: Spec
+class Host:
+    """All that a worker holds if its tasks bring their own ops, as those of a sweep do."""
+
     device: str
+
+
+@dataclass(frozen=True)
+class Subject(Host):
+    """What a worker holds for the run of one spec."""
+
+    spec: Spec
     checks: tuple[Check, ...] = ()  # those of the run; the built-in ones need not be listed
 
     def check(self, name: str) -> Check:
         return BUILT_IN.get(name) or next(check for check in self.checks if check.name == name)
 
 
-@dataclass(frozen=True)
-class MoreTime:
-    """A task yields this before work that is slow through no fault of the op. It holds until the next answer."""
-
-    seconds: float
-
-
-# A generator function that can be pickled. It runs in the worker, and what it yields are its answers.
-Task = Callable[[Subject], Iterator[Any]]
+# A generator function that can be pickled. It runs in the worker on what that holds, and yields its answers.
+Task = Callable[[Any], Iterator[Any]]

@@ -1,7 +1,7 @@
 """A template is a clean process that only forks. Its children start with its imports, and can still use a GPU.
 
-A request is three descriptors: the child's connection, its output, and a leash. When the owner lets go of the leash,
-or dies, the template kills the child and writes its exit code there. There are no replies to get out of step with.
+A request is three descriptors: the child's connection, its output, and a lifeline. When the owner closes that, or
+dies, the template kills the child and writes its exit code there. There are no replies to get out of step with.
 """
 
 from __future__ import annotations
@@ -39,11 +39,11 @@ class Template:
     def fork(self, deadline: Deadline) -> Process:
         """A child whose first request is a function. It calls that with its connection, and never returns."""
 
-        def launch(connection: Connection, output: int) -> _Leash:
+        def launch(connection: Connection, output: int) -> _Handle:
             ours, theirs = _socket_pair()
             with theirs, contextlib.suppress(ConnectionError):  # a dead template shows as a dead child
                 socket.send_fds(self._requests, [b"."], [connection.fileno(), output, theirs.fileno()])
-            return _Leash(ours)
+            return _Handle(ours)
 
         return Process(launch, deadline)
 
@@ -51,7 +51,7 @@ class Template:
         self._requests.close()
 
 
-class _Leash:
+class _Handle:
     def __init__(self, end: socket.socket) -> None:
         self.end = end
         self.code: int | None = None
@@ -114,7 +114,7 @@ def serve_forks(descriptor: int) -> NoReturn:
     requests = socket.socket(fileno=descriptor)
     requests.setblocking(True)
     gc.freeze()
-    running: dict[int, int] = {}  # the pid on each leash
+    running: dict[int, int] = {}  # the pid on each lifeline
     dying: dict[int, int] = {}
     while True:
         for ready in wait([descriptor, *running], REAP_SECONDS if dying else None):
@@ -128,9 +128,9 @@ def serve_forks(descriptor: int) -> NoReturn:
                 for pid in running.values():
                     kill_group(pid)
                 os._exit(0)
-            connection, output, leash = received
-            running[leash] = _fork(connection, output, unneeded=[descriptor, leash, *running, *dying])
-        dying = {leash: pid for leash, pid in dying.items() if not _reap(leash, pid)}
+            connection, output, lifeline = received
+            running[lifeline] = _fork(connection, output, unneeded=[descriptor, lifeline, *running, *dying])
+        dying = {lifeline: pid for lifeline, pid in dying.items() if not _reap(lifeline, pid)}
 
 
 def _fork(connection: int, output: int, unneeded: list[int]) -> int:
@@ -149,10 +149,10 @@ def _fork(connection: int, output: int, unneeded: list[int]) -> int:
         os._exit(1)
 
 
-def _reap(leash: int, pid: int) -> bool:
+def _reap(lifeline: int, pid: int) -> bool:
     ended, status = os.waitpid(pid, os.WNOHANG)
     if ended:
         with contextlib.suppress(OSError):
-            os.write(leash, str(os.waitstatus_to_exitcode(status)).encode())
-        os.close(leash)
+            os.write(lifeline, str(os.waitstatus_to_exitcode(status)).encode())
+        os.close(lifeline)
     return bool(ended)

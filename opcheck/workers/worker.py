@@ -13,8 +13,9 @@ from opcheck.errors import UsageError
 from opcheck.model.raised import lines_of
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
-from opcheck.workers import parcel
+from opcheck.workers import pickling
 from opcheck.workers.builds import Ledger
+from opcheck.workers.clean import CleanWorkers
 from opcheck.workers.fork import (
     accelerator_started,
     fork_worker,
@@ -25,9 +26,8 @@ from opcheck.workers.fork import (
 from opcheck.workers.in_process import InProcess, with_own_modules
 from opcheck.workers.limits import Deadline, Died, Limits
 from opcheck.workers.process import MissingThread, Process, WorkerError
-from opcheck.workers.sent import Sender
 from opcheck.workers.spares import sharing_spares
-from opcheck.workers.subject import Subject, Task
+from opcheck.workers.subject import Host, Task
 
 Launcher = Callable[[], Process | InProcess]
 
@@ -43,9 +43,9 @@ class Workers:
     """A context manager that hands out workers, and ends them all when it exits."""
 
     def __init__(
-        self, subject: Subject, isolation: Isolation, deadline: Deadline, jobs: int = 1, compiler: bool = False
+        self, subject: Host, isolation: Isolation, deadline: Deadline, jobs: int = 1, compiler: bool = False
     ) -> None:
-        if parcel.importing:
+        if pickling.importing:
             raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
         self.subject, self.deadline, self.jobs, self.compiler = subject, deadline, jobs, compiler
         self.notes: list[str] = []  # for the report
@@ -91,10 +91,10 @@ class Workers:
         fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
         if fork_first:
             yield self._forker
-        sender = functools.partial(Sender, self.subject, self.jobs, self.deadline, self.compiler)
-        yield sender
+        clean = functools.partial(CleanWorkers, self.subject, self.jobs, self.deadline, self.compiler)
+        yield clean
         if lookup.is_under_main_guard():
-            yield functools.partial(sender, import_script=True)
+            yield functools.partial(clean, import_script=True)
         if not fork_first and not accelerator_started():
             yield self._forker
 

@@ -1,7 +1,7 @@
 """scale: the op at the sizes that models use, and with offsets past 2^31.
 
-There are four ways to make a call large, and `way.py` says what they have in common. `drawn` holds the op against the
-reference. `copies`, `pool` and `stride` go where no reference could, and hold the op against itself on a small call.
+There are four ways to make a call large, and `enlargement.py` says what they have in common. `drawn` holds the op
+against the reference. `copies`, `pool` and `stride` go where no reference could, and hold it against a small call.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, Option, Run
 from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
+from opcheck.checks.scale.enlargement import Enlargement, plain_call
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
-from opcheck.checks.scale.way import Way, plain_call
 from opcheck.model.endings import Skip
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
@@ -24,7 +24,7 @@ from opcheck.source.script import Script
 from opcheck.trial.trial import Trial
 
 DRAWN = Drawn()
-WAYS: tuple[Way, ...] = (Copies(), Pool(), Stride(), DRAWN)
+ENLARGEMENTS: tuple[Enlargement, ...] = (Copies(), Pool(), Stride(), DRAWN)
 
 
 class ScaleCheck(CostlyCheck):
@@ -38,38 +38,39 @@ class ScaleCheck(CostlyCheck):
     }
 
     def run(self, trial: Trial, case: Case) -> None:
-        _way_of(case).run(trial, case)
+        _enlargement_of(case).run(trial, case)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        return _way_of(case).repro(script, case, failed)
+        return _enlargement_of(case).repro(script, case, failed)
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if effort.quick:
             raise Skip("the effort is quick")
         if not spec.sizes:
             raise Skip("the spec has no size to vary")
-        for way in WAYS:  # an op that fails every call in a small way, as by writing to an input, has no sound one
-            yield from way.cases(spec, calls or [plain_call(spec)], effort)
+        # An op that is wrong on every call in a small way has no sound one.
+        for enlargement in ENLARGEMENTS:
+            yield from enlargement.cases(spec, calls or [plain_call(spec)], effort)
 
     def needs(self, spec: Spec, case: Case) -> Needs:
-        patience = 1 if _way_of(case) is DRAWN else 8  # it may wait for other processes to free the GPU
+        patience = 1 if _enlargement_of(case) is DRAWN else 8  # it may wait for other processes to free the GPU
         return Needs(patience=patience, builds=4.0, may_outgrow_limits=True)
 
     def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
         if "along" not in case.options:
             return None
-        way = _way_of(case)
+        enlargement = _enlargement_of(case)
         if "grad" in case.options and isinstance(run(case.without("grad")), Failed):
             case = case.without("grad")
-        if not (found := threshold(spec, way, case, run)):
-            return case, replace(failed, call=way.described(spec, case))
+        if not (found := threshold(spec, enlargement, case, run)):
+            return case, replace(failed, call=enlargement.described(spec, case))
         (case, failed), passes = found
-        sentence = f"Fails from {way.amount(case):,} {way.unit(spec, case)}"
+        sentence = f"Fails from {enlargement.amount(case):,} {enlargement.unit(spec, case)}"
         sentence += "." if passes is None else f", and passes at {passes:,}."
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
-        return case, replace(failed, message=f"{failed.message}\n{sentence}", call=way.described(spec, case))
+        return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
 
 
-def _way_of(case: Case) -> Way:
-    return next((way for way in WAYS if way.option in case.options), DRAWN)
+def _enlargement_of(case: Case) -> Enlargement:
+    return next((enlargement for enlargement in ENLARGEMENTS if enlargement.option in case.options), DRAWN)

@@ -12,11 +12,9 @@ from opcheck.case import Call, Case
 from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.checks.base import Effort
 from opcheck.checks.scale import drawn
-from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
-from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
-from opcheck.checks.scale.way import (
+from opcheck.checks.scale.enlargement import (
     INT32_LIMIT,
-    Way,
+    Enlargement,
     described_at,
     dims_of,
     plain_call,
@@ -24,6 +22,8 @@ from opcheck.checks.scale.way import (
     size_of,
     unit_of_size,
 )
+from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
+from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
 from opcheck.domain import Formula, Size
 from opcheck.inputs.sizes import simplest_sizes
 from opcheck.model.endings import Fault, Skip
@@ -40,7 +40,7 @@ MOST_ELEMENTS_ON_CPU = 2**26  # of one tensor, unless `max_elements` says otherw
 NOT_ROW_BY_ROW = "the op does not work row by row along that size"
 
 
-class Copies(Way):
+class Copies(Enlargement):
     option = "copies"
 
     def cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:

@@ -15,8 +15,8 @@ from opcheck.case.call import Sizes
 from opcheck.checks.base import Effort
 from opcheck.checks.dense import DenseCheck, leave_out_what_torch_refuses
 from opcheck.checks.grad import GradCheck
+from opcheck.checks.scale.enlargement import Enlargement, plain_call, size_of, unit_of_size
 from opcheck.checks.scale.room import seconds_of
-from opcheck.checks.scale.way import Way, plain_call, size_of, unit_of_size
 from opcheck.compare import Results
 from opcheck.compare.noise import eps
 from opcheck.domain import Size
@@ -47,7 +47,7 @@ ENOUGH_SUMS = 16
 INCOMING = "positive"  # gradients of both signs would cancel, and keep a sum over the long size small
 
 
-class Drawn(Way):
+class Drawn(Enlargement):
     def cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if spec.reference is None:
             return

@@ -12,10 +12,9 @@ import torch
 
 from opcheck.case import Call, Case, Dense, Layout
 from opcheck.checks.base import Effort
-from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
-from opcheck.checks.scale.way import (
+from opcheck.checks.scale.enlargement import (
     INT32_LIMIT,
-    Way,
+    Enlargement,
     described_at,
     dims_of,
     plain_call,
@@ -23,6 +22,7 @@ from opcheck.checks.scale.way import (
     size_of,
     unit_of_size,
 )
+from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.compare import Results
 from opcheck.compat import tree_map_only
 from opcheck.domain import Formula, Size
@@ -39,7 +39,7 @@ FILLING = 64  # far from ordinary values, and exact in every dtype
 MOST_STRIDED = 3  # tensors
 
 
-class _Far(Way):
+class _Far(Enlargement):
     """The op must give what it gives on the small call. That is first tried nearby, to see that it is a fair demand."""
 
     @abstractmethod

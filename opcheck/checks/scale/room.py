@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.scale.turns import PLACES, take_places
+from opcheck.checks.scale.locks import PLACES, take_places
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import SkipKind
 from opcheck.model.raised import Raised

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from opcheck.case import Case
 from opcheck.checks.base import Failure, RunCase
-from opcheck.checks.scale.way import Way
+from opcheck.checks.scale.enlargement import Enlargement
 from opcheck.model.outcome import Failed, Passed
 from opcheck.model.spec import Spec
 
@@ -14,11 +14,11 @@ from opcheck.model.spec import Spec
 MOST_RUNS, MOST_FATAL_RUNS = 40, 7
 
 
-def threshold(spec: Spec, way: Way, case: Case, run: RunCase) -> tuple[Failure, int | None] | None:
+def threshold(spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) -> tuple[Failure, int | None] | None:
     """The failure at the least amount that was found, and the largest amount below it that passed."""
-    search = _Search(spec, way, case, run)
+    search = _Search(spec, enlargement, case, run)
     # Limits lie at powers of two, in the amount or in a tensor's elements, so those are tried first.
-    units = {1, *way.elements_for_each(spec, case)}
+    units = {1, *enlargement.elements_for_each(spec, case)}
     search.among(2**power // unit + extra for power in range(8, 35) for unit in units for extra in (-1, 0, 1, 2))
     for step in (128, 16, 1):  # an op may refuse all but round sizes, or need another kernel for them
         search.between_multiples_of(step)
@@ -28,9 +28,9 @@ def threshold(spec: Spec, way: Way, case: Case, run: RunCase) -> tuple[Failure, 
 
 
 class _Search:
-    def __init__(self, spec: Spec, way: Way, case: Case, run: RunCase) -> None:
-        self.spec, self.way, self.case, self.run = spec, way, case, run
-        self.low, self.high = 0, way.amount(case)  # what has passed, and what has failed
+    def __init__(self, spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) -> None:
+        self.spec, self.enlargement, self.case, self.run = spec, enlargement, case, run
+        self.low, self.high = 0, enlargement.amount(case)  # what has passed, and what has failed
         self.failure: Failure | None = None
         self.runs = self.fatal_runs = 0
 
@@ -50,7 +50,7 @@ class _Search:
 
     def _attempt(self, amount: int) -> bool:
         """Returns whether it had a verdict."""
-        if (case := self.way.with_amount(self.spec, self.case, amount)) is None:
+        if (case := self.enlargement.with_amount(self.spec, self.case, amount)) is None:
             return False
         outcome = self.run(case)
         self.runs += 1

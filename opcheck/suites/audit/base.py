@@ -22,7 +22,7 @@ from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.models import AS_BUILT, problem_forward, solution_forward
 from opcheck.suites.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
 from opcheck.workers import child
-from opcheck.workers.subject import MoreTime
+from opcheck.workers.messages import MoreTime
 
 INTERPRETER_SECONDS = 30  # for one launch
 PARAMETERS_PER_SECOND = 10**7  # a tenth of what one idle core draws

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from opcheck.case import Dense
 from opcheck.engine import Settings, run_spec
 from opcheck.errors import UsageError
@@ -24,9 +22,10 @@ MOST_PARAMETERS = 2**27  # each new worker builds both models, which past this t
 
 def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     """Add what the search finds to a solution's run."""
+    assert run.spec is not None
     skip = (*NOT_ASKED_FOR, "scale") if known.can_be_smaller else NOT_ASKED_FOR
     overrides = Overrides(values=ORDINARY_VALUES, min_size=1, skip=skip, name=run.op)
-    if not settings.checks_of(replace(run.spec, skip=skip)):
+    if not settings.selected_checks(skip):
         return
     if known.example is None:
         run.notes.append("Other shapes were not searched, since the problem's inputs cannot be made small.")

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opcheck.case import Call, Case
+from opcheck.case import Case
 from opcheck.engine import Settings, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
@@ -60,6 +60,7 @@ def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
 
 def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | None:
     """Returns what is known of the problem, if there is any use in searching further."""
+    assert run.spec is not None
     pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
     with contextlib.ExitStack() as stack:
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
@@ -123,7 +124,7 @@ def _kernelbench_verdict(executor: Executor, small: bool) -> tuple[str, list[str
 
 
 def _ask(executor: Executor, task: Task) -> list[Any]:
-    return executor.ask(task, Call({}, {}), executor.limits)
+    return executor.ask(task, executor.limits)
 
 
 def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
@@ -144,7 +145,7 @@ class _NearPlan:
 
     def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
         self.run, self.subject, self.cases = run, subject, cases
-        archive = Archive(settings.folder, run.spec, run.device, run.notes)
+        archive = Archive(settings.folder, subject.spec, run.device, run.notes)
         self.investigator = Investigator(subject, self._keep, archive.save)
         self.failed: list[Draw] = []  # on which the solution is wrong
         self.is_stuck = False  # nothing can be learnt from further cases

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from opcheck.case import Case
 from opcheck.case.store import Address
 from opcheck.checks.registry import BUILT_IN
@@ -31,7 +29,7 @@ from opcheck.support.files import write_atomically
 from opcheck.triage.investigate import UNCONFIRMED, Investigator
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Died
-from opcheck.workers.subject import Task
+from opcheck.workers.subject import Host, Task
 
 CHECKS = ("layout", "fake", "compile")
 GRAPHS = 2  # for each entry, unless the settings say
@@ -42,18 +40,18 @@ def possible_checks(target: Target) -> tuple[str, ...]:
 
 
 def checks_of(settings: Settings, target: Target) -> list[str]:
-    return [check.name for check in settings.checks_of(Spec(torch.clone)) if check.name in possible_checks(target)]
+    return [check.name for check in settings.selected_checks() if check.name in possible_checks(target)]
 
 
 def blank_run(entry: str, settings: Settings, target: Target) -> Run:
-    """Its spec only gives the name. Each sample has a spec of its own."""
+    """It has no spec, since each sample has its own."""
     tallies = {check: Tally() for check in checks_of(settings, target)}
-    return Run(Spec(torch.clone, name=entry), settings.device, settings.seed, tallies)
+    return Run(None, settings.device, settings.seed, tallies, name=entry)
 
 
 @contextlib.contextmanager
 def sweeper(settings: Settings, max_calls: int | None, target: Target) -> Iterator[Sweeper]:
-    with settings.workers(Spec(torch.clone)) as workers:
+    with settings.workers_holding(Host(settings.device)) as workers:
         yield Sweeper(settings, max_calls, target, Executor(workers, settings.limits))
 
 
@@ -150,8 +148,9 @@ class _EntryPlan:
 
         archive = Archive(settings.folder, spec, settings.device, self.run.notes)
         with settings.workers(spec, [BUILT_IN[check]]) as workers:
-            investigator = Investigator(workers.subject, keep, archive.save)
-            _, outcome = investigator.investigate(Case(check, (call,)), failed, Executor(workers, settings.limits))
+            executor = Executor(workers, settings.limits)
+            investigator = Investigator(executor.subject, keep, archive.save)
+            _, outcome = investigator.investigate(Case(check, (call,)), failed, executor)
         # Samples are small, so one that hits a limit only at its own size is no more than unconfirmed.
         return UNCONFIRMED if isinstance(outcome, Skipped) else outcome
 

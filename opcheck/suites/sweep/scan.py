@@ -21,8 +21,9 @@ from opcheck.suites.sweep.causes import cause
 from opcheck.suites.sweep.excuses import excuse, never_run
 from opcheck.suites.sweep.samples import Sample, Target, database, free_samples, samples
 from opcheck.trial.trial import Trial
+from opcheck.workers.messages import MoreTime
 from opcheck.workers.steps import Cases
-from opcheck.workers.subject import MoreTime, Subject
+from opcheck.workers.subject import Host, Subject
 
 IMPORT_SECONDS = 300.0  # a new worker has the database to load, and samples to make
 CALLS_TO_CHOOSE_FROM = 100  # for compiling; choosing takes time in the square of this
@@ -77,7 +78,7 @@ class SampleStep:
     def needs(self) -> Needs:
         return Needs(compiler="compile" in self.checks)
 
-    def __call__(self, subject: Subject) -> Iterator[Outcome | MoreTime]:
+    def __call__(self, subject: Host) -> Iterator[Outcome | MoreTime]:
         yield MoreTime(IMPORT_SECONDS)
         planned = _calls(self.request, subject.device)[self.position]
         yield Passed()  # a call that is outside the domain says so under each check
@@ -135,7 +136,7 @@ def _outcomes(planned: _Planned, checks: Sequence[str], device: str) -> Iterator
         yield Skipped(reason)
         return
     spec, call = planned.sample.spec, planned.call
-    outcomes = Cases(tuple(Case(check, (call,)) for check in checks), Needs())(Subject(spec, device))
+    outcomes = Cases(tuple(Case(check, (call,)) for check in checks), Needs())(Subject(device, spec))
     domain = next(outcomes)
     if isinstance(domain, Skipped):
         yield from [domain] * len(checks)
@@ -151,7 +152,7 @@ def _outcomes(planned: _Planned, checks: Sequence[str], device: str) -> Iterator
 # The other tasks that a sweep gives its worker.
 
 
-def entries(target: Target, subject: Subject) -> Iterator[list[str] | UsageError]:
+def entries(target: Target, subject: Host) -> Iterator[list[str] | UsageError]:
     try:
         names = list(database())
         _require_a_back_end(target, subject.device)
@@ -175,7 +176,7 @@ def _require_a_back_end(target: Target, device: str) -> None:
         )
 
 
-def outline(request: Request, subject: Subject) -> Iterator[Outline]:
+def outline(request: Request, subject: Host) -> Iterator[Outline]:
     try:
         calls = _calls(request, subject.device)
     except Exception as error:
@@ -197,7 +198,7 @@ def _doubts_about(target: Target) -> Iterator[str]:
         )
 
 
-def export(step: SampleStep, check: str, failed: Failed, subject: Subject) -> Iterator[tuple[str, Call, str]]:
+def export(step: SampleStep, check: str, failed: Failed, subject: Host) -> Iterator[tuple[str, Call, str]]:
     """A failing call for a process that has no database: its spec's source, the call, and the likely cause."""
     planned = _calls(step.request, subject.device)[step.position]
     spec, call = planned.sample.spec, planned.call

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from opcheck.case import Case
 from opcheck.model.spec import Spec
-from opcheck.triage.shrink.crop import simplify_values
-from opcheck.triage.shrink.dials import rounds
+from opcheck.triage.shrink.lowering import lower
+from opcheck.triage.shrink.simplifications import rounds
 from opcheck.triage.shrink.state import OutOfAttempts, Shrinking
-from opcheck.triage.shrink.turn import turn_down
+from opcheck.triage.shrink.values import simplify_values
 
 __all__ = ["OutOfAttempts", "shrink"]
 
@@ -29,5 +29,5 @@ def _shrink_structure(shrinking: Shrinking) -> None:
     before = None
     while shrinking.case != before:  # one change can make room for another, as a layout does for a size
         before = shrinking.case
-        for dials in rounds(shrinking):
-            turn_down(shrinking, dials)
+        for choices in rounds(shrinking):
+            lower(shrinking, choices)

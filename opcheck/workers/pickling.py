@@ -74,7 +74,7 @@ class Import:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Pickled:
     pickles: bytes  # the value, and then what it relies on without referring to it
     imports: tuple[Import, ...]
     sources: dict[str, list[str]]  # the lines of notebook cells, which Triton and tracebacks read
@@ -96,7 +96,7 @@ class Parcel:
         return value
 
 
-def pack(value: Any, import_script: bool = False, changed: Collection[Any] = ()) -> Parcel:
+def pack(value: Any, import_script: bool = False, changed: Collection[Any] = ()) -> Pickled:
     """`changed` are objects that importing their module would not give, although it holds them now."""
     stream = io.BytesIO()
     with contextlib.ExitStack() as cleanup:
@@ -110,7 +110,7 @@ def pack(value: Any, import_script: bool = False, changed: Collection[Any] = ())
             raise
         except Exception as error:
             raise Unreachable(f"an object that the op uses ({error})") from None
-    return Parcel(stream.getvalue(), tuple(packer.imports), packer.sources, packer.kernels)
+    return Pickled(stream.getvalue(), tuple(packer.imports), packer.sources, packer.kernels)
 
 
 def can_pack(value: Any) -> bool:
@@ -260,7 +260,7 @@ class _Packer(cloudpickle.Pickler):
         return *compat.custom_op_recipe(op), registrations, None, None, compat.register_again
 
     def _what_registers(self, op: OpOverload | OpOverloadPacket) -> list[Any]:
-        """The objects whose unpickling defines a dispatcher op. `Parcel.open` checks that they were enough."""
+        """The objects whose unpickling defines a dispatcher op. `Pickled.open` checks that they were enough."""
         found: list[Any] = []
         for overload in filter(compat.is_custom, compat.overloads(op)):
             self.kernels[op_name(overload)] = compat.dispatch_keys(op_name(overload))

@@ -134,7 +134,7 @@ def test_torchs_own_database_through_template_workers(tmp_path, device):
     ops = "div.floor_rounding", "view", "as_strided", "nn.functional.dropout", "empty_like", "mm"
     command = [sys.executable, "-m", "opcheck", "sweep", "aten", "--ops", *ops, "--device", device, "--jobs", "1"]
     options = ["--isolation", "template", "--folder", tmp_path, "--json", tmp_path / "report"]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=Path(__file__).parents[3])
     report = json.loads((tmp_path / "report").read_text())
     assert {row["op"] for row in report["checks"] if row["passed"]} == {*ops}, done.stdout + done.stderr
     assert {*found(report)} <= {"div.floor_rounding"}  # a true fault, until torch mends it

@@ -1,4 +1,4 @@
-"""The search starts at the example, and keeps what that shows until there is evidence that it may change."""
+"""The search starts at the example, and keeps what that shows unless the op does without it."""
 
 import itertools
 
@@ -162,7 +162,7 @@ def test_what_the_op_relies_on_is_kept_and_what_it_does_not_is_let_go(name):
     make, op = STRUCTURES[name]
     x, table = torch.randn(8, 16), make()
     report = check(op, x, table, reference=torch.mul, max_examples=40, dtypes=[torch.float32])
-    assert report.ok, str(report)
+    assert report.ok and len(report.assumptions) == 1, str(report)
     free = inferred(lambda x, table: x * table, x, table).tensors["table"]
     assert (free.pattern, free.low, free.high) == (None, None, None) and free.dims[-1].sizes
 
@@ -340,7 +340,7 @@ def test_an_option_that_the_reference_ignores_keeps_its_value_if_the_op_heeds_it
         return x.sum() if option == given else x.mean()
 
     report = check(op, torch.randn(8, 16), given, reference=lambda x, option: x.sum(), max_examples=40)
-    assert report.ok and "the value of option" in str(report)
+    assert report.ok and [each.phrase for each in report.assumptions] == [f"option being {given!r}"]
 
 
 def test_what_is_written_to_may_be_wider_than_what_the_reference_changes():

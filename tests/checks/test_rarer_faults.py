@@ -42,7 +42,7 @@ X = torch.linspace(-2, 2, 24).view(4, 6)
 def test_it_is_found_and_its_script_fails_until_it_is_mended(
     name, example, reference, by, says, standalone, monkeypatch
 ):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "ops")
     op = getattr(importlib.import_module("rarer_ops"), name)
     (finding,) = opcheck.check(op, (example,), reference=reference, raise_exception=False).findings
     assert (finding.check, says in finding.message) == (by, True), finding.message

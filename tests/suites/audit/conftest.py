@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import warm_python
-from tests.audit.kernelbench import PROBLEM
+from tests.suites.audit.kernelbench import PROBLEM
 
 
 @dataclass

@@ -163,7 +163,7 @@ def test_code_that_is_sent_by_value_keeps_its_file():
 
 @pytest.mark.slow
 def test_a_subclass_that_a_script_defines_reaches_a_clean_process(project, python):
-    wrappers = (Path(__file__).parents[1] / "subclass" / "wrappers.py").read_text()
+    wrappers = (Path(__file__).parents[1] / "suites" / "subclass" / "wrappers.py").read_text()
     options = "isolation='template', ops=['t', 'save', 'safe load', 'linear'], max_examples=5"
     run = f"print(opcheck.check_subclass(exact, torch.randn(8, 16), {options}))"
     (project / "own.py").write_text("\n".join([wrappers, AS_ON_A_GPU, run]))

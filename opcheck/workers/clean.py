@@ -9,24 +9,24 @@ from opcheck.compat import COMPILER_MODULE
 from opcheck.source.namespace import Unreachable
 from opcheck.workers import module_state
 from opcheck.workers.limits import Deadline, Died
-from opcheck.workers.parcel import Import, Parcel, can_pack, pack
+from opcheck.workers.pickling import Import, Pickled, can_pack, pack
 from opcheck.workers.process import Process, WorkerError
 from opcheck.workers.spares import Surroundings, discard_spares, shared_spares
-from opcheck.workers.subject import Subject
+from opcheck.workers.subject import Host
 
 
-class Sender:
+class CleanWorkers:
     """Calling it gives a worker. With `import_script`, the worker imports the caller's script and is not sent it."""
 
     def __init__(
-        self, subject: Subject, jobs: int, deadline: Deadline, compiler: bool, import_script: bool = False
+        self, subject: Host, jobs: int, deadline: Deadline, compiler: bool, import_script: bool = False
     ) -> None:
         self.subject, self.jobs, self.import_script = subject, jobs, import_script
         self.imports = pack(subject, import_script).imports
         ahead = [*self.imports, Import(COMPILER_MODULE)] if compiler else self.imports
         self.spares = shared_spares(ahead, subject.device, deadline)
         self.surroundings = Surroundings.here()
-        self.parcel: Parcel | None = None
+        self.pickled: Pickled | None = None
 
     def __call__(self) -> Process:
         try:
@@ -36,16 +36,16 @@ class Sender:
             raise
         try:
             self.spares.reserve(self.jobs - 1)
-            if self.parcel is None:
-                self.parcel = self._pack_for(process)
-            if problems := process.ask(functools.partial(_open, self.surroundings, self.parcel)):
+            if self.pickled is None:
+                self.pickled = self._pack_for(process)
+            if problems := process.ask(functools.partial(_open, self.surroundings, self.pickled)):
                 raise Unreachable(problems[0])
         except BaseException:
             process.kill()
             raise
         return process
 
-    def _pack_for(self, process: Process) -> Parcel:
+    def _pack_for(self, process: Process) -> Pickled:
         """The subject, with whatever the caller has changed in the modules that a fresh import gives."""
         [fresh] = process.ask(functools.partial(_import_afresh, self.surroundings, self.imports))
         changes = module_state.changes(fresh, can_pack)
@@ -59,10 +59,10 @@ def _import_afresh(
     yield module_state.fingerprints()
 
 
-def _open(surroundings: Surroundings, parcel: Parcel, _: object) -> Iterator[Subject | str]:
+def _open(surroundings: Surroundings, pickled: Pickled, _: object) -> Iterator[Host | str]:
     surroundings.enter()
     try:
-        subject, changes = parcel.open()
+        subject, changes = pickled.open()
     except Unreachable as error:
         yield str(error)
         return

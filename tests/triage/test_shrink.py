@@ -7,7 +7,7 @@ from opcheck import OneOf, Size, Spec, Tensor, batch
 from opcheck.case import Case, Layout
 from opcheck.inputs.simplest import simplest_call
 from opcheck.triage.shrink import OutOfAttempts, shrink
-from opcheck.triage.shrink.turn import lowest
+from opcheck.triage.shrink.lowering import lowest
 
 m, n = Size("m"), Size("n")
 SPEC = Spec(

@@ -19,7 +19,7 @@ from opcheck.model.outcome import Failed
 
 @pytest.fixture
 def ops(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "ops")
     monkeypatch.delenv("MENDED", raising=False)
     return importlib.import_module("production_ops")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opcheck.checks.scale.turns import PLACES, take_places
+from opcheck.checks.scale.locks import PLACES, take_places
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from tests.audit.kernelbench import (
+from tests.suites.audit.kernelbench import (
     DROPS_THE_TAIL,
     FORGETS_THE_RELU,
     FORGETS_THE_SHIFT,

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def check(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "ops")
     monkeypatch.delenv("MENDED", raising=False)
     ops = importlib.import_module("gpu_ops")
 

@@ -9,11 +9,15 @@ from tests import warm_python
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    """Each test works in an empty folder, so that it meets no other test's saved failures."""
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    """So that no test meets another's saved failures."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OPCHECK_DIR", raising=False)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.fixture
+def project(tmp_path):
     return tmp_path
 
 
@@ -21,7 +25,7 @@ def project(tmp_path, monkeypatch):
 def faulty():
     """The module of planted faults, importable by name as a user's module is."""
     if "faulty_ops" not in sys.modules:
-        found = importlib.util.spec_from_file_location("faulty_ops", Path(__file__).with_name("faulty_ops.py"))
+        found = importlib.util.spec_from_file_location("faulty_ops", Path(__file__).with_name("ops") / "faulty_ops.py")
         sys.modules["faulty_ops"] = module = importlib.util.module_from_spec(found)
         found.loader.exec_module(module)
     return sys.modules["faulty_ops"]

@@ -1,7 +1,7 @@
 """Letting Hypothesis shrink a case that it did not draw, through its public API.
 
-A dial is one thing about a case that could be simpler, such as a size. Its settings are numbered from the simplest,
-and its top setting leaves the case as it is. With every dial at the top we have the known failure, so Hypothesis is
+A choice is one thing about a case that could be simpler, such as a size. Its settings are numbered from the simplest,
+and its top setting leaves the case as it is. With every choice at the top we have the known failure, so Hypothesis is
 given a strategy that mostly draws just that. It then shrinks the numbers as it would any others.
 """
 
@@ -21,7 +21,7 @@ from opcheck.case import Case
 from opcheck.compat import hypothesis_on_its_own
 from opcheck.triage.shrink.state import Shrinking
 
-Dial = Sequence[Callable[[Case], Case]]  # the change for each setting below the top
+Choice = Sequence[Callable[[Case], Case]]  # the change for each setting below the top
 Settings = tuple[int, ...]
 
 # A setting is drawn from this many times its range, and capped. Most draws are then at the top.
@@ -37,20 +37,20 @@ _HYPOTHESIS_SETTINGS = hypothesis.settings(
 )
 
 
-def turn_down(shrinking: Shrinking, dials: Sequence[Dial]) -> None:
-    """Shrink the case as far as these dials allow."""
-    dials = [dial for dial in dials if dial]
+def lower(shrinking: Shrinking, choices: Sequence[Choice]) -> None:
+    """Shrink the case as far as these choices allow."""
+    choices = [choice for choice in choices if choice]
     start = shrinking.case
 
     def fails(settings: Settings) -> bool:
         case = start
-        for dial, setting in zip(dials, settings):
-            if setting < len(dial):
-                case = dial[setting](case)
+        for choice, setting in zip(choices, settings):
+            if setting < len(choice):
+                case = choice[setting](case)
         return shrinking.attempt(case)
 
-    if dials:
-        lowest(tuple(map(len, dials)), fails)
+    if choices:
+        lowest(tuple(map(len, choices)), fails)
 
 
 def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
@@ -62,7 +62,7 @@ def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
     def is_interesting(settings: Settings) -> bool:
         nonlocal best
         if settings not in answers:
-            # Hypothesis would also trade a lower first dial for a higher second one, which is no smaller a case.
+            # Hypothesis would also trade a lower first choice for a higher second one, which is no smaller a case.
             if stopped_by or not all(map(operator.le, settings, best)):
                 return False
             try:

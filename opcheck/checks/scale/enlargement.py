@@ -22,7 +22,7 @@ INT32_LIMIT = 2**31
 SPELLED_OUT = 64  # elements; a larger tensor is saved as its recipe
 
 
-class Way(ABC):
+class Enlargement(ABC):
     option = ""  # holds the amount by which a case is large
 
     @abstractmethod

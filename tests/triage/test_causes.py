@@ -19,6 +19,7 @@ from opcheck.inputs.corners import corners
 from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
 from opcheck.workers.builds import Ledger
+from opcheck.workers.steps import Variant
 
 SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, dtypes=[torch.float32, torch.float16])
 
@@ -29,6 +30,7 @@ class Pretending:
     def __init__(self, search, rule, fresh_rule, log):
         self.subject, self.limits = search.subject, search.settings.limits
         self.ledger, self.is_outdated = Ledger(), False
+        self.variant, self.worker = Variant(), None
         self.search, self.rule, self.fresh_rule, self.log = search, rule, fresh_rule or rule, log
 
     def outcome(self, rule, case):
@@ -44,6 +46,9 @@ class Pretending:
 
     def fresh(self):
         return contextlib.nullcontext(Pretending(self.search, self.fresh_rule, None, self.log))
+
+    def under(self, variant):
+        return self
 
     def submit(self, step):
         self.step = step
@@ -115,6 +120,49 @@ def test_a_failure_that_needs_an_earlier_call_becomes_a_sequence(search):
     (finding,) = search(in_a_used_worker, ["dense", "state"], in_a_fresh_one).findings
     assert (finding.check, len(finding.minimal.calls)) == ("state", 2)
     assert "it follows the earlier call shown" in finding.conditions
+
+
+def test_each_key_is_one_finding_whichever_sizes_show_it(search):
+    def causes(fails):
+        run = search(lambda case, x: x.numel and fails(x.shape[1]) and Wrong.VALUES, ["dense"])
+        return sorted(finding.cause for finding in run.findings)
+
+    assert causes(lambda n: n == 1) == ["size 1"]
+    assert causes(lambda n: n % 8) == ["uneven size"]
+    assert causes(lambda n: n > 16) == ["large size"]
+    assert causes(lambda n: n == 1 or n > 16) == ["large size", "size 1"]
+
+
+def test_every_layout_that_is_misread_is_one_cause_whatever_comes_of_it(search):
+    def rule(case, x):
+        return Fatal.CRASH if "expanded" in x.traits else x.traits != ("contiguous",) and Wrong.VALUES
+
+    assert [finding.cause for finding in search(rule, ["dense", "layout"]).findings] == ["layout"]
+
+
+def test_findings_come_by_harm_and_then_by_scope(search):
+    def rule(case, x):
+        if x.dtype == torch.float16:
+            return Fatal.CRASH
+        return (not x.numel or is_transposed(x)) and Wrong.VALUES
+
+    run = search(rule, ["dense"])
+    assert [(finding.kind, finding.scope) for finding in run.findings] == [
+        ("values", "beyond"),
+        ("values", "extreme"),
+        ("crash", "beyond"),
+    ]
+
+
+def test_a_condition_that_passed_once_by_luck_is_not_stated(search):
+    lucky = []
+
+    def rule(case, x):
+        is_first_pass = x.dtype == torch.float32 and is_transposed(x) and not lucky
+        lucky.extend([case] * is_first_pass)
+        return is_transposed(x) and not is_first_pass and Wrong.VALUES
+
+    assert [finding.conditions for finding in search(rule, ["dense"]).findings] == [("x is transposed",)]
 
 
 def test_failures_that_never_come_back_are_neither_findings_nor_a_pass(search):

@@ -1,4 +1,4 @@
-"""The ways in which a case can be simpler, as dials for Hypothesis to turn down."""
+"""The ways in which a case can be simpler, as choices for Hypothesis to lower."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from opcheck.domain import Size
 from opcheck.inputs import edits
 from opcheck.inputs.edits import Edit
 from opcheck.model.spec import Spec
+from opcheck.triage.shrink.lowering import Choice
 from opcheck.triage.shrink.state import Shrinking
-from opcheck.triage.shrink.turn import Dial
 
-CallDial = Sequence[Edit]  # a dial that changes one call
+CallChoice = Sequence[Edit]  # a choice that changes one call
 
 MOST_BLOCKS = 8  # a long sequence of calls loses them in blocks, until it is this short
 FEW_CALLS = 3  # up to this many calls are also shrunk one by one
@@ -30,8 +30,8 @@ TILES = (64, 32, 16, 8)
 TILE_EDGES = sorted({1, 2, 3, *(2**power + extra for power in range(2, 24) for extra in (0, 1))})
 
 
-def rounds(shrinking: Shrinking) -> Iterator[list[Dial]]:
-    """Sets of dials to turn together, each made for the case as it then is.
+def rounds(shrinking: Shrinking) -> Iterator[list[Choice]]:
+    """Sets of choices to lower together, each made for the case as it then is.
 
     Long jumps come first, because an attempt may cost a compilation or a new process.
     """
@@ -43,8 +43,8 @@ def rounds(shrinking: Shrinking) -> Iterator[list[Dial]]:
     count = len(shrinking.case.calls)
     groups = [range(count), *([index] for index in range(count) if 1 < count <= FEW_CALLS)]
     for indices in groups:
-        for dials in _call_rounds(shrinking.spec, partial(_calls_at, shrinking, indices)):
-            yield [[partial(_edited, indices, edit) for edit in dial] for dial in dials]
+        for choices in _call_rounds(shrinking.spec, partial(_calls_at, shrinking, indices)):
+            yield [[partial(_edited, indices, edit) for edit in choice] for choice in choices]
 
 
 def _calls_at(shrinking: Shrinking, indices: Sequence[int]) -> list[Call]:
@@ -55,7 +55,7 @@ def _edited(indices: Sequence[int], edit: Edit, case: Case) -> Case:
     return case.with_calls(*(edit(call) if index in indices else call for index, call in enumerate(case.calls)))
 
 
-def _dropping_calls(shrinking: Shrinking) -> Iterator[list[Dial]]:
+def _dropping_calls(shrinking: Shrinking) -> Iterator[list[Choice]]:
     length = math.ceil(len(shrinking.case.calls) / MOST_BLOCKS)
     while len(calls := shrinking.case.calls) > 1:
         length = min(length, math.ceil(len(calls) / MOST_BLOCKS))
@@ -74,33 +74,33 @@ def _without_calls(start: int, stop: int, case: Case) -> Case:
     return case.with_calls(*case.calls[:start], *case.calls[stop:])
 
 
-def _call_rounds(spec: Spec, current: Callable[[], list[Call]]) -> Iterator[list[CallDial]]:
+def _call_rounds(spec: Spec, current: Callable[[], list[Call]]) -> Iterator[list[CallChoice]]:
     yield _changing(current(), [[partial(edits.with_simplest_layouts, spec)]])
     yield _changing(current(), [[partial(_capped, spec, list(spec.sizes), cap, False) for cap in (ABSENT, 2, 3)]])
     yield _changing(current(), [[partial(edits.with_dtype, spec, dtype=spec.dtypes[0])]])
     # What matters may lie anywhere in a tensor, so it is cropped from each side.
     for candidates, from_end in itertools.product((_tile_edges_below, _every_size_below), (False, True)):
         for groups in (_each_size, _equal_sizes):
-            yield [_size_dial(spec, names, current(), candidates, from_end) for names in groups(current())]
+            yield [_size_choice(spec, names, current(), candidates, from_end) for names in groups(current())]
     if spec.inferred:  # the op may refuse every size but the multiples of some tile
         for step in TILES:
             yield [
-                _size_dial(spec, names, current(), partial(_multiples_below, step), False)
+                _size_choice(spec, names, current(), partial(_multiples_below, step), False)
                 for names in _each_size(current())
             ]
     pairs = itertools.permutations(spec.sizes, 2)
     yield _changing(current(), [[partial(_folded, spec, *pair)] for pair in pairs if spec.sizes[pair[0]].optional])
     for name in spec.tensors:
-        yield _changing(current(), _tensor_dials(spec, name))
-    yield [_scalar_dial(spec, name, current()[-1]) for name in spec.scalars]
+        yield _changing(current(), _tensor_choices(spec, name))
+    yield [_scalar_choice(spec, name, current()[-1]) for name in spec.scalars]
 
 
-def _changing(calls: Sequence[Call], dials: Sequence[CallDial]) -> list[CallDial]:
+def _changing(calls: Sequence[Call], choices: Sequence[CallChoice]) -> list[CallChoice]:
     """Without the settings that would change nothing."""
-    return [[edit for edit in dial if any(edit(call) != call for call in calls)] for dial in dials]
+    return [[edit for edit in choice if any(edit(call) != call for call in calls)] for choice in choices]
 
 
-def _scalar_dial(spec: Spec, name: str, call: Call) -> CallDial:
+def _scalar_choice(spec: Spec, name: str, call: Call) -> CallChoice:
     simplest = spec.scalars[name].choices[0]
     return [] if repr(call.inputs[name]) == repr(simplest) else [partial(Call.with_inputs, changes={name: simplest})]
 
@@ -113,7 +113,7 @@ def _largest(name: str, calls: Sequence[Call]) -> int:
 
 
 def _each_size(calls: Sequence[Call]) -> list[list[str]]:
-    """The largest first, since Hypothesis lowers the first dial first."""
+    """The largest first, since Hypothesis lowers the first choice first."""
     return [[name] for name in sorted(calls[-1].sizes, key=lambda name: -_largest(name, calls))]
 
 
@@ -139,13 +139,13 @@ def _multiples_below(step: int, size: Size, value: int) -> Sequence[int]:
     return [each for each in range(step, value, step) if size.allows(each)] if value % step == 0 else []
 
 
-def _size_dial(
+def _size_choice(
     spec: Spec,
     names: list[str],
     calls: Sequence[Call],
     candidates: Callable[[Size, int], Sequence[int]],
     from_end: bool,
-) -> CallDial:
+) -> CallChoice:
     size, value = spec.sizes[names[0]], _largest(names[0], calls)
     caps = list(candidates(size, value))
     # A size of 0 is raised too, since 1 is the more ordinary.
@@ -181,7 +181,7 @@ def _folded(spec: Spec, gone: str, kept: str, call: Call) -> Call:
 
 # One tensor.
 
-_LAYOUT_DIALS: list[list[Callable[[Layout], dict[str, Any]]]] = [
+_LAYOUT_CHOICES: list[list[Callable[[Layout], dict[str, Any]]]] = [
     [lambda _: {}],  # this only drops an example's exact strides
     [lambda _: {"order": ()}, lambda layout: {"order": (-1, -2) if layout.order else ()}],
     [lambda _: {"expanded": ()}, lambda layout: {"expanded": layout.expanded[:1]}],
@@ -191,7 +191,7 @@ _LAYOUT_DIALS: list[list[Callable[[Layout], dict[str, Any]]]] = [
 ]
 
 
-def _tensor_dials(spec: Spec, name: str) -> list[CallDial]:
+def _tensor_choices(spec: Spec, name: str) -> list[CallChoice]:
     param = spec.tensors[name]
 
     def on_tensor(change: Callable[[Any], Dense | Sparse | None], kind: type = object) -> Edit:
@@ -201,15 +201,15 @@ def _tensor_dials(spec: Spec, name: str) -> list[CallDial]:
 
         return edit
 
-    dials: list[CallDial] = [[on_tensor(lambda _: None)]] if param.optional else []
-    dials.append([on_tensor(partial(edits.in_simplest_layout, param))])
-    dials.append([partial(_without_broadcast, spec, name)])
-    for dial in _LAYOUT_DIALS:
-        dials.append([on_tensor(partial(_with_simpler_layout, param.usable_layouts, change)) for change in dial])
-        dials.append([on_tensor(partial(_with_simpler_indices, change), Sparse) for change in dial])
-    dials.append([on_tensor(partial(replace, index_dtype=torch.int64), Sparse)])
-    dials.append([on_tensor(_coalesced, Sparse)])
-    return dials
+    choices: list[CallChoice] = [[on_tensor(lambda _: None)]] if param.optional else []
+    choices.append([on_tensor(partial(edits.in_simplest_layout, param))])
+    choices.append([partial(_without_broadcast, spec, name)])
+    for choice in _LAYOUT_CHOICES:
+        choices.append([on_tensor(partial(_with_simpler_layout, param.usable_layouts, change)) for change in choice])
+        choices.append([on_tensor(partial(_with_simpler_indices, change), Sparse) for change in choice])
+    choices.append([on_tensor(partial(replace, index_dtype=torch.int64), Sparse)])
+    choices.append([on_tensor(_coalesced, Sparse)])
+    return choices
 
 
 def _without_broadcast(spec: Spec, name: str, call: Call) -> Call:

@@ -1,0 +1,155 @@
+"""A failure that needs a broken property is an assumption. Plain test data has no properties."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from opcheck.report.digest import Digest
+from opcheck.report.digesting import digest_of
+from opcheck.report.formats import write_reports
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def check(op, *args, reference, **options):
+    defaults = {"checks": ["dense"], "max_examples": 30, "dtypes": [torch.float32], "values": ["normal", "positive"]}
+    return opcheck.check(op, args, reference=reference, raise_exception=False, **defaults | options)
+
+
+def segment_sums(x, ends):
+    return torch.stack([x[start:end].sum(0) for start, end in zip([0, *ends.tolist()], ends.tolist())])
+
+
+def by_differences(x, ends):
+    assert x.dim() == 2
+    sums = F.pad(x.double().cumsum(0), (0, 0, 1, 0))[ends.long()]
+    return sums.diff(dim=0, prepend=sums.new_zeros(1, x.shape[1])).to(x.dtype)
+
+
+def segments():
+    return torch.randn(64, 8), torch.tensor([12, 32, 64], dtype=torch.int32)
+
+
+def block_of(x, block):
+    return x + torch.arange(x.shape[-1]) // block
+
+
+RELIANCES = {
+    "ends being sorted": (by_differences, segment_sums, segments),
+    "block being a power of two from 16 up": (
+        lambda x, block: x + (torch.arange(x.shape[-1]) >> block.bit_length() - 1),
+        block_of,
+        lambda: (torch.randn(4, 200), 32),
+    ),
+    "scale being within [0.5, 1.5]": (
+        lambda x, scale: x * scale.abs(),
+        torch.mul,
+        lambda: (torch.randn(8, 64), torch.rand(8, 64) + 0.5),
+    ),
+    "out being all zeros": (
+        lambda x, out: out.add_(x),
+        lambda x, out: out.copy_(x),
+        lambda: (torch.randn(4, 8), torch.zeros(4, 8)),
+    ),
+    "scale.shape[-1] being 1": (
+        lambda x, scale: x * scale[..., :1],
+        torch.mul,
+        lambda: (torch.randn(4, 8), torch.randn(4, 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("phrase", RELIANCES)
+def test_what_the_op_relies_on_is_listed_and_fails_nothing(phrase):
+    op, reference, example = RELIANCES[phrase]
+    report = check(op, *example(), reference=reference)
+    assert report.ok and [each.phrase for each in report.assumptions] == [phrase], str(report)
+    assert report.assumptions[0].message in str(report) and str(report).endswith("1 assumption")
+    assert not check(lambda *args: reference(*args), *example(), reference=reference).assumptions
+
+
+def test_under_strict_it_is_a_finding_that_replays(cli):
+    report = check(by_differences, *segments(), reference=segment_sums, strict=True)
+    [finding] = [each for each in report.findings if "ends is not sorted" in each.conditions]
+    assert not report.assumptions and cli("replay", finding.case)[0] == 1
+
+
+def test_an_op_that_checks_the_property_has_a_limit():
+    def op(x, ends):
+        assert (ends.diff() >= 0).all(), "ends must be sorted"
+        return by_differences(x, ends)
+
+    report = check(op, *segments(), reference=segment_sums)
+    assert report.ok and not report.assumptions
+    assert any("ends is not sorted" in limit.message for limit in report.limits)
+
+
+def test_a_fault_that_does_not_need_the_break_is_a_finding():
+    report = check(lambda x, ends: 2 * by_differences(x, ends), *segments(), reference=segment_sums)
+    assert len(report.findings) == 1 and not report.assumptions
+
+
+def test_assumptions_are_in_every_format(project):
+    report = check(by_differences, *segments(), reference=segment_sums)
+    [message] = [each.message for each in report.assumptions]
+    write_reports(Digest([digest_of(report.runs[0])]), {kind: project / kind for kind in ("json", "junit", "html")})
+    assert json.loads((project / "json").read_text())["assumptions"] == [{"op": "by_differences", "message": message}]
+    assert message in [each.text for each in ElementTree.parse(project / "junit").iter("skipped")]
+    assert "relies on ends being sorted" in (project / "html").read_text()
+
+
+def scaled(x, table):
+    return x * table[:, None]
+
+
+def pairwise(x, y):
+    return (x @ y.mT).softmax(-1) @ y
+
+
+PLAIN = {
+    "rand": (torch.abs, torch.relu, lambda: (torch.rand(8, 16),)),
+    "a batch of one": (lambda x: x[:1].expand_as(x) * 2, lambda x: x * 2, lambda: (torch.randn(1, 16),)),
+    "a broadcast batch of one": (
+        lambda x, table: scaled(x, table[:1]),
+        scaled,
+        lambda: (torch.randn(2, 4, 16), torch.randn(1, 16)),
+    ),
+    "a square matrix": (lambda x: x.sum(-1) / x.shape[0], lambda x: x.mean(-1), lambda: (torch.randn(8, 8),)),
+    "two matrices of one shape": (
+        lambda x, y: pairwise(x, y[: len(x)]),
+        pairwise,
+        lambda: (torch.randn(8, 16), torch.randn(8, 16)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_what_plain_test_data_has_anyway_hides_no_fault(name):
+    op, reference, example = PLAIN[name]
+    assert check(op, *example(), reference=reference).findings
+
+
+def test_a_fault_on_negative_values_says_so():
+    [finding] = check(torch.abs, torch.rand(8, 16), reference=torch.relu).findings
+    assert (finding.scope, finding.conditions) == ("values", ("arg0 holds negative values",))
+
+
+def test_attention_is_not_blamed_on_a_mask_that_nobody_makes():
+    def eager(q, k, v, mask):
+        k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+        return (q @ k.mT * 0.25 + mask).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+    def fused(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.25, enable_gqa=True)
+
+    q, k, v = (torch.randn(2, heads, 16, 16) for heads in (4, 2, 2))
+    mask = torch.full((2, 1, 16, 16), torch.finfo(torch.float32).min).triu(1)
+    report = opcheck.check(fused, (q, k, v, mask), reference=eager, checks=["dense"], raise_exception=False)
+    assert report.ok, str(report)
