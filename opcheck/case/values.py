@@ -182,6 +182,8 @@ def _unique(values: torch.Tensor, source: _Source, fill: Fill) -> torch.Tensor:
     low, high = integer_range(fill, source.dtype)
     count = min(high - low + 1, 4 * values.shape[-1] + 64)
     shuffled = source.uniform((*values.shape[:-1], max(count, values.shape[-1]))).argsort(-1)
+    if fill.kind in ("constant", "peaks"):  # as when every token takes the same experts
+        shuffled = shuffled.reshape(-1, shuffled.shape[-1])[0].expand_as(shuffled).clone()
     return shuffled[..., : values.shape[-1]] + low
 
 

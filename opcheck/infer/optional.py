@@ -19,7 +19,7 @@ MOST_SHAPES = 8  # tried for an argument that the example leaves out
 def infer_broadcasts(draft: Draft) -> None:
     # With an output buffer, one input keeps its full shape, or the buffer would be too large.
     full = [name for name, param in draft.tensors.items() if not param.mutated][:1] if draft.prober.mutated else []
-    unknown: list[tuple[str, int]] = []  # the broadcasts that the op has not shown to know
+    unknown: dict[tuple[str, int], Handling] = {}  # the broadcasts that the op has not shown to know
     for name, param in draft.free_tensors.items():
         if type(param) is Tensor and name not in full and not param.mutated and name not in draft.floors:
             param = _with_ones_grown(draft, name)
@@ -28,18 +28,18 @@ def infer_broadcasts(draft: Draft) -> None:
             least = Handling.WRONG if Handling.RIGHT in found.values() else Handling.RIGHT
             known = {*param.broadcast, *(dim for dim, handling in found.items() if handling >= least)}
             draft.tensors[name] = param.but(broadcast=sorted(known))
-            unknown += [(name, dim) for dim in found if dim not in known]
+            unknown |= {(name, dim): handling for dim, handling in found.items() if dim not in known}
 
     def apply(looser: Draft) -> None:
         for name, dim in unknown:
             looser.tensors[name] = looser.tensors[name].but(broadcast=[*looser.tensors[name].broadcast, dim])
 
-    if unknown:
-        names = " and ".join(dict.fromkeys(name for name, _ in unknown))
-        witnesses = lambda looser: [_broadcast_call(looser, name, dim) for name, dim in unknown]  # noqa: E731
-        draft.loosenings.append(
-            Loosening(f"the shape of {names}", "full, with no broadcast", apply, witnesses, Handling.WRONG)
-        )
+    def witnesses(looser: Draft) -> list[Call]:
+        return [_broadcast_call(looser, *each) for each in worst_first]
+
+    # One that is wrong in silence is a fault only if the op reads none of the others too far.
+    if worst_first := sorted(unknown, key=lambda each: unknown[each] or Handling.RIGHT):
+        draft.loosenings.append(Loosening(worst_first[0][0], "of full size", apply, witnesses, Handling.WRONG))
 
 
 def _sizes_above_one(draft: Draft) -> dict[str, int]:
