@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from opcheck.case import Call, Case
 from opcheck.errors import UsageError, unknown
+from opcheck.model.kinds import Family
 from opcheck.model.outcome import Failed, Outcome
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -69,7 +70,7 @@ class Option:
     values: type | tuple[str, ...] = bool
     essential: bool = False  # without it the case is another test, so shrinking keeps it
     counts: bool = True  # as a pass of the check; a case that only measures or plans does not
-    is_length: bool = False  # by which the check makes the call large
+    family: Family | None = None  # where it gives the call a layout or a size that no drawn call has
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from opcheck.checks.selection import raggedest, typical_calls
 from opcheck.compat.triton.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
 from opcheck.compat.triton.compiles import compile_ahead
 from opcheck.model.endings import Fault, Skip
+from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Failed, Skipped
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -117,4 +118,6 @@ def _run_forced(trial: Trial, case: Case) -> None:
     try:
         require_as_usual(got)
     except Fault as fault:
+        if fault.kind == Wrong.PRECISION:  # it is how the kernel rounds, and the first config was merely luckier
+            raise
         raise Fault(fault.kind, f"{kernel} is wrong with {allowed[kernel][index]}: {fault}", fault.evidence) from None

@@ -13,7 +13,7 @@ from opcheck.checks.base import Check, Effort, Option
 from opcheck.checks.selection import has_moderate_values, raggedest
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.endings import Skip
-from opcheck.model.kinds import SkipKind
+from opcheck.model.kinds import Family, SkipKind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -28,7 +28,7 @@ class LayoutCheck(Check):
     name = "layout"
     options = {
         "conjugated": Option("complex inputs are lazy conjugates"),
-        "windows": Option("the rows of {} overlap, as after unfold", str),
+        "windows": Option("the rows of {} overlap, as after unfold", str, family=Family.LAYOUT),
     }
 
     def run(self, trial: Trial, case: Case) -> None:

@@ -222,7 +222,7 @@ class Comparison:
     def _residue(self) -> float:
         """What is left in a gradient that a backward gets as a difference of running sums, as that of a scan's gate.
 
-        It is noise, so the trends do not allow for it.
+        Many elements share it, so it may move their mean, but it does not scale them.
         """
         if not (self.trusted.gradients and inexact(self.got) and self.got.numel() and self.name in self.trusted.native):
             return 0.0
@@ -281,6 +281,7 @@ class Comparison:
         for trend in trends(finite(widen(self.trusted.exact[self.name])), scale):
             size = trend.size(self.errors)
             limit = trend.limit(self.errors, self._shared, simulated) + abs(trend.size(self._own_errors))
+            limit += 0 if trend.is_slope else self._residue
             if abs(size) > limit:
                 count = f"{int(scale.isfinite().sum())} {dtype_name(self.got.dtype)} elements"
                 explained = percent(limit) if trend.is_slope else f"{limit:.2g}"

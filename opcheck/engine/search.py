@@ -233,7 +233,7 @@ class Search:
 
     @property
     def _is_pointless(self) -> bool:
-        always_dies = any(cause.failure.fatal and not cause.conditions for cause in self.investigator.causes)
+        always_dies = any(cause.failure.ends_the_worker and not cause.conditions for cause in self.investigator.causes)
         return always_dies or self.hangs >= MAX_HANGS
 
     def _has_drawn_enough(self) -> bool:
@@ -256,7 +256,7 @@ class Search:
             case = case.with_calls(with_simplest_layouts(spec, case.call))
         # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
         for cause in self.investigator.causes:
-            if cause.failure.fatal:
+            if cause.failure.ends_the_worker:
                 case = cause.avoided(spec, SCREEN, case)
         return step.with_call(case.call)
 

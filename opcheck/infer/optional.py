@@ -38,7 +38,8 @@ def infer_broadcasts(draft: Draft) -> None:
         return [_broadcast_call(looser, *each) for each in worst_first]
 
     # One that is wrong in silence is a fault only if the op reads none of the others too far.
-    if worst_first := sorted(unknown, key=lambda each: unknown[each] or Handling.RIGHT):
+    from_the_last = reversed(unknown)  # a user is likelier to broadcast a later argument
+    if worst_first := sorted(from_the_last, key=lambda each: unknown[each] or Handling.RIGHT):
         draft.loosenings.append(Loosening(worst_first[0][0], "of full size", apply, witnesses, Handling.WRONG))
 
 

@@ -12,7 +12,7 @@ import torch
 from opcheck.case import Case, Dense
 from opcheck.model.endings import Advice
 from opcheck.model.kinds import Fatal, Kind, Raises, SkipKind
-from opcheck.model.raised import Raised
+from opcheck.model.raised import Origin, Raised
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import differs, inexact, widen
 
@@ -39,6 +39,10 @@ class Mismatch:
         if inexact(self.got.dtype):
             errors = (widen(self.got.tensor()) - widen(self.expected.tensor())).abs()
         return float((errors / self.bound.tensor())[wrong].nan_to_num(math.inf).max()) if wrong.any() else 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(widen(self.got.tensor())[self.wrong()].isfinite().all())
 
     @property
     def relative_error(self) -> float:
@@ -106,6 +110,21 @@ class Failed:
     @property
     def fatal(self) -> bool:
         return isinstance(self.kind, Fatal)
+
+    @property
+    def place(self) -> str:
+        """Where the op raised, if that is where it went wrong. A kernel's error surfaces wherever the host waits."""
+        return self.raised.place if self.raised and (not self.fatal or self.raised.origin is Origin.LAUNCH) else ""
+
+    @property
+    def ends_the_worker(self) -> bool:
+        return self.fatal and not self.place
+
+    @property
+    def gives_nan(self) -> bool:
+        """Whether a wrong element is NaN or an infinity, which mostly has another cause than a wrong number has."""
+        mismatch = self.evidence
+        return isinstance(mismatch, Mismatch) and not mismatch.is_finite
 
     @property
     def harm(self) -> int:

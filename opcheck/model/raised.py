@@ -26,6 +26,7 @@ _TYPOS = (NameError, AttributeError, SyntaxError)
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _FAILED_LAUNCHES = ("_STATUS_EXECUTION_FAILED", "graph.execute(", "graph->execute(")  # inside cuBLAS or cuDNN
+_BAD_LAUNCHES = ("invalid argument", "invalid configuration argument", "too many resources requested")
 _NOTHING_LAUNCHED = "_STATUS_NOT_SUPPORTED"  # cuBLAS and its like decline a call with this status
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
@@ -33,7 +34,8 @@ _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "_STATUS_AL
 class Origin(Enum):
     """Where the first cause of an exception arose."""
 
-    DEVICE = auto()  # a device error, or a failed launch
+    DEVICE = auto()  # a kernel went wrong, which shows at some later call and leaves the device unusable
+    LAUNCH = auto()  # the driver would not start a kernel, as with too large a grid
     MEMORY = auto()  # there was not enough
     TYPO = auto()  # a name that does not exist
     COMPILER = auto()  # Triton cannot build the kernel for these sizes or dtypes
@@ -70,7 +72,7 @@ class Raised:
 
     @property
     def is_device_error(self) -> bool:
-        return self.origin is Origin.DEVICE
+        return self.origin in (Origin.DEVICE, Origin.LAUNCH)
 
     @property
     def out_of_memory(self) -> bool:
@@ -109,7 +111,7 @@ def _origin(error: BaseException, cause: BaseException) -> Origin:
     if isinstance(cause, MemoryError) or (isinstance(cause, RuntimeError) and any(s in text for s in _NO_MEMORY)):
         return Origin.MEMORY
     if any(sign in text for sign in _DEVICE_ERRORS + _FAILED_LAUNCHES) and _NOTHING_LAUNCHED not in text:
-        return Origin.DEVICE
+        return Origin.LAUNCH if any(sign in text for sign in _BAD_LAUNCHES) else Origin.DEVICE
     if isinstance(cause, _TYPOS):
         return Origin.TYPO
     entry = _last_entry(cause)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from opcheck.case import Case
 from opcheck.checks.attribution import can_explain, subject_of
 from opcheck.checks.base import Check
-from opcheck.inputs.edits import resized
+from opcheck.inputs.edits import admits_inputs, resized
 from opcheck.inputs.overrides import Overrides
 from opcheck.inputs.sizes import fitted
 from opcheck.model.findings import Finding
@@ -30,8 +30,8 @@ EVERY_CALL, PRECISION, WRITE = "every call", "precision", "write"
 
 def plain_key(failed: Failed) -> str:
     """The key of a failure that shows it at once, or nothing."""
-    if failed.raised and not failed.fatal:
-        return f"raises at {failed.raised.place}"
+    if failed.place:
+        return f"raises at {failed.place}"
     if failed.kind in (Wrong.MUTATION, Wrong.SILENT_WRITE):
         return WRITE
     return PRECISION if isinstance(failed.evidence, Drift | Imprecise) else ""
@@ -100,6 +100,8 @@ class Cause:
         case = other.finding.minimal
         if self.has_the_key_of(check, case, other.failure):
             return True
+        if self.key == WRITE and self.allowance:  # nobody can write to an expanded tensor
+            return not admits_inputs(self.allowance.applied(other.finding.spec), case.call)
         if not can_explain(self.finding.check, check, case) or plain_key(self.failure) or plain_key(other.failure):
             return False
         return self.key in other.traits or other.key in self.traits

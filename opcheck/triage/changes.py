@@ -53,6 +53,9 @@ class Trait(StrEnum):
     VALUES = "values"  # any that the others do not describe
 
 
+_TRAITS_OF_OPTIONS: dict[Family | None, str] = {Family.SIZE: Trait.SCALE, Family.LAYOUT: Trait.LAYOUT}
+
+
 @dataclass(frozen=True)
 class Change:
     trait: str
@@ -75,8 +78,8 @@ def changes(spec: Spec, options: Mapping[str, Option], case: Case, with_values: 
         yield Change(Trait.HISTORY, Family.HISTORY, "it follows the earlier call shown", lambda c: c.with_calls(c.call))
     for name, value in case.options.items():
         if (option := options[name]).condition:
-            scope = Scope.EXTREME if option.is_length and int(value) > MOST_ROWS else Scope.BEYOND
-            trait = Trait.SCALE if option.is_length else name
+            scope = Scope.EXTREME if option.family is Family.SIZE and int(value) > MOST_ROWS else Scope.BEYOND
+            trait = _TRAITS_OF_OPTIONS.get(option.family, name)
             yield Change(trait, name, option.condition.format(value), partial(Case.without, option=name), scope=scope)
     for name, scalar in spec.scalars.items():
         if call.inputs[name] != scalar.choices[0]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opcheck.case import Case
 from opcheck.checks.base import RunCase
@@ -14,23 +14,28 @@ from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait
 
 
-def conditions_of(spec: Spec, case: Case, changes: Sequence[Change], run: RunCase) -> list[Change]:
+def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Change], run: RunCase) -> list[Change]:
     """Those of a failing case's changes without which it passes. Each of the others stays undone."""
-    simpler = _without_incidentals(spec, case, changes, run)
+
+    def fails_alike(outcome: Outcome) -> bool:
+        return isinstance(outcome, Failed) and (failed.gives_nan or not outcome.gives_nan)
+
+    simpler = _without_incidentals(spec, case, changes, lambda each: fails_alike(run(each)))
     needed: list[Change] = []
     untried = list(changes)
     # A change may be needed, or may be free to go, only once a later one has gone. So there is a second round.
     for _ in range(2):
         before, undecided = simpler, []
         for change in untried:
-            if any(_says_as_much(other, change) for other in needed) or (candidate := change.undo(simpler)) == simpler:
+            if any(_says_as_much(other, change) for other in needed) or _is_undone(spec, change, simpler):
                 continue
+            candidate = change.undo(simpler)
             outcome = run(candidate)
             if _passes(outcome):  # twice, since an op that reads stray memory passes now and then by luck
                 outcome = run(candidate)
             if _passes(outcome):
                 needed.append(change)
-            elif isinstance(outcome, Failed):
+            elif fails_alike(outcome):
                 simpler = candidate
             undecided.append(change)
         if simpler == before:
@@ -42,6 +47,14 @@ def conditions_of(spec: Spec, case: Case, changes: Sequence[Change], run: RunCas
     return needed
 
 
+def _is_undone(spec: Spec, change: Change, case: Case) -> bool:
+    """A size that is back at its simplest would only be moved away again by the steps that lead there."""
+    if change.family in (Family.SIZE, Family.EMPTY):
+        if case.call.sizes[change.argument] == spec.sizes[change.argument].plain:
+            return True
+    return change.undo(case) == case
+
+
 def _passes(outcome: Outcome) -> bool:
     return isinstance(outcome, Passed) or (isinstance(outcome, Skipped) and outcome.kind is SkipKind.NOTHING_TO_VARY)
 
@@ -51,13 +64,13 @@ def _says_as_much(needed: Change, other: Change) -> bool:
     return needed.argument == other.argument and needed.family in (other.family, Family.EMPTY)
 
 
-def _without_incidentals(spec: Spec, case: Case, changes: Sequence[Change], run: RunCase) -> Case:
+def _without_incidentals(spec: Spec, case: Case, changes: Sequence[Change], fails: Callable[[Case], bool]) -> Case:
     """Shrinking leaves sizes and values at the edge of failing, where each alone looks needed and none is."""
     sizes = [change for change in changes if change.family == Family.SIZE]
     resized = functools.reduce(lambda simpler, change: change.undo(simpler), sizes, case)
     starts = [resized] if resized == case else [resized, case]  # a size may be needed where the values are not
     for start in starts if len(case.calls) == 1 else ():
         redrawn = start.with_calls(edits.refilled(spec, start.call, seed=1))
-        if redrawn != case and isinstance(run(redrawn), Failed):
+        if redrawn != case and fails(redrawn):
             return redrawn
     return case

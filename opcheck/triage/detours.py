@@ -87,9 +87,14 @@ class Detours:
             self._add(check, outcome, None)  # it is the check itself that the op refuses, as with a gradient
         return None
 
-    def _rank(self, suspect: Change) -> tuple[int, bool]:
-        # Few ops look at values before they refuse, and each tensor has several suspects of that family.
-        return -self._helped[suspect.family, suspect.argument], suspect.family == Family.VALUES
+    def _rank(self, suspect: Change) -> tuple[bool, int, bool]:
+        # Other changes may take an empty dimension away with them, and get the blame. Few ops look at values before
+        # they refuse, and each tensor has several suspects of that family.
+        return (
+            suspect.family != Family.EMPTY,
+            -self._helped[suspect.family, suspect.argument],
+            suspect.family == Family.VALUES,
+        )
 
     def _near(self, case: Case, name: str, value: int | None) -> Iterator[Case]:
         """With a size at the round numbers just above `value`, and then at the powers of two below it."""

@@ -71,7 +71,10 @@ class Investigator:
         return [
             cause.finding
             for position, cause in enumerate(self.causes)
-            if not any(later.explains(self.checks[cause.finding.check], cause) for later in self.causes[position + 1 :])
+            if not any(
+                later.key and later.explains(self.checks[cause.finding.check], cause)
+                for later in self.causes[position + 1 :]
+            )
         ]
 
     def would_repeat(self, spec: Spec, case: Case) -> bool:
@@ -127,7 +130,7 @@ class Investigator:
         for known in self.causes:
             if plain_key(known.failure) or known.key == Trait.HISTORY:
                 continue
-            if attribution.can_explain(known.finding.check, check, case) and not (failed.raised and not failed.fatal):
+            if attribution.can_explain(known.finding.check, check, case) and not failed.place:
                 if (without := known.avoided(spec, check, case)) != case:
                     if not isinstance(outcome := executor.run(without), Failed):
                         return None
@@ -169,7 +172,7 @@ class Investigator:
             case, failed = attribution.as_reported(spec, case, run) or (case, failed)
             note_pending(case, failed)
             check = self.checks[case.check]
-            conditions = conditions_of(spec, case, list(changes(spec, check.options, case)), run)
+            conditions = conditions_of(spec, case, failed, list(changes(spec, check.options, case)), run)
             conditions = [each for each in conditions if _is_proven(each, case, failed, executor)]
             seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
             advice = advice_on(seen_on, failed, conditions, minimizer.executor)
@@ -219,7 +222,7 @@ class Investigator:
 def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor) -> bool:
     if plain_key(failed) == PRECISION:  # a small error needs many elements to show, so a pass on fewer proves nothing
         return condition.family != Family.SIZE and condition.trait not in (Trait.VALUES, Trait.REPEATS)
-    if failed.fatal and not failed.was_stopped and condition.family == Family.VALUES:
+    if failed.ends_the_worker and not failed.was_stopped and condition.family == Family.VALUES:
         # Whether a stray access is caught depends on where the tensors lie, and so on what the worker ran before.
         return not isinstance(executor.run_fresh(condition.undo(case)), Failed)
     return True

@@ -21,8 +21,8 @@ from opcheck.workers.execute import Executor
 # Attempts are counted and not timed, so that a seed gives the same result on any machine. The unit is one eager case.
 BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
-NEW_WORKER_ON_GPU = 30
-CASE_ON_GPU = 5  # each result is a wait for the device, and a failing case has dozens
+NEW_WORKER_ON_GPU = 100
+CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
 ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
@@ -119,7 +119,7 @@ class Minimizer:
             return Cost(each, REACHING_A_LIMIT)
         if isinstance(evidence, Mismatch) and evidence.excess < SMALL_EXCESS:
             return Cost(each, SMALL_ERROR)
-        return Cost(each, new_worker if self.failed.fatal else own.if_it_fails)
+        return Cost(each, new_worker if self.failed.ends_the_worker else own.if_it_fails)
 
     def _seconds_for_a_first_call(self) -> float:
         self.executor.worker.start()
@@ -132,6 +132,8 @@ def _shows_as_much(smaller: Failed, failed: Failed) -> bool:
     """Whether the failure of a smaller case may take the place of the first."""
     new, old = smaller.evidence, failed.evidence
     if smaller.kind != failed.kind or (isinstance(new, Drift) and not isinstance(old, Drift)):
+        return False
+    if smaller.gives_nan and not failed.gives_nan:
         return False
     if isinstance(new, Mismatch) and isinstance(old, Mismatch):  # another machine might not repeat one at the edge
         return new.excess >= min(old.excess, SURE_EXCESS)

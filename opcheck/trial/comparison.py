@@ -9,11 +9,12 @@ import torch
 
 from opcheck.case.dense import dtype_name
 from opcheck.compare import Results
+from opcheck.compare.undecided import is_finite
 from opcheck.model.endings import Fault, Outside, Skip
 from opcheck.model.kinds import SkipKind, Wrong
-from opcheck.model.outcome import Outline
+from opcheck.model.outcome import Mismatch, Outline
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import differs, inexact, not_compared, unlike
+from opcheck.support.tensors import differs, inexact, not_compared, unlike, widen
 from opcheck.trial.precision import compare
 from opcheck.trial.slices import is_huge, slices
 from opcheck.trial.ties import Retied
@@ -36,6 +37,8 @@ def require_right(trial: Trial, got: Results) -> None:
     except Fault as fault:
         if fault.kind != Wrong.DTYPE:
             _skip_if_open(trial)
+        if isinstance(fault.evidence, Mismatch) and fault.evidence.is_finite and _loses_an_infinity(trial, got):
+            raise Skip("the op makes NaN of an infinity, so its other results are chance") from None
         raise
     if not decided:
         reason = "there is nothing to compare, since the reference overflows or jumps at every element"
@@ -94,6 +97,14 @@ def _skip_if_open(trial: Trial) -> None:
     has_selection = any(not inexact(t) or t.dim() == 1 for t in trial.expected.values())
     if has_selection and trial.oracle.trusted.has_unsteady_shapes():
         raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
+
+
+def _loses_an_infinity(trial: Trial, got: Results) -> bool:
+    """Another formula may meet inf - inf where the reference's does not, and a sign or a maximum then hides the NaN."""
+    if not trial.spec.tolerance.nan_may_spread or all(map(is_finite, trial.oracle.trusted.inputs)):
+        return False
+    pairs = ((got[own], trial.expected[name]) for name, own in trial.own_names(got).items())
+    return any(bool((widen(ours).isnan() & widen(theirs).isinf()).any()) for ours, theirs in pairs)
 
 
 def _has_changed(trial: Trial, name: str, after: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ import torch
 from opcheck.case.dense import dtype_name
 from opcheck.compare import Oracle
 from opcheck.compare.formats import TF32, Coarser, coarser_formats
+from opcheck.compare.noise import eps, is_half
 from opcheck.compare.oracle import Comparison
 from opcheck.compat.triton.compiles import has_built_a_tf32_kernel
 from opcheck.inputs.edits import elements, jittered, refilled
@@ -63,12 +64,12 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
     dtypes = [tensor.dtype for tensor in trial.call.tensors.values() if inexact(tensor.dtype)]
     if tolerance.operands or spec.stock:
         return
+    on_gpu = trial.device.startswith("cuda")
     if any(dtype.itemsize == 1 for dtype in dtypes) and tolerance.accumulator == torch.float32:
         message = "adds up float8 products in fewer bits than float32 has, as tensor cores do"
-        yield Precision(replace(tolerance, accumulator=torch.float16), message)
+        yield Precision(replace(tolerance, accumulator=torch.float16), message, is_limit=spec.inferred and on_gpu)
     # Triton and cuDNN multiply float32 in TF32 by default, and only the author of a written spec has promised more.
     may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes)
-    on_gpu = trial.device.startswith("cuda")
     tf32 = Precision(replace(tolerance, operands=TF32), TF32_LIMIT, is_limit=True)
     # A backward may use it, and the forward not. And a sum over many products may hide it on ordinary values.
     if may_have_limit and on_gpu and (gradients or not spec.reference or has_built_a_tf32_kernel()):
@@ -81,9 +82,19 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
         # A GPU kernel may use a product where its reference multiplies and sums.
         if coarser.operands == TF32 and may_have_limit and (coarser.in_a_product or on_gpu):
             yield tf32
+        yield from _with_another_formula(trial, coarser)
         name = "TF32 or float16" if coarser.operands == TF32 else dtype_name(coarser.operands)
         message = f"is off by {percent(coarser.error)} on ordinary values, as if it computed in {name}"
         yield Precision(replace(tolerance, operands=coarser.operands), message)
+
+
+def _with_another_formula(trial: Trial, coarser: Coarser) -> Iterator[Precision]:
+    """As `(m - g) * beta + g` is for `m * beta + g * (1 - beta)`. It is as good in all, but not in each element."""
+    halves = [tensor.dtype for tensor in trial.call.tensors.values() if is_half(tensor.dtype)]
+    if halves and coarser.error <= (step := max(map(eps, halves))):
+        tolerance = trial.spec.tolerance
+        message = "rounds by the size of its inputs, also where its result is smaller"
+        yield Precision(replace(tolerance, atol=tolerance.atol + step * trial.oracle.trusted.peak), message, True)
 
 
 @functools.lru_cache(maxsize=16)

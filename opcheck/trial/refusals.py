@@ -21,11 +21,13 @@ from opcheck.model.spec import Spec
 from opcheck.support.tensors import is_plain, tensors_in
 from opcheck.trial.trial import Trial
 
+_NEVER_MEANT = (Origin.DEVICE, Origin.LAUNCH, Origin.TYPO)
+
 
 def is_refusal(raised: Raised, trial: Trial, case: Case, run_check: Callable[[Trial], None]) -> bool:
     """`run_check` runs the plainest case of the check that met the exception."""
     spec = trial.spec
-    if not spec.inferred or raised.origin in (Origin.DEVICE, Origin.TYPO):
+    if not spec.inferred or raised.origin in _NEVER_MEANT:
         return False
     if raised.origin is Origin.COMPILER or any(is_empty(spec, call) for call in case.calls):
         return True
@@ -65,7 +67,7 @@ def _raises(trial: Trial, run: Callable[[Trial], object]) -> bool:
     except (Fault, Skip):
         return False
     except Exception as error:
-        return Raised.of(error).origin not in (Origin.DEVICE, Origin.TYPO)
+        return Raised.of(error).origin not in _NEVER_MEANT
     return False
 
 

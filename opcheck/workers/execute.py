@@ -13,6 +13,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import Needs
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.raised import Origin
 from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
@@ -174,4 +175,6 @@ def _damages_the_worker(outcome: Outcome) -> bool:
     """After a device error, every later call in that process would look guilty."""
     if isinstance(outcome, Passed):
         return False
-    return (isinstance(outcome, Failed) and outcome.fatal) or bool(outcome.raised and outcome.raised.is_device_error)
+    if isinstance(outcome, Failed) and outcome.ends_the_worker:
+        return True
+    return bool(outcome.raised and outcome.raised.origin is Origin.DEVICE)

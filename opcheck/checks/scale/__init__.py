@@ -18,6 +18,7 @@ from opcheck.checks.scale.enlargement import Enlargement, plain_call
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
 from opcheck.model.endings import Skip
+from opcheck.model.kinds import Family
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
@@ -31,9 +32,9 @@ class ScaleCheck(CostlyCheck):
     name = "scale"
     options = {
         "along": Option(values=str, essential=True),  # the size that is large, or the tensor whose stride is
-        "copies": Option("the call is repeated to a length of {:,}", int, is_length=True),
-        "pool": Option("the indexed rows come after {:,} others", int, is_length=True),
-        "stride": Option("a stride is {:,}", int, is_length=True),
+        "copies": Option("the call is repeated to a length of {:,}", int, family=Family.SIZE),
+        "pool": Option("the indexed rows come after {:,} others", int, family=Family.SIZE),
+        "stride": Option("a stride is {:,}", int, family=Family.SIZE),
         "grad": WITH_GRADIENTS,
     }
 
