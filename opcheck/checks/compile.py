@@ -49,6 +49,10 @@ class CompileFault(Kind):
     GRAPH_BREAK = "graph break"
     RECOMPILES = "recompiles"
 
+    @property
+    def is_silent(self) -> bool:
+        return False
+
 
 class CompileCheck(CostlyCheck):
     name = "compile"

@@ -95,8 +95,10 @@ def sample(spec: Spec, seed: int) -> Iterator[Call]:
 def _draw(few: st.SearchStrategy[tuple[Call, ...]], seed: int) -> list[Call]:
     drawn: list[tuple[Call, ...]] = []
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+    def collect(some: tuple[Call, ...]) -> None:
+        drawn.append(some)
+
+    settings = hypothesis.settings(
         max_examples=9,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
@@ -105,10 +107,6 @@ def _draw(few: st.SearchStrategy[tuple[Call, ...]], seed: int) -> list[Call]:
         database=None,
         deadline=None,
     )
-    @hypothesis.given(few)
-    def collect(some: tuple[Call, ...]) -> None:
-        drawn.append(some)
-
-    with hypothesis_on_its_own():
-        collect()
+    with hypothesis_on_its_own():  # `given` looks for an outer test as soon as it is applied
+        hypothesis.seed(seed)(settings(hypothesis.given(few)(collect)))()
     return [call for some in drawn[1:] or drawn for call in some]  # the first example is always the simplest

@@ -11,6 +11,11 @@ from enum import Enum, StrEnum, auto
 class Kind(StrEnum):
     """What went wrong. A check adds kinds of its own with a subclass."""
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether a program would go on with a wrong value, and no sign of it."""
+        return True
+
 
 class Wrong(Kind):
     """The kinds that several checks share."""

@@ -129,7 +129,7 @@ class Failed:
     @property
     def harm(self) -> int:
         """The greatest is 0: nothing tells the caller of a wrong result, while an exception stops the program."""
-        return 1 if self.fatal else 2 if isinstance(self.kind, Raises) else 0
+        return 1 if self.fatal else 0 if isinstance(self.kind, Kind) and self.kind.is_silent else 2
 
     @property
     def was_stopped(self) -> bool:

@@ -45,7 +45,7 @@ class KnownFailure:
 
         # A nightly or a vendor's build counts as the release that it leads to.
         in_version = not self.torch or Version(torch).base_version in SpecifierSet(self.torch)
-        return op == self.op and self.device in ("", device, device.partition(":")[0]) and in_version
+        return self.op in (op, printable(op)) and self.device in ("", device, device.partition(":")[0]) and in_version
 
     def matches(self, finding: Finding | FindingDigest, torch: str) -> bool:
         families = finding.families
@@ -53,7 +53,7 @@ class KnownFailure:
             self.applies(finding.op, finding.device, torch)
             and self.check == finding.check
             and self.kind in ("", finding.kind)
-            and (self.cause in ("", finding.cause) or not finding.cause)  # a replay does not work the cause out
+            and (self.cause in ("", printable(finding.cause)) or not finding.cause)  # a replay works out no cause
             and (not self.depends_on or families is None or not set(families).isdisjoint(self.depends_on))
         )
 
@@ -110,9 +110,9 @@ def write(path: Path, findings: Iterable[FindingDigest]) -> str:
     """Add an entry for each finding that has none, and say what was done."""
     entries: dict[str, pyproject.Entry] = {}
     for finding in findings:
-        entry: dict[str, str | list[str]] = {"op": finding.op, "check": finding.check}
+        entry: dict[str, str | list[str]] = {"op": printable(finding.op), "check": finding.check}
         entry |= {"device": finding.device.partition(":")[0], "kind": finding.kind}
-        entry |= {"cause": finding.cause} if finding.cause else {}
+        entry |= {"cause": printable(finding.cause)} if finding.cause else {}
         entries.setdefault(str(entry), entry | {"reason": printable(headline(finding))})
     if entries:
         pyproject.append(path, KEY, list(entries.values()))

@@ -131,5 +131,5 @@ def _is_handed_on(trial: Trial) -> bool:
         return False
     # It may have reshaped them, if it does so on every call. A `squeeze` gives another rank on some.
     with _TorchCalls() as usual, contextlib.suppress(Exception):
-        trial.invoke(trial.inputs(simplest_call(trial.spec)))
+        trial.invoke(trial.inputs(next(_with_the_ranks_of(trial.spec, trial.call), simplest_call(trial.spec))))
     return calls.failed.signature in usual.signatures

@@ -13,8 +13,8 @@ from opcheck import Spec, Tensor
 from opcheck.case import Case
 from opcheck.checks.race import RaceCheck
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.kinds import Fatal, Wrong
-from opcheck.model.outcome import Failed
+from opcheck.trial.trial import Trial
+from opcheck.workers.steps import outcome_of
 
 
 @pytest.fixture
@@ -202,12 +202,18 @@ def test_stray_memory_that_misread_strides_bring_in_is_no_race():
 
 
 def test_an_op_that_raises_on_a_repeat_is_not_taken_for_a_random_one():
-    def advice_on(failed):
-        spec = Spec(torch.relu, args={"x": Tensor(4)})
-        return [*RaceCheck().advice(spec, Case("race", (simplest_call(spec),)), failed, [])]
+    seen = []
 
-    assert advice_on(Failed(Wrong.VALUES, "run 2 of the same call differs"))
-    assert not advice_on(Failed(Fatal.DEVICE_ERROR, "an illegal memory access"))
+    def op(x):
+        if any(x.shape == each.shape and x.equal(each) for each in seen[-3:-2]):
+            raise RuntimeError("the buffer is still in use")
+        seen.append(x.clone())
+        return x.relu()
+
+    spec = Spec(op, torch.relu, args={"x": Tensor(4)})
+    case = Case("race", (simplest_call(spec),))
+    outcome = outcome_of(lambda: RaceCheck().run(Trial(spec, case.call, "cpu"), case), "cpu")
+    assert outcome.kind == "raises RuntimeError" and outcome.advice is None
 
 
 def test_the_order_of_a_sum_is_no_race(ops):

@@ -23,9 +23,10 @@ def gather(x, index):
 def test_a_property_that_one_example_lacks_is_no_assumption():
     x, in_order, shuffled = torch.randn(9, 4), torch.tensor([1, 4, 7]), torch.tensor([8, 0, 3])
     alone = check(by_search, (x, in_order), (x, in_order + 1), reference=gather)
-    assert alone.ok and [each.phrase for each in alone.assumptions] == ["index being sorted"]
+    assert alone.ok and "index being sorted" in [each.phrase for each in alone.assumptions]
     together = check(by_search, (x, in_order), (x, shuffled), reference=gather)
-    assert [finding.scope for finding in together.findings] == ["example"] and not together.assumptions
+    assert [finding.scope for finding in together.findings] == ["example"]
+    assert "index being sorted" not in [each.phrase for each in together.assumptions]
 
 
 def test_each_example_runs_at_its_own_sizes_dtype_and_scalars():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import opcheck
 from opcheck import Computed, ceil_div
+from opcheck.checks import dense
 from opcheck.engine import Settings
 from opcheck.infer import infer
 from opcheck.infer.example import Example
@@ -68,6 +69,7 @@ def test_an_example_that_runs_is_never_blamed():
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_huge_example_is_compared_in_slices(wrong, monkeypatch):
     monkeypatch.setattr(slices, "SLICE_ELEMENTS", 2**14)
+    monkeypatch.setattr(dense, "LARGEST_MEASURED", 2**14)
     widest = []
 
     def reference(x):
@@ -223,9 +225,9 @@ def attention(q, k):
     return (q @ k.mT).softmax(-1) @ k
 
 
-def test_tensors_of_one_shape_come_apart_only_if_the_op_knows_that_they_may():
+def test_sizes_that_are_equal_in_the_example_come_apart_unless_the_op_cannot_take_that():
     def takes_one_length(q, k):
-        return attention(q, k[..., : q.shape[-2], :])
+        return attention(q, k.view(q.shape))
 
     q, k = torch.randn(2, 2, 6, 4)
     together, apart = (inferred(op, q, k, reference=attention) for op in (takes_one_length, attention))

@@ -72,6 +72,7 @@ for op in (double_by_rows, double):
 
 
 FINDING = {"op": "my::op", "check": "dense", "kind": "values", "device": "cuda:1", "families": ["dtype", "values"]}
+FINDING |= {"cause": "dtype"}
 ENTRY = {"op": "my::op", "check": "dense", "reason": "why"}
 
 

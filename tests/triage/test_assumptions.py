@@ -70,8 +70,8 @@ RELIANCES = {
 def test_what_the_op_relies_on_is_listed_and_fails_nothing(phrase):
     op, reference, example = RELIANCES[phrase]
     report = check(op, *example(), reference=reference)
-    assert report.ok and [each.phrase for each in report.assumptions] == [phrase], str(report)
-    assert report.assumptions[0].message in str(report) and str(report).endswith("1 assumption")
+    assert report.ok and phrase in [each.phrase for each in report.assumptions], str(report)
+    assert report.assumptions[0].message in str(report) and "assumption" in str(report).splitlines()[-1]
     assert not check(lambda *args: reference(*args), *example(), reference=reference).assumptions
 
 

@@ -36,7 +36,7 @@ def running(fails):
 
 
 def needed(case, fails):
-    return conditions_of(SPEC, case, list(changes(SPEC, {}, case)), running(fails))
+    return conditions_of(SPEC, case, running(fails)(case), list(changes(SPEC, {}, case)), running(fails))
 
 
 AWKWARD = case_of("nan", torch.float16, "transposed", 2.0, m=1, n=33)
@@ -110,7 +110,7 @@ def test_the_scope_of_a_case(case, scope):
 )
 def test_a_finding_has_the_nearest_scope_in_which_it_shows(fails, scope):
     x = case_of("large", n=5).call.tensors["x"]
-    values = x.tensor().clone().index_fill(0, torch.tensor(0), torch.nan)
+    values = x.tensor().index_fill(0, torch.tensor(0), torch.nan) if scope == "extreme" else x.tensor()
     case = Case("dense", (case_of(n=5).call.with_inputs({"x": x.with_values(values)}),))
     assert nearest_scope(SPEC, DENSE, [case], needed(case, fails), running(fails)) == scope
 
