@@ -29,7 +29,7 @@ def milliseconds_a_token(model: nn.Module) -> float:
 
 
 def slowdown(name: str, dtype: torch.dtype) -> float:
-    sparse = impl.sparsify(AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
+    sparse = impl.sparsify(AutoModelForCausalLM.from_pretrained(name, dtype=dtype), prune=True)
     dense = impl.densify(copy.deepcopy(sparse))
     models = dense, sparse, impl.sparsify(copy.deepcopy(dense), dtype=torch.float8_e4m3fn)
     _warm_up, *rounds = ([milliseconds_a_token(model) for model in models] for _ in range(1 + ROUNDS))

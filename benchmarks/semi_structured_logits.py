@@ -82,7 +82,7 @@ def main() -> int:
     print_header("computed in", "dense", "2:4")
     holds = True
     for dtype in (None, FLOAT8):
-        sparse = impl.sparsify(copy.deepcopy(model), dtype=dtype)
+        sparse = impl.sparsify(copy.deepcopy(model), prune=True, dtype=dtype)
         weights = ((path, getattr(module, "weight", None)) for path, module in sparse.named_modules())
         layers = [path for path, weight in weights if isinstance(weight, impl.SemiStructuredTensor)]
         expected = logits(pruned_twin(model, layers).float(), device)

@@ -32,7 +32,7 @@ def build_models() -> dict[str, nn.Module]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         dense = AutoModel.from_config(CONFIG, dtype=torch.bfloat16).eval()
-    sparse = impl.sparsify(dense)
+    sparse = impl.sparsify(dense, prune=True)
     dense = impl.densify(copy.deepcopy(sparse))
     return {"dense": dense, "2:4": sparse, "2:4 float8": impl.sparsify(copy.deepcopy(dense), dtype=torch.float8_e4m3fn)}
 

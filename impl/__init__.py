@@ -1,6 +1,6 @@
 """Sparse operators that are right on every layout."""
 
-from impl.batched import BatchedCOO, BatchedCSR, bmm, traceable
+from impl.batched import BatchedBSR, BatchedCOO, BatchedCSR, bmm, traceable
 from impl.compressed import to_sparse_bsc, to_sparse_bsr, to_sparse_csc, to_sparse_csr
 from impl.semi_structured import (
     SemiStructuredTensor,
@@ -15,6 +15,7 @@ from impl.semi_structured import (
 )
 
 __all__ = [
+    "BatchedBSR",
     "BatchedCOO",
     "BatchedCSR",
     "SemiStructuredTensor",

@@ -1,18 +1,16 @@
 """What torch's machinery wants of the call in progress, so that a public function can choose its route."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor, strided
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import forward_ad, profiler
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from impl import compat
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Looked up once, because small calls ask these questions every time.
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_functorch_transform = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
 
 
 def is_plain_cuda_call(*tensors: Tensor) -> bool:
@@ -28,17 +26,17 @@ def is_plain_cuda_call(*tensors: Tensor) -> bool:
             return False
         if tensor.is_neg() or tensor.is_conj():
             return False
-    return tensors[-1].is_cuda and not (is_watched() or torch._C._is_torch_function_mode_enabled())
+    return tensors[-1].is_cuda and not (is_watched() or compat.has_function_mode())
 
 
 def is_watched() -> bool:
     """Whether a dispatch mode, the profiler or a transform wants to see each op. Dynamo cannot trace this."""
     return (
-        _count_dispatch_modes() > 0
-        or profiler._is_profiler_enabled
-        or _has_functorch_transform()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
+        compat.count_dispatch_modes() > 0
+        or compat.is_profiling()
+        or compat.has_functorch_transform()
+        or compat.has_dual_level()
+        or compat.is_jit_tracing()
     )
 
 
@@ -49,15 +47,21 @@ def is_plain(tensor: Any) -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. They know only aten's ops."""
-    return _has_functorch_transform() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+    return compat.has_functorch_transform() or compat.has_dual_level() or torch.jit.is_tracing()
 
 
 def is_inside_compile() -> bool:
     """Also true after a graph break, where Dynamo would go on to trace an operator's Python implementation."""
-    return is_compiling() or get_eval_frame_callback() is not None
+    return is_compiling() or compat.dynamo_frame_callback() is not None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    if compat.is_any_autocast_enabled():
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def refuse_tangents(name: str, *tensors: Tensor) -> None:
     """Torch drops the tangents of a library operator's arguments without a word."""
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+    if compat.has_dual_level() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(f"{name} has no forward-mode derivative")

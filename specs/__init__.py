@@ -4,6 +4,8 @@ BUILT_IN = {
     "linear": "specs.linear",
     "mlp": "specs.linear",
     "bmm": "specs.bmm",
+    "bmm_bsr": "specs.bmm",
+    "bmm_bsr_tensor_cores": "specs.bmm",
     "kernels_bmm": "specs.bmm",
     "to_sparse_csr": "specs.conversions",
     "to_sparse_csc": "specs.conversions",

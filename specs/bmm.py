@@ -83,6 +83,33 @@ bmm = Spec(
     multilinear=True,
 )
 
+
+def block_sparse(rows: Size, depth: Size, **options: Any) -> dict[str, Tensor]:
+    return {
+        "sparse": SparseTensor(b, rows, depth, formats=["bsr"], convert=wrapped, **options),
+        "dense": Tensor(b, depth, n),
+    }
+
+
+bmm_bsr = Spec(
+    sparse_bmm,
+    dense_bmm,
+    args=block_sparse(Size("m", example=8, multiple_of=2), Size("k", example=12, multiple_of=2)),
+    dtypes=bmm.dtypes,
+    multilinear=True,
+)
+bmm_bsr_tensor_cores = Spec(
+    sparse_bmm,
+    dense_bmm,
+    args=block_sparse(
+        Size("m", example=64, multiple_of=16),
+        Size("k", example=64, multiple_of=16),
+        blocksizes=[(16, 16), (32, 32), (64, 64), (128, 128), (16, 64), (48, 16), (24, 24)],
+    ),
+    dtypes=(torch.bfloat16, torch.float16),
+    multilinear=True,
+)
+
 kernels_bmm = Spec(
     on_every_layout,
     once_for_every_layout,

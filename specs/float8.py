@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import impl
 from impl.semi_structured.kernels.launch import prepare
+from impl.semi_structured.kernels.variants import Mma
 from opcheck import OneOf, Size, Spec, Tensor, Tolerance, batch
 from specs.semi_structured import VARIANTS, Bias, Results, forced_plan
 
@@ -53,12 +54,12 @@ def packed_with_scales(w: Dense) -> Dense:
     return impl.to_sparse_semi_structured(w, backend="float8")
 
 
-def sparse_scaled(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, b: Bias, like: Dense) -> Dense:
+def sparse_scaled(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, b: Bias, like: Dense, fast_accum: bool) -> Dense:
     """`like` carries the drawn dtype, which x and w have lost."""
-    return impl.scaled_linear(x, w, x_scale, w_scale, b, like.dtype)
+    return impl.scaled_linear(x, w, x_scale, w_scale, b, like.dtype, fast_accum=fast_accum)
 
 
-def dense_scaled(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, b: Bias, like: Dense) -> Dense:
+def dense_scaled(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, b: Bias, like: Dense, fast_accum: bool) -> Dense:
     y = F.linear(x.to(x_scale.dtype), w.to(x_scale.dtype)) * w_scale * x_scale
     return (y if b is None else y + b).to(like.dtype)
 
@@ -69,15 +70,17 @@ def unpacked(w: Dense) -> Dense:
 
 @torch.library.custom_op("opcheck_specs::planned_scaled_linear", mutates_args=())
 def planned_scaled_linear(
-    x: Dense, packed: list[Dense], x_scale: Dense, w_scale: Dense, index: int, split: int
+    x: Dense, packed: list[Dense], x_scale: Dense, w_scale: Dense, index: int, split: int, fast_accum: bool
 ) -> Dense:
     """The product on one kernel variant, whatever the shape. Where that cannot run, the usual choice does."""
     features, out_dtype = len(w_scale), torch.bfloat16
-    if features and (plan := forced_plan(x, index, split)):
-        product = prepare(x.shape, features, FLOAT8, x.device, plan, out_dtype)
+    variant = VARIANTS[index]
+    has_the_registers = fast_accum or isinstance(variant, Mma) or variant.can_promote
+    if features and has_the_registers and (plan := forced_plan(x, index, split)):
+        product = prepare(x.shape, features, FLOAT8, x.device, plan, out_dtype, fast_accum=fast_accum)
         return product(x, *packed, None, None, 1.0, (x_scale, w_scale))
     shape = [features, x.shape[1]]
-    return torch.ops.impl.semi_structured_scaled_linear(x, packed, shape, x_scale, w_scale, None, out_dtype)
+    return torch.ops.impl.semi_structured_scaled_linear(x, packed, shape, x_scale, w_scale, None, out_dtype, fast_accum)
 
 
 @planned_scaled_linear.register_fake
@@ -85,13 +88,15 @@ def _(x: Dense, packed: list[Dense], x_scale: Dense, w_scale: Dense, *_: int) ->
     return x.new_empty((x.shape[0], w_scale.shape[0]), dtype=torch.bfloat16)
 
 
-def on_every_variant(x: Dense, w: Any, x_scale: Dense, w_scale: Dense, split: int) -> Results:
+def on_every_variant(x: Dense, w: Any, x_scale: Dense, w_scale: Dense, split: int, fast_accum: bool) -> Results:
     packed = [w.packed_values, w.packed_metadata]
-    return tuple(planned_scaled_linear(x, packed, x_scale, w_scale, index, split) for index in range(len(VARIANTS)))
+    return tuple(
+        planned_scaled_linear(x, packed, x_scale, w_scale, index, split, fast_accum) for index in range(len(VARIANTS))
+    )
 
 
-def once_for_every_variant(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, split: int) -> Results:
-    return tuple(dense_scaled(x, w, x_scale, w_scale, None, x) for _ in VARIANTS)
+def once_for_every_variant(x: Dense, w: Dense, x_scale: Dense, w_scale: Dense, split: int, fast_accum: bool) -> Results:
+    return tuple(dense_scaled(x, w, x_scale, w_scale, None, x, fast_accum) for _ in VARIANTS)
 
 
 b, m, n, k = Size("b", example=2), Size("m"), Size("n", example=16), Size("k", example=32, multiple_of=4)
@@ -109,6 +114,7 @@ scaled_linear = Spec(
         "w_scale": Tensor(n, dtype=torch.float32, broadcast=[0]),
         "b": Tensor(n, optional=True),
         "like": Tensor(1, grad=False),
+        "fast_accum": OneOf(False, True),
     },
     dtypes=OUT_DTYPES,
     multilinear=True,
@@ -136,6 +142,7 @@ kernels_float8 = Spec(
         "x_scale": Tensor(m, 1, dtype=torch.float32, grad=False),
         "w_scale": Tensor(n, dtype=torch.float32, grad=False),
         "split": OneOf(1, 0, 2, 3, 4, 8),
+        "fast_accum": OneOf(False, True),
     },
     dtypes=[torch.bfloat16],
     multilinear=True,

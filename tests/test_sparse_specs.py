@@ -12,7 +12,7 @@ from specs import bmm, conversions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
-SPECS = {"bmm": bmm.bmm} | {
+SPECS = {"bmm": bmm.bmm, "bmm_bsr": bmm.bmm_bsr} | {
     name: getattr(conversions, name) for name in ("to_sparse_csr", "to_sparse_csc", "to_sparse_bsr", "to_sparse_bsc")
 }
 
@@ -73,7 +73,7 @@ def test_an_assumed_index_order_is_found_and_shrunk(strides, seed, tmp_path):
     assert sparse._indices().stride() != strides(sparse._nnz())
 
 
-@pytest.mark.parametrize("name", [name for name in SPECS if name != "bmm"])
+@pytest.mark.parametrize("name", [name for name in SPECS if name.startswith("to_")])
 @pytest.mark.slow
 def test_a_shared_pattern_is_found_and_shrunk(name, tmp_path):
     faulty = dataclasses.replace(SPECS[name], op=with_first_pattern)

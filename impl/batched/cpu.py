@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from impl import compat
 from impl.batched import validation
 
-_GATHERED_ELEMENTS = 1 << 18  # how much of each operand `sampled_bmm` holds at a time
+GATHERED_ELEMENTS = 1 << 18  # how much of each operand is gathered at a time
 
 
 def bmm_coo(indices: Tensor, values: Tensor, dense: Tensor, rows: int, coalesced: bool, deterministic: bool) -> Tensor:
@@ -33,13 +34,7 @@ def bmm_coo(indices: Tensor, values: Tensor, dense: Tensor, rows: int, coalesced
 def bmm_csr(crow: Tensor, col: Tensor, values: Tensor, dense: Tensor, rows: int, deterministic: bool) -> Tensor:
     validation.check_csr(crow, col, values, dense, rows)
     (batch, depth, width), nnz = dense.shape, col.shape[1]
-    broken = (crow[:, 0] != 0) | (crow[:, -1] != nnz) | (crow[:, 1:] < crow[:, :-1]).any(1)
-    if broken.any():
-        raise IndexError(
-            f"bmm: crow_indices of matrix {int(broken.nonzero()[0])} are out of range: "
-            f"they must rise from 0 to nnz = {nnz} and never fall"
-        )
-    _check_range("column", col, depth)
+    check_compressed(crow, col, depth)
     matrix = torch.arange(batch, device=dense.device)[:, None]
     table, lookups = _as_table(dense, matrix, col.long())
     offsets = torch.cat(((crow[:, :-1] + matrix * nnz).flatten(), matrix.new_full((1,), batch * nnz)))
@@ -52,12 +47,23 @@ def sampled_bmm(indices: Tensor, left: Tensor, right: Tensor, coalesced: bool, d
     matrix, row, column = _checked_entries(indices, (batch, rows, right.shape[1]))
     accumulator = torch.promote_types(left.dtype, torch.float32)
     out = left.new_empty(len(matrix))
-    step = max(1, _GATHERED_ELEMENTS // max(1, width))
+    step = max(1, GATHERED_ELEMENTS // max(1, width))
     for start in range(0, len(out), step):
         part = slice(start, start + step)
         products = left[matrix[part], row[part]].to(accumulator) * right[matrix[part], column[part]]
         out[part] = products.sum(1)
     return out
+
+
+def check_compressed(crow: Tensor, col: Tensor, depth: int) -> None:
+    nnz = col.shape[1]
+    broken = (crow[:, 0] != 0) | (crow[:, -1] != nnz) | (crow[:, 1:] < crow[:, :-1]).any(1)
+    if broken.any():
+        raise IndexError(
+            f"bmm: crow_indices of matrix {int(broken.nonzero()[0])} are out of range: "
+            f"they must rise from 0 to nnz = {nnz} and never fall"
+        )
+    _check_range("column", col, depth)
 
 
 def _checked_entries(indices: Tensor, shape: tuple[int, int, int]) -> tuple[Tensor, ...]:
@@ -89,7 +95,7 @@ def _as_table(dense: Tensor, matrix: Tensor, row: Tensor) -> tuple[Tensor, Tenso
 def _sum_rows(table: Tensor, lookups: Tensor, values: Tensor, offsets: Tensor, shape: tuple[int, int, int]) -> Tensor:
     if not (table.numel() and lookups.numel()):
         return table.new_zeros(shape)
-    sums, *_ = torch._embedding_bag_forward_only(
+    sums, *_ = compat.embedding_bag_forward(
         table.detach(), lookups, offsets, per_sample_weights=values.contiguous(), include_last_offset=True
     )
     return sums.view(shape)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from impl import compat
+
 
 class BatchedCOO(NamedTuple):
     """Entries of a (B, M, K) tensor in any order; duplicates add up.
@@ -28,18 +30,36 @@ class BatchedCSR(NamedTuple):
     shape: Sequence[int]
 
 
-def traceable(sparse: Tensor) -> BatchedCOO | BatchedCSR:
-    """Wraps the buffers of a COO or CSR tensor, copying only CSR values that need a gradient. It flows to `sparse`."""
+class BatchedBSR(NamedTuple):
+    """A (B, M, K) tensor in compressed rows of dense blocks, with `nnz` blocks in each matrix."""
+
+    crow_indices: Tensor  # (B, M / height + 1)
+    col_indices: Tensor  # (B, nnz)
+    values: Tensor  # (B, nnz, height, width)
+    shape: Sequence[int]
+
+
+Batched = BatchedCOO | BatchedCSR | BatchedBSR
+
+
+def traceable(sparse: Tensor) -> Batched:
+    """Wraps the buffers of a COO, CSR or BSR tensor. Gradients flow to `sparse`.
+
+    Only compressed values that need a gradient are copied.
+    """
     layout = getattr(sparse, "layout", type(sparse).__name__)
     if layout is torch.sparse_coo:
         needs_gradient = sparse.requires_grad and torch.is_grad_enabled()
-        values = _StoredValues.apply(sparse) if needs_gradient else sparse._values()
-        return BatchedCOO(sparse._indices(), values, tuple(sparse.shape), sparse.is_coalesced())
-    if layout is torch.sparse_csr:
+        values = _StoredValues.apply(sparse) if needs_gradient else compat.coo_values(sparse)
+        return BatchedCOO(compat.coo_indices(sparse), values, tuple(sparse.shape), sparse.is_coalesced())
+    if layout is torch.sparse_csr or layout is torch.sparse_bsr:
         # `values()` is a view of the sparse tensor, and Dynamo would try to trace its base.
         values = sparse.values().clone() if sparse.requires_grad else sparse.values().detach()
-        return BatchedCSR(sparse.crow_indices(), sparse.col_indices(), values, tuple(sparse.shape))
-    raise TypeError(f"the sparse operand must be a COO or CSR tensor, a BatchedCOO or a BatchedCSR, got {layout}")
+        wrapper = BatchedCSR if layout is torch.sparse_csr else BatchedBSR
+        return wrapper(sparse.crow_indices(), sparse.col_indices(), values, tuple(sparse.shape))
+    raise TypeError(
+        f"the sparse operand must be a COO, CSR or BSR tensor, or a BatchedCOO, BatchedCSR or BatchedBSR, got {layout}"
+    )
 
 
 class _StoredValues(torch.autograd.Function):
@@ -48,12 +68,12 @@ class _StoredValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sparse: Tensor) -> Tensor:
         ctx.save_for_backward(sparse)
-        return sparse._values().detach()
+        return compat.coo_values(sparse).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (sparse,) = ctx.saved_tensors
-        indices, coalesced = sparse._indices(), sparse.is_coalesced()
+        indices, coalesced = compat.coo_indices(sparse), sparse.is_coalesced()
         if not coalesced:
             # Every copy of an entry has that element's whole gradient, and a sparse tensor would add them up.
             gradient = gradient.masked_fill(_repeats(indices, sparse.shape), 0)

@@ -142,24 +142,24 @@ def _product_kernel(
 ) -> Kernel:
     vectors, entries = (2, 2) if short_rows else (1, 4)
     defines: dict[str, object] = {"ROWS": kind, "VECTORS": vectors, "ENTRIES": entries, "LISTING": listing}
-    defines |= _number_types(dtype, index, width)
+    defines |= number_types(dtype, index, width)
     return Kernel(Path(__file__).with_name("product.cu"), "product", f"{OPERANDS.size + _SIZES.size}s", defines)
 
 
 @functools.cache
 def _strips_kernel(dtype: torch.dtype, width: int, staged: bool, lanes: int, vectors: int) -> Kernel:
-    defines = {"STAGED": staged, "LANES": lanes, "VECTORS": vectors, **_number_types(dtype, torch.int32, width)}
+    defines = {"STAGED": staged, "LANES": lanes, "VECTORS": vectors, **number_types(dtype, torch.int32, width)}
     parameters = f"{STRIP_OPERANDS.size + _STRIP_SIZES.size}s"
     return Kernel(Path(__file__).with_name("strips.cu"), "multiply_strips", parameters, defines)
 
 
 @functools.cache
 def sampled_kernel(dtype: torch.dtype, index: torch.dtype, width: int) -> Kernel:
-    defines = _number_types(dtype, index, width)
+    defines = number_types(dtype, index, width)
     return Kernel(Path(__file__).with_name("sampled.cu"), "sampled", f"{SAMPLED_PROBLEM.size}s", defines)
 
 
-def _number_types(dtype: torch.dtype, index: torch.dtype, width: int) -> dict[str, object]:
+def number_types(dtype: torch.dtype, index: torch.dtype, width: int) -> dict[str, object]:
     return {"SCALAR": _SCALARS[dtype], "INDEX": _INDICES[index], "WIDTH": width}
 
 

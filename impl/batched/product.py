@@ -3,18 +3,22 @@
 import torch
 from torch import Tensor
 
+from impl import compat
 from impl.batched import cuda, ops
-from impl.batched.operands import BatchedCOO, BatchedCSR, traceable
+from impl.batched.blocks import cuda as blocks_cuda
+from impl.batched.blocks import ops as blocks_ops
+from impl.batched.operands import Batched, BatchedBSR, BatchedCOO, BatchedCSR, traceable
 from impl.dispatch import is_inside_compile, is_plain_cuda_call, refuse_tangents
 
 
-def bmm(sparse: Tensor | BatchedCOO | BatchedCSR, dense: Tensor, *, deterministic: bool = False) -> Tensor:
+def bmm(sparse: Tensor | Batched, dense: Tensor, *, deterministic: bool = False) -> Tensor:
     """(B, M, K) sparse times (B, K, N) dense gives a contiguous (B, M, N), differentiable in both operands.
 
     On CUDA the entries of an uncoalesced row are added in an order that varies, as they are for the gradient of
     `dense`. `deterministic=True` or `torch.use_deterministic_algorithms(True)` fixes the order, at the cost of a sort.
+    A BSR product and its gradients always have a fixed order.
     """
-    if isinstance(sparse, (BatchedCOO, BatchedCSR)):
+    if isinstance(sparse, (BatchedCOO, BatchedCSR, BatchedBSR)):
         return _multiply(sparse, dense, deterministic)
     run = torch.compiler.disable(_multiply_native) if is_inside_compile() else _multiply_native
     return run(sparse, dense, deterministic)
@@ -25,20 +29,22 @@ def _multiply_native(sparse: Tensor, dense: Tensor, deterministic: bool) -> Tens
     return _multiply(traceable(sparse), dense, deterministic)
 
 
-def _multiply(sparse: BatchedCOO | BatchedCSR, dense: Tensor, deterministic: bool) -> Tensor:
+def _multiply(sparse: Batched, dense: Tensor, deterministic: bool) -> Tensor:
     if not isinstance(dense, Tensor) or dense.layout is not torch.strided:
         raise TypeError(f"bmm: the second operand must be a dense tensor, got {getattr(dense, 'layout', type(dense))}")
     values, shape, dense_shape = sparse.values, sparse.shape, dense.shape
     if len(shape) != 3 or len(dense_shape) != 3 or shape[0] != dense_shape[0] or shape[2] != dense_shape[1]:
         raise ValueError(f"bmm: expected shapes (B, M, K) and (B, K, N), got {tuple(shape)} and {tuple(dense_shape)}")
     refuse_tangents("bmm", values, dense)
-    if torch._C._is_any_autocast_enabled():
+    if compat.is_any_autocast_enabled():
         values, dense = _autocast(values), _autocast(dense)
 
     if isinstance(sparse, BatchedCOO):
         run = cuda.bmm_coo if is_plain_cuda_call(sparse.indices, values, dense) else ops.bmm_coo
         return run(sparse.indices, values, dense, shape[1], sparse.coalesced, deterministic)
     tensors = sparse.crow_indices, sparse.col_indices, values, dense
+    if isinstance(sparse, BatchedBSR):
+        return (blocks_cuda.bmm_bsr if is_plain_cuda_call(*tensors) else blocks_ops.bmm_bsr)(*tensors, shape[1])
     return (cuda.bmm_csr if is_plain_cuda_call(*tensors) else ops.bmm_csr)(*tensors, shape[1], deterministic)
 
 

@@ -16,7 +16,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _SHARED_SIZE_BYTES = 1  # CUfunction_attribute
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2}  # element size -> the unsigned CUtensorMapDataType
-_SWIZZLE_128B = 3  # CUtensorMapSwizzle
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # the bytes in a row of a box -> CUtensorMapSwizzle
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _TENSOR_MAP_BYTES = 128
 
@@ -99,9 +99,12 @@ def load_function(cubin: bytes, name: str, device: int) -> ctypes.c_void_p:
 
 @functools.lru_cache(maxsize=4096)  # a map is a pure function of these numbers, and torch reuses addresses
 def tensor_map(
-    device: int, address: int, element_bytes: int, shape: Sequence[int], row_stride: int, box: Sequence[int]
+    device: int, address: int, element_bytes: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
 ) -> bytes:
-    """Describes a row-major matrix to Hopper's copy engine, which moves `box`-shaped, 128-byte-swizzled tiles."""
+    """Describes a batch of row-major matrices to Hopper's copy engine, which moves swizzled `box`-shaped tiles.
+
+    `strides` are those of the matrices and of their rows. They and the address must be multiples of 16 bytes.
+    """
     room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % _TENSOR_MAP_BYTES
     with using(device):
@@ -109,14 +112,14 @@ def tensor_map(
             "cuTensorMapEncodeTiled",
             ctypes.c_void_p(aligned),
             _TENSOR_MAP_TYPES[element_bytes],
-            2,  # rank
+            3,  # rank
             ctypes.c_void_p(address),
-            (ctypes.c_uint64 * 2)(shape[1], shape[0]),
-            (ctypes.c_uint64 * 1)(row_stride * element_bytes),
-            (ctypes.c_uint32 * 2)(box[1], box[0]),
-            (ctypes.c_uint32 * 2)(1, 1),  # take every element
+            (ctypes.c_uint64 * 3)(*reversed(shape)),
+            (ctypes.c_uint64 * 2)(*(stride * element_bytes for stride in reversed(strides))),
+            (ctypes.c_uint32 * 3)(*reversed(box), 1),
+            (ctypes.c_uint32 * 3)(1, 1, 1),  # take every element
             0,  # no interleaving
-            _SWIZZLE_128B,
+            _SWIZZLES[box[1] * element_bytes],
             _L2_PROMOTION_128B,
             0,  # read zeros outside the matrix
         )

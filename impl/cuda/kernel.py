@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import torch
-
+from impl import compat
 from impl.cuda import driver
 from impl.cuda.compiler import compile_cubin
 
@@ -97,7 +96,7 @@ class Kernel:
         layout = struct.Struct(_LAUNCH_CONFIG + "".join(self.parameters))
         pack, sizes = layout.pack_into, (0, *grid, *block, shared)  # from offset 0
         attributes, count, _ = _launch_attributes(self.overlapping and info.capability >= (9, 0), cluster)
-        context, current_stream = driver.primary_context(device).value, torch._C._cuda_getCurrentRawStream
+        context, current_stream = driver.primary_context(device).value, compat.cuda_current_raw_stream
         get_context, launch_kernel = driver.library().cuCtxGetCurrent, driver.library().cuLaunchKernelEx
 
         def launch(*arguments: object) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
+
+from impl import compat
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
@@ -13,7 +14,7 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable
     sizes = tuple(shape)
     strides = tuple(math.prod(max(1, size) for size in sizes[axis + 1 :]) for axis in range(len(sizes)))
     # Inductor's own allocation, which skips the dispatcher. It knows only the current device.
-    on_current_device, current_device = guards._empty_strided_cuda, torch._C._cuda_getDevice  # type: ignore[attr-defined]
+    on_current_device, current_device = compat.cuda_empty_strided, compat.cuda_current_device
 
     def allocate() -> Tensor:
         if current_device() == device:

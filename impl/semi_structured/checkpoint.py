@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from impl import compat
 from impl.semi_structured import model_file
 from impl.semi_structured.model_file import Entry
 from impl.semi_structured.modules import is_trainable_when_dense, replace_parameter
@@ -28,7 +29,7 @@ class _Slot(NamedTuple):
 
     @property
     def is_persistent(self) -> bool:
-        return self.attribute not in self.module._non_persistent_buffers_set
+        return compat.is_persistent(self.module, self.attribute)
 
 
 def save_model(model: nn.Module, path: str | os.PathLike) -> None:
@@ -45,8 +46,6 @@ def save_model(model: nn.Module, path: str | os.PathLike) -> None:
         model_file.Named(names, slots[names[0]].tensor, is_persistent)
         for (_, is_persistent), names in names_by_tensor.items()
     ]
-    if Path(path).is_dir() or not Path(path).parent.is_dir():
-        raise ValueError(f"save_model needs the path of a file in a folder that exists, got {path}")
     model_file.write(Path(path), contents)
 
 
@@ -93,8 +92,8 @@ def load_model(model: nn.Module, path: str | os.PathLike, *, device: torch.devic
 def _slots(model: nn.Module) -> dict[str, _Slot]:
     slots = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        path = [part for part in prefix.split(".") if part not in ("", "_orig_mod")]  # torch.compile's wrapper
-        for attribute, tensor in (module._parameters | module._buffers).items():
+        path = [part for part in prefix.split(".") if part not in ("", compat.COMPILED_WRAPPER_ATTRIBUTE)]
+        for attribute, tensor in compat.own_tensors(module).items():
             if tensor is not None:
                 slots[".".join((*path, attribute))] = _Slot(module, attribute)
     return slots
@@ -122,6 +121,8 @@ def _check_storable(name: str, tensor: Tensor) -> None:
             raise ValueError(f"cannot save {name!r}: it is a batch of 2:4 matrices, so use torch.save")
     elif type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError(f"cannot save {name!r}: safetensors holds only plain dense tensors, so use torch.save")
+    elif not model_file.can_store(tensor.dtype):
+        raise ValueError(f"cannot save {name!r}: safetensors has no dtype {tensor.dtype}, so use torch.save")
 
 
 def _mismatches(entries: list[Entry], slots: dict[str, _Slot]) -> list[str]:

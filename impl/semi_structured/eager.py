@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from impl import compat
 from impl.dispatch import is_inside_compile, is_plain, is_watched
 from impl.semi_structured import fallback, ops
 from impl.semi_structured.backends import BACKENDS
@@ -64,7 +65,7 @@ class _ThroughFrozenWeight(torch.autograd.Function):
 # The C++ half of `apply`. The Python half only serves `torch.func`, whose calls never come this way.
 _through_frozen_weight = super(torch.autograd.Function, _ThroughFrozenWeight).apply
 # Likewise, the engine calls `backward` itself, and not a Python method that first chooses between that and `vjp`.
-_ThroughFrozenWeight._backward_cls.apply = _ThroughFrozenWeight.backward
+compat.node_class(_ThroughFrozenWeight).apply = _ThroughFrozenWeight.backward
 
 
 @dataclass

@@ -4,12 +4,12 @@ It expands one slab of the weight at a time and multiplies densely. Each slab gi
 result is rounded once. No dense copy outlives the call.
 """
 
-import contextlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from impl.dispatch import without_autocast
 from impl.semi_structured.epilogue import finish, result_dtype
 
 # A slab should stay in the CPU's cache. A GPU gains more from one large product, so there it only bounds memory.
@@ -35,7 +35,7 @@ def linear(
     working = _working_dtype(x, has_epilogue)
     x = x.reshape(len(out), x.shape[-1]).to(working)
     step = slab_rows(x.shape[1], working, x.device)
-    with _without_autocast(x.device):
+    with without_autocast(x.device):
         for start in range(0, features, step):
             stop = min(start + step, features)
             slab = slab_of(range(start, stop)).to(working).t()
@@ -53,12 +53,6 @@ def slab_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
     """How many rows of this length are expanded at a time."""
     entries = _GPU_SLAB_BYTES // dtype.itemsize if device.type == "cuda" else _SLAB_ENTRIES
     return max(1, entries // max(1, columns) // _SLAB_MULTIPLE) * _SLAB_MULTIPLE
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    if torch._C._is_any_autocast_enabled():
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _working_dtype(x: Tensor, has_epilogue: bool) -> torch.dtype:

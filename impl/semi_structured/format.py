@@ -45,16 +45,21 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def check_pattern(dense: Tensor) -> None:
-    """Refuses a matrix that is not 2:4. For a valid one, a single flag is all that leaves the device."""
+    if violation := pattern_violation(dense):
+        raise ValueError(f"{violation}. impl.prune_2_4 makes a weight 2:4.")
+
+
+def pattern_violation(dense: Tensor) -> str | None:
+    """Says where a matrix is not 2:4. For a valid one, a single flag is all that leaves the device."""
     counts = _is_nonzero(_groups(dense)).sum(-1, dtype=torch.uint8)
     crowded = counts > 2
     if dense.is_meta or not crowded.any():
-        return
+        return None
     row = int(crowded.any(1).byte().argmax())
     group = int(crowded[row].byte().argmax())
-    raise ValueError(
+    return (
         f"the weight is not 2:4 sparse: row {row}, columns {4 * group} to {4 * group + 3} (group {group}) "
-        f"hold {int(counts[row, group])} non-zeros, and at most 2 fit. impl.prune_2_4 makes a weight 2:4."
+        f"hold {int(counts[row, group])} non-zeros, and at most 2 fit"
     )
 
 

@@ -8,16 +8,22 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch._inductor import config, ir, lowering
-from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
-
+from impl.compat import (
+    ExternKernelOut,
+    FixedLayout,
+    TensorBox,
+    convert_shape_to_inductor,
+    fallback_handler,
+    inductor_config,
+    inductor_state,
+    register_lowering,
+)
 from impl.semi_structured.epilogue import result_dtype
 
 _NAME = "impl_linear_into"
 
 
-class _DirectCall(ir.ExternKernelOut):
+class _DirectCall(ExternKernelOut):
     def codegen(self, wrapper: Any) -> None:
         # By its name, so that code from Inductor's cache finds it in any process.
         wrapper.add_import_once(f"from impl.semi_structured.ops import linear_into as {_NAME}")
@@ -26,13 +32,13 @@ class _DirectCall(ir.ExternKernelOut):
 
 @functools.cache
 def register(op: Any) -> None:
-    through_the_dispatcher = lowering.fallback_handler(op, add_to_fallback_set=False)
+    through_the_dispatcher = fallback_handler(op, add_to_fallback_set=False)
 
     def lower(*arguments: Any, **options: Any) -> Any:
-        writes_python = not (V.graph.cpp_wrapper or config.fx_wrapper)
+        writes_python = not (inductor_state.graph.cpp_wrapper or inductor_config.fx_wrapper)
         return (_direct_call if writes_python else through_the_dispatcher)(*arguments, **options)
 
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    register_lowering(op, type_promotion_kind=None)(lower)
 
 
 def _direct_call(
@@ -46,8 +52,8 @@ def _direct_call(
     alpha: float = 1.0,
 ) -> Any:
     tensors = [x, *packed] if bias is None else [x, *packed, bias]
-    inputs = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor)) for tensor in tensors]
+    inputs = [ExternKernelOut.require_contiguous(ExternKernelOut.realize_input(tensor)) for tensor in tensors]
     sizes = [*x.get_size()[:-1], *convert_shape_to_inductor([shape[1] if transposed else shape[0]])]
-    layout = ir.FixedLayout(x.get_device(), result_dtype(x.get_dtype()), sizes)
+    layout = FixedLayout(x.get_device(), result_dtype(x.get_dtype()), sizes)
     options = backend, transposed, bias is not None, activation, alpha
-    return ir.TensorBox.create(_DirectCall(layout, inputs, kwargs={"options": options}, python_kernel_name=_NAME))
+    return TensorBox.create(_DirectCall(layout, inputs, kwargs={"options": options}, python_kernel_name=_NAME))

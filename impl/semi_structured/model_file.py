@@ -1,8 +1,13 @@
 """The file of `save_model`: safetensors, with a manifest in its metadata. docs/models.md states the format."""
 
+import contextlib
+import errno
+import functools
 import json
+import os
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +47,6 @@ class Named(NamedTuple):
 
 
 def write(path: Path, contents: list[Named]) -> None:
-    """Publishes by a rename, so a failure leaves an earlier file whole."""
     tensors: dict[str, Tensor] = {}
     manifest = []
     for names, tensor, persistent in contents:
@@ -56,13 +60,38 @@ def write(path: Path, contents: list[Named]) -> None:
         manifest.append(Entry(names, list(tensor.shape), dtype, persistent, backend, transposed, checksums)._asdict())
     text = json.dumps(manifest)
     metadata = {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text, _CHECKSUM_KEY: str(zlib.crc32(text.encode()))}
-    with tempfile.TemporaryDirectory(dir=path.parent) as private:
-        draft = Path(private) / path.name
-        draft.touch()
-        usual_mode = draft.stat().st_mode  # safetensors would let only the owner read the file
+    with _replacing(path) as draft:
         safetensors.torch.save_file(tensors, draft, metadata)
-        draft.chmod(usual_mode)
-        draft.replace(path)
+
+
+@functools.cache
+def can_store(dtype: torch.dtype) -> bool:
+    """Asks the installed safetensors, since each release adds some."""
+    try:
+        sample = torch.zeros(16, dtype=torch.uint8, device="cpu").view(dtype)
+        return safetensors.torch.load(safetensors.torch.save({"sample": sample}))["sample"].dtype == dtype
+    except (KeyError, safetensors.SafetensorError):
+        return False
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the file's place by a rename. So a failure leaves an earlier file whole."""
+    target = Path(os.path.realpath(path))  # a rename would replace a link itself
+    if not target.parent.is_dir() or (os.path.lexists(target) and not target.is_file()):
+        raise ValueError(f"save_model needs the path of a file in a folder that exists, got {path}")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    with tempfile.TemporaryDirectory(dir=target.parent) as private:
+        draft = Path(private) / target.name
+        draft.touch()
+        wanted = (target if target.exists() else draft).stat()  # safetensors would let only the owner read the file
+        yield draft
+        for owner, group in (-1, wanted.st_gid), (wanted.st_uid, -1):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(draft, owner, group)
+        draft.chmod(wanted.st_mode)
+        draft.replace(target)
 
 
 class Reader:

@@ -1,53 +1,68 @@
 """Making the linear layers of a model 2:4 sparse, and dense again."""
 
-import logging
+import contextlib
+import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from impl.semi_structured.backends import find_backend
-from impl.semi_structured.format import DTYPES, FLOAT8, SCALED_DTYPES, prune_2_4
+from impl.semi_structured import summary
+from impl.semi_structured.backends import computes_in_float8, find_backend
+from impl.semi_structured.calibration import Batch, as_batches, hessians
+from impl.semi_structured.format import DTYPES, FLOAT8, SCALED_DTYPES, check_weight, pattern_violation, prune_2_4
 from impl.semi_structured.layers import is_conv1d, is_linear
+from impl.semi_structured.second_order import prune_with_hessian
 from impl.semi_structured.tensor import SemiStructuredTensor, to_sparse_semi_structured
 
-_log = logging.getLogger("impl")
 _TRAINABLE = "_trainable_when_dense"  # an attribute of a layer: the names of the parameters that were frozen here
-_NOT_CHOSEN, _ALREADY_SPARSE = "`where` left it out", "it is 2:4 already"
 _NOT_PLAIN = "its weight is computed or lazy, not a plain parameter"
+_NOT_REACHED = "no calibration batch called its layer"
 
 
 def sparsify(
     model: nn.Module,
     *,
-    prune: bool = True,
+    calibration: Iterable[Batch] | None = None,
+    prune: bool = False,
     backend: str = "native",
     where: Callable[[str, Any], bool] | None = None,
     dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
 ) -> nn.Module:
     """Gives the `nn.Linear` and transformers' `Conv1D` layers of `model` frozen 2:4 weights, in place, and returns it.
 
+    The weights must be 2:4 already, unless you say how to prune them. `calibration` takes batches of typical inputs,
+    each a tensor, a tuple or a dict for `model(...)`, and prunes so that each layer's output on them changes little.
+    `prune=True` prunes by magnitude, which costs a trained model much of its quality.
+
     `where(name, layer)` picks the layers. By default it is all that can be 2:4: the number of input features is a
-    multiple of 4, and the weight is a plain parameter that no other kind of module shares. With `prune=False` the
-    weights must be 2:4 already. If any layer is refused, none is changed.
+    multiple of 4, and the weight is a plain parameter that no other kind of module shares. The logger "impl" says
+    which weights stay dense, and converting none is a warning. After an error or an interrupt the model is as it was.
 
     With `dtype=torch.float8_e4m3fn` the layers compute in float8, and still take and give the model's dtype.
-    The logger "impl" says which layers were converted and which skipped, and converting none is a warning.
+    `fast_accum=True` then trades the accuracy of long sums for speed.
     """
-    backend = _backend_for(dtype, backend)
+    if calibration is not None and prune:
+        raise ValueError("sparsify prunes either by calibration= or, with prune=True, by magnitude: pass only one")
+    backend = _backend_for(dtype, backend, fast_accum)
+    batches = None if calibration is None else as_batches(calibration)
     layers, skipped = _choose_layers(model, where, backend)
-    converted: dict[int, nn.Parameter] = {}  # by identity, so that tied weights stay tied
-    for name, layer in layers.items():
-        if id(layer.weight) not in converted:
-            converted[id(layer.weight)] = _convert(name, layer, prune, backend)
-    _report(list(layers), skipped)  # first, since a filter may turn a warning into an error
     _warn_of_broken_ties(model, layers)
-    new_weights = [converted[id(layer.weight)] for layer in layers.values()]  # before any old one is freed
-    for layer, weight in zip(layers.values(), new_weights):
-        replace_parameter(layer, "weight", weight)
+    with _restoring_on_failure(layers):
+        if batches and layers:
+            with contextlib.closing(hessians(model, layers, batches)) as statistics:
+                for name, hessian in statistics:
+                    _convert(layers, name, functools.partial(prune_with_hessian, hessian=hessian), backend)
+        else:
+            for name in layers:
+                _convert(layers, name, prune_2_4 if prune else _as_it_is, backend)
+        unreached = {name: _NOT_REACHED for name, layer in layers.items() if not _is_sparse(layer)}
+        # In here, since a filter may turn a warning into an error.
+        summary.report(model, [name for name in layers if name not in unreached], skipped | unreached)
     return model
 
 
@@ -85,15 +100,17 @@ def is_trainable_when_dense(module: nn.Module, name: str) -> bool:
     return getattr(module, name).requires_grad or name in getattr(module, _TRAINABLE, ())
 
 
-def _backend_for(dtype: torch.dtype | None, backend: str) -> str:
+def _backend_for(dtype: torch.dtype | None, backend: str, fast_accum: bool) -> str:
     find_backend(backend)
-    if dtype is None:
-        return backend
-    if dtype != FLOAT8:
+    if dtype not in (None, FLOAT8):
         raise ValueError(f"sparsify's dtype can be {FLOAT8} or None, got {dtype}; for another, call model.to(dtype)")
-    if backend == "cusparselt":
+    if dtype and backend == "cusparselt":
         raise ValueError(f"dtype {FLOAT8} runs on our own kernels, not on the back end 'cusparselt'")
-    return "float8"
+    if dtype and backend == "native":
+        backend = "float8"
+    if fast_accum and not computes_in_float8(backend):
+        raise ValueError(f"fast_accum applies only to float8 sums: pass dtype={FLOAT8} with it")
+    return "float8_fast_accum" if fast_accum else backend
 
 
 def _choose_layers(
@@ -106,16 +123,20 @@ def _choose_layers(
         if not is_linear(layer):
             continue
         reason: str | None
-        if isinstance(layer.weight, SemiStructuredTensor):
-            reason = _ALREADY_SPARSE
+        if _is_sparse(layer):
+            reason = summary.ALREADY_SPARSE
         elif where:
-            reason = None if where(name, layer) else _NOT_CHOSEN
+            reason = None if where(name, layer) else summary.NOT_CHOSEN
         else:
             reason = _obstacle(layer, backend, used_elsewhere)
         if reason:
             skipped[name] = reason
-        else:
-            layers[name] = layer
+            continue
+        with _naming(name):  # `where` may pick any layer, and calibration should not find that out an hour later
+            if type(layer.weight) is not nn.Parameter:
+                raise ValueError(_NOT_PLAIN)
+            check_weight(_by_output_feature(layer))
+        layers[name] = layer
     return layers, skipped
 
 
@@ -130,7 +151,10 @@ def _obstacle(layer: Any, backend: str, used_elsewhere: set[int]) -> str | None:
         return "its weight is shared with another kind of module"
     if (columns := _by_output_feature(layer).shape[-1]) % 4:
         return f"its {columns} input features are no multiple of 4"
-    if layer.weight.dtype not in (SCALED_DTYPES if backend == "float8" else DTYPES) or layer.weight.dtype == FLOAT8:
+    if (
+        layer.weight.dtype not in (SCALED_DTYPES if computes_in_float8(backend) else DTYPES)
+        or layer.weight.dtype == FLOAT8
+    ):
         return f"its weight is {layer.weight.dtype}"
     return None
 
@@ -140,38 +164,55 @@ def _by_output_feature(layer: Any) -> Tensor:
     return weight.t() if is_conv1d(layer) else weight
 
 
-def _convert(name: str, layer: Any, prune: bool, backend: str) -> nn.Parameter:
-    try:
-        if type(layer.weight) is not nn.Parameter:
-            raise ValueError(_NOT_PLAIN)
-        dense = _by_output_feature(layer)
-        sparse = to_sparse_semi_structured(prune_2_4(dense) if prune else dense, backend=backend, check=not prune)
-        return nn.Parameter(sparse.t() if is_conv1d(layer) else sparse, requires_grad=False)
-    except ValueError as error:
-        raise ValueError(f"cannot sparsify layer {name!r}: {error}") from None
+def _is_sparse(layer: Any) -> bool:
+    return isinstance(layer.weight, SemiStructuredTensor)
 
 
-def _report(converted: list[str], skipped: dict[str, str]) -> None:
-    names_by_reason = defaultdict(list)
-    for name, reason in skipped.items():
-        names_by_reason[reason].append(name)
-    skips = [f"skipped {_listed(names)}: {reason}" for reason, names in names_by_reason.items()]
-    if not converted:
-        causes = "; ".join(skips) or "the model has no nn.Linear or Conv1D layer"
-        warnings.warn(f"sparsify converted no layer: {causes}", stacklevel=3)
+def _as_it_is(dense: Tensor) -> Tensor:
+    if violation := pattern_violation(dense):
+        raise ValueError(
+            f"{violation}. Pass calibration=batches to prune it with the least loss of quality, "
+            "prune=True to prune it by magnitude, or where= to leave the layer out."
+        )
+    return dense
+
+
+def _convert(layers: dict[str, Any], name: str, pruned: Callable[[Tensor], Tensor], backend: str) -> None:
+    """Converts the layer of this name, and those that are tied to it."""
+    layer, old = layers[name], layers[name].weight
+    if _is_sparse(layer):
         return
-    _log.info("sparsify converted %s", _listed(converted))
-    for reason, line in zip(names_by_reason, skips):
-        _log.log(logging.INFO if reason in (_NOT_CHOSEN, _ALREADY_SPARSE) else logging.WARNING, "sparsify %s", line)
+    with _naming(name):
+        sparse = to_sparse_semi_structured(pruned(_by_output_feature(layer)), backend=backend, check=False)
+    new = nn.Parameter(sparse.t() if is_conv1d(layer) else sparse, requires_grad=False)
+    for tied in layers.values():
+        if tied.weight is old:
+            replace_parameter(tied, "weight", new)
+
+
+@contextlib.contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot sparsify layer {layer!r}: {error}") from None
+
+
+@contextlib.contextmanager
+def _restoring_on_failure(layers: dict[str, Any]) -> Iterator[None]:
+    weights = [layer.weight for layer in layers.values()]
+    try:
+        yield
+    except BaseException:
+        for layer, weight in zip(layers.values(), weights):
+            replace_parameter(layer, "weight", weight)
+        raise
 
 
 def _warn_of_broken_ties(model: nn.Module, layers: dict[str, Any]) -> None:
     chosen = {id(layer) for layer in layers.values()}
     staying = _own_parameter_ids(module for module in model.modules() if id(module) not in chosen)
     if untied := [name for name, layer in layers.items() if id(layer.weight) in staying]:
-        message = f"sparsify unties the weight of {_listed(untied)} from a module that stays dense, also after densify"
+        names = summary.listed(untied)
+        message = f"sparsify unties the weight of {names} from a module that stays dense, also after densify"
         warnings.warn(message, stacklevel=3)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names))

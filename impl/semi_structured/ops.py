@@ -1,15 +1,15 @@
 """The `torch.library` ops on packed tensors: schemas, validation, fakes and the backward."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import DispatchKey, Tensor
 
+from impl import compat
 from impl.semi_structured import fallback
-from impl.semi_structured.backends import find_backend
+from impl.semi_structured.backends import computes_in_float8, find_backend
 from impl.semi_structured.epilogue import ACTIVATIONS, Product, activation_gradient, result_dtype
 from impl.semi_structured.format import FLOAT8, check_dtype
 from impl.semi_structured.hardware import has_product_kernel
@@ -67,7 +67,7 @@ def _fake_linear(
 ) -> Tensor:
     features = _check_linear(x, packed, shape, transposed, bias, activation, alpha)
     find_backend(backend).check(packed, (shape[0], shape[1]), x.dtype)
-    if "torch._inductor.lowering" in sys.modules:  # it takes seconds to load, and Inductor calls the fake first
+    if compat.is_inductor_loaded():  # it calls the fake first
         from impl.semi_structured import lowering
 
         lowering.register(linear)
@@ -93,7 +93,7 @@ def _writing_product(
     x_shape: torch.Size, features: int, dtype: torch.dtype, device: torch.device, backend: str, transposed: bool
 ) -> Product | None:
     """The product, if it is one of our CUDA kernels. Only those take an `out`."""
-    is_ours = backend != "cusparselt" and has_product_kernel(device, FLOAT8 if backend == "float8" else dtype)
+    is_ours = backend != "cusparselt" and has_product_kernel(device, FLOAT8 if computes_in_float8(backend) else dtype)
     if not (is_ours and features and x_shape.numel()):
         return None
     library = find_backend(backend)
@@ -162,7 +162,7 @@ def _unpack(packed: Sequence[Tensor], shape: Sequence[int], backend: str, dtype:
     library, (rows, columns) = find_backend(backend), shape
     library.check(packed, (rows, columns), dtype)
     dense = library.unpack(packed, (rows, columns), dtype, range(rows), range(columns))
-    is_fresh = dense._base is None and dense.stride() == (columns, 1)  # and not a view of a padded matrix
+    is_fresh = not compat.is_view(dense) and dense.stride() == (columns, 1)  # not part of a padded matrix
     return dense if is_fresh else _fake_unpack(packed, shape, backend, dtype).copy_(dense)
 
 
@@ -175,8 +175,8 @@ def _bypass_autograd(device_key: DispatchKey, autograd_key: str) -> None:
     with_autograd = torch.library.get_kernel(linear, autograd_key)
 
     def kernel(keys: Any, *arguments: Any) -> Tensor:
-        is_last_stop = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == device_key
-        if is_last_stop and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        is_last_stop = (keys & compat.keys_after_autograd).highestPriorityTypeId() == device_key
+        if is_last_stop and not (torch.is_grad_enabled() and compat.any_requires_grad(*arguments)):
             return _linear(*arguments)
         return with_autograd.call_boxed(keys, *arguments)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from impl import compat
 from impl.dispatch import is_transformed
 from impl.semi_structured import eager, ops
 from impl.semi_structured.epilogue import ACTIVATIONS, result_dtype
@@ -23,7 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
         raise TypeError(f"impl.linear needs a weight from to_sparse_semi_structured, got {type(weight).__name__}")
     if activation not in ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; the choices are {', '.join(map(repr, ACTIVATIONS))}")
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.DisableTorchFunctionSubclass():
         y = _fused_linear(x, weight, bias, activation)
         return ACTIVATIONS[activation](functional.linear(x, weight, bias)) if y is NotImplemented else y
 
@@ -60,7 +61,7 @@ def _whole_linear(x: Any, weight: Any, bias: Any, activation: str | None, flip: 
     """
     if not isinstance(weight, SemiStructuredTensor):
         return NotImplemented
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
+    if compat.is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
         if weight.dtype != torch.get_autocast_dtype(weight.device.type):
             return NotImplemented  # aten converts the weight
         x, bias = _autocast(x, weight.dtype), _autocast(bias, weight.dtype)
@@ -82,7 +83,7 @@ def _autocast(operand: Any, dtype: torch.dtype) -> Any:
 
 @register(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _whole_matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
-    if options or torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+    if options or torch.compiler.is_compiling() or compat.is_any_autocast_enabled():
         return NotImplemented
     if (y := eager.try_linear(input, other, None, None, flip=True)) is not None:
         return y
@@ -216,7 +217,7 @@ def _register_family(plain: str, adding: str, ranks: tuple[int, int]) -> None:
 _register_family("mm", "addmm", (2, 2))
 _register_family("mv", "addmv", (2, 1))
 _register_family("bmm", "baddbmm", (3, 3))
-_register_with_out(aten._int_mm, HANDLERS[aten.mm.default])
+_register_with_out(compat.INT_MM, HANDLERS[aten.mm.default])
 _register_with_out(aten.matmul, _matmul)
 _register_with_out(aten.linear, _linear)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from impl import compat
 from impl.dispatch import is_plain_cuda_call, refuse_tangents
 from impl.semi_structured import ops
 from impl.semi_structured.backends import float8, native
@@ -15,7 +16,7 @@ from impl.semi_structured.tensor import SemiStructuredTensor
 _library = torch.library.Library("impl", "FRAGMENT")
 _library.define(
     "semi_structured_scaled_linear(Tensor x, Tensor[] packed, SymInt[] shape, Tensor x_scale, Tensor weight_scale, "
-    "Tensor? bias, ScalarType out_dtype) -> Tensor",
+    "Tensor? bias, ScalarType out_dtype, bool fast_accum=False) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _op = torch.ops.impl.semi_structured_scaled_linear.default
@@ -28,11 +29,15 @@ def scaled_linear(
     weight_scale: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    fast_accum: bool = False,
 ) -> Tensor:
     """`(x * x_scale) @ (weight * weight_scale[:, None]).T + bias`, in one kernel.
 
     x (..., K) and the 2:4 weight (N, K) are float8_e4m3fn. The scales are float32, of shapes (..., 1) and (N,) or of
     one element each. `out_dtype` is bfloat16, float16 or float32, and the bias (N,) is converted to it.
+
+    `fast_accum=True` leaves whole sums in the tensor cores, which keep only about 14 bits of them.
     """
     if not isinstance(weight, SemiStructuredTensor):
         raise TypeError(f"scaled_linear needs a weight from to_sparse_semi_structured, got {type(weight).__name__}")
@@ -41,7 +46,7 @@ def scaled_linear(
         if not isinstance(tensor, Tensor) or isinstance(tensor, SemiStructuredTensor) or tensor.layout != torch.strided:
             raise TypeError(f"scaled_linear needs a plain dense tensor as {name}, got {type(tensor).__name__}")
     refuse_tangents("scaled_linear", *dense.values())
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.DisableTorchFunctionSubclass():
         if weight.dtype != FLOAT8:
             raise RuntimeError(f"scaled_linear needs a weight of dtype {FLOAT8}, got {weight.dtype}")
         if weight.dim() != 2 or weight.transposed:
@@ -50,7 +55,7 @@ def scaled_linear(
             raise NotImplementedError("scaled_linear gives its weight no gradient: set its requires_grad to False")
         packed, shape, _ = SemiStructuredTensor.operands(weight)
     run = _scaled_linear if is_plain_cuda_call(*dense.values(), packed[0]) else _op
-    return run(x, packed, shape, x_scale, weight_scale, bias, out_dtype)
+    return run(x, packed, shape, x_scale, weight_scale, bias, out_dtype, fast_accum)
 
 
 def _scaled_linear(
@@ -61,16 +66,26 @@ def _scaled_linear(
     weight_scale: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    fast_accum: bool = False,
 ) -> Tensor:
     _check(x, packed, shape, x_scale, weight_scale, bias, out_dtype)
     native.check(packed, (shape[0], shape[1]), FLOAT8)
-    product = float8.prepare_scaled(x.shape, shape[0], out_dtype, x.device)
+    product = float8.prepare_scaled(x.shape, shape[0], out_dtype, x.device, fast_accum)
     return product(x, *packed, None if bias is None else bias.to(out_dtype), None, 1.0, (x_scale, weight_scale))
 
 
-def _fake(x: Tensor, packed: Sequence[Tensor], shape: Sequence[int], *others: Any) -> Tensor:
-    _check(x, packed, shape, *others)
-    return x.new_empty((*x.shape[:-1], shape[0]), dtype=others[-1])
+def _fake(
+    x: Tensor,
+    packed: Sequence[Tensor],
+    shape: Sequence[int],
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool = False,
+) -> Tensor:
+    _check(x, packed, shape, x_scale, weight_scale, bias, out_dtype)
+    return x.new_empty((*x.shape[:-1], shape[0]), dtype=out_dtype)
 
 
 def _check(
@@ -104,14 +119,14 @@ def _check(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, packed, ctx.shape, x_scale, weight_scale, _, _ = inputs
+    x, packed, ctx.shape, x_scale, weight_scale, *_ = inputs
     ctx.save_for_backward(x, x_scale, weight_scale, *packed)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple:
     """In float32. Autograd converts each gradient to its input's dtype."""
     x, x_scale, weight_scale, *packed = ctx.saved_tensors
-    for_x, _, _, for_x_scale, for_weight_scale, for_bias, _ = ctx.needs_input_grad
+    for_x, _, _, for_x_scale, for_weight_scale, for_bias, *options = ctx.needs_input_grad
     grad, of_features = grad.float(), weight_scale.flatten()
     of_rows = x_scale.reshape(()) if x_scale.numel() == 1 else x_scale
     grad_x = grad_x_scale = grad_weight_scale = None
@@ -124,7 +139,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         grad_x_scale = (weighted_sums * of_features).sum_to_size(of_rows.shape).view_as(x_scale)
         grad_weight_scale = (weighted_sums * of_rows).sum_to_size(of_features.shape).view_as(weight_scale)
     grad_bias = grad.sum_to_size(grad.shape[-1]) if for_bias else None
-    return grad_x, [None] * len(packed), None, grad_x_scale, grad_weight_scale, grad_bias, None
+    return grad_x, [None] * len(packed), None, grad_x_scale, grad_weight_scale, grad_bias, *[None] * len(options)
 
 
 _library.impl("semi_structured_scaled_linear", _scaled_linear, "CompositeExplicitAutograd")

@@ -3,7 +3,7 @@
 Checkpoints name `impl.semi_structured.storage.rebuild`: it must keep that name, and read every version ever written.
 
 Version 1 is a dict. For the (N, K) matrix whose rows are 2:4, `values` is (N, K/2), and `positions` is uint8
-(N, ceil(K/8)) with four bits a group, as in `format.compress`. The back end "float8" adds `scale`, float32 (N,), and
+(N, ceil(K/8)) with four bits a group, as in `format.compress`. A float8 back end adds `scale`, float32 (N,), and
 the `dtype` that the weight stands in for. The other keys describe the wrapper.
 """
 

@@ -1,12 +1,12 @@
 """The tensor subclass. It holds a packed matrix and only routes: to the ops, and to a table of aten handlers."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from impl import compat
 from impl.semi_structured.backends import BACKENDS, find_backend
 from impl.semi_structured.format import check_pattern, check_weight
 
@@ -36,7 +36,7 @@ class SemiStructuredTensor(Tensor):
         shape: Sequence[int],
         strides: Sequence[int] | None = None,
     ) -> "SemiStructuredTensor":
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=packed[0].device)
+        return compat.make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=packed[0].device)
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class SemiStructuredTensor(Tensor):
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> "SemiStructuredTensor":
-        if "torch._dynamo" in sys.modules:  # it takes seconds to load, and calls this when it first meets a weight
+        if compat.is_dynamo_loaded():  # it calls this when it first meets a weight
             from impl.semi_structured import tracing
 
             tracing.register(SemiStructuredTensor)
@@ -88,7 +88,7 @@ class SemiStructuredTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.DisableTorchFunctionSubclass():
             if func in cls.FUNCTIONS:
                 result = cls.FUNCTIONS[func](*args, **kwargs)
                 if result is not NotImplemented:
@@ -98,7 +98,7 @@ class SemiStructuredTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.DisableTorchFunctionSubclass():
             if func in cls.HANDLERS:
                 return cls.HANDLERS[func](*args, **kwargs)
             # Inference mode skips autograd, where composite ops are otherwise taken apart.
@@ -117,7 +117,9 @@ class SemiStructuredTensor(Tensor):
 def to_sparse_semi_structured(dense: Tensor, *, backend: str = "native", check: bool = True) -> SemiStructuredTensor:
     """Packs a 2:4 matrix on its own device. The result is detached, and `.to_dense()` gives the values back.
 
-    `backend` is "native" (our kernels), "cusparselt", or "float8" (our kernels, on values rounded to e4m3).
+    `backend` is "native" (our kernels), "cusparselt", "float8" (our kernels, on values rounded to e4m3), or
+    "float8_fast_accum" (the same, with less accurate sums).
+
     Checking the pattern reads one flag back from the device; with `check=False` nothing synchronizes, and a group
     with more than two non-zeros loses some.
     """

@@ -11,14 +11,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.variables import TorchInGraphFunctionVariable, VariableTracker
+from impl.compat import VariableTracker, dynamo_function_handlers
 
 
 @functools.cache
 def register(subclass: Any) -> None:
     """Has Dynamo trace the functions of `subclass.OPENERS` in place of those that they stand for."""
-    # The table is private. A torch without it keeps the weight whole, which is slower and as right.
-    handlers: dict[Any, Callable] = getattr(TorchInGraphFunctionVariable, "_get_handlers", dict)()
+    handlers = dynamo_function_handlers()  # without them the weight stays whole, which is slower and as right
     for function, opener in subclass.OPENERS.items():
         handlers[function] = _handler(subclass, opener, handlers.get(function))
 

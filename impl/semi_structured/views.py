@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from impl import compat
 from impl.semi_structured import ops
 from impl.semi_structured.backends import BACKENDS
 from impl.semi_structured.format import check_dtype
@@ -84,7 +85,7 @@ def _expand(self: SemiStructuredTensor, size: Sequence[int], *, implicit: bool =
     return _repeated(self, [*size[:added], *kept], "expand")
 
 
-@register(HANDLERS, aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten._reshape_alias.default)
+@register(HANDLERS, aten.view.default, compat.UNSAFE_VIEW.default, aten.reshape.default, compat.RESHAPE_ALIAS.default)
 def _reshape(self: SemiStructuredTensor, size: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
     known = math.prod(length for length in size if length != -1)
     shape = [self.numel() // known if length == -1 and known else length for length in size]
@@ -115,7 +116,7 @@ def _squeeze(self: SemiStructuredTensor, dim: int) -> Tensor:
     return _select(self, dim, 0) if self.size(dim) == 1 else _alias(self)
 
 
-@register(HANDLERS, aten._to_dense.default)
+@register(HANDLERS, compat.TO_DENSE.default)
 def _unpack(self: SemiStructuredTensor, dtype: torch.dtype | None = None, masked_grad: bool | None = None) -> Tensor:
     dense = ops.unpack(*self.operands(), self.dtype).to(dtype or self.dtype)
     dense = dense.t() if self.transposed else dense
@@ -125,7 +126,7 @@ def _unpack(self: SemiStructuredTensor, dtype: torch.dtype | None = None, masked
 @register(FUNCTIONS, Tensor.to_dense)
 @register(HANDLERS, aten.to_dense.default)
 def _to_dense(self: SemiStructuredTensor, dtype: torch.dtype | None = None, *, masked_grad: bool = True) -> Tensor:
-    return aten._to_dense.default(self, dtype)  # torch's own method sees a strided layout and returns `self`
+    return compat.TO_DENSE.default(self, dtype)  # torch's own method sees a strided layout and returns `self`
 
 
 @register(HANDLERS, aten.clone.default)
@@ -133,7 +134,7 @@ def _clone(self: SemiStructuredTensor, *, memory_format: torch.memory_format | N
     return _copy_of(self, [tensor.clone() for tensor in self.packed()], self.dtype, memory_format)
 
 
-@register(HANDLERS, aten._to_copy.default)
+@register(HANDLERS, compat.TO_COPY.default)
 def _to_copy(
     self: SemiStructuredTensor,
     *,
@@ -159,7 +160,7 @@ def _copy_of(
 
 def _converted(source: SemiStructuredTensor, backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     packed, shape, _ = source.operands()
-    if backend == source.backend:
+    if BACKENDS[backend].INNER_TENSORS == BACKENDS[source.backend].INNER_TENSORS:  # they share a packed form
         if (device, dtype) == (source.device, source.dtype):
             return [tensor.clone() for tensor in packed]
         if converted := BACKENDS[backend].convert(packed, device, dtype):

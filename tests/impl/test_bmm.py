@@ -354,7 +354,7 @@ ONES = torch.ones(2, 3, 3)
 @pytest.mark.parametrize(
     ("sparse", "dense", "error", "message"),
     [
-        (ONES, ONES, TypeError, "COO or CSR.*got torch.strided"),
+        (ONES, ONES, TypeError, "COO, CSR or BSR.*got torch.strided"),
         (ONES.to_sparse_csc(), ONES, TypeError, "got torch.sparse_csc"),
         ((ONES, ONES), ONES, TypeError, "got tuple"),
         (ONES.to_sparse(), ONES.to_sparse(), TypeError, "must be a dense tensor"),

@@ -38,7 +38,7 @@ def twins(device, *layers, backend="native"):
     for parameter in dense.parameters():
         values = whole_numbers(*parameter.shape, device=device)
         parameter.copy_(impl.prune_2_4(values) if values.dim() == 2 else values)
-    return dense, impl.sparsify(copy.deepcopy(dense), prune=False, backend=backend)
+    return dense, impl.sparsify(copy.deepcopy(dense), backend=backend)
 
 
 def assert_same(got, expected):
@@ -79,7 +79,10 @@ def test_linear_contiguous_relu(device, dynamic):
 def test_inductor_calls_the_product_without_the_dispatcher(device, form):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(36, 100), nn.Linear(100, 20, bias=False)).to(device, torch.float16)
-    compiled, x = torch.compile(impl.sparsify(model, **form), fullgraph=True), whole_numbers(5, 36, device=device)
+    compiled, x = (
+        torch.compile(impl.sparsify(model, prune=True, **form), fullgraph=True),
+        whole_numbers(5, 36, device=device),
+    )
     with torch.no_grad():
         got, (code,) = run_and_get_code(compiled, x)
         assert_same(got, model(x))

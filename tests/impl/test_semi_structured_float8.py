@@ -91,9 +91,51 @@ def test_a_long_sum_keeps_its_small_terms(device, rows):
     assert y.unique().tolist() == [columns / 2]
 
 
+def relative_error(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn], ids=["rand", "randn"])
+@pytest.mark.parametrize(("rows", "columns"), [(16, 4096), (256, 8192), (4096, 14336)])
+def test_sums_are_nearly_as_accurate_as_dense_ones(draw, rows, columns):
+    assert has_product_kernel(torch.device("cuda", 0), FLOAT8) or pytest.skip("this GPU has no float8 tensor cores")
+    torch.manual_seed(0)
+    x, weight = (
+        draw(rows, columns, device="cuda").to(FLOAT8),
+        impl.prune_2_4(draw(512, columns, device="cuda")).to(FLOAT8),
+    )
+    one, expected = torch.ones((), device="cuda"), x.double() @ weight.double().t()
+    limit = 4 * relative_error(torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.float32), expected)
+    sparse = impl.to_sparse_semi_structured(weight)
+    assert relative_error(impl.scaled_linear(x, sparse, one, one, out_dtype=torch.float32), expected) <= limit
+    for variant in (MMA_VARIANTS[0], *filter(lambda each: can_run(each, fast_accum=False), WGMMA_VARIANTS)):
+        product = prepare(x.shape, 512, FLOAT8, x.device, Plan(variant), torch.float32)
+        assert relative_error(product(x, *sparse.packed(), None, None, 1.0, (one, one)), expected) <= limit, variant
+
+
+@pytest.mark.gpu
+def test_fast_accum_reaches_the_kernel():
+    if device_info(0).capability != (9, 0):
+        pytest.skip("only Hopper is known to lose these terms")
+    layer, x = nn.Linear(2**16, 4096, False, "cuda"), torch.ones(1024, 2**16, device="cuda")
+    layer.weight.data = impl.prune_2_4(torch.ones_like(layer.weight))
+    weight, one = impl.to_sparse_semi_structured(layer.weight.to(FLOAT8)), x[0, 0]
+    assert impl.scaled_linear(x.to(FLOAT8), weight, one, one, fast_accum=True).max() < 0.9 * 2**15
+    assert impl.sparsify(copy.deepcopy(layer), dtype=FLOAT8)(x).min() > 0.999 * 2**15
+    assert impl.sparsify(layer, dtype=FLOAT8, fast_accum=True)(x).max() < 0.9 * 2**15
+
+
+def can_run(variant, fast_accum):
+    return variant.runs_on(device_info(0), FLOAT8) and (
+        fast_accum or not isinstance(variant, Wgmma) or variant.can_promote
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fast_accum", [False, True])
 @pytest.mark.parametrize("variant", [*MMA_VARIANTS, *WGMMA_VARIANTS], ids=lambda variant: "-".join(map(str, variant)))
-def test_variant_with_tails(variant):
+def test_variant_with_tails(variant, fast_accum):
     gpu = torch.device("cuda", 0)
     assert has_product_kernel(gpu, FLOAT8) or pytest.skip("this GPU has no float8 tensor cores")
     rows, features = variant.block_rows, variant.block_features
@@ -106,8 +148,8 @@ def test_variant_with_tails(variant):
             plans += [Plan(variant, paired=True)] if rows >= variant.rows else []
         x, weight, *scales, bias = operands([rows], features, columns, gpu)
         expected = reference(x, weight, *scales, bias).relu().to(out_dtype)
-        for plan in plans if variant.runs_on(device_info(0), FLOAT8) else [None]:
-            product = prepare(x.shape, features, FLOAT8, gpu, plan, out_dtype)
+        for plan in plans if can_run(variant, fast_accum) else [None]:
+            product = prepare(x.shape, features, FLOAT8, gpu, plan, out_dtype, fast_accum=fast_accum)
             got = product(x, *tiles.pack(weight), bias.to(out_dtype), "relu", 1.0, scales)
             torch.testing.assert_close(got, expected, rtol=0, atol=0, msg=lambda text, plan=plan: f"{plan}: {text}")
             got.fill_(77)  # or the next result, in the same memory, could be right without being written
@@ -116,9 +158,10 @@ def test_variant_with_tails(variant):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 14336, 4096), (256, 4096, 4100), (3000, 5000, 1024), (3000, 5000, 8324)])
 @pytest.mark.parametrize("out_dtype", [torch.float32, torch.float16], ids=str)
-def test_chosen_plan_on_large_operands(shape, out_dtype):
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_chosen_plan_on_large_operands(shape, out_dtype, fast_accum):
     x, weight, *others = operands(shape[:1], *shape[1:], "cuda")
-    got = impl.scaled_linear(x, impl.to_sparse_semi_structured(weight), *others, out_dtype)
+    got = impl.scaled_linear(x, impl.to_sparse_semi_structured(weight), *others, out_dtype, fast_accum=fast_accum)
     assert torch.equal(got, reference(x, weight, *others).to(out_dtype))
 
 
@@ -138,10 +181,13 @@ def test_the_rounding_kernel_gives_torchs_bits(dtype, shape):
         )
 
 
-def test_gradients_of_the_dense_operands(device):
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_gradients_of_the_dense_operands(device, fast_accum):
     x, weight, *others = operands([2, 3], 5, 8, device)
     leaves = [tensor.requires_grad_() for tensor in (x.float(), *others)]
-    got = impl.scaled_linear(leaves[0].to(FLOAT8), impl.to_sparse_semi_structured(weight), *others, torch.float32)
+    got = impl.scaled_linear(
+        leaves[0].to(FLOAT8), impl.to_sparse_semi_structured(weight), *others, torch.float32, fast_accum=fast_accum
+    )
     upstream = F.one_hot(torch.randint(5, (2, 3), device=device), 5).float()  # so that e4m3 holds x's gradient
     gradients = [torch.autograd.grad(y, leaves, upstream) for y in (got, reference(leaves[0], weight, *others))]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
@@ -191,7 +237,7 @@ def test_a_layer_rounds_its_input_and_passes_gradients_straight_through(device, 
     torch.manual_seed(0)
     layer = nn.Linear(260, 100, device=device, dtype=dtype)
     weight, weight_scale = quantize_rows(impl.prune_2_4(layer.weight.detach()))
-    impl.sparsify(layer, dtype=FLOAT8)
+    impl.sparsify(layer, prune=True, dtype=FLOAT8)
     assert (layer.weight.dtype, layer.weight.packed_values.dtype) == (dtype, FLOAT8)
     assert torch.equal(layer.weight.to_dense(), (weight.float() * weight_scale).to(dtype))
 
@@ -204,9 +250,9 @@ def test_a_layer_rounds_its_input_and_passes_gradients_straight_through(device, 
 
 
 def test_a_layer_keeps_its_bits_through_copies_and_checkpoints(device):
-    layer, file = impl.sparsify(nn.Linear(36, 20), dtype=FLOAT8), io.BytesIO()
+    layer, file = impl.sparsify(nn.Linear(36, 20), prune=True, dtype=FLOAT8), io.BytesIO()
     torch.save(layer.state_dict(), file)
-    loaded = impl.sparsify(nn.Linear(36, 20, device=device), dtype=FLOAT8)
+    loaded = impl.sparsify(nn.Linear(36, 20, device=device), prune=True, dtype=FLOAT8, fast_accum=True)
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for twin in (loaded, copy.deepcopy(layer).to(device, torch.bfloat16)):
         for ours, theirs in zip(twin.weight.packed(), layer.weight.packed(), strict=True):

@@ -37,7 +37,8 @@ def test_every_shape_gets_a_plan_that_the_gpu_can_run(rows, features, groups, dt
 
 def test_every_variant_is_chosen_for_some_shape():
     chosen = {
-        choose(rows, features, 4096, torch.float16, gpu).variant
+        choose(rows, features, 4096, dtype, gpu).variant
+        for dtype in (torch.float16, torch.float8_e4m3fn)
         for rows in (1, 16, 32, 64, 96, 128, 192, 256, 320, 512, 768, 1024)
         for features in (1024, 4096, 5120, 14336, 28672)
         for gpu in (H100, A100)
@@ -136,9 +137,10 @@ def test_a_training_step_keeps_no_dense_weight(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", WGMMA_VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
-def test_persistent_blocks_take_many_patches(variant):
+@pytest.mark.parametrize("tail", [2, 8], ids=["plain stores", "outbox"])
+def test_persistent_blocks_take_many_patches(variant, tail):
     skip_unless_runnable(variant, torch.float16)
-    features = 2048 + 3 * variant.block_features + 2  # a second, narrower band
+    features = 2048 + 3 * variant.block_features + tail  # a second, narrower band
     rows = 300 * variant.block_features // features * variant.rows + 5
     check_plans([Plan(variant), Plan(variant, paired=True)], rows, features, 196, torch.float16)
 

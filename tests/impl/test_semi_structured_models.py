@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -20,7 +21,12 @@ from impl import SemiStructuredTensor
 from impl.semi_structured.format import FLOAT8
 
 SAMPLE = Path(__file__).with_name("model_v1.safetensors")
-FORMS = {"native": {}, "cusparselt": {"backend": "cusparselt"}, "float8": {"dtype": FLOAT8}}
+FORMS = {
+    "native": {},
+    "cusparselt": {"backend": "cusparselt"},
+    "float8": {"dtype": FLOAT8},
+    "fast_accum": {"dtype": FLOAT8, "fast_accum": True},
+}
 forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
@@ -59,18 +65,50 @@ def snapshot(model):
 
 @pytest.fixture
 def file(tmp_path):
-    impl.save_model(impl.sparsify(net()), tmp_path / "net.safetensors")
+    impl.save_model(impl.sparsify(net(), prune=True), tmp_path / "net.safetensors")
     return tmp_path / "net.safetensors"
 
 
 def test_sparsify_says_what_it_did(caplog):
     with caplog.at_level(logging.INFO, "impl"):
-        impl.sparsify(net())
+        impl.sparsify(net(), prune=True)
     assert [(record.levelname, record.getMessage()) for record in caplog.records] == [
         ("INFO", "sparsify converted 'up', 'gate', 'down'"),
-        ("WARNING", "sparsify skipped 'odd': its 6 input features are no multiple of 4"),
-        ("WARNING", "sparsify skipped 'head': its weight is shared with another kind of module"),
+        (
+            "WARNING",
+            "sparsify left 12.1% of the weights dense (576 of 4,776 entries)\n"
+            "  7.5% in 'embed.weight': its weight is shared with another kind of module\n"
+            "  4.5% in 'odd.weight': its 6 input features are no multiple of 4",
+        ),
     ]
+
+
+def test_sparsify_counts_the_experts_that_stay_dense(caplog):
+    def block():
+        layer = nn.Linear(4, 4)
+        layer.experts = nn.Parameter(torch.ones(9, 4, 4))
+        return layer
+
+    impl.sparsify(nn.Sequential(*(block() for _ in range(5))), prune=True)
+    assert "left 90.0% of the weights dense" in caplog.text
+    assert "90.0% in '*.experts' (5): it is 3-D" in caplog.text
+
+
+def test_weights_that_the_user_left_out_are_no_warning(caplog):
+    with caplog.at_level(logging.INFO, "impl"):
+        impl.sparsify(two_layers(), prune=True, where=lambda name, layer: name == "0")
+    assert {record.levelname for record in caplog.records} == {"INFO"}
+    assert "50.0% in '1.weight': `where` left it out" in caplog.text
+
+
+def test_sparsify_destroys_no_weight_unasked():
+    model = two_layers()
+    model[0].weight.data = impl.prune_2_4(model[0].weight)
+    weights, before = list(model.parameters()), snapshot(model)
+    with pytest.raises(ValueError, match=r"layer '1'.*not 2:4.*calibration=.*prune=True"):
+        impl.sparsify(model)
+    assert snapshot(model) == before
+    assert all(now is earlier for now, earlier in zip(model.parameters(), weights))
 
 
 @pytest.mark.parametrize(
@@ -83,13 +121,15 @@ def test_sparsify_says_what_it_did(caplog):
 )
 def test_converting_nothing_is_a_warning(model, options, cause):
     with pytest.warns(UserWarning, match=f"converted no layer: .*{cause}"):
-        impl.sparsify(model, **options)
+        impl.sparsify(model, prune=True, **options)
 
 
-@pytest.mark.parametrize("options", [{"dtype": torch.float16}, {"dtype": FLOAT8, "backend": "cusparselt"}])
+@pytest.mark.parametrize(
+    "options", [{"dtype": torch.float16}, {"dtype": FLOAT8, "backend": "cusparselt"}, {"fast_accum": True}]
+)
 def test_sparsify_refuses_other_dtypes(options):
     with pytest.raises(ValueError, match="dtype"):
-        impl.sparsify(net(), **options)
+        impl.sparsify(net(), prune=True, **options)
 
 
 def test_densify_undoes_sparsify(device):
@@ -107,7 +147,7 @@ def test_densify_undoes_sparsify(device):
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_layers_keep_their_class_and_so_do_copies(copied):
-    model = impl.sparsify(net())
+    model = impl.sparsify(net(), prune=True)
     twin = copied(model)
     assert type(twin.up) is type(model.up) is nn.Linear
     assert torch.equal(outputs(twin), outputs(model))
@@ -119,7 +159,7 @@ def test_a_pickle_that_names_new_layer_still_opens():
 
 
 def test_a_layer_is_a_leaf_for_fx():
-    traced = torch.fx.symbolic_trace(impl.sparsify(nn.Sequential(nn.Linear(8, 8))))
+    traced = torch.fx.symbolic_trace(impl.sparsify(nn.Sequential(nn.Linear(8, 8)), prune=True))
     assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
 
 
@@ -127,7 +167,7 @@ def test_a_layer_is_a_leaf_for_fx():
 @pytest.mark.parametrize(("module", "name"), [(torch.jit, "script"), (torch.fx, "symbolic_trace")], ids=["jit", "fx"])
 def test_older_ways_to_capture_a_model(module, name):
     capture = getattr(module, name, None) or pytest.skip(f"this torch has no {module.__name__}.{name}")
-    model, x = impl.sparsify(nn.Sequential(nn.Linear(8, 8, bias=False))), torch.eye(8)
+    model, x = impl.sparsify(nn.Sequential(nn.Linear(8, 8, bias=False)), prune=True), torch.eye(8)
     assert torch.equal(capture(model)(x), model[0].weight.to_dense().t())
 
 
@@ -141,7 +181,7 @@ def test_a_compiled_graph_takes_plain_tensors_and_follows_new_weights(device, fo
         return graph
 
     torch.compiler.reset()
-    model, other = (impl.sparsify(net(device, seed), **form) for seed in (0, 1))
+    model, other = (impl.sparsify(net(device, seed), prune=True, **form) for seed in (0, 1))
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     with mode():
         for _ in range(2):
@@ -153,10 +193,10 @@ def test_a_compiled_graph_takes_plain_tensors_and_follows_new_weights(device, fo
 @forms
 @pytest.mark.parametrize("target", ["dense", "sparsified", "meta"])
 def test_save_and_load(device, form, target, tmp_path):
-    saved = impl.sparsify(net(device), **form)
+    saved = impl.sparsify(net(device), prune=True, **form)
     impl.save_model(torch.compile(saved), tmp_path / "net")
     model = net("meta").float() if target == "meta" else net(device, seed=1)
-    model = impl.sparsify(model) if target == "sparsified" else model
+    model = impl.sparsify(model, prune=True) if target == "sparsified" else model
     assert impl.load_model(model, tmp_path / "net", device=device) is model
     (tmp_path / "net").write_bytes(b"")  # nothing may still depend on the file
     assert snapshot(model) == snapshot(saved)
@@ -167,7 +207,7 @@ def test_save_and_load(device, form, target, tmp_path):
 
 def test_a_dense_file_makes_a_sparsified_model_dense(tmp_path):
     impl.save_model(net(), tmp_path / "net")
-    model = impl.load_model(impl.sparsify(net(seed=1)), tmp_path / "net")
+    model = impl.load_model(impl.sparsify(net(seed=1), prune=True), tmp_path / "net")
     assert snapshot(model) == snapshot(net())
     assert (type(model.up), model.up.weight.requires_grad) == (nn.Linear, True)
 
@@ -184,7 +224,7 @@ def test_nothing_as_large_as_a_dense_weight_is_made_or_written(tmp_path):
 
     layer, fresh = (nn.Linear(256, 512, False, device, torch.float16) for device in ("cpu", "meta"))
     dense_bytes = layer.weight.nbytes
-    impl.sparsify(layer)
+    impl.sparsify(layer, prune=True)
     with Largest() as largest:
         impl.save_model(layer, tmp_path / "layer")
         impl.load_model(fresh, tmp_path / "layer")
@@ -279,6 +319,48 @@ def test_a_failed_save_leaves_the_earlier_file(file, monkeypatch):
     assert [path.read_bytes() for path in file.parent.iterdir()] == [before]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+def test_saving_again_keeps_the_permissions(file, mode):
+    file.chmod(mode)
+    impl.save_model(net(), file)
+    assert file.stat().st_mode & 0o777 == mode
+
+
+def test_a_new_file_gets_the_usual_permissions(file):
+    file.with_name("usual").touch()
+    assert file.stat().st_mode == file.with_name("usual").stat().st_mode
+
+
+@pytest.mark.parametrize("target", ["net.safetensors", "absent.safetensors"])
+def test_saving_writes_through_a_link(file, target):
+    link = file.with_name("link")
+    link.symlink_to(target)
+    impl.save_model(net(seed=1), link)
+    assert link.is_symlink()
+    assert snapshot(impl.load_model(net(), file.with_name(target))) == snapshot(net(seed=1))
+
+
+def test_saving_replaces_nothing_but_a_writable_file(file, monkeypatch):
+    pipe, loop = file.with_name("pipe"), file.with_name("loop")
+    os.mkfifo(pipe)
+    loop.symlink_to(loop)
+    for path in (pipe, loop, file.parent, file.parent / "absent" / "net"):
+        with pytest.raises(ValueError, match="path of a file"):
+            impl.save_model(net(), path)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write to any file
+    with pytest.raises(PermissionError):
+        impl.save_model(net(), file)
+    assert pipe.is_fifo() and loop.is_symlink()
+
+
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.uint4], ids=str)
+def test_a_dtype_that_safetensors_lacks_is_named(tmp_path, dtype):
+    model = two_layers()
+    model.register_buffer("phases", torch.empty(2, dtype=dtype))
+    with pytest.raises(ValueError, match=f"'phases'.*{dtype}"):
+        impl.save_model(model, tmp_path / "model")
+
+
 CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0},
     "llama": {"hidden_size": 32, "intermediate_size": 72, "num_hidden_layers": 1, "num_attention_heads": 2},
@@ -305,7 +387,7 @@ def test_transformers_models_from_sparsify_to_a_fresh_process(device, tmp_path):
         config, folder = transformers.AutoConfig.for_model(kind, vocab_size=50, **sizes), tmp_path / kind
         model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
         twin = copy.deepcopy(model)
-        impl.sparsify(model)
+        impl.sparsify(model, prune=True)
         assert len(sparse_names(model)) == {"gpt2": 4, "llama": 8}[kind]
         for name in sparse_names(model):
             weight = twin.get_parameter(name)
@@ -332,7 +414,7 @@ def test_an_expanded_buffer_loads(tmp_path):
     saved, model = two_layers(), two_layers()
     saved.register_buffer("positions", torch.arange(4).expand(2, 4))
     model.register_buffer("positions", torch.zeros(4, dtype=torch.int64).expand(2, 4))
-    impl.save_model(impl.sparsify(saved), tmp_path / "model")
+    impl.save_model(impl.sparsify(saved, prune=True), tmp_path / "model")
     assert torch.equal(impl.load_model(model, tmp_path / "model").positions, saved.positions)
 
 
@@ -350,4 +432,4 @@ def test_untying_a_weight_is_a_warning():
     model = two_layers()
     model[1].weight = model[0].weight
     with pytest.warns(UserWarning, match="unties the weight of '0'"):
-        impl.sparsify(model, where=lambda name, layer: name == "0")
+        impl.sparsify(model, prune=True, where=lambda name, layer: name == "0")

@@ -253,7 +253,7 @@ def test_backward_notices_a_rewritten_weight(device):
 
 
 def test_sharing_a_model_shares_the_packed_tensors():
-    weight = impl.sparsify(nn.Linear(8, 8)).share_memory().weight
+    weight = impl.sparsify(nn.Linear(8, 8), prune=True).share_memory().weight
     assert weight.packed_values.is_shared()
     assert weight.packed_metadata.is_shared()
 
@@ -324,7 +324,7 @@ def test_sparsify_a_model(device):
     for layer in twin[1:4]:
         layer.weight.data = prune_2_4(layer.weight)
 
-    assert impl.sparsify(model) is model
+    assert impl.sparsify(model, prune=True) is model
     assert [isinstance(layer.weight, SemiStructuredTensor) for layer in model] == [0, 1, 1, 1, 0, 0]
     assert model[1].weight is model[2].weight
     tokens = torch.arange(8, device=device)
@@ -335,9 +335,9 @@ def test_sparsify_changes_nothing_when_it_refuses():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model[0].weight.data = prune_2_4(model[0].weight)
     with pytest.raises(ValueError, match="layer '1': the weight is not 2:4"):
-        impl.sparsify(model, prune=False)
+        impl.sparsify(model)
     assert type(model[0].weight) is nn.Parameter
-    impl.sparsify(model, prune=False, where=lambda name, layer: name == "0")
+    impl.sparsify(model, where=lambda name, layer: name == "0")
     assert [type(layer.weight) for layer in model] == [SemiStructuredTensor, nn.Parameter]
 
 
@@ -349,4 +349,4 @@ def test_sparsified_transformer_layer(device):
     x = torch.randn(2, 5, 16, device=device)
     with torch.no_grad():
         expected = layer(x)
-        torch.testing.assert_close(impl.sparsify(layer, prune=False)(x), expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(impl.sparsify(layer)(x), expected, rtol=1e-4, atol=1e-4)

@@ -1,4 +1,4 @@
-"""The back ends. Each is a module that owns a packed form, and multiplies by it."""
+"""The back ends. Each owns a packed form, and multiplies by it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from impl.semi_structured.backends import cusparselt, float8, native
+from impl.semi_structured.backends import cusparselt, native
+from impl.semi_structured.backends.float8 import Float8
 from impl.semi_structured.epilogue import Product
 
 Shape = tuple[int, int]
@@ -40,10 +41,19 @@ class Backend(Protocol):
         """The same for `x @ W`, which sums along the weight's rows."""
 
 
-BACKENDS: dict[str, Backend] = {"native": native, "cusparselt": cusparselt, "float8": float8}
+BACKENDS: dict[str, Backend] = {
+    "native": native,
+    "cusparselt": cusparselt,
+    "float8": Float8(fast_accum=False),
+    "float8_fast_accum": Float8(fast_accum=True),
+}
 
 
 def find_backend(name: str) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"unknown 2:4 back end {name!r}; the choices are {', '.join(map(repr, BACKENDS))}")
     return BACKENDS[name]
+
+
+def computes_in_float8(name: str) -> bool:
+    return isinstance(BACKENDS[name], Float8)

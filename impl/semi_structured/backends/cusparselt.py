@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from impl import compat
 from impl.semi_structured import tiles
 from impl.semi_structured.backends import native
 from impl.semi_structured.epilogue import Product, finish, result_dtype
@@ -37,7 +38,7 @@ def pack(dense: Tensor) -> list[Tensor]:
     rows, columns = dense.shape
     padded = pad(dense, (0, -columns % _WEIGHT_MULTIPLE, 0, -rows % _WEIGHT_MULTIPLE)).contiguous()
     with torch.cuda.device(dense.device):
-        return [torch._cslt_compress(padded).view(torch.uint8).flatten()]
+        return [compat.cusparselt_compress(padded).view(torch.uint8).flatten()]
 
 
 def unpack(packed: Sequence[Tensor], shape: tuple[int, int], dtype: torch.dtype, rows: range, columns: range) -> Tensor:
@@ -117,7 +118,7 @@ def _multiply_at_once(x: Tensor, compressed: Tensor, shape: tuple[int, int]) -> 
     weight = compressed.view(x.dtype).view(_round_up(features, _WEIGHT_MULTIPLE), -1)
     out_dtype = None if x.is_floating_point() else result_dtype(x.dtype)
     with torch.cuda.device(x.device):
-        return torch._cslt_sparse_mm(weight, padded.t(), out_dtype=out_dtype).t()[: len(x), :features]
+        return compat.cusparselt_mm(weight, padded.t(), out_dtype=out_dtype).t()[: len(x), :features]
 
 
 def _read_columns(compressed: Tensor, shape: tuple[int, int], dtype: torch.dtype, columns: range) -> Tensor:

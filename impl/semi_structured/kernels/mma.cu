@@ -66,13 +66,6 @@ struct Loader {
   }
 };
 
-__device__ inline void load_matrices(unsigned (&to)[4], const char* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-
 #if DTYPE == FLOAT16
 #define SHAPE_AND_TYPES "m16n8k32.row.col.f32.f16.f16.f32"
 #elif DTYPE == BFLOAT16
@@ -90,19 +83,21 @@ __device__ void multiply_step(Fragment (&fragments)[STRIPS][OCTETS], const char 
   unsigned a[STRIPS][4];
 #pragma unroll
   for (int strip = 0; strip < STRIPS; ++strip)
-    load_matrices(a[strip], values[strip] + matrix % 2 * 512 + (2 * STEP + matrix / 2) * 128 + row * 16);
+    load_matrices(a[strip], values[strip] + place_in_strip() + STEP * STEP_VALUE_BYTES);
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet) {
     unsigned b[4];
     load_matrices(b, x[8 * octet + row] + ((4 * STEP + matrix) ^ row) * 16);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
-      Sum(&d)[4] = fragments[strip][octet].sums;
+      Fragment step = {};
+      Sum(&d)[4] = (PROMOTES ? step : fragments[strip][octet]).sums;
       asm("mma.sp::ordered_metadata.sync.aligned." SHAPE_AND_TYPES
           " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"
           : SUM_CONSTRAINT(d[0]), SUM_CONSTRAINT(d[1]), SUM_CONSTRAINT(d[2]), SUM_CONSTRAINT(d[3])
           : "r"(a[strip][0]), "r"(a[strip][1]), "r"(a[strip][2]), "r"(a[strip][3]), "r"(b[0]), "r"(b[1]), "r"(b[2]),
             "r"(b[3]), "r"(metadata[strip].word(STEP)), "n"(Metadata::selector(STEP)));
+      if constexpr (PROMOTES) fragments[strip][octet] += step;
     }
   }
 }
@@ -128,7 +123,7 @@ __device__ inline void add_teams_and_store(Fragment (&fragments)[STRIPS][OCTETS]
     Fragment total[1] = {};
 #pragma unroll
     for (int part = 0; part < TEAMS; ++part) total[0] += shared.partials[part][i][lane];
-    output.store(total, first_feature + i / OCTETS * 16, first_row + i % OCTETS * 8);
+    output.finish_and_store(total, first_feature + i / OCTETS * 16, first_row + i % OCTETS * 8);
   }
 }
 
@@ -187,6 +182,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     add_teams_and_store(fragments, shared, output, 16 * strip, first_row);
   } else {
 #pragma unroll
-    for (int i = 0; i < STRIPS; ++i) output.store(fragments[i], 16 * (strip + i), first_row + warp_row);
+    for (int i = 0; i < STRIPS; ++i) output.finish_and_store(fragments[i], 16 * (strip + i), first_row + warp_row);
   }
 }

@@ -23,13 +23,27 @@ class Plan(NamedTuple):
 
 
 def choose(
-    rows: int, features: int, columns: int, dtype: torch.dtype, device: DeviceInfo, transposed: bool = False
+    rows: int,
+    features: int,
+    columns: int,
+    dtype: torch.dtype,
+    device: DeviceInfo,
+    transposed: bool = False,
+    promotes: bool = False,
 ) -> Plan:
     # Hopper's `mma.sp` has no float8 form: the assembler widens each operand first, which takes longer than reading it.
     if device.capability != (9, 0) or (rows <= FEW_ROWS and dtype != FLOAT8 and not transposed):
         return Plan(_choose_mma(rows, features, dtype, device))
     _, depth = tile_counts(features, columns, dtype)
-    plans = _wgmma_plans(rows, features, depth, dtype, device, transposed)
+    variants = [
+        variant
+        for variant in WGMMA_VARIANTS
+        if variant.runs_on(device, dtype)
+        and (variant.can_transpose or not transposed)
+        and (variant.can_promote or not promotes)
+        and (variant.boxes < 2 or dtype == FLOAT8)  # only its short patches gain more from a box than from a stage
+    ]
+    plans = _wgmma_plans(variants, rows, features, depth, device)
     return min(plans, key=lambda plan: _estimated_cycles(plan, rows, features, depth, dtype, device, transposed))
 
 
@@ -53,12 +67,8 @@ def patch_count(variant: Mma | Wgmma, rows: int, features: int) -> int:
     return -(-rows // variant.block_rows) * -(-features // variant.block_features)
 
 
-def _wgmma_plans(
-    rows: int, features: int, depth: int, dtype: torch.dtype, device: DeviceInfo, transposed: bool
-) -> Iterator[Plan]:
-    for variant in WGMMA_VARIANTS:
-        if not variant.runs_on(device, dtype) or (transposed and not variant.can_transpose):
-            continue
+def _wgmma_plans(variants: list[Wgmma], rows: int, features: int, depth: int, device: DeviceInfo) -> Iterator[Plan]:
+    for variant in variants:
         patches = patch_count(variant, rows, features)
         # Pairs are slower to start but draw less power, which is what limits a long product.
         is_long = patches >= _WAVES_FOR_PAIRS * device.multiprocessors

@@ -1,7 +1,7 @@
 // Rounds each row of x to e4m3, with a scale that takes its largest magnitude to 448. A block takes one row.
 // It gives the bits that `quantize_rows` of format.py gives. Defined by the launcher: SCALAR, the type of x.
+#include "../../cuda/overlap.cuh"
 #include "numbers.cuh"
-#include "overlap.cuh"
 
 constexpr float LARGEST_FLOAT8 = 448, SMALLEST_SCALE = 0x1p-126f;
 

@@ -1,7 +1,7 @@
 // One tile of y = x W, the input's gradient, for halves. The transpose of a 2:4 matrix is not 2:4, so each thread
 // expands its share of the tile into registers, from which the dense `wgmma` takes it. No dense weight is written.
 #pragma once
-#include "hopper.cuh"
+#include "steps.cuh"
 
 #if TRANSPOSED
 static_assert(!HAS_BYTE_OPERANDS, "the formulas here are those of the tiles of halves");
@@ -37,14 +37,14 @@ __device__ inline unsigned long long expand_rows(const char* values, const Metad
 
 // Each strip of the tile is one instruction: 64 features by ROWS rows, and 16 deep.
 __device__ inline void start_transposed_tile(Fragment (&d)[ROWS / 8], const char* values, const Metadata* metadata,
-                                             const char* rows) {
+                                             unsigned long long rows) {
   unsigned long long weights[4][2];
 #pragma unroll
   for (int i = 0; i < 8; ++i) weights[i / 2][i % 2] = expand_rows(values, metadata, i / 2, i % 2 * 4 + threadIdx.x % 4);
   begin_steps();
 #pragma unroll
   for (int strip = 0; strip < 4; ++strip) {
-    unsigned long long x = describe(rows, 16, 8 * TILE_DEPTH_BYTES, true) + strip * 32 / 16;
+    unsigned long long x = advanced(rows, strip * 32);
     asm volatile("{ .reg .b32 a<4>; mov.b64 {a0, a1}, %0; mov.b64 {a2, a3}, %1; "
                  "wgmma.mma_async.sync.aligned.m64n" TEXT(ROWS) DENSE_DEPTH_AND_TYPES
                  " {" JOIN(NAMES_, ROWS) "}, {a0, a1, a2, a3}, %2, 1, 1, 1, 0; }"

@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 _SHARED_PARAMETERS = "PPPPqiiifiPPii"
 _OPERAND_DTYPES = (*KERNEL_DTYPES, FLOAT8)  # in the order of numbers.cuh
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.int32: "int", torch.float32: "float"}
-_EXACT_TILES = 16  # that a float8 sum runs on in the tensor cores; see `multiply_float8` of wgmma.cu
+BOX_ROWS = 64  # as in wgmma.cu
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each block takes 1 KiB more than it asks for
 
 
@@ -57,6 +57,8 @@ class Wgmma(NamedTuple):
     rows: int
     consumers: int
     stages: int
+    boxes: int = 0  # in the outbox through which a consumer stores 16-bit results
+    deep: int = 1
 
     @property
     def block_features(self) -> int:
@@ -71,11 +73,11 @@ class Wgmma(NamedTuple):
         return 128 * (self.consumers + 1)
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
-        return self.stages * (tile_bytes(self, dtype) + 16)  # and two barriers
+        outboxes = self.consumers * self.boxes * BOX_ROWS * 128
+        return self.stages * (tile_bytes(self, dtype) + 16) + outboxes  # a stage has two barriers
 
     def runs_on(self, gpu: DeviceInfo, dtype: torch.dtype) -> bool:
-        has_registers = dtype != FLOAT8 or self.panels * self.rows <= 256  # float8 sums take half as many again
-        return gpu.capability == (9, 0) and self.shared_bytes(dtype) <= gpu.shared_bytes and has_registers
+        return gpu.capability == (9, 0) and self.shared_bytes(dtype) <= gpu.shared_bytes
 
     def resident(self, dtype: torch.dtype) -> int:
         """How many blocks share a multiprocessor, if each thread is to have 64 registers or more."""
@@ -84,13 +86,18 @@ class Wgmma(NamedTuple):
     @property
     def can_transpose(self) -> bool:
         """Whether it has the registers to expand the weight into."""
-        return self.panels == 1 and (self.consumers == 1 or self.resident(torch.float16) == 1)
+        return self.panels == 1 and (self.consumers == 1 or (self.consumers == 2 and self.resident(torch.float16) == 1))
+
+    @property
+    def can_promote(self) -> bool:
+        """Whether it has the registers for short sums beside the totals, and the stages to hold two tiles at a time."""
+        return self.panels == 1 and self.stages > 4
 
     def can_split(self, split: int) -> bool:
         """Whether the ring has room for every block's sums of one block's share, in runs of 32 rows."""
         runs = self.panels * self.rows // 32
         sum_bytes = -(-runs // split) * split * 32 * 64 * self.consumers * 4
-        return sum_bytes <= self.stages * tile_bytes(self, torch.float16)
+        return self.rows % 32 == 0 and sum_bytes <= self.stages * tile_bytes(self, torch.float16)
 
 
 MMA_VARIANTS = (  # one for few features, then by rows
@@ -101,6 +108,7 @@ MMA_VARIANTS = (  # one for few features, then by rows
     Mma(strips=4, rows=64, feature_warps=2, row_warps=2, teams=1, stages=3),
 )
 WGMMA_VARIANTS = (
+    Wgmma(panels=1, rows=16, consumers=1, stages=14),
     Wgmma(panels=1, rows=32, consumers=1, stages=12),
     Wgmma(panels=1, rows=64, consumers=1, stages=8),
     Wgmma(panels=1, rows=128, consumers=1, stages=10),
@@ -109,7 +117,9 @@ WGMMA_VARIANTS = (
     Wgmma(panels=1, rows=96, consumers=2, stages=10),
     Wgmma(panels=1, rows=128, consumers=2, stages=8),
     Wgmma(panels=1, rows=192, consumers=2, stages=6),
-    Wgmma(panels=1, rows=256, consumers=2, stages=5),
+    Wgmma(panels=1, rows=128, consumers=3, stages=7),
+    Wgmma(panels=1, rows=256, consumers=2, stages=4, boxes=2),
+    Wgmma(panels=1, rows=256, consumers=2, stages=5, boxes=1),
     Wgmma(panels=2, rows=160, consumers=2, stages=5),
 )
 
@@ -120,16 +130,20 @@ def tile_bytes(variant: Mma | Wgmma, dtype: torch.dtype) -> int:
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def kernel_for(variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False) -> Kernel:
-    defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "EXACT_TILES": _EXACT_TILES}
+def kernel_for(
+    variant: Mma | Wgmma, dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False, promotes: bool = False
+) -> Kernel:
+    defines = {"DTYPE": _OPERAND_DTYPES.index(dtype), "RESULT": CUDA_TYPES[out_dtype], "PROMOTES": promotes}
     defines |= {name.upper(): size for name, size in variant._asdict().items()}
     if isinstance(variant, Mma):
         source, name, parameters = "mma.cu", "sparse_mma", f"Pq{_SHARED_PARAMETERS}"
         architectures = ["sm_89" if dtype == FLOAT8 else "sm_80", "sm_90a"]
     else:
-        source, name, parameters = "wgmma.cu", "sparse_wgmma", f"128s{_SHARED_PARAMETERS}i"
+        source, name, parameters = "wgmma.cu", "sparse_wgmma", f"128s{_SHARED_PARAMETERS}i128s"
         architectures = ["sm_90a"]
         defines |= {"RESIDENT": variant.resident(dtype), "TRANSPOSED": transposed}
+        if out_dtype.itemsize != 2:
+            defines["BOXES"] = 0
     return Kernel(_HERE / source, name, parameters, defines, architectures=architectures, overlapping=True)
 
 
@@ -140,7 +154,8 @@ def kernel_variants() -> list[Kernel]:
         *(kernel_for(variant, dtype, result_dtype(dtype)) for variant in variants for dtype in KERNEL_DTYPES),
         kernel_for(WGMMA_VARIANTS[0], torch.float16, torch.float16, transposed=True),
         kernel_for(WGMMA_VARIANTS[-2], torch.bfloat16, torch.bfloat16, transposed=True),
-        kernel_for(MMA_VARIANTS[0], FLOAT8, torch.float32),
-        kernel_for(WGMMA_VARIANTS[0], FLOAT8, torch.float16),
-        kernel_for(WGMMA_VARIANTS[-2], FLOAT8, torch.bfloat16),
+        kernel_for(MMA_VARIANTS[0], FLOAT8, torch.float32, promotes=True),
+        kernel_for(WGMMA_VARIANTS[0], FLOAT8, torch.float16, promotes=True),
+        kernel_for(WGMMA_VARIANTS[-2], FLOAT8, torch.bfloat16, promotes=True),
+        kernel_for(WGMMA_VARIANTS[-3], FLOAT8, torch.bfloat16),
     ]

@@ -10,9 +10,9 @@
 //
 // If TRANSPOSED, it computes y = x W instead (see transposed.cuh). A "panel" is then a column of the weight's tiles.
 //
-// Defined by the launcher: a warpgroup computes PANELS panels by ROWS rows; CONSUMERS; STAGES; TRANSPOSED; and
-// RESIDENT, the blocks that a multiprocessor holds.
-#include "hopper.cuh"
+// Defined by the launcher: a warpgroup computes PANELS panels by ROWS rows; CONSUMERS; STAGES; BOXES, in each
+// consumer's outbox; TRANSPOSED; and RESIDENT, the blocks that a multiprocessor holds.
+#include "steps.cuh"
 #include "transposed.cuh"
 
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS;
@@ -21,10 +21,12 @@ constexpr int OCTETS = ROWS / 8;
 
 constexpr int THREADS = CONSUMER_THREADS + 128;
 constexpr int PREFETCHED_TILES = 8;  // of each panel, while the kernel before this one ends
+constexpr int BOX_ROWS = 64;
 
-// Large patches take the producers' spare registers, and two consumers keep the tensor cores busy in turns. With small
-// ones a consumer starts each tile before the last is done, at the price of holding one more stage.
-constexpr bool IS_LARGE = CONSUMERS == 2 && PANELS * ROWS >= (DTYPE == FLOAT8 ? 192 : 256);
+// Large patches take the producers' spare registers.
+constexpr bool IS_LARGE = CONSUMERS > 1 && (PANELS + PROMOTES) * ROWS >= 256;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : SPAN < ROWS ? 240 : 232;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : SPAN < ROWS ? 24 : 40;
 static_assert(BLOCK_PANELS <= 4, "each panel has a producer warp");
 
 struct Ring {
@@ -34,6 +36,9 @@ struct Ring {
 };
 
 struct Shared {
+#if BOXES
+  Outbox<BOX_ROWS, BOXES> outboxes[CONSUMERS];
+#endif
   union {
     Ring ring;
     Fragment partials[sizeof(Ring) / sizeof(Fragment) / CONSUMER_THREADS][CONSUMER_THREADS];
@@ -41,13 +46,7 @@ struct Shared {
   Barrier filled[STAGES], emptied[STAGES];
 };
 
-struct Cursor {
-  int stage = 0, parity = 0;
-
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
+using Cursor = RingCursor<STAGES>;
 
 struct Patch {
   int first_panel, first_row;
@@ -116,9 +115,10 @@ __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMa
       if (panel > 0) continue;
       char* const rows = shared.ring.x[cursor.stage];
       if (schedule.pair == 1) {
-        copy_box(rows, x, patch.first_row, tile * TILE_COLUMNS, filled);
+        copy_box(rows, x, {0, patch.first_row, tile * TILE_COLUMNS}, filled);
       } else {
-        broadcast_box(rows + half * TILE_DEPTH_BYTES, x, patch.first_row + half, tile * TILE_COLUMNS, filled, 0b11);
+        const Corner corner{0, patch.first_row + half, tile * TILE_COLUMNS};
+        broadcast_box(rows + half * TILE_DEPTH_BYTES, x, corner, filled, 0b11);
       }
     }
   }
@@ -126,51 +126,93 @@ __device__ void produce(Shared& shared, const Schedule& schedule, const TensorMa
 
 using Accumulators = Fragment[PANELS][OCTETS];
 
+// The same value, which the assembler must then keep in a register. It would rather work it out from the thread's index
+// for every tile, while the tensor cores wait.
+__device__ inline int kept(int value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+// A consumer thread's way round the ring.
+struct Reader {
+  Shared& shared;
+  int warp_panel, in_values, in_metadata, other_block;
+  unsigned long long first_values, first_x;  // descriptors, for the first stage
+  Cursor cursor;
+
+  __device__ Reader(Shared& shared, const Schedule& schedule, int warp)
+      : shared(shared),
+        warp_panel(warp / 4 * PANELS),
+        in_values(kept(warp_panel * TILE_VALUE_BYTES + warp % 4 * STRIP_VALUE_BYTES + place_in_strip())),
+        in_metadata(kept(warp_panel * TILE_METADATA_BYTES + threadIdx.x % 128 * sizeof(Metadata))),
+        other_block(kept(schedule.pair > 1 && threadIdx.x % 32 == 0 ? 1 - schedule.side() : -1)),
+        first_values(describe(shared.ring.values[0][warp_panel], 128, 512, 0)),
+        first_x(describe(shared.ring.x, 16, 8 * TILE_DEPTH_BYTES, TILE_DEPTH_BYTES)) {}
+
+  // Waits for the next tile, and returns its stage.
+  __device__ int acquire() {
+    const int stage = cursor.stage;
+    shared.filled[stage].wait(cursor.parity);
+    cursor.advance();
+    return stage;
+  }
+
+  // Each thread has read from the stage, and says so itself. The other block of a pair writes only x, which warps read
+  // whole, so one lane speaks to that.
+  __device__ void release(int stage) const {
+    shared.emptied[stage].arrive();
+    if (other_block >= 0) shared.emptied[stage].arrive_in(other_block);
+  }
+
+  __device__ unsigned long long x(int stage) const { return advanced(first_x, stage * sizeof(shared.ring.x[0])); }
+
+  __device__ Weight weight(int stage, int panel) const {
+    const Ring& ring = shared.ring;
+    const char* const metadata = reinterpret_cast<const char*>(ring.metadata[stage][panel]) + in_metadata;
+    Weight weight{*reinterpret_cast<const Metadata*>(metadata),
+                  advanced(first_values, stage * sizeof(ring.values[0]) + panel * TILE_VALUE_BYTES)};
+    if constexpr (SPAN < ROWS) {
+      load_matrices(weight.values[0], ring.values[stage][panel] + in_values);
+      load_matrices(weight.values[1], ring.values[stage][panel] + in_values + STEP_VALUE_BYTES);
+    }
+    return weight;
+  }
+};
+
+#if !PROMOTES
 // Starts the tensor cores on the tile in one stage.
-__device__ inline void start_tile(Accumulators& fragments, const Ring& ring, int stage, int warp_panel) {
-  const auto* const values = ring.values[stage] + warp_panel;
-  const auto* const metadata = ring.metadata[stage] + warp_panel;
+__device__ inline void start_tile(Accumulators& fragments, const Reader& reader, int stage) {
 #if TRANSPOSED
   static_assert(PANELS == 1, "a second panel's operands would not fit in the registers");
-  start_transposed_tile(fragments[0], values[0], metadata[0], ring.x[stage]);
+  const Ring& ring = reader.shared.ring;
+  const int panel = reader.warp_panel;
+  start_transposed_tile(fragments[0], ring.values[stage][panel], ring.metadata[stage][panel], reader.x(stage));
 #else
-  Metadata positions[PANELS];
+  Weight weights[PANELS];
 #pragma unroll
-  for (int i = 0; i < PANELS; ++i) positions[i] = metadata[i][threadIdx.x % 128];
+  for (int i = 0; i < PANELS; ++i) weights[i] = reader.weight(stage, i);
   begin_steps();
 #pragma unroll
-  for (int i = 0; i < PANELS; ++i) start_step<0>(fragments[i], values[i], positions[i], ring.x[stage]);
-#pragma unroll
-  for (int i = 0; i < PANELS; ++i) start_step<1>(fragments[i], values[i], positions[i], ring.x[stage]);
+  for (int i = 0; i < 2 * PANELS; ++i)
+    weights[i % PANELS].start_step(i / PANELS, fragments[i % PANELS], reader.x(stage));
 #endif
   commit_steps();
 }
 
-__device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
-                         int warp_panel, int tiles) {
-  // Each thread has read metadata, and says so itself. The other block of a pair writes only x, which warps read whole.
-  const bool signals_other_block = schedule.pair > 1 && threadIdx.x % 32 == 0;
-  const auto release = [&](int stage) {
-    shared.emptied[stage].arrive();
-    if (signals_other_block) shared.emptied[stage].arrive_in(1 - schedule.side());
-  };
+// Each tile starts before the last is done.
+__device__ void multiply(Accumulators& fragments, Reader& reader, int tiles) {
   int running = -1;  // the stage that the tensor cores may still be reading
   const auto multiply_tile = [&] {
-    shared.filled[cursor.stage].wait(cursor.parity);
-    start_tile(fragments, shared.ring, cursor.stage, warp_panel);
-    if constexpr (IS_LARGE) {
+    const int stage = reader.acquire();
+    start_tile(fragments, reader, stage);
+    if constexpr (!DEEP) {
       await_steps<0>();
-      release(cursor.stage);
+      reader.release(stage);
     } else {
       await_steps<1>();
-      if (running >= 0) release(running);
-      running = cursor.stage;
+      if (running >= 0) reader.release(running);
+      running = stage;
     }
-    cursor.advance();
   };
 
-#pragma unroll
-  for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
+  pin(fragments);
   // Two tiles a turn, so that one still running keeps its operands in registers of their own.
 #pragma unroll 1
   for (int left = tiles; left > 0; left -= 2) {
@@ -179,42 +221,86 @@ __device__ void multiply(Accumulators& fragments, Shared& shared, const Schedule
     multiply_tile();
   }
   await_steps<0>();
-  if (running >= 0) release(running);
-#pragma unroll
-  for (int i = 0; i < PANELS; ++i) pin(fragments[i]);
+  if (running >= 0) reader.release(running);
+  pin(fragments);
 }
-
-// Adds or subtracts the two bfloat16 in `halves`. It is opaque so that the compiler keeps no widened copies of them.
-__device__ inline void add_halves(Sum* pair, unsigned halves, int sign) {
-  asm volatile("" : "+r"(halves));
-  pair[0] += sign * __uint_as_float(halves << 16);
-  pair[1] += sign * __uint_as_float(halves & 0xffff0000);
-}
-
-// Tensor cores keep only about 14 bits of a float8 sum, so a large sum swallows small terms. Every few tiles we move
-// the leading 16 bits of each sum to a register that it shares with its neighbour, and only the remainder runs on.
-// A second set of whole floats would not fit beside the largest patch.
-__device__ void multiply_float8(Accumulators& fragments, Shared& shared, const Schedule& schedule, Cursor& cursor,
-                                int warp_panel) {
-  constexpr int PAIRS = PANELS * OCTETS * 2;
-  const auto pair_at = [&](int i) { return fragments[i / 2 / OCTETS][i / 2 % OCTETS].sums + i % 2 * 2; };
-  int left = schedule.end_tile - schedule.first_tile;
-  // In a long sum the consumers pause at different tiles, so that one of them keeps the tensor cores busy.
-  const bool pauses_early = left > 2 * EXACT_TILES && warp_panel > 0;
-  const int first_tiles = min(left, pauses_early ? EXACT_TILES / 2 : EXACT_TILES);
-  multiply(fragments, shared, schedule, cursor, warp_panel, first_tiles);
-#pragma unroll 1
-  for (left -= first_tiles; left > 0; left -= EXACT_TILES) {
-    unsigned set_aside[PAIRS];
+#else
+// The tensor cores sum these tiles from zero, a span at a time. Each span is added up while they work on the next.
+template <int TILES>
+__device__ void add_tiles(Fragment (&totals)[OCTETS], Reader& reader) {
+  int stages[TILES];
+  Weight weights[TILES];
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) {
-      set_aside[i] = __byte_perm(__float_as_uint(pair_at(i)[0]), __float_as_uint(pair_at(i)[1]), 0x7632);
-      add_halves(pair_at(i), set_aside[i], -1);
+  for (int tile = 0; tile < TILES; ++tile) weights[tile] = reader.weight(stages[tile] = reader.acquire(), 0);
+
+  constexpr int SPANS = ROWS / SPAN;
+  Fragment sums[2][SPAN / 8];
+  const auto start = [&](int span) {
+    begin_steps();
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      const unsigned long long x = advanced(reader.x(stages[i / 2]), span * SPAN * TILE_DEPTH_BYTES);
+      weights[i / 2].start_step(i % 2, sums[span % 2], x, i > 0);
     }
-    multiply(fragments, shared, schedule, cursor, warp_panel, min(left, EXACT_TILES));
+    commit_steps();
+  };
+  start(0);
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) add_halves(pair_at(i), set_aside[i], 1);
+  for (int span = 0; span < SPANS; ++span) {
+    if (span + 1 < SPANS) {
+      start(span + 1);
+      await_steps<1>();
+    } else {
+      await_steps<0>();
+#pragma unroll
+      for (int stage : stages) reader.release(stage);
+    }
+    pin(sums[span % 2]);
+#pragma unroll
+    for (int octet = 0; octet < SPAN / 8; ++octet) {
+      Fragment& total = totals[span * SPAN / 8 + octet];
+      total += sums[span % 2][octet];
+      pin(total);  // or a third span would start first, in registers that we do not have
+    }
   }
+}
+
+// Two tiles have as many terms as the 128 columns after which cuBLAS promotes a dense float8 sum.
+__device__ void multiply(Accumulators& totals, Reader& reader, int tiles) {
+  static_assert(PANELS == 1, "a second panel's totals would not fit in the registers");
+#pragma unroll 1
+  for (; tiles >= 2; tiles -= 2) add_tiles<2>(totals[0], reader);
+  if (tiles == 1) add_tiles<1>(totals[0], reader);
+}
+#endif
+
+#if BOXES
+// Every block ends a patch at about the same time, and L2 is slow to take all their results. Through the outbox,
+// that wait overlaps the next patch.
+__device__ void store_through_outbox(Fragment (&fragments)[OCTETS], Shared& shared, const Output& output,
+                                     const Terms<OCTETS>& terms, const TensorMap& y, int panel, int first_row) {
+  static_assert(sizeof(Result) == 2 && PANELS == 1 && ROWS % (BOXES * BOX_ROWS) == 0, "a box is a panel wide");
+  const int pair = threadIdx.x % 32 / 4, piece = threadIdx.x / 32 % 4 * 2 + pair / 4, own_row = threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int turn = 0; turn < ROWS / BOX_ROWS; ++turn) {
+    const int first_octet = turn * BOX_ROWS / 8;
+    output.scale_and_bias(fragments, terms, first_octet, first_octet + BOX_ROWS / 8);
+    const auto fill = [&](Box<BOX_ROWS>& box) {
+      char* const places[2] = {box.piece(own_row, piece), box.piece(own_row + 1, piece)};
+      Output::for_each_pair<BOX_ROWS / 8>(fragments + first_octet, [&](int row, ResultPair results) {
+        reinterpret_cast<ResultPair*>(places[row % 2] + row / 8 * 8 * 128)[pair % 4] = results;
+      });
+    };
+    shared.outboxes[threadIdx.x / 128].store(turn, y, {0, first_row + turn * BOX_ROWS, 64 * panel}, fill);
+  }
+}
+#endif
+
+__device__ inline void send(int block, Fragment* place, const Fragment& fragment) {
+  const unsigned(&bits)[4] = reinterpret_cast<const unsigned(&)[4]>(fragment.sums);
+  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address_in(block, place)), "r"(bits[0]),
+               "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
+               : "memory");
 }
 
 // Each block of a split owns a run of the fragments: it receives everyone's sums of those, and stores their totals.
@@ -243,39 +329,52 @@ __device__ void add_parts_and_store(Accumulators& fragments, Shared& shared, con
 #pragma unroll
       for (int i = 0; i < RUN; ++i) totals[i] += shared.partials[(run - schedule.part + part) * RUN + i][threadIdx.x];
     }
-    output.store(totals, first_feature + run * RUN / OCTETS * 64, first_row + run * RUN % OCTETS * 8);
+    output.finish_and_store(totals, first_feature + run * RUN / OCTETS * 64, first_row + run * RUN % OCTETS * 8);
   }
 }
 
-__device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, int warp) {
-  const int warp_panel = warp / 4 * PANELS;
-  Cursor cursor;
+__device__ void consume(Shared& shared, const Schedule& schedule, const Output& output, const TensorMap& y, int warp) {
+  Reader reader(shared, schedule, warp);
+  const int warp_panel = reader.warp_panel, tiles = schedule.end_tile - schedule.first_tile;
 #pragma unroll 1
   for (int index = schedule.first(); index < schedule.count(); index += schedule.stride()) {
     const Patch patch = schedule.patch(index);
     const int first_feature = (patch.first_panel + warp_panel) * 64 + warp % 4 * 16;
     Accumulators fragments = {};
-    if constexpr (DTYPE == FLOAT8) multiply_float8(fragments, shared, schedule, cursor, warp_panel);
-    else multiply(fragments, shared, schedule, cursor, warp_panel, schedule.end_tile - schedule.first_tile);
+    Terms<OCTETS> terms[PANELS];
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) terms[i] = output.load_terms<OCTETS>(first_feature + 64 * i, patch.first_row);
+    multiply(fragments, reader, tiles);
     if (schedule.split > 1) {
       add_parts_and_store(fragments, shared, schedule, output, first_feature, patch.first_row);
       continue;
     }
+#if BOXES
+    if (output.activation == IDENTITY && output.features % 8 == 0) {  // the copy engine needs aligned rows
+      store_through_outbox(fragments[0], shared, output, terms[0], y, patch.first_panel + warp_panel, patch.first_row);
+      continue;
+    }
+#endif
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       const int feature = first_feature + 64 * panel, row = patch.first_row;
+      output.scale_and_bias(fragments[panel], terms[panel]);
       if (output.is_plain(feature + 16, row + ROWS)) output.store_plain(fragments[panel], feature, row);
       else output.store(fragments[panel], feature, row);
     }
   }
+#if BOXES
+  shared.outboxes[warp / 4].await_reads();
+#endif
 }
 
 // `x` describes boxes of ROWS rows: half of that for a pair, and all the rows if there are fewer.
+// `y_boxes` describes y in boxes of BOX_ROWS rows by one panel.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     sparse_wgmma(const __grid_constant__ TensorMap x, const char* values, const char* metadata, Result* y,
                  const Result* bias, long long bias_stride, int rows, int features, int columns, float alpha,
                  int activation, const float* x_scale, const float* weight_scale, int x_scale_step,
-                 int weight_scale_step, int band) {
+                 int weight_scale_step, int band, const __grid_constant__ TensorMap y_boxes) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Schedule schedule(rows, features, columns, band);
@@ -288,7 +387,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   if (producer >= 0 && producer < BLOCK_PANELS && is_elected()) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&x) : "memory");
+    prefetch_map(x);
     prefetch_weight(schedule, values, metadata, producer);
   }
   __syncthreads();
@@ -296,15 +395,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   await_earlier_kernels();
 
   if (producer >= 0) {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (producer < BLOCK_PANELS && is_elected()) produce(shared, schedule, x, values, metadata, producer);
     __syncwarp();
     if (producer == 0) let_next_kernel_start();
     if (schedule.split > 1) meet_cluster(), meet_cluster();  // as the consumers do while they add up
   } else {
-    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (IS_LARGE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     const Scales scales{x_scale, weight_scale, x_scale_step, weight_scale_step};
-    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation, scales}, warp);
+    consume(shared, schedule, {y, bias, bias_stride, rows, features, alpha, activation, scales}, y_boxes, warp);
   }
   if (schedule.pair > 1) meet_cluster();  // the other block may still be signalling this one
 }
