@@ -15,7 +15,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import impl
 from impl import BatchedBSR, bmm, traceable
 from impl.batched.blocks import cuda
-from impl.batched.blocks.plan import Sizes, choose, tile_side, wgmma_variants
+from impl.batched.blocks.plan import Sizes, choose, mma_variants, wgmma_variants
 from impl.batched.blocks.variants import Mma, Wgmma
 from impl.cuda import DeviceInfo, device_info
 from tests.impl.test_bmm import DTYPES, LAYOUTS, integers, laid_out
@@ -94,7 +94,7 @@ def test_tensor_cores_on_each_layout(block, layout):
 @pytest.mark.parametrize("block", LARGE_BLOCKS[:-1], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_variant_with_tails_and_many_patches(block, dtype):
-    variants = [Mma(tile_side(block[0], 64)), *(wgmma_variants(*block) if device_info(0).capability == (9, 0) else ())]
+    variants = [*mma_variants(block[0]), *(wgmma_variants(*block) if device_info(0).capability == (9, 0) else ())]
     for grid, nnz, columns in [((1, 1, 1), 1, 8), ((3, 19, 7), 400, 328), ((2, 4500 // block[0], 3), 50, 2056)]:
         sparse = operand(grid, block, nnz, dtype, "cuda")
         dense = laid_out(dense_for(sparse, columns), "padded")

@@ -126,9 +126,9 @@ def linear_layers(model):
 
 @pytest.mark.parametrize("make", [Chain, UNet, Routed, widening])
 def test_each_layer_gets_the_statistics_of_the_model_as_it_then_is(make):
-    model, batches = make().eval(), [torch.randn(9, 8), torch.randn(7, 8)]
+    model, batches = make().eval().double(), torch.randn(16, 8, dtype=torch.float64).split(9)
     layers, seen = linear_layers(model), []
-    for name, hessian in hessians(model, layers, batches):
+    for name, hessian in hessians(model, layers, list(batches)):
         inputs = []
         keep = lambda _, args, kwargs: inputs.append((*args, *kwargs.values())[0].clone())  # noqa: E731, B023
         with layers[name].register_forward_pre_hook(keep, with_kwargs=True), torch.no_grad():

@@ -58,18 +58,19 @@ def test_a_mode_shows_only_inside_its_context(is_active, context):
     assert not is_active()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    ("is_active", "run"),
-    [
-        (compat.has_functorch_transform, lambda function, x: torch.vmap(function)(x)),
-        (compat.is_jit_tracing, lambda function, x: torch.jit.trace(function, x, check_trace=False)),
-    ],
-)
-def test_a_transform_shows_only_inside_its_function(is_active, run):
+def test_a_transform_shows_only_inside_its_function():
     seen = []
-    run(lambda x: seen.append(is_active()) or 2 * x, torch.ones(2))
-    assert (seen, is_active()) == ([True], False)
+    torch.vmap(lambda x: seen.append(compat.has_functorch_transform()) or x)(torch.ones(2))
+    assert (seen, compat.has_functorch_transform()) == ([True], False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_shows_only_inside_its_function():
+    assert compat.is_jit_tracing() is False
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        seen = []
+        torch.jit.trace(lambda x: seen.append(compat.is_jit_tracing()) or 2 * x, torch.ones(2), check_trace=False)
+        assert seen == [True]
 
 
 def test_dynamo_shows_in_code_that_it_skips():

@@ -108,7 +108,10 @@ def _prepare_product(
 
 
 def _bind_plain(kernel: Kernel, variant: Simt | Mma, sizes: Sizes, device: int) -> Launch:
-    across = 32 * divide_up(sizes.columns, 64) if isinstance(variant, Mma) else sizes.columns // variant.width
+    if isinstance(variant, Mma):
+        across = 32 * variant.team * divide_up(sizes.columns, 64)
+    else:
+        across = sizes.columns // variant.width
     launch = _bind(kernel, device, sizes.batch * sizes.block_rows * divide_up(sizes.height, variant.height) * across)
 
     def multiply(pattern: bytes, values: Tensor, dense: Tensor, out: Tensor) -> None:

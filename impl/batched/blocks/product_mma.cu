@@ -1,6 +1,7 @@
 // out = sparse @ dense for halves on `mma` (sm_80 and later). A warp computes HEIGHT rows of a block row by 64 columns.
 //
 // Operands go straight to registers. Neighbouring warps take the same columns, so they share `dense` in L1.
+// Where that gives too few warps, each block is a TEAM that shares out one list.
 // The sides of a block are multiples of 16, and all rows are contiguous and aligned to 16 bytes.
 #include "halves.cuh"
 #include "product.cuh"
@@ -12,10 +13,26 @@ __device__ inline unsigned interleave(const uint4& first, const uint4& second, i
   return __byte_perm((&first.x)[number / 2], (&second.x)[number / 2], number % 2 ? 0x7632 : 0x5410);
 }
 
-extern "C" __global__ void __launch_bounds__(256) blocks_product_mma(const Product p) {
+// Leaves the team's totals with its first member.
+__device__ inline void add_up(Fragment (&fragments)[STRIPS][8], int member) {
+#if TEAM > 1
+  __shared__ Fragment partials[TEAM - 1][STRIPS * 8][32];
+#pragma unroll
+  for (int i = 0; i < STRIPS * 8; ++i)
+    if (member > 0) partials[member - 1][i][threadIdx.x % 32] = fragments[i / 8][i % 8];
+  __syncthreads();
+  for (int other = 0; member == 0 && other < TEAM - 1; ++other) {
+#pragma unroll
+    for (int i = 0; i < STRIPS * 8; ++i) fragments[i / 8][i % 8] += partials[other][i][threadIdx.x];
+  }
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(128) blocks_product_mma(const Product p) {
   const Pattern& pattern = p.pattern;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   i64 index = (blockIdx.x * i64(blockDim.x) + threadIdx.x) / 32;
+  const int member = split_off(index, TEAM);
   const i64 own_row = split_off(index, pattern.height / HEIGHT) * HEIGHT + g;
   const i64 block_row = split_off(index, pattern.block_rows);
   const i64 first_column = split_off(index, (p.columns + 63) / 64) * 64, matrix = index;
@@ -26,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(256) blocks_product_mma(const Produ
   const i64 row_stride = p.dense.strides[1], value_stride = p.value_strides[2];
   const Scalar* const dense = p.dense.data + matrix * p.dense.strides[0] + 4 * t * row_stride + first_column + 8 * g;
   const Span span = pattern.span(matrix, block_row);
-  for (i64 position = span.begin; position < span.end; ++position) {
+  for (i64 position = span.begin + member; position < span.end; position += TEAM) {
     const Scalar* values = p.block(matrix, position) + own_row * value_stride + 4 * t;
     const Scalar* terms = dense + pattern.column(matrix, position) * pattern.width * row_stride;
 #pragma unroll 2
@@ -45,6 +62,8 @@ extern "C" __global__ void __launch_bounds__(256) blocks_product_mma(const Produ
       }
     }
   }
+  add_up(fragments, member);
+  if (member > 0) return;
 
 #pragma unroll
   for (int i = 0; i < 4 * STRIPS; ++i) {

@@ -33,6 +33,7 @@ class Mma(NamedTuple):
     """The definitions that product_mma.cu takes."""
 
     height: int
+    team: int  # warps: one, or all four of a thread block
 
 
 class Wgmma(NamedTuple):
@@ -118,7 +119,7 @@ def kernel_variants() -> Iterator[Kernel]:
         yield sampled_kernel("sampled", (4, 4 >> number % 2), width, dtype, index)
     for number, (dtype, index) in enumerate(zip(HALVES, INDEX_DTYPES)):
         yield check_kernel(index)
-        yield product_kernel(Mma(16 << 2 * number), dtype, index)
+        yield product_kernel(Mma(16, 4) if number else Mma(64, 1), dtype, index)
         yield sampled_kernel("sampled_mma", (16 << 2 * number, 32), 8, dtype, index)
         yield product_kernel(Wgmma(16, 16 << number, 16, 1, 2, 1, 4), dtype, index)
         yield product_kernel(Wgmma(128, 64, 1, 1 + number, 2, 1, 4), dtype, index)

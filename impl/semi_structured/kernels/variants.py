@@ -58,7 +58,6 @@ class Wgmma(NamedTuple):
     consumers: int
     stages: int
     boxes: int = 0  # in the outbox through which a consumer stores 16-bit results
-    deep: int = 1
 
     @property
     def block_features(self) -> int:
@@ -85,8 +84,9 @@ class Wgmma(NamedTuple):
 
     @property
     def can_transpose(self) -> bool:
-        """Whether it has the registers to expand the weight into."""
-        return self.panels == 1 and (self.consumers == 1 or (self.consumers == 2 and self.resident(torch.float16) == 1))
+        """Whether it has the registers to expand the weight into, and enough rows to be worth that."""
+        has_registers = self.consumers == 1 or (self.consumers == 2 and self.resident(torch.float16) == 1)
+        return self.panels == 1 and has_registers and self.rows >= 32
 
     @property
     def can_promote(self) -> bool:
@@ -152,7 +152,7 @@ def kernel_variants() -> list[Kernel]:
     variants = (*MMA_VARIANTS, *WGMMA_VARIANTS)
     return [
         *(kernel_for(variant, dtype, result_dtype(dtype)) for variant in variants for dtype in KERNEL_DTYPES),
-        kernel_for(WGMMA_VARIANTS[0], torch.float16, torch.float16, transposed=True),
+        kernel_for(WGMMA_VARIANTS[1], torch.float16, torch.float16, transposed=True),
         kernel_for(WGMMA_VARIANTS[-2], torch.bfloat16, torch.bfloat16, transposed=True),
         kernel_for(MMA_VARIANTS[0], FLOAT8, torch.float32, promotes=True),
         kernel_for(WGMMA_VARIANTS[0], FLOAT8, torch.float16, promotes=True),

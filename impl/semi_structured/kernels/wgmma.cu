@@ -202,14 +202,9 @@ __device__ void multiply(Accumulators& fragments, Reader& reader, int tiles) {
   const auto multiply_tile = [&] {
     const int stage = reader.acquire();
     start_tile(fragments, reader, stage);
-    if constexpr (!DEEP) {
-      await_steps<0>();
-      reader.release(stage);
-    } else {
-      await_steps<1>();
-      if (running >= 0) reader.release(running);
-      running = stage;
-    }
+    await_steps<1>();
+    if (running >= 0) reader.release(running);
+    running = stage;
   };
 
   pin(fragments);
@@ -228,27 +223,30 @@ __device__ void multiply(Accumulators& fragments, Reader& reader, int tiles) {
 // The tensor cores sum these tiles from zero, a span at a time. Each span is added up while they work on the next.
 template <int TILES>
 __device__ void add_tiles(Fragment (&totals)[OCTETS], Reader& reader) {
+  constexpr int SPANS = ROWS / SPAN;
   int stages[TILES];
   Weight weights[TILES];
-#pragma unroll
-  for (int tile = 0; tile < TILES; ++tile) weights[tile] = reader.weight(stages[tile] = reader.acquire(), 0);
-
-  constexpr int SPANS = ROWS / SPAN;
   Fragment sums[2][SPAN / 8];
-  const auto start = [&](int span) {
-    begin_steps();
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      const unsigned long long x = advanced(reader.x(stages[i / 2]), span * SPAN * TILE_DEPTH_BYTES);
-      weights[i / 2].start_step(i % 2, sums[span % 2], x, i > 0);
-    }
-    commit_steps();
+  const auto start = [&](int span, int tile) {
+    const unsigned long long x = advanced(reader.x(stages[tile]), span * SPAN * TILE_DEPTH_BYTES);
+    weights[tile].start_step(0, sums[span % 2], x, tile > 0);
+    weights[tile].start_step(1, sums[span % 2], x);
   };
-  start(0);
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) {
+    stages[tile] = reader.acquire();
+    weights[tile] = reader.weight(stages[tile], 0);
+    begin_steps();
+    start(0, tile);
+    commit_steps();
+  }
 #pragma unroll
   for (int span = 0; span < SPANS; ++span) {
     if (span + 1 < SPANS) {
-      start(span + 1);
+      begin_steps();
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile) start(span + 1, tile);
+      commit_steps();
       await_steps<1>();
     } else {
       await_steps<0>();
