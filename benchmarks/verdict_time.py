@@ -1,6 +1,6 @@
 """How long a verdict on a correct op takes, beside torch's own tools, and how that grows with the search.
 
-python benchmarks/verdict_time.py [--every 3]
+python benchmarks/verdict_time.py [--every 20]
 """
 
 import argparse
@@ -73,7 +73,7 @@ def later_verdicts():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--every", type=int, default=1, help="time every nth of the fault cases")
-    chosen = sorted(FAULTS.resolve().glob("cases/*.py"))[:: parser.parse_args().every]
-    first_verdicts(chosen)
+    parser.add_argument("--every", type=int, default=7, help="time every nth of the fault cases")
+    cases = [path for path in sorted(FAULTS.resolve().glob("*/*.py")) if "NEEDS_GPU" not in path.read_text()]
+    first_verdicts(cases[:: parser.parse_args().every])
     later_verdicts()

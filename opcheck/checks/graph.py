@@ -39,6 +39,8 @@ class GraphCheck(CostlyCheck):
         if not trial.device.startswith("cuda"):
             raise Skip(NEEDS_A_GPU)
         spec, given = trial.spec, trial.inputs(trial.simplest_layouts)
+        if any(spec.tensors[name].device == "cpu" for name in spec.mutated):
+            raise Skip("the op writes to a tensor on the CPU, which no CUDA graph does")
         others = _valid([Trial(spec, call, trial.device) for call in _replayed_calls(spec, case.call, trial.device)])
         expected = [other.eager for other in others]  # first, since an eager call may reset what a replay leaves
         args, kwargs = spec.arguments(given)

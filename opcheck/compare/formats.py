@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opcheck.compare.noise import finite
+from opcheck.compare.noise import eps, finite
 from opcheck.compare.oracle import Comparison
 from opcheck.compare.trends import trends
 from opcheck.support.tensors import widen
@@ -23,7 +23,7 @@ ALIKE = 0.7  # as a cosine; weights that the op holds and rounds make up to half
 
 @dataclass(frozen=True)
 class Coarser:
-    operands: torch.dtype  # for `Tolerance`
+    operands: torch.dtype | None  # for `Tolerance`; None if the errors are no larger in all than its own dtype's
     error: float  # relative, as a root mean square
     in_a_product: bool
 
@@ -40,6 +40,8 @@ def coarser_formats(comparison: Comparison, nearby: Callable[[], Comparison]) ->
     if torch.cosine_similarity(errors, _scaled_errors(nearby()), dim=0) > ALIKE:
         return []
     error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
+    if eps(TF32) / 2 <= comparison.trusted.unit and error <= 2 * comparison.trusted.unit:
+        return [Coarser(None, error, comparison.trusted.has_product)]
     formats = []
     for operands in FORMATS:
         level = _level(_scaled_errors(comparison.with_tolerance(replace(comparison.tolerance, operands=operands))))

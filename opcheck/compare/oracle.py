@@ -14,7 +14,7 @@ from opcheck.case.dense import dtype_name
 from opcheck.compare.noise import eps, finite, is_half, unit_of
 from opcheck.compare.trends import trends
 from opcheck.compare.trusted import RUNS, Trusted
-from opcheck.compare.undecided import is_finite, is_poisoned, undecided
+from opcheck.compare.undecided import absorbs_masks, is_finite, is_poisoned, undecided
 from opcheck.model.endings import Fault
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Drift, Mismatch
@@ -170,11 +170,11 @@ class Comparison:
         if not (self.tolerance.nan_may_spread and (lost.any() or self.other is not None)):
             return bound
         # A NaN that goes in must show somewhere. Where, and whether as NaN or as an infinity, is not judged.
-        if ((lost | lost_too) & differs(self.got, self.expected)).any() and not all(
-            map(is_finite, self.trusted.inputs)
-        ):
-            return torch.where((lost | lost_too) if is_poisoned(self.trusted) else (lost & lost_too), math.inf, bound)
-        return bound
+        if not ((lost | lost_too) & differs(self.got, self.expected)).any() or all(map(is_finite, self.trusted.inputs)):
+            return bound
+        if absorbs_masks(self.trusted):
+            return bound
+        return torch.where((lost | lost_too) if is_poisoned(self.trusted) else (lost & lost_too), math.inf, bound)
 
     @functools.cached_property
     def _undecided(self) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import functools
+import math
 
 import torch
 
@@ -62,14 +63,25 @@ def is_poisoned(trusted: Trusted) -> bool:
 
     A tiled kernel multiplies it by zeros that a formula never meets. A mask's -inf that stays one is no poison.
     """
+    has_reached = not all(map(is_finite, trusted.inputs)) and not all(map(is_finite, trusted.native.values()))
+    return has_reached and _growth_of_masks(trusted) > 0
+
+
+def absorbs_masks(trusted: Trusted) -> bool:
+    """Whether the function gives -inf a meaning, as logaddexp does. One that is left in its result is then meant."""
+    return _growth_of_masks(trusted) < 0
+
+
+def _growth_of_masks(trusted: Trusted) -> float:
+    """By how much the share of -inf is larger in the results than in the inputs. Infinite beside +inf or NaN."""
     inputs, outputs = ([widen(t) for t in some if inexact(t)] for some in (trusted.inputs, trusted.native.values()))
-    if all(t.isfinite().all() for t in inputs) or all(t.isfinite().all() for t in outputs):
-        return False
-    has_only_masks = all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs))
-    masked_before, masked_after = (
-        max(t.real.isneginf().double().mean().nan_to_num() for t in some) for some in (inputs, outputs)
+    if not all((t.isfinite() | t.real.isneginf()).all() for t in (*inputs, *outputs)):
+        return math.inf
+    before, after = (
+        max((float(t.real.isneginf().double().mean().nan_to_num()) for t in some), default=0.0)
+        for some in (inputs, outputs)
     )
-    return not has_only_masks or bool(masked_after > masked_before)
+    return after - before
 
 
 def _depends_on(trusted: Trusted, is_special: Transform, name: str) -> torch.Tensor:

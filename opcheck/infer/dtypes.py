@@ -26,7 +26,8 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     main = next((dtype for dtype in own.values() if dtype in FLOATS + COMPLEX), next(iter(own.values())))
     indices = [name for name in own if isinstance(draft.tensors[name].high, Size | Formula)]
     shared = [name for name in own if own[name] == main and (main not in INTEGERS or name not in indices)]
-    family = next((family for family in (FLOATS, COMPLEX, INTEGERS) if main in family), ())
+    # Counts and indices overflow a narrower integer, by no fault of the op's.
+    family = next((family for family in (FLOATS, COMPLEX, INDICES, INTEGERS) if main in family), ())
     dtypes = list(given) or [main, *(each for each in family if each != main and _takes(draft, shared, each))]
     for name in own:
         if name not in shared:

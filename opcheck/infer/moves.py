@@ -34,6 +34,7 @@ def find_moves(draft: Draft, slots: Slots) -> list[Move]:
     finder.relate()
     finder.double()
     finder.separate()
+    finder.multiply()
     finder.attach_ignored()
     return finder.moves
 
@@ -102,6 +103,21 @@ class _Finder:
                 if both and both.keys() - one.keys() - other.keys():
                     self.moves.remove(other)
                     one |= other | both
+
+    def multiply(self) -> None:
+        """A length that is the product of two integer arguments stays that, unless the op does without."""
+        for pair in itertools.combinations(self.slots.of_role(Role.SCALAR), 2):
+            product = math.prod(self.slots.real[slot] for slot in pair)
+            if any(move.keys() & {*pair} and len(move) > 1 for move in self.moves):
+                continue
+            lengths = (move for move in self.moves if all(self._is_a_length_of(slot, product) for slot in move))
+            if (move := next(lengths, None)) and self._handling(move) is not Handling.RIGHT:
+                both = [move | {slot: 0} for slot in pair]
+                if not any(self._handling(each) in (Handling.BREAKS, Handling.WRONG) for each in both):
+                    self.moves = [each for each in self.moves if each != move and each.keys().isdisjoint(pair)] + both
+
+    def _is_a_length_of(self, slot: Slot, length: int) -> bool:
+        return slot.role is Role.DIMENSION and self.slots.real[slot] == length
 
     def relate(self) -> None:
         """A slot that cannot move alone may move with others: in a fixed ratio, or a fixed distance apart."""

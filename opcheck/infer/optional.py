@@ -136,16 +136,10 @@ def infer_optional(draft: Draft, fixed: Sequence[str]) -> None:
 
 
 def _allow_none(draft: Draft, name: str) -> None:
-    def apply(looser: Draft) -> None:
-        looser.tensors[name] = looser.tensors[name].but(optional=True)
-
-    def witnesses(looser: Draft) -> list[Call]:
-        return [looser.call().with_inputs({name: None})]
-
-    if draft.example.default_of(name) == [None] and draft.prober.has_reference:
-        apply(draft)
-    else:
-        draft.loosenings.append(Loosening(name, "a tensor", apply, witnesses, Handling.WRONG))
+    """If that is the default, or the op seems to know it. To need an argument is no assumption."""
+    is_the_default = draft.example.default_of(name) == [None] and draft.prober.has_reference
+    if is_the_default or draft.prober.handling(draft.call().with_inputs({name: None})) >= Handling.WRONG:
+        draft.tensors[name] = draft.tensors[name].but(optional=True)
 
 
 def _give_a_value(draft: Draft, plain: Call, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -28,9 +29,17 @@ def _add_batch_dimensions(draft: Draft, tensors: dict[str, Tensor]) -> None:
     alike = tuple(name for name in leading if len(tensors[name].dims) == len(tensors[first].dims))
     widest = tuple(name for name, param in tensors.items() if len(param.dims) == rank)
     for names in dict.fromkeys(group for group in (leading, alike, widest, (*tensors,), (first,)) if first in group):
-        takes = draft.prober.accepts if names == leading else draft.prober.is_right
+        takes = functools.partial(_is_a_batch, draft) if names == leading else draft.prober.is_right
         if any(_try_batch(draft, names, batch(count), takes) for count in (2, 1) if count + rank <= MOST_DIMENSIONS):
             return
+
+
+def _is_a_batch(draft: Draft, call: Call) -> bool:
+    """A reference whose results do not grow, and are no loss, may take more dimensions only by chance."""
+    if not draft.prober.accepts(call):
+        return False
+    usual = draft.prober.ask(draft.call()).shapes
+    return draft.prober.ask(call).shapes != usual or not any(usual) or draft.prober.is_right(call)
 
 
 def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes: Callable[[Call], bool]) -> bool:

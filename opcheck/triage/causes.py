@@ -83,6 +83,8 @@ class Cause:
             return True
         if plain_key(failed) == self.key:
             return self.key != WRITE or case.check == self.finding.check
+        if self._is_about_what_is_overwritten(failed):
+            return True
         if not can_explain(self.finding.check, check, case):
             return False
         if PRECISION in (self.key, plain_key(failed)) and _is_no_larger(failed, self.failure):
@@ -94,6 +96,12 @@ class Cause:
             and (failed.kind == self.failure.kind or is_wrong_result)
             and plain_key(failed) != WRITE
         )
+
+    def _is_about_what_is_overwritten(self, failed: Failed) -> bool:
+        """No value is right for an input that should have been left alone."""
+        advice = self.failure.advice
+        names = advice.value if advice and self.failure.kind == Wrong.MUTATION else ()
+        return isinstance(failed.evidence, Mismatch) and failed.evidence.name in [f"updated {name}" for name in names]
 
     def explains(self, check: Check, other: Cause) -> bool:
         """Whether an investigated failure has this cause. One case may need a change more than another does."""

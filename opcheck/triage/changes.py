@@ -209,10 +209,14 @@ def _magnitudes(tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
 def _of_dtypes(spec: Spec, call: Call) -> Iterator[Change]:
     changed = [name for name, t in call.tensors.items() if t.dtype != (spec.tensors[name].dtype or spec.dtypes)[0]]
     if changed:
-        dtypes = " and ".join(dict.fromkeys(dtype_name(call.tensors[name].dtype) for name in changed))
-        subject = "the dtype" if len(changed) == len(call.tensors) else ", ".join(changed)
+        dtypes = {name: dtype_name(call.tensors[name].dtype) for name in changed}
+        phrase = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        if len({*dtypes.values()}) == 1:
+            phrase = (
+                f"{'the dtype' if len(changed) == len(call.tensors) else ', '.join(changed)} is {dtypes[changed[0]]}"
+            )
         undo = _on_each_call(partial(edits.with_dtype, spec, dtype=spec.dtypes[0]))
-        yield Change(Trait.DTYPE, Family.DTYPE, f"{subject} is {dtypes}", undo)
+        yield Change(Trait.DTYPE, Family.DTYPE, phrase, undo)
 
 
 def _of_a_size(spec: Spec, call: Call, size: Size) -> Iterator[Change]:

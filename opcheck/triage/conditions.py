@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from opcheck.case import Case
 from opcheck.checks.base import RunCase
@@ -41,10 +42,22 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
         if simpler == before:
             break
         untried = undecided
+    if not needed and (left := [change for change in changes if not _is_undone(spec, change, simpler)]):
+        # None could be tried alone, since the op refuses what lies between, or would have to compile it.
+        together = _together([change for change in left if change.family != Family.VALUES] or left)
+        needed = [together] if _passes(run(together.undo(simpler))) else []
     if any(change.trait is Trait.HISTORY for change in needed):
         # Values and sizes that merely differ from the earlier call's are not the point.
         return [change for change in needed if change.family not in (Family.VALUES, Family.SIZE)]
     return needed
+
+
+def _together(some: Sequence[Change]) -> Change:
+    def undo(case: Case) -> Case:
+        return functools.reduce(lambda simpler, change: change.undo(simpler), some, case)
+
+    phrase = " and ".join(dict.fromkeys(change.phrase for change in some))
+    return replace(min(some, key=lambda change: change.priority), phrase=phrase, undo=undo)
 
 
 def _is_undone(spec: Spec, change: Change, case: Case) -> bool:

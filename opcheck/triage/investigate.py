@@ -28,7 +28,7 @@ from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
-# What shrinking a failure, and then finding its conditions, may each spend on kernels, in the prices of `builds.py`.
+# What shrinking a failure may spend on kernels, in the prices of `builds.py`. Its conditions get twice that.
 FOR_BUILDS = 4.0
 
 SEEN_ONCE = "It was seen once, and not again in a fresh process, so the op may have a race."
@@ -161,7 +161,7 @@ class Investigator:
                 needed = [each for each in found if each.family in case.options or each.trait is Trait.LARGE_SIZE]
                 return Cause(replace(self._finding(case, failed, executor), cause=key_of(failed, needed)), needed)
 
-        with Minimizer(executor, case, failed, note_pending) as minimizer, executor.ledger.extra(FOR_BUILDS):
+        with Minimizer(executor, case, failed, note_pending) as minimizer, executor.ledger.extra(2 * FOR_BUILDS):
             if not is_minimal:
                 with executor.ledger.extra(FOR_BUILDS):
                     related = [c for c in self.causes if attribution.can_explain(c.finding.check, check, case)]

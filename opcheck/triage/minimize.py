@@ -30,6 +30,7 @@ ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in propo
 LIMIT_SHARE = 0.1
 # In times the bound: an error is small below the first, and looks like noise below the second.
 SMALL_EXCESS, SURE_EXCESS = 70, 1.5
+GROSS_EXCESS = 6
 
 
 class Minimizer:
@@ -135,6 +136,7 @@ def _shows_as_much(smaller: Failed, failed: Failed) -> bool:
         return False
     if smaller.gives_nan and not failed.gives_nan:
         return False
-    if isinstance(new, Mismatch) and isinstance(old, Mismatch):  # another machine might not repeat one at the edge
-        return new.excess >= min(old.excess, SURE_EXCESS)
+    if isinstance(new, Mismatch) and isinstance(old, Mismatch):
+        # Another machine might not repeat an error at the edge, and a gross one must not give way to mere rounding.
+        return new.excess >= max(min(old.excess, SURE_EXCESS), min(old.excess / 4, GROSS_EXCESS))
     return True

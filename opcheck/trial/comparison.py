@@ -10,6 +10,7 @@ import torch
 from opcheck.case.dense import dtype_name
 from opcheck.compare import Results
 from opcheck.compare.undecided import is_finite
+from opcheck.inputs.edits import is_empty
 from opcheck.model.endings import Fault, Outside, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Mismatch, Outline
@@ -27,6 +28,8 @@ def require_right(trial: Trial, got: Results) -> None:
     """Hold the op's results against the reference's: which there are, then their shapes, dtypes and values."""
     if not trial.expected:
         raise Skip("the reference returns nothing to compare", SkipKind.NOTHING_TO_COMPARE)
+    if is_empty(trial.spec, trial.call) and all(t.numel() and widen(t).isnan().all() for t in trial.expected.values()):
+        raise Skip("the reference has no answer for an empty input", SkipKind.NOTHING_TO_COMPARE)
     names = trial.own_names(got)
     outline = _expected_outline(trial, got, names)
     # An op that works in place may return its input too, where the reference returns nothing.

@@ -13,7 +13,6 @@ import torch
 from opcheck.case.dense import dtype_name
 from opcheck.compare import Oracle
 from opcheck.compare.formats import TF32, Coarser, coarser_formats
-from opcheck.compare.noise import eps, is_half
 from opcheck.compare.oracle import Comparison
 from opcheck.compat.triton.compiles import has_built_a_tf32_kernel
 from opcheck.inputs.edits import elements, jittered, refilled
@@ -78,23 +77,22 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
     coarser = _format_on_plain_calls(spec, trial.device, dtype_of_each)
     if not coarser and may_have_limit and on_gpu:  # a library may use it at some sizes only
         coarser = _format_shown(Trial(spec, refilled(spec, trial.simplest_layouts), trial.device))
-    if coarser:
+    if coarser and coarser.operands is None:
+        yield _of_another_formula(trial)
+    elif coarser and coarser.operands:
         # A GPU kernel may use a product where its reference multiplies and sums.
         if coarser.operands == TF32 and may_have_limit and (coarser.in_a_product or on_gpu):
             yield tf32
-        yield from _with_another_formula(trial, coarser)
         name = "TF32 or float16" if coarser.operands == TF32 else dtype_name(coarser.operands)
         message = f"is off by {percent(coarser.error)} on ordinary values, as if it computed in {name}"
         yield Precision(replace(tolerance, operands=coarser.operands), message)
 
 
-def _with_another_formula(trial: Trial, coarser: Coarser) -> Iterator[Precision]:
+def _of_another_formula(trial: Trial) -> Precision:
     """As `(m - g) * beta + g` is for `m * beta + g * (1 - beta)`. It is as good in all, but not in each element."""
-    halves = [tensor.dtype for tensor in trial.call.tensors.values() if is_half(tensor.dtype)]
-    if halves and coarser.error <= (step := max(map(eps, halves))):
-        tolerance = trial.spec.tolerance
-        message = "rounds by the size of its inputs, also where its result is smaller"
-        yield Precision(replace(tolerance, atol=tolerance.atol + step * trial.oracle.trusted.peak), message, True)
+    trusted, tolerance = trial.oracle.trusted, trial.spec.tolerance
+    tolerance = replace(tolerance, atol=tolerance.atol + 2 * trusted.unit * trusted.peak)
+    return Precision(tolerance, "rounds by the size of its inputs, also where its result is smaller", is_limit=True)
 
 
 @functools.lru_cache(maxsize=16)
@@ -121,7 +119,8 @@ def _format_shown(trial: Trial) -> Coarser | None:
             if formats := coarser_formats(_comparison(trial, name), functools.partial(_comparison, nearby, name)):
                 # On ordinary values, int8 errs much as bfloat16 does. Beside an outlier it loses all the others.
                 harder = Trial(spec, refilled(spec, call, "outlier"), trial.device)
-                return next((each for each in formats if _is_right_in(each.operands, harder, name)), formats[0])
+                right = (each for each in formats if each.operands and _is_right_in(each.operands, harder, name))
+                return next(right, formats[0])
     return None
 
 

@@ -37,7 +37,15 @@ def is_refusal(raised: Raised, trial: Trial, case: Case, run_check: Callable[[Tr
     if raised.origin is Origin.STATEMENT:
         return True
     plain += [each for call in case.calls for each in _with_the_ranks_of(spec, call)]
-    if any(_raises(Trial(spec, call, trial.device), lambda other: other.output) for call in plain):
+
+    def raises_on(call: Call) -> bool:
+        """Also with this call's scalars, which may choose the code that refuses, unless they alone make it raise."""
+        scalars = {name: trial.call.inputs[name] for name in spec.scalars}
+        calls = call, call.with_inputs(scalars), simplest_call(spec).with_inputs(scalars)
+        raises = (_raises(Trial(spec, each, trial.device), lambda other: other.output) for each in calls)
+        return next(raises) or (next(raises) and not next(raises))
+
+    if any(map(raises_on, plain)):
         return True
     return raised.origin is Origin.CALL and _is_handed_on(trial)
 

@@ -11,8 +11,8 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.inputs.calls import calls
 from opcheck.inputs.edits import admits, conformed
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.kinds import Raises, Wrong
-from opcheck.model.outcome import Failed, Passed
+from opcheck.model.kinds import Fatal, Raises, SkipKind, Wrong
+from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.raised import Raised
 from opcheck.triage.causes import key_of
@@ -145,3 +145,30 @@ def test_a_call_that_breaks_one_can_be_made_to_keep_it_with_its_other_arguments_
     call = data.draw(calls(looser))
     kept = conformed(KEEPING, looser, call)
     assert keeps_every_property(kept) and kept.inputs["x"] == call.inputs["x"]
+
+
+def test_a_size_is_no_condition_because_another_would_crop_the_values_that_matter():
+    def fails(x, by):  # as the last of a few sequences is empty
+        return bool(x.tensor()[-1].isnan().any() or x.shape[0] == 4)
+
+    assert not [each for each in needed(case_of("nan", m=1), fails) if each.argument == "m"]
+
+
+def test_changes_that_the_op_takes_only_together_are_one_condition():
+    def run(case):
+        changed = {name for name, size in SPEC.sizes.items() if case.call.sizes[name] != size.plain}
+        return WRONG if changed == {"m", "n"} else Skipped("not built", SkipKind.NOT_BUILT) if changed else Passed()
+
+    case = case_of(m=8, n=32)
+    [condition] = conditions_of(SPEC, case, WRONG, list(changes(SPEC, {}, case)), run)
+    assert condition.phrase == "x.shape[0] is 8 and x.shape[1] is 32"
+
+
+@pytest.mark.parametrize(
+    ("text", "has_a_place"), [("invalid configuration argument", True), ("an illegal memory access", False)]
+)
+def test_only_a_launch_fails_where_its_error_is_raised(text, has_a_place):
+    with pytest.raises(RuntimeError) as caught:
+        raise RuntimeError(f"CUDA error: {text}")
+    failed = Failed(Fatal.DEVICE_ERROR, text, raised=Raised.of(caught.value))
+    assert key_of(failed, []).startswith("raises at") == has_a_place != failed.ends_the_worker

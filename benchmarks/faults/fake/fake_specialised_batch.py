@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 SOURCE = "vllm-project/vllm-ascend#11006"
+COMPILE = True
 
 
 def _gated_relu(x):

@@ -3,6 +3,7 @@
 import torch
 
 SOURCE = "pytorch/pytorch#114477"
+COMPILE = True
 
 
 def _make(name):

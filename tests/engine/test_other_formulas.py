@@ -1,0 +1,86 @@
+"""A right op may compute otherwise than its reference, and a short reference may take more than the op is meant for."""
+
+import pytest
+import torch
+
+import opcheck
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def check(op, *args, reference, checks=("dense",)):
+    return opcheck.check(op, args, reference=reference, checks=checks, raise_exception=False)
+
+
+def by_a_difference(mean, new):
+    difference = (mean - new).float()
+    return (difference * 0.9 + new).sign().to(mean.dtype), (difference * 0.99 + new).to(mean.dtype)
+
+
+def by_weights(mean, new):
+    return (mean * 0.9 + new * 0.1).sign(), mean * 0.99 + new * 0.01
+
+
+def test_rounding_by_the_size_of_the_inputs_is_a_limit():
+    report = check(by_a_difference, *torch.randn(2, 64, 128).bfloat16(), reference=by_weights)
+    assert report.ok and any("rounds by the size" in limit.message for limit in report.limits), str(report)
+
+
+def test_that_rounding_does_not_explain_ignored_strides():
+    def op(mean, new):
+        return by_a_difference(mean, new.mT.reshape(new.shape) if new.dim() > 1 and new.mT.is_contiguous() else new)[1]
+
+    args = torch.randn(2, 64, 128).bfloat16()
+    report = check(op, *args, reference=lambda *each: by_weights(*each)[1], checks=["dense", "layout"])
+    assert [finding.cause for finding in report.findings] == ["layout"]
+
+
+def test_a_nan_for_a_mask_that_the_reference_absorbs_is_a_finding():
+    def merge(a, b):
+        top = torch.maximum(a, b)
+        return top + ((a - top).exp() + (b - top).exp()).log()
+
+    def reference(a, b):
+        assert (a < torch.inf).all() and (b < torch.inf).all()
+        return torch.logaddexp(a, b)
+
+    assert check(merge, *torch.randn(2, 4, 16), reference=reference).findings
+
+
+def test_the_mean_of_no_rows_is_not_demanded():
+    def pooled(x):
+        chunks = [x[start : start + 4].float().mean(0) for start in range(0, len(x), 4)]
+        return torch.stack(chunks).to(x.dtype) if chunks else x
+
+    report = check(pooled, torch.randn(10, 3), reference=lambda x: torch.stack([each.mean(0) for each in x.split(4)]))
+    assert report.ok, str(report)
+
+
+def test_a_length_stays_the_product_of_two_arguments():
+    def totals(counts, experts, ranks):
+        return counts.view(ranks, -1).sum(0)
+
+    def reference(counts, experts, ranks):
+        return torch.stack([counts[expert::experts].sum() for expert in range(experts)])
+
+    report = check(totals, torch.randint(64, (32,)), 8, 4, reference=reference)
+    assert report.ok and "counts = Tensor(experts * ranks" in str(report), str(report)
+
+
+def test_an_input_that_is_overwritten_in_some_layouts_is_one_finding():
+    report = check(lambda x: x.contiguous().mul_(2), torch.randn(4, 8), reference=lambda x: 2 * x, checks=None)
+    assert [finding.cause for finding in report.findings] == ["write"], str(report)
+
+
+def test_needing_an_argument_is_no_assumption():
+    def reference(x, weight):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, 1e-5)
+
+    def op(x, weight):
+        return (reference(x.double(), None) * weight.double()).to(x.dtype)
+
+    report = check(op, torch.randn(4, 8), torch.randn(8), reference=reference)
+    assert report.ok and not report.assumptions, str(report)
