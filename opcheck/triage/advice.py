@@ -62,6 +62,9 @@ def _on_an_exception(spec: Spec, raised: Raised, conditions: Sequence[Change]) -
     for condition in conditions:
         name = condition.argument
         match condition.family:
+            case family if not isinstance(family, Family):
+                if family == name:  # a scalar, or a tensor that is None
+                    yield Advice(opening, "fixed", [name], f"{name} only its first choice")
             case Family.LAYOUT:
                 for layouts in (["contiguous", "offset"], ["contiguous"]):
                     yield Advice(opening, "layouts", {name: layouts} if spec.address else layouts, f"{name} {layouts=}")
@@ -71,8 +74,6 @@ def _on_an_exception(spec: Spec, raised: Raised, conditions: Sequence[Change]) -
                 yield Advice(opening, "min_size", 1, "each size min=1")
             case Family.SIZE:
                 yield from _on_a_size(spec, opening, name)
-            case family if family == name:  # a scalar, or a tensor that is None
-                yield Advice(opening, "fixed", [name], f"{name} only its first choice")
 
 
 def _on_a_size(spec: Spec, opening: str, name: str) -> Iterator[Advice]:

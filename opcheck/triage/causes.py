@@ -125,18 +125,18 @@ class Cause:
             return case
         trait = min(self.conditions, key=lambda change: change.priority).trait
         case = functools.reduce(lambda c, change: change.undo(c), [c for c in present if c.trait == trait], case)
-        if len(case.calls) > 1 or not any(c.trait == trait and c.family == Family.SIZE for c in present):
+        if len(case.calls) > 1 or not any(c.trait == trait and c.is_of(Family.SIZE) for c in present):
             return case
         return case.with_calls(resized(spec, case.call, fitted(spec, case.call.sizes)))  # several may have grown
 
     def _changes_in(self, spec: Spec, check: Check, case: Case) -> list[Change]:
-        with_values = any(change.family == Family.VALUES for change in self.conditions)
+        with_values = any(change.is_of(Family.VALUES) for change in self.conditions)
         return list(changes(spec, check.options, case, with_values))
 
 
 def _traits(some: Sequence[Change]) -> set[str]:
     """Values that are special in one case may be beyond description in another."""
-    return {change.trait for change in some} | {Trait.VALUES for change in some if change.family == Family.VALUES}
+    return {change.trait for change in some} | {Trait.VALUES for change in some if change.is_of(Family.VALUES)}
 
 
 def _is_no_larger(failed: Failed, known: Failed) -> bool:

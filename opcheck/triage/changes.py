@@ -65,6 +65,10 @@ class Change:
     argument: str = ""  # or size
     scope: Scope = Scope.BEYOND
 
+    def is_of(self, *families: Family) -> bool:
+        """By identity, since an argument may be called `size` or `values`."""
+        return any(self.family is family for family in families)
+
     @property
     def priority(self) -> int:
         """The lowest says most."""

@@ -44,11 +44,11 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
         untried = undecided
     if not needed and (left := [change for change in changes if not _is_undone(spec, change, simpler)]):
         # None could be tried alone, since the op refuses what lies between, or would have to compile it.
-        together = _together([change for change in left if change.family != Family.VALUES] or left)
+        together = _together([change for change in left if not change.is_of(Family.VALUES)] or left)
         needed = [together] if _passes(run(together.undo(simpler))) else []
     if any(change.trait is Trait.HISTORY for change in needed):
         # Values and sizes that merely differ from the earlier call's are not the point.
-        return [change for change in needed if change.family not in (Family.VALUES, Family.SIZE)]
+        return [change for change in needed if not change.is_of(Family.VALUES, Family.SIZE)]
     return needed
 
 
@@ -62,7 +62,7 @@ def _together(some: Sequence[Change]) -> Change:
 
 def _is_undone(spec: Spec, change: Change, case: Case) -> bool:
     """A size that is back at its simplest would only be moved away again by the steps that lead there."""
-    if change.family in (Family.SIZE, Family.EMPTY):
+    if change.is_of(Family.SIZE, Family.EMPTY):
         if case.call.sizes[change.argument] == spec.sizes[change.argument].plain:
             return True
     return change.undo(case) == case
@@ -79,7 +79,7 @@ def _says_as_much(needed: Change, other: Change) -> bool:
 
 def _without_incidentals(spec: Spec, case: Case, changes: Sequence[Change], fails: Callable[[Case], bool]) -> Case:
     """Shrinking leaves sizes and values at the edge of failing, where each alone looks needed and none is."""
-    sizes = [change for change in changes if change.family == Family.SIZE]
+    sizes = [change for change in changes if change.is_of(Family.SIZE)]
     resized = functools.reduce(lambda simpler, change: change.undo(simpler), sizes, case)
     starts = [resized] if resized == case else [resized, case]  # a size may be needed where the values are not
     for start in starts if len(case.calls) == 1 else ():

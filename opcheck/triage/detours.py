@@ -40,7 +40,7 @@ class Detours:
             culprit = self._culprit(check, case, outcome, run)
             if culprit is None:
                 return None
-            if culprit.family == Family.SIZE and outcome.kind is SkipKind.REFUSED:
+            if culprit.is_of(Family.SIZE) and outcome.kind is SkipKind.REFUSED:
                 refused_sizes[culprit.argument] = case.call.sizes[culprit.argument]
             case = self._kept_small(culprit.undo(case))
             outcome = run(case)
@@ -75,7 +75,7 @@ class Detours:
             if _is_taken(outcome):
                 # Another size may have given way too, and be the one that the op refuses.
                 changed = _other_changed_sizes(suspect, case, simpler)
-                others = (each for each in ordered if each.family == Family.SIZE and each.argument in changed)
+                others = (each for each in ordered if each.is_of(Family.SIZE) and each.argument in changed)
                 suspect = next((each for each in others if _is_taken(run(each.undo(case)))), suspect)
                 self._helped[suspect.family, suspect.argument] += 1
                 self._add(check, refusal, suspect)
@@ -91,9 +91,9 @@ class Detours:
         # Other changes may take an empty dimension away with them, and get the blame. Few ops look at values before
         # they refuse, and each tensor has several suspects of that family.
         return (
-            suspect.family != Family.EMPTY,
+            not suspect.is_of(Family.EMPTY),
             -self._helped[suspect.family, suspect.argument],
-            suspect.family == Family.VALUES,
+            suspect.is_of(Family.VALUES),
         )
 
     def _near(self, case: Case, name: str, value: int | None) -> Iterator[Case]:
@@ -125,7 +125,7 @@ class Detours:
 
 def _one_for_each_size(found: Iterable[Change]) -> list[Change]:
     """The last change of a size takes it back to the simplest, and `_near` then moves it as far as the op allows."""
-    last = {change.argument if change.family == Family.SIZE else index: change for index, change in enumerate(found)}
+    last = {change.argument if change.is_of(Family.SIZE) else index: change for index, change in enumerate(found)}
     return [*last.values()]
 
 

@@ -221,8 +221,8 @@ class Investigator:
 
 def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor) -> bool:
     if plain_key(failed) == PRECISION:  # a small error needs many elements to show, so a pass on fewer proves nothing
-        return condition.family != Family.SIZE and condition.trait not in (Trait.VALUES, Trait.REPEATS)
-    if failed.ends_the_worker and not failed.was_stopped and condition.family == Family.VALUES:
+        return not condition.is_of(Family.SIZE) and condition.trait not in (Trait.VALUES, Trait.REPEATS)
+    if failed.ends_the_worker and not failed.was_stopped and condition.is_of(Family.VALUES):
         # Whether a stray access is caught depends on where the tensors lie, and so on what the worker ran before.
         return not isinstance(executor.run_fresh(condition.undo(case)), Failed)
     return True

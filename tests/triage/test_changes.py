@@ -11,7 +11,7 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.inputs.calls import calls
 from opcheck.inputs.edits import admits, conformed
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.kinds import Fatal, Raises, SkipKind, Wrong
+from opcheck.model.kinds import Family, Fatal, Raises, SkipKind, Wrong
 from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.raised import Raised
@@ -172,3 +172,15 @@ def test_only_a_launch_fails_where_its_error_is_raised(text, has_a_place):
         raise RuntimeError(f"CUDA error: {text}")
     failed = Failed(Fatal.DEVICE_ERROR, text, raised=Raised.of(caught.value))
     assert key_of(failed, []).startswith("raises at") == has_a_place != failed.ends_the_worker
+
+
+@pytest.mark.parametrize("name", Family)
+def test_an_argument_may_have_the_name_of_a_family(name):
+    spec = Spec(print, args={"x": Tensor(n), str(name): OneOf(1, 2)})
+    case = Case("dense", (simplest_call(spec).with_inputs({name: 2}),))
+
+    def run(each):
+        return WRONG if each.call.inputs[name] == 2 else Passed()
+
+    found = conditions_of(spec, case, WRONG, list(changes(spec, {}, case)), run)
+    assert [each.phrase for each in found] == [f"{name} is 2"]
