@@ -26,7 +26,12 @@ def infer_values(draft: Draft) -> None:
         _infer_layout(draft, name, tensor)
     infer_related(draft)
     for name, tensor in dense.items():
-        if tensor.numel and tensor.dtype != torch.bool and name not in draft.computed:
+        if (
+            tensor.numel
+            and tensor.dtype != torch.bool
+            and name not in draft.computed
+            and not _is_only_written(draft, name)
+        ):
             (_infer_floats if inexact(tensor.dtype) else _infer_integers)(draft, name)
 
 
@@ -38,6 +43,14 @@ def _infer_layout(draft: Draft, name: str, tensor: Dense) -> None:
     if prober.handling(call.with_inputs({name: tensor.with_layout(Layout())})) < prober.handling(call):
         layouts = dict.fromkeys([tensor.traits[0], *param.layouts])
         draft.tensors[name] = param.but(layouts=list(layouts), order=tensor.layout.order)
+
+
+def _is_only_written(draft: Draft, name: str) -> bool:
+    """An output buffer shows nothing, whatever `torch.empty` has left in it."""
+    if name not in draft.prober.mutated:
+        return False
+    one, other = (draft.drawn(name, draft.tensors[name], seed=seed) for seed in SEEDS)
+    return draft.prober.ask(one, other).same == (True,)
 
 
 def _is_valid(draft: Draft, name: str, param: Tensor, kind: str = "normal") -> bool:

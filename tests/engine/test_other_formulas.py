@@ -84,3 +84,12 @@ def test_needing_an_argument_is_no_assumption():
 
     report = check(op, torch.randn(4, 8), torch.randn(8), reference=reference)
     assert report.ok and not report.assumptions, str(report)
+
+
+@pytest.mark.parametrize("left_over", [torch.zeros(16, 4), torch.arange(4.0).repeat(16, 1) * 0.7])
+def test_what_an_output_buffer_holds_shows_nothing(left_over):
+    def op(out, x):
+        out.copy_(2 * x)
+
+    report = check(op, left_over, torch.randn(16, 4), reference=op)
+    assert "out = Tensor(batch0, batch1, out_0, out_1, mutated=True)" in str(report)
