@@ -66,6 +66,8 @@ class GradCheck(Check):
             raise Skip("no input is differentiable")
         if trial.call != trial.spec.example and _has_extreme_values(trial.spec, trial.call):
             raise Skip("gradients are not compared on extreme values")
+        if trial.call != trial.spec.example and _is_infinite(trial):
+            raise Skip("an infinite result has no gradient")
         if trial.random:
             raise Skip("the op is random", SkipKind.RANDOM)
         if trial.spec.stock and _has_half(trial.call):
@@ -342,6 +344,11 @@ def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
             difference = slope_difference(trial.invoke_if_valid, inputs, name, gradient, used)
         if difference and not (trial.spec.inferred and _never_gets_a_gradient(trial, name)):
             raise Fault(GradFault.SLOPE, difference)
+
+
+def _is_infinite(trial: Trial) -> bool:
+    """As the loss of what cannot happen is. A -inf may be a mask, beside which the gradient is defined."""
+    return bool(trial.spec.reference) and any(widen(t).real.isposinf().any() for t in trial.expected.values())
 
 
 def _has_extreme_values(spec: Spec, call: Call) -> bool:

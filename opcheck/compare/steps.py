@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from opcheck.compare.noise import disturbed, eps, finite, noise, unit_of
 from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id
 from opcheck.model.spec import Tolerance
-from opcheck.support.tensors import inexact, parts, widen
+from opcheck.support.tensors import inexact, is_plain, parts, widen
 
 # These move, select or compare values, and round none. Any other step that is no view is taken to round.
 _EXACT = """
@@ -171,6 +171,23 @@ class OverflowWatcher(Steps):
         output = super().__torch_dispatch__(func, types, args, kwargs)
         is_unwritten = "empty" in func.__name__
         self.has_overflowed |= not (had_one or is_unwritten) and _has_an_infinity([output])
+        return output
+
+
+class LossWatcher(Steps):
+    """Notes whether a step takes a NaN to an integer, as argmax may, or an integer to a dtype that cannot hold it."""
+
+    has_lost_a_value = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        given, made = (args or [None])[0], _flattened([output])[-1]
+        are_tensors = all(isinstance(each, torch.Tensor) and is_plain(each) for each in (given, made))
+        if are_tensors and not inexact(made) and made.dtype != torch.bool and "_like" not in func.__name__:
+            if inexact(given):
+                self.has_lost_a_value |= bool(widen(given).isnan().any())
+            elif func is torch.ops.aten._to_copy.default and given.dtype == torch.int64 and output.itemsize == 1:
+                self.has_lost_a_value |= bool(((given > 255) | (given < -128)).any())
         return output
 
 

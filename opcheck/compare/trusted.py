@@ -12,7 +12,7 @@ import torch
 
 from opcheck.case.dense import Transform
 from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, noise, unit_of
-from opcheck.compare.steps import OverflowWatcher, Steps
+from opcheck.compare.steps import LossWatcher, OverflowWatcher, Steps
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import inexact, widen
 
@@ -110,6 +110,11 @@ class Trusted:
         watcher = OverflowWatcher(self.tolerance)
         results = self._try(widen, watcher) if self.is_reference and not self.gradients else None
         return bool(results and not watcher.has_overflowed and not any(t.isnan().any() for t in results.values()))
+
+    def has_arbitrary_integers(self) -> bool:
+        """Whether it makes an integer of a NaN, as of 0 / 0 in a block of zeros, or overflows an 8-bit one."""
+        watcher = LossWatcher(self.tolerance)
+        return self.is_reference and bool(self._try(widen, watcher)) and watcher.has_lost_a_value
 
     # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
 

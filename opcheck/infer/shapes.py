@@ -35,14 +35,14 @@ def keep_equal_axes(draft: Draft, slots: Slots) -> None:
             ):
                 if other.sizes[0].name not in targets:
                     targets.add(one.sizes[0].name)
-                    _merge(draft, one.sizes[0], other.sizes[0], _axis(slot), _axis(first))
+                    _merge(draft, one.sizes[0], other.sizes[0], slot, first)
 
 
 def _axis(slot: Slot) -> str:
     return f"{slot.argument}.shape[{slot.dim}]"
 
 
-def _merge(draft: Draft, kept: Size, gone: Size, subject: str, partner: str) -> None:
+def _merge(draft: Draft, kept: Size, gone: Size, slot: Slot, partner: Slot) -> None:
     places = [place for place, formula in _formulas(draft).items() if gone in formula.sizes]
     if any(kept in _formulas(draft)[place].sizes for place in places):
         return
@@ -60,7 +60,8 @@ def _merge(draft: Draft, kept: Size, gone: Size, subject: str, partner: str) -> 
         other = longer if longer != size.plain else size.nearest(longer // 2)
         return [looser.call({name: other}) for name in (gone.name, kept.name)]
 
-    draft.loosenings.append(Loosening(subject, f"equal to {partner}", apply, witnesses, Handling.WRONG))
+    least = Handling.WRONG if slot.dim else Handling.RIGHT  # one batch for all is never chance
+    draft.loosenings.append(Loosening(_axis(slot), f"equal to {_axis(partner)}", apply, witnesses, least))
 
 
 def _formulas(draft: Draft) -> dict[Place, Formula]:

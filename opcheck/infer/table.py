@@ -15,7 +15,7 @@ from opcheck.support.tensors import widen
 
 Options = dict[str, Any]
 
-UNLIKELY = 0.01  # structure that random values have less often than this is taken to be meant
+UNLIKELY = 0.05  # structure that random values have less often than this is taken to be meant
 MOST_ELEMENTS = 2**22  # that are looked at
 MOST_COLUMNS = 8  # of a tensor whose columns may each have a role
 FEWEST_ROWS = 4  # from which such roles can be told

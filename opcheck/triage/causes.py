@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from opcheck.case import Case
 from opcheck.checks.attribution import can_explain, subject_of
 from opcheck.checks.base import Check
-from opcheck.inputs.edits import admits_inputs, resized
+from opcheck.inputs.edits import resized
 from opcheck.inputs.overrides import Overrides
 from opcheck.inputs.sizes import fitted
 from opcheck.model.findings import Finding
@@ -82,7 +82,7 @@ class Cause:
         if failed.was_stopped and failed.kind == self.failure.kind:  # telling two of these apart would take minutes
             return True
         if plain_key(failed) == self.key:
-            return self.key != WRITE or case.check == self.finding.check
+            return self.key != WRITE or self.finding.check in (case.check, *case.options)
         if self._is_about_what_is_overwritten(failed):
             return True
         if not can_explain(self.finding.check, check, case):
@@ -108,8 +108,8 @@ class Cause:
         case = other.finding.minimal
         if self.has_the_key_of(check, case, other.failure):
             return True
-        if self.key == WRITE and self.allowance:  # nobody can write to an expanded tensor
-            return not admits_inputs(self.allowance.applied(other.finding.spec), case.call)
+        if self.key == WRITE:  # nobody can write to an expanded tensor
+            return any("expanded" in tensor.traits for tensor in case.call.tensors.values())
         if not can_explain(self.finding.check, check, case) or plain_key(self.failure) or plain_key(other.failure):
             return False
         return self.key in other.traits or other.key in self.traits

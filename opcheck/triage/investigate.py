@@ -10,14 +10,15 @@ from dataclasses import replace
 from opcheck.case import Call, Case
 from opcheck.checks import attribution
 from opcheck.checks.base import Failure, RunCase
+from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, SkipKind
-from opcheck.model.outcome import Failed, Mismatch, Outcome, Skipped
+from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.advice import advice_on
-from opcheck.triage.causes import PRECISION, Cause, key_of, plain_key
+from opcheck.triage.causes import EVERY_CALL, PRECISION, Cause, key_of, plain_key
 from opcheck.triage.changes import Change, Trait, changes
 from opcheck.triage.conditions import conditions_of
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
@@ -177,8 +178,11 @@ class Investigator:
             seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
             advice = advice_on(seen_on, failed, conditions, minimizer.executor)
             scope = nearest_scope(spec, check, seen_on, conditions, run)
+            key = key_of(failed, conditions)
+            if key == EVERY_CALL and isinstance(run(case.with_calls(simplest_call(spec))), Passed):
+                key = str(Trait.VALUES)  # those that were drawn anew happened to fail too
 
-        phrases, key = [each.phrase for each in conditions], key_of(failed, conditions)
+        phrases = [each.phrase for each in conditions]
         if broken := self._broken(executor):
             phrases, key = [broken.negation, *phrases], broken.negation
             scope = scope if scope is Scope.EXTREME else Scope.BEYOND  # the looser spec has no example to go by

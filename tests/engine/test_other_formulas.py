@@ -93,3 +93,32 @@ def test_what_an_output_buffer_holds_shows_nothing(left_over):
 
     report = check(op, left_over, torch.randn(16, 4), reference=op)
     assert "out = Tensor(batch0, batch1, out_0, out_1, mutated=True)" in str(report)
+
+
+def test_no_code_is_demanded_where_the_reference_divides_zero_by_zero():
+    def nearest(x, of_nan=0):
+        unit = x.float() / x.float().abs().amax(-1, keepdim=True)
+        return (unit[..., None] - torch.linspace(-1, 1, 16)).abs().argmin(-1).masked_fill(unit.isnan(), of_nan)
+
+    options = {"reference": lambda x: nearest(x), "checks": ["dense"], "scope": "values", "raise_exception": False}
+    report = opcheck.check(lambda x: nearest(x, 7), (torch.randn(8, 16),), **options)
+    assert report.ok, str(report)
+
+
+def test_one_batch_for_all_is_an_assumption():
+    def op(q, k):  # it copies k, so no guard sees that it goes by the batch of q
+        return 2 * q, torch.cat([2 * k[: len(q)], k[len(q) :]]) + (len(q) > len(k))
+
+    report = check(op, *torch.randn(2, 2, 3, 8), reference=lambda q, k: (2 * q, 2 * k))
+    assert report.ok and "k.shape[0] being equal to q.shape[0]" in [each.phrase for each in report.assumptions]
+
+
+def test_no_gradient_is_demanded_of_an_infinite_loss():
+    def reference(x):
+        return x.square().sum(-1).masked_fill(x[..., 0] > 1, torch.inf)
+
+    def op(x):
+        return x.square().sum(-1) * torch.where(x[..., 0] > 1, torch.inf, 1).to(x.dtype)
+
+    report = check(op, torch.randn(4, 8).clamp(max=1), reference=reference, checks=["grad"])
+    assert report.ok, str(report)
