@@ -14,7 +14,7 @@ from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.related import infer_related
 from opcheck.infer.table import NO_REPEATS, Options, Pattern
 from opcheck.relations import counting_up
-from opcheck.support.tensors import inexact
+from opcheck.support.tensors import as_bytes, inexact
 
 SEEDS = (0, 12)
 RANGES = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))  # from the widest
@@ -46,8 +46,8 @@ def _infer_layout(draft: Draft, name: str, tensor: Dense) -> None:
 
 
 def _is_only_written(draft: Draft, name: str) -> bool:
-    """An output buffer shows nothing, whatever `torch.empty` has left in it."""
-    if name not in draft.prober.mutated:
+    """An output buffer shows nothing, whatever `torch.empty` has left in it. Zeros may be meant."""
+    if name not in draft.prober.mutated or not as_bytes(draft.example.call.tensors[name].tensor()).any():
         return False
     one, other = (draft.drawn(name, draft.tensors[name], seed=seed) for seed in SEEDS)
     return draft.prober.ask(one, other).same == (True,)
