@@ -26,8 +26,10 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     main = next((dtype for dtype in own.values() if dtype in FLOATS + COMPLEX), next(iter(own.values())))
     indices = [name for name in own if isinstance(draft.tensors[name].high, Size | Formula)]
     shared = [name for name in own if own[name] == main and (main not in INTEGERS or name not in indices)]
-    # Counts and indices overflow a narrower integer, by no fault of the op's.
-    family = next((family for family in (FLOATS, COMPLEX, INDICES, INTEGERS) if main in family), ())
+    family = next((family for family in (FLOATS, COMPLEX, INTEGERS) if main in family), ())
+    # Sums of counts overflow a narrow integer, by no fault of the op's.
+    if main in INDICES and not _is_elementwise(draft):
+        family = INDICES
     dtypes = list(given) or [main, *(each for each in family if each != main and _takes(draft, shared, each))]
     for name in own:
         if name not in shared:
@@ -36,6 +38,12 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
         _allow_mixed(draft, shared, dtypes)
     draft.tensors |= {name: draft.tensors[name].but(dtype=()) for name in shared}
     draft.dtypes = dtypes
+
+
+def _is_elementwise(draft: Draft) -> bool:
+    call = draft.call()
+    shapes = [*draft.prober.ask(call).shapes, *(tensor.shape for tensor in call.tensors.values())]
+    return len({tuple(shape) for shape in shapes}) == 1
 
 
 def _call(draft: Draft, dtypes: dict[str, torch.dtype]) -> Call:

@@ -110,8 +110,10 @@ class Cause:
             return True
         if self.key == WRITE:  # nobody can write to an expanded tensor
             return any("expanded" in tensor.traits for tensor in case.call.tensors.values())
-        if not can_explain(self.finding.check, check, case) or plain_key(self.failure) or plain_key(other.failure):
+        if not can_explain(self.finding.check, check, case) or plain_key(self.failure):
             return False
+        if plain_key(other.failure):  # misread strides give wrong values in one layout, and an exception in another
+            return bool(other.failure.place) and self.key == Trait.LAYOUT and self.key in other.traits
         return self.key in other.traits or other.key in self.traits
 
     def may_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
@@ -135,8 +137,9 @@ class Cause:
 
 
 def _traits(some: Sequence[Change]) -> set[str]:
-    """Values that are special in one case may be beyond description in another."""
-    return {change.trait for change in some} | {Trait.VALUES for change in some if change.is_of(Family.VALUES)}
+    """Values that are special in one case may be beyond description in another, and a broadcast is a size of 1."""
+    traits = {change.trait for change in some} | {Trait.SIZE_ONE for change in some if change.is_of(Family.BROADCAST)}
+    return traits | {Trait.VALUES for change in some if change.is_of(Family.VALUES)}
 
 
 def _is_no_larger(failed: Failed, known: Failed) -> bool:

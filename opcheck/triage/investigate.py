@@ -131,7 +131,9 @@ class Investigator:
         for known in self.causes:
             if plain_key(known.failure) or known.key == Trait.HISTORY:
                 continue
-            if attribution.can_explain(known.finding.check, check, case) and not failed.place:
+            if attribution.can_explain(known.finding.check, check, case) and (
+                not failed.place or known.key == Trait.LAYOUT
+            ):
                 if (without := known.avoided(spec, check, case)) != case:
                     if not isinstance(outcome := executor.run(without), Failed):
                         return None

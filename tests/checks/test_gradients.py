@@ -142,7 +142,7 @@ def test_a_backward_may_refuse_to_keep_its_graph():
 
 @pytest.mark.slow
 def test_a_fused_attention_may_take_its_row_sums_from_its_rounded_result(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "faults" / "value")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "faults" / "autograd")
     case = importlib.import_module("value_backward_padded_keys")
     torch.manual_seed(1)
     assert opcheck.check(case.fixed, case.example(), reference=case.reference, seed=1, checks=["dense", "grad"]).ok

@@ -117,7 +117,6 @@ def is_transposed(x):
 
 # Two faults of an op that multiplies.
 PAIRS = {
-    "two layouts of two arguments": (lambda x, w: is_transposed(x), lambda x, w: w.storage_offset() > 0),
     "two kinds of values": (lambda x, w: bool((x == 0).any()), lambda x, w: bool((x.abs() > 100).any())),
     "two sizes": (lambda x, w: x.shape[-2:-1] == (1,), lambda x, w: x.shape[-1] > 128),
     "two faults in one dtype": (
@@ -136,6 +135,14 @@ def test_two_faults_are_two_findings(name):
     dtypes = [torch.float32, torch.float16]
     report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=150, dtypes=dtypes)
     assert len(report.findings) == 2, str(report)
+
+
+def test_ignoring_the_strides_of_two_arguments_is_one_finding():
+    def op(x, w):
+        return -x * w - 1 if is_transposed(x) or is_transposed(w) else x * w
+
+    report = check(op, torch.randn(8, 16), torch.randn(8, 16), reference=torch.mul, max_examples=60)
+    assert [finding.cause for finding in report.findings] == ["layout"], str(report)
 
 
 @pytest.mark.slow
