@@ -56,6 +56,10 @@ def fault_cases():
     def make(path, variant):
         case = importlib.import_module(path.stem)
         options = {"compile": getattr(case, "COMPILE", False)}
+        options |= {
+            "batch_invariant": getattr(case, "INVARIANT", None),
+            "examples": getattr(case, "more_examples", list)(),
+        }
         return getattr(case, variant), case.example(), case.reference, options
 
     for path in sorted(HERE.glob("faults/*/*.py")):

@@ -7,19 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opcheck.checks.registry import check_from
 from opcheck.engine import Settings, run_spec
+from opcheck.engine.search import Progress
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known, require_type
 from opcheck.infer import infer
 from opcheck.infer.example import Example
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.findings import Run
 from opcheck.model.kinds import Gap
+from opcheck.model.spec import require_batch_axes
 from opcheck.project import host, known
 from opcheck.project.config import Config
 from opcheck.report.digesting import digest_of
+from opcheck.report.progress import progress_on_a_terminal
 from opcheck.report.report import Report
 from opcheck.source.spec_file import domain_lines
 from opcheck.support.interrupts import sigterm_as_interrupt
+from opcheck.trial.settings import without_autocast
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
 
@@ -36,6 +41,8 @@ def check(
     reference: Callable[..., Any] | None = None,
     examples: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
     scope: str | None = None,
+    batch_invariant: Mapping[str, int] | None = None,
+    deterministic: bool | None = None,
     compile: bool | None = None,
     strict: bool | None = None,
     seed: int | None = None,
@@ -51,15 +58,18 @@ def check(
     `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
     `examples` are more calls that work, each as `(args, kwargs)`. What all of them show is kept, and the rest varies.
     `scope` says how far to search: "example", "values", "beyond" or, by default, "extreme".
+    With `batch_invariant={"x": 0}`, each row of that axis must get the same bits in any batch.
+    With `deterministic`, a call must give the same bits every time.
     What the op cleanly refuses is in `report.limits`, and what it relies on unchecked in `report.assumptions`.
     With `strict`, both are findings.
-    `jobs` cases run side by side, by default one. With `time_budget`, the search ends after so many seconds.
+    `jobs` cases run side by side, by default on the free cores. `time_budget` ends the search after so many seconds.
     `max_elements` is the most that one tensor may have, apart from the example's own.
     Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
 
     Options that narrow the inferred domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
-    Options that describe the op: `mutated`, `no_grad`, `random`, `tolerance`, `name`.
+    Options that describe the op: `mutated`, `no_grad`, `random`, `seeds`, `tolerance`, `name`.
     Options for the run: `effort`, `checks`, `skip`, `timeout`, `isolation`, `folder`, `max_graphs`.
+    A function among the `checks` is a check for this call alone, written as for `define_check`.
     What is not given comes from pytest's options, then from `[tool.opcheck]`, whose known failures do not raise.
     """
     __tracebackhide__ = True
@@ -69,11 +79,14 @@ def check(
         given = [Example.of(op, own, keywords, reference) for own, keywords in [(args, kwargs), *_pairs(examples)]]
         for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
         for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples, "scope": scope}
+        for_run |= {"batch_invariant": batch_invariant, "deterministic": deterministic}
+        if batch_invariant is not None:
+            require_batch_axes(batch_invariant, {n: t.dim() for each in given for n, t in each.tensors.items()})
         settings = settings_for(
             given[0].device, jobs=jobs, time_budget=time_budget, max_elements=max_elements, **for_run
         )
-        with sigterm_as_interrupt(), sharing_spares():
-            runs = _search_around(given, Overrides(**options), settings.started())
+        with sigterm_as_interrupt(), sharing_spares(), without_autocast(), progress_on_a_terminal() as progress:
+            runs = _search_around(given, Overrides(**options), settings.started(), progress)
     except UsageError as error:
         raise error.with_traceback(None) from error.__cause__  # the mistake is the caller's, and so is the place
     return conclude(Report(runs), raise_exception)
@@ -87,13 +100,15 @@ def _pairs(examples: Any) -> Sequence[Any]:
     return examples
 
 
-def _search_around(examples: list[Example], overrides: Overrides, settings: Settings) -> list[Run]:
+def _search_around(
+    examples: list[Example], overrides: Overrides, settings: Settings, progress: Progress | None
+) -> list[Run]:
     """One spec takes in every example that it can. One with other arguments than the first's begins another."""
     runs: list[Run] = []
     waiting = examples
     while waiting and not any(run.interrupted or run.cut_short for run in runs):
         run, left_over = _infer_and_run(
-            waiting[0], [each for each in examples if each is not waiting[0]], overrides, settings
+            waiting[0], [each for each in examples if each is not waiting[0]], overrides, settings, progress
         )
         waiting = [each for each in waiting[1:] if any(each is other for other in left_over)]
         causes = {(finding.check, finding.cause) for earlier in runs for finding in earlier.findings}
@@ -103,7 +118,7 @@ def _search_around(examples: list[Example], overrides: Overrides, settings: Sett
 
 
 def _infer_and_run(
-    example: Example, others: list[Example], overrides: Overrides, settings: Settings
+    example: Example, others: list[Example], overrides: Overrides, settings: Settings, progress: Progress | None
 ) -> tuple[Run, list[Example]]:
     """Returns the examples that are left over too."""
 
@@ -117,7 +132,8 @@ def _infer_and_run(
         return unsearched(gap=Gap.OUT_OF_TIME, unchecked="the time budget ran out before the search", cut_short=True)
     except KeyboardInterrupt:
         return unsearched(interrupted=True)
-    run = run_spec(inference.spec, settings)
+    run = run_spec(inference.spec, settings, progress)
+    run.left_out[:0] = inference.left_out
     run.domain = domain_lines(inference.spec)
     run.notes[:0] = inference.notes
     return run, inference.left_over
@@ -125,6 +141,9 @@ def _infer_and_run(
 
 def settings_for(device: str, **options: Any) -> Settings:
     """The settings of a call from Python, whose options are laid over pytest's and the project's."""
+    if isinstance(checks := options.get("checks"), list | tuple):
+        options["checks"] = [each for each in checks if not callable(each)]
+        options["own_checks"] = [check_from(each) for each in checks if callable(each)]
     config = _config().but(**options)
     if config.sets_effort:
         return config.settings(device=device)

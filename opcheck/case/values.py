@@ -117,6 +117,8 @@ def _prefix(source: _Source) -> torch.Tensor:
 
 def _floats(fill: Fill, source: _Source) -> torch.Tensor:
     values = _KINDS[fill.kind](source)
+    if source.dtype.itemsize == 1 and fill.kind == "counting":  # an 8-bit format has so few values that all are tried
+        values = (source.index() % 256).byte().view(source.dtype).double().nan_to_num(1, 1, 1).clamp(-(2**16), 2**16)
     if fill.low is not None and fill.high is not None:
         inside = (values >= fill.low) & (values <= fill.high)
         values = torch.where(inside, values, fill.low + (fill.high - fill.low) * source.uniform())

@@ -37,6 +37,10 @@ class Check(ABC):
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         """The body of a standalone script that fails for as long as the case does."""
 
+    def suits(self, spec: Spec) -> bool:
+        """A check for one sort of op, such as a module, is no part of the run or the report of any other."""
+        return True
+
     def options_for(self, index: int) -> Options | None:
         """The options of its case on the nth drawn call. A costly check returns None, and has only later cases."""
         return {}

@@ -64,7 +64,7 @@ def judge(trial: Trial, got: Results) -> None:
     try:
         require_right(trial, got)
     except Fault as fault:
-        if fault.kind == Wrong.VALUES and trial.random:
+        if fault.kind == Wrong.VALUES and trial.op_is_random:
             message = f"is random, and the reference is not: {fault}"
             raise Fault(DenseFault.RANDOM, message, fault.evidence, MAY_BE_RANDOM) from None
         has_half = any(tensor.dtype in _HALF_PRECISION for tensor in trial.call.tensors.values())

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +15,6 @@ from opcheck.case import Call, Case, Sparse
 from opcheck.checks.base import Check, Effort, Needs, Option, Options
 from opcheck.checks.compile import COMPILING, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
-from opcheck.compare import Results
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.inputs.edits import is_empty, jittered, refilled
 from opcheck.inputs.simplest import simplest_call
@@ -24,12 +23,15 @@ from opcheck.model.kinds import Kind, SkipKind, Wrong
 from opcheck.model.outcome import Drift, Failed, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.support.tensors import inexact, widen
+from opcheck.support.tensors import widen
+from opcheck.trial import usage
 from opcheck.trial.backward import attached, gradients, reached, slope_difference
 from opcheck.trial.comparison import outline_of, require_outline
 from opcheck.trial.gradient_oracle import NO_BACKWARD, gradient_oracle, has_backward, missing_backward_raises
-from opcheck.trial.parameters import paired_parameters, parameters_of
+from opcheck.trial.modules import paired_parameters, parameters_of
 from opcheck.trial.precision import compare
+from opcheck.trial.random_gradients import random_gradient_difference
+from opcheck.trial.randomness import with_fixed_draws
 from opcheck.trial.trial import Trial, differentiable
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
@@ -37,10 +39,14 @@ INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padde
 NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
 # A backward multiplies several inputs together. Past these magnitudes, a right one overflows or cancels too.
 HALF_PEAK, PEAK = 16, 1e4
+_LATER = {"compiled", "sparse", "parameters"}
+
+T = TypeVar("T")
 
 
 class GradFault(Kind):
     SLOPE = "slope"
+    DRAWS = "other draws"  # the backward of a random op does not belong to its forward
     LEFT_OUT = "no gradient"  # on some calls only
     DETACHED = "detached"
 
@@ -69,7 +75,8 @@ class GradCheck(Check):
         if trial.call != trial.spec.example and _is_infinite(trial):
             raise Skip("an infinite result has no gradient")
         if trial.random:
-            raise Skip("the op is random", SkipKind.RANDOM)
+            _compare_with_fixed_draws(trial, case)
+            return
         if trial.spec.stock and _has_half(trial.call):
             raise Skip("torch rounds to half precision along the way")
         try:
@@ -102,6 +109,11 @@ class GradCheck(Check):
         if failed.kind == GradFault.LEFT_OUT:
             inputs = f"inputs() | {script.use(parameters_of)}(op)" if "parameters" in case.options else "inputs()"
             return f"assert {script.use(reached)}(lambda given: invoke(op, given), {inputs}, {leaves!r}), 'no gradient'"
+        if failed.kind == GradFault.DRAWS:
+            forward = f"lambda given: invoke({script.use(with_fixed_draws)}(op), given)"
+            leaves = differentiable(script.spec, case.call)
+            difference = f"{script.use(random_gradient_difference)}({forward}, inputs, {leaves!r})"
+            return f"difference = {difference}\nassert not difference, difference"
         if failed.kind == GradFault.SLOPE:
             return f"""\
 got, used = {line("op", unstyled=True)}
@@ -180,6 +192,28 @@ def _style(case: Case, *more: str) -> dict[str, Any]:
     return {name: case.options[name] for name in ("incoming", "last_only", *more) if name in case.options}
 
 
+def _compare_with_fixed_draws(trial: Trial, case: Case) -> None:
+    """A reference that fails the same test has a gradient that is no slope, as a straight-through estimator's is."""
+    spec, has_complex = trial.spec, any(tensor.dtype.is_complex for tensor in trial.call.tensors.values())
+    if spec.stock or has_complex or not has_moderate_values(trial.call, HALF_PEAK) or _LATER & case.options.keys():
+        raise Skip("the op is random", SkipKind.RANDOM)
+
+    def difference(function: Any, convert: bool) -> str | None:
+        def forward(inputs: dict[str, Any]) -> Any:
+            args, kwargs = spec.arguments(inputs, convert)
+            return with_fixed_draws(function)(*args, **kwargs)
+
+        leaves = reached(forward, trial.inputs(), trial.differentiable)
+        if not leaves:
+            raise Skip("no result is differentiable")
+        return random_gradient_difference(forward, trial.inputs, leaves)
+
+    if found := _differentiate(lambda: difference(spec.op, convert=True)):
+        if spec.reference and difference(spec.reference, convert=False):
+            raise Skip("the reference's gradient is not its slope either", SkipKind.RANDOM)
+        raise Fault(GradFault.DRAWS, found)
+
+
 def _compare_away_from_kinks(trial: Trial, case: Case, leaves: list[str]) -> None:
     """A gradient that is at a kink is set aside, so that it hides no fault in the others."""
     set_aside: list[str] = []
@@ -210,7 +244,9 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
 
     writes: list[str] = []  # reported last, so that they hide no wrong gradient
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
-    got, used = _differentiate(lambda: gradients(trial.invoke, trial.inputs() | parameters, leaves, **own_style))
+    inputs = trial.inputs() | parameters
+    with usage.traced():
+        got, used = _differentiate(lambda: gradients(trial.invoke, inputs, leaves, **own_style))
     if not used:
         if parameters and has_backward(trial.spec, trial.device):
             raise trial.limit(GradFault.LEFT_OUT, "gives its parameters no gradient")
@@ -254,10 +290,9 @@ def _account_for_the_rest(trial: Trial) -> None:
     spec, leaves = trial.spec, trial.differentiable
     if trial.call != spec.example:
         return
-    written = [name for name in spec.mutated if name in trial.call.tensors and inexact(trial.call.tensors[name].dtype)]
     paired = paired_parameters(spec)
-    if names := [*written, *(name for name in parameters_of(spec.op) if name not in paired)]:
-        trial.notes.append(f"Not compared: the gradient of {', '.join(names)}.")
+    if unpaired := [name for name in parameters_of(spec.op) if name not in paired]:
+        trial.left_out.append(f"the gradient of {unpaired[0]}" + f" and {len(unpaired) - 1} more" * (len(unpaired) > 1))
     if not (spec.reference and leaves and len(trial.eager) > 1 and (spec.inferred or spec.strict)):
         return
     ours, theirs = attached(trial.invoke, trial.inputs(), leaves), {}
@@ -322,7 +357,7 @@ def _has_half(call: Call) -> bool:
     return any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in call.tensors.values())
 
 
-def _differentiate(attempt: Callable[[], tuple[Results, list[int]]]) -> tuple[Results, list[int]]:
+def _differentiate(attempt: Callable[[], T]) -> T:
     try:
         with missing_backward_raises():
             return attempt()

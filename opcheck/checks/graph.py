@@ -14,21 +14,24 @@ from opcheck.checks.base import FORWARD, Cost, CostlyCheck, Effort, Failure, Nee
 from opcheck.checks.production import NEEDS_A_GPU, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.inputs.edits import with_simplest_layouts
-from opcheck.model.endings import Outside, Skip
+from opcheck.model.endings import Fault, Outside, Skip
 from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
 from opcheck.model.raised import Raised
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.support.tensors import bits
 from opcheck.trial.comparison import require_same
 from opcheck.trial.trial import Trial
 
 REPLAYS = 3  # a buffer that is never cleared, or two that take turns, show only after the first
+DRAWS = 12
 EXAMPLES_FOR_EACH_CALL = 50
 
 
 class GraphFault(Kind):
     CAPTURE = "capture"
+    SAME_DRAWS = "same draws"
 
 
 class GraphCheck(CostlyCheck):
@@ -49,12 +52,20 @@ class GraphCheck(CostlyCheck):
         except Exception as error:
             where = f" (at {Raised.of(error).where})" if Raised.of(error).where else ""
             raise trial.limit(GraphFault.CAPTURE, f"cannot be captured in a CUDA graph{where}") from error
+        if trial.op_is_random and not spec.mutated:
+            require_new_draws(graph, lambda: trial.results(output, given), lambda: trial.run(given))
+            return
         for number, (other, eager) in enumerate(zip(others, expected), 1):
             replay(graph, given, other.inputs(), to_restore(spec, case.call, trial.device))
             require_same(other, trial.results(output, given), eager, f" as without a CUDA graph, in replay {number}")
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         spec, device = script.spec, script.device
+        if failed.kind == GraphFault.SAME_DRAWS:
+            return f"""\
+given = inputs()
+graph, output = {script.use(captured)}(lambda: invoke(op, given))
+{script.use(require_new_draws)}(graph, lambda: outcome(output, given), lambda: run(op, given))"""
         first = script.inputs("captured_inputs", with_simplest_layouts(spec, case.call))
         calls = enumerate(_replayed_calls(spec, case.call, device), 1)
         makers = ", ".join(script.inputs(f"replayed_inputs_{number}", call) for number, call in calls)
@@ -78,7 +89,7 @@ for make, expected in zip(makers, eager):
         return Needs(shrinking=Cost(each=15))
 
     def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
-        return (case, failed) if failed.kind == GraphFault.CAPTURE else None  # no call can be captured
+        return (case, failed) if isinstance(failed.kind, GraphFault) else None  # these hold for any call
 
 
 def _replayed_calls(spec: Spec, call: Call, device: str) -> list[Call]:
@@ -113,6 +124,20 @@ def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
             torch.cuda.set_sync_debug_mode(previous)
         with torch.cuda.graph(graph, stream=stream):
             return graph, call()
+
+
+def require_new_draws(graph: torch.cuda.CUDAGraph, replayed: Callable[[], Any], eager: Callable[[], Any]) -> None:
+    """A seed that is read on the host stays in the graph. Results that never repeat cannot all agree by chance."""
+
+    def distinct(draw: Callable[[], Any]) -> int:
+        return len({repr([bits(result) for result in draw().values()]) for _ in range(DRAWS)})
+
+    def replay() -> Any:
+        graph.replay()
+        return replayed()
+
+    if distinct(replay) == 1 and distinct(eager) == DRAWS:
+        raise Fault(GraphFault.SAME_DRAWS, "draws the same random numbers in every replay of a CUDA graph")
 
 
 def replay(graph: torch.cuda.CUDAGraph, given: dict[str, Any], values: dict[str, Any], names: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -14,19 +14,26 @@ from opcheck.checks.compile import CompileCheck
 from opcheck.checks.config import ConfigCheck
 from opcheck.checks.defined import DefinedCheck
 from opcheck.checks.dense import DenseCheck
+from opcheck.checks.determinism import DeterminismCheck
+from opcheck.checks.distribution import DistributionCheck
 from opcheck.checks.fake import FakeCheck
 from opcheck.checks.grad import GradCheck
 from opcheck.checks.graph import GraphCheck
+from opcheck.checks.in_place import InPlaceCheck
+from opcheck.checks.invariance import InvarianceCheck
 from opcheck.checks.layout import LayoutCheck
 from opcheck.checks.leak import LeakCheck
+from opcheck.checks.lists import ListsCheck
 from opcheck.checks.memory import MemoryCheck
 from opcheck.checks.modes import ModesCheck
+from opcheck.checks.module import ModuleCheck
 from opcheck.checks.race import RaceCheck
 from opcheck.checks.scale import ScaleCheck
 from opcheck.checks.schema import SchemaCheck
 from opcheck.checks.sparse import SparseCheck
 from opcheck.checks.state import StateCheck
 from opcheck.checks.stream import StreamCheck
+from opcheck.checks.transforms import TransformsCheck
 from opcheck.errors import UsageError, unknown
 
 ENTRY_POINT_GROUP = "opcheck.checks"
@@ -43,9 +50,16 @@ BUILT_IN: dict[str, Check] = {
         ModesCheck(),
         FakeCheck(),
         GradCheck(),
+        DistributionCheck(),
+        ModuleCheck(),
+        ListsCheck(),
+        InPlaceCheck(),
         StateCheck(),
         LeakCheck(),
         RaceCheck(),
+        DeterminismCheck(),
+        InvarianceCheck(),
+        TransformsCheck(),
         StreamCheck(),
         GraphCheck(),
         ConfigCheck(),
@@ -55,7 +69,11 @@ BUILT_IN: dict[str, Check] = {
 }
 SCREEN = BUILT_IN["dense"]  # it runs even where it is not selected, to keep faulty calls from the later cases
 COMPILE = BUILT_IN["compile"]  # it runs only when asked for
-MAY_COMPILE = ("grad", "compile")
+DISTRIBUTION = BUILT_IN["distribution"]  # it takes the place of the screen for the values of a random op
+MAY_COMPILE = ("grad", "transforms", "compile")
+# Whoever asks for the values or the gradients to be compared wants that for any sort of op.
+_PARTS = {"dense": ("distribution", "module", "lists"), "grad": ("in_place",)}
+
 _defined: dict[str, Check] = {}
 _special: dict[str, Check] = {}  # for one kind of spec, and so run only by the way in that makes such specs
 
@@ -66,8 +84,14 @@ def define_check(function: Function) -> Function:
     The function takes a trial, with `op`, `reference`, `device` and `arguments()`. An `AssertionError` is a finding,
     and `opcheck.Skip("why")` leaves a call out. Defining a name again replaces the earlier check.
     """
+    check = check_from(function)
+    _defined[check.name] = check
+    return function
+
+
+def check_from(function: Any) -> Check:
     if not isinstance(function, FunctionType) or not function.__name__.isidentifier():
-        raise UsageError(f"define_check takes a function that has a name, not {function!r}")
+        raise UsageError(f"a check is a function that has a name, not {function!r}")
     name = function.__name__
     if name in BUILT_IN:
         raise UsageError(f"{name!r} is a built-in check; give the function another name")
@@ -77,8 +101,7 @@ def define_check(function: Function) -> Function:
         inspect.signature(function).bind("trial")
     except TypeError:
         raise UsageError(f"the check {name} must take one argument, as in def {name}(trial)") from None
-    _defined[name] = DefinedCheck(function)
-    return function
+    return DefinedCheck(function)
 
 
 def all_checks() -> dict[str, Check]:
@@ -88,7 +111,11 @@ def all_checks() -> dict[str, Check]:
 
 def is_asked_for(check: Check) -> bool:
     """Whether the user has asked for it in particular, so that a run in which it never ran is no pass."""
-    return check is COMPILE or isinstance(check, DefinedCheck)
+    return check is COMPILE or isinstance(check, DefinedCheck | DeterminismCheck | InvarianceCheck)
+
+
+def with_their_parts(names: Sequence[str]) -> list[str]:
+    return [each for name in names for each in (name, *_PARTS.get(name, ()))]
 
 
 def add_special_checks(*checks: Check) -> None:

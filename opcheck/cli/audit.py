@@ -60,7 +60,7 @@ def audit(
     from opcheck.suites.audit.batch import Audit, default_settings
     from opcheck.suites.audit.display import show
     from opcheck.suites.audit.pairing import entries
-    from opcheck.workers.lanes import usable_cores
+    from opcheck.workers.cores import usable_cores
 
     require_known("scope", scope, map(str, Scope))
     rows = entries(solutions, problem)

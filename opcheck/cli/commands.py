@@ -11,6 +11,7 @@ from rich.console import Console
 
 from opcheck.cli import options
 from opcheck.cli.steps import finish, load_torch, report_files, reporting_an_early_stop, settings_from
+from opcheck.project.config import batch_axes
 
 
 def run(
@@ -18,6 +19,8 @@ def run(
     compile: options.Compile = None,
     strict: options.Strict = None,
     scope: options.Scope = None,
+    deterministic: options.Deterministic = None,
+    batch_invariant: options.BatchInvariant = None,
     device: options.Device = "cpu",
     seed: options.Seed = None,
     effort: options.Effort = None,
@@ -49,6 +52,8 @@ def run(
         compile=compile,
         strict=strict,
         scope=scope,
+        deterministic=deterministic,
+        batch_invariant=batch_axes(batch_invariant),
         device=device,
         seed=seed,
         effort=effort,

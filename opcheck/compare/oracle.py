@@ -15,11 +15,11 @@ from opcheck.compare.noise import eps, finite, is_half, unit_of
 from opcheck.compare.trends import trends
 from opcheck.compare.trusted import RUNS, Trusted
 from opcheck.compare.undecided import absorbs_masks, is_finite, is_poisoned, undecided
-from opcheck.model.endings import Fault
+from opcheck.model.endings import Advice, Fault
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Drift, Mismatch
 from opcheck.model.spec import Tolerance
-from opcheck.support.tensors import as_bytes, differs, inexact, widen
+from opcheck.support.tensors import as_bytes, differs, holds_codes, inexact, widen
 from opcheck.support.text import percent
 
 DEVIATIONS = 12  # of the simulated errors, for one element; docs/tolerance.md has the chance of a false alarm
@@ -33,6 +33,7 @@ LARGEST_OVER_TYPICAL = 8  # among products of normal values
 SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
 SHARE_NEAR_A_THRESHOLD = 0.01  # of the elements
 PIECE = 2**20  # elements
+EITHER_ROUNDING = Advice("If either neighbour will do", "tolerance", Tolerance(either_rounding=True))
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Oracle:
 
     def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
         """Within the last place and the floor, which every bound includes."""
-        if self.multilinear or not inexact(got) or not got.numel():
+        if self.multilinear or not inexact(got) or holds_codes(got.dtype) or not got.numel():
             return torch.equal(widen(got), widen(expected))
         wide = widen(expected)
         size = finite(wide.abs())
@@ -103,7 +104,10 @@ class Comparison:
                 self._require_no_drift(bound)
                 return not differs(self.got, self.expected).any() or bool((bound < math.inf).any())
         bound = bound + self._residue
-        raise Fault(Wrong.VALUES, self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound)))
+        message, evidence = self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound))
+        if self._exact_ties[wrong].all():
+            raise Fault(Wrong.VALUES, f"rounds an exact tie the other way: {message}", evidence, EITHER_ROUNDING)
+        raise Fault(Wrong.VALUES, message, evidence)
 
     @functools.cached_property
     def errors(self) -> torch.Tensor:
@@ -119,7 +123,7 @@ class Comparison:
         reach = functools.partial(self.trusted.reach, self.name)
         for runs in (0, 2, 8):
             yield self._bound(reach(runs))
-        if not inexact(self.got):
+        if not inexact(self.got) or self._is_quantized:
             yield self._bound(reach(RUNS))
             yield self._bound(torch.maximum(reach(RUNS), self.trusted.reach_of_the_steps(self.name)))
             return
@@ -135,11 +139,24 @@ class Comparison:
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
         if not inexact(self.got):
-            return rounding.expand(self.got.shape).masked_fill(self._undecided, math.inf)
-        bound = self._least_bound + rounding
+            return torch.where(self._exact_ties, 0, rounding).masked_fill(self._undecided, math.inf)
+        bound = self._least_bound + torch.where(self._exact_ties, 0, rounding)
         if self.multilinear:
             bound = bound.masked_fill(self._is_exact_sum, self.tolerance.atol)
         return bound.masked_fill(self._undecided | self._may_overflow(rounding) | self._is_erratic(rounding), math.inf)
+
+    @property
+    def _is_quantized(self) -> bool:
+        """Whether the reference rounds to the same 8-bit format. Then a code may differ only near a boundary."""
+        native = self.trusted.native.get(self.name)
+        is_alike = native is not None and (native.dtype, native.shape) == (self.got.dtype, self.got.shape)
+        return is_alike and holds_codes(self.got.dtype) and self.trusted.is_reference
+
+    @functools.cached_property
+    def _exact_ties(self) -> torch.Tensor:
+        if self._is_quantized:
+            return self.trusted.exact_ties(self.name)
+        return torch.zeros(self.got.shape, dtype=torch.bool)
 
     def _may_overflow(self, rounding: torch.Tensor) -> torch.Tensor:
         """The order of a sum decides whether it does. How far rounding moves a sum shows how large its terms are."""
@@ -191,7 +208,7 @@ class Comparison:
 
     @functools.cached_property
     def _least_bound(self) -> torch.Tensor:
-        share = eps(self.got.dtype) + self._truncation
+        share = 0 if self._is_quantized else eps(self.got.dtype) + self._truncation
         return share * self._size + self._floor + self._allowed + 2 * self._own_errors.abs()
 
     @property
@@ -208,6 +225,7 @@ class Comparison:
     def _floor(self) -> float:
         """What underflows, and what cancels."""
         underflow = 4 * torch.finfo(self.got.dtype).smallest_normal * min(eps(self.got.dtype), 2**-7)
+        underflow *= not self._is_quantized
         is_known = self.name in self.trusted.native
         cancelling = (
             0 if self.multilinear else self.trusted.cancelling * (self.trusted.gain(self.name) if is_known else 1)
@@ -282,7 +300,8 @@ class Comparison:
             size = trend.size(self.errors)
             limit = trend.limit(self.errors, self._shared, simulated) + abs(trend.size(self._own_errors))
             limit += 0 if trend.is_slope else self._residue
-            if abs(size) > limit:
+            is_unstable = trend.is_slope and limit >= 1  # the result itself is no larger than its rounding
+            if abs(size) > limit and not is_unstable:
                 count = f"{int(scale.isfinite().sum())} {dtype_name(self.got.dtype)} elements"
                 explained = percent(limit) if trend.is_slope else f"{limit:.2g}"
                 against = self.source.replace(" as ", ", against the result ", 1)

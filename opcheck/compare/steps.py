@@ -22,7 +22,7 @@ _EXACT = """
     index index_select gather embedding scatter where masked_fill masked_fill_ masked_select fill_ zero_ slice_backward
     select_backward slice_scatter select_scatter empty_like zeros_like ones_like full_like new_empty new_zeros new_ones
     new_full abs neg sign sgn relu threshold_backward clamp clamp_min clamp_max floor ceil round trunc amax amin max min
-    maximum minimum argmax argmin median kthvalue sort topk eq ne lt le gt ge isnan isinf"""
+    maximum minimum bucketize searchsorted argmax argmin median kthvalue sort topk eq ne lt le gt ge isnan isinf"""
 # Terms cancel inside these, as in gelu's 1 + erf(x), which a disturbance of their inputs alone would not show.
 _FUSED = """
     _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp gelu gelu_backward
@@ -30,6 +30,7 @@ _FUSED = """
     native_batch_norm_backward _fused_rms_norm_backward"""
 # No way to compute these takes the difference of nearly equal numbers.
 _SCALING = "mul mul_ div div_ reciprocal rsqrt sqrt pow exp exp2 scalar_tensor full _softmax _safe_softmax"
+_EXACT_IF_IT_FITS = ("add", "sub", "rsub", "pow", "exp2", "ldexp", "scalar_tensor", "full")
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
 _TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
@@ -159,6 +160,32 @@ class Steps(TorchDispatchMode):
     def _set_unit(self, tensor: torch.Tensor, unit: float) -> None:
         for part in parts(tensor)[-1:]:
             self.units[storage_id(part)] = unit
+
+
+class InexactSteps(Steps):
+    """Only those steps are off that a kernel could not make exactly, in whichever order it makes them.
+
+    A division by 7 may be a product with its reciprocal, and so is off even where the quotient is a whole number.
+    """
+
+    def __init__(self, tolerance: Tolerance, seed: int, error: float) -> None:
+        super().__init__(tolerance, seed)
+        self.error = error
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        factors = {"mul": args[:2], "div": args[1:2], "reciprocal": args[:1]}.get(name.removesuffix("_"), ())
+        is_exact = functools.reduce(torch.logical_or, map(_is_a_power_of_two, factors), torch.tensor(False))
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.is_view or not (_rounds(name.removesuffix("_")) and _is_wide(output)) or output.is_complex():
+            return output
+        if name.removesuffix("_") in _EXACT_IF_IT_FITS:
+            is_exact = output == output.bfloat16()
+        return output.copy_(torch.where(is_exact, output, disturbed(output, self.error, self.key)))
+
+
+def _is_a_power_of_two(value: Any) -> torch.Tensor:
+    return torch.frexp(torch.as_tensor(value).real.double()).mantissa.abs() == 0.5
 
 
 class OverflowWatcher(Steps):

@@ -12,9 +12,9 @@ import torch
 
 from opcheck.case.dense import Transform
 from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, noise, unit_of
-from opcheck.compare.steps import LossWatcher, OverflowWatcher, Steps
+from opcheck.compare.steps import InexactSteps, LossWatcher, OverflowWatcher, Steps
 from opcheck.model.spec import Tolerance
-from opcheck.support.tensors import inexact, widen
+from opcheck.support.tensors import differs, holds_codes, inexact, widen
 
 Results = dict[str, torch.Tensor]
 # Runs the function with each floating-point input transformed, and inside the steps if there are any.
@@ -160,8 +160,8 @@ class Trusted:
 
     @functools.cached_property
     def _keeps_round_numbers(self) -> bool:
-        quantizes = any(t.dtype.itemsize == 1 and t.dtype != torch.bool for t in self.native.values())
-        return not (self.tolerance.operands or (self.tolerance.either_rounding and quantizes))
+        """A quantiser's ties are told from its near ties by `exact_ties`."""
+        return not (self.tolerance.operands or any(holds_codes(result.dtype) for result in self.native.values()))
 
     @functools.cached_property
     def _is_repeatable(self) -> bool:
@@ -203,9 +203,24 @@ class Trusted:
         if self._keeps_round_numbers or not self._undisturbed:
             return reach
         for seed in range(1, RUNS + 1):
-            if moved := self._try(widen, Steps(self.tolerance, seed, by=FINER)):
+            if moved := self._try(widen, Steps(self.tolerance, seed, by=2 if inexact(self.native[name]) else FINER)):
                 reach = torch.maximum(reach, _distance(moved[name], self._undisturbed[name]))
         return reach
+
+    def exact_ties(self, name: str) -> torch.Tensor:
+        """The codes whose value lies right between two, after steps that no kernel rounds. They have one answer."""
+        found = torch.zeros(self.native[name].shape, dtype=torch.bool)
+        if self.tolerance.either_rounding or self.tolerance.operands or not self._undisturbed:
+            return found
+        usual = self._undisturbed[name]
+        for run in range(4):
+            nudge = functools.partial(disturbed, unit=2.0**-40, key=run // 2, by=(-1) ** run)
+            if moved := self._try(lambda values: nudge(widen(values)), Steps(self.tolerance)):  # noqa: B023
+                found |= differs(moved[name], usual)
+        for seed in range(1, RUNS + 1) if found.any() else ():
+            moved = self._try(widen, InexactSteps(self.tolerance, seed, SHAKE * self.unit))
+            found &= ~differs(moved[name], usual) if moved else False
+        return found
 
     def _simulate(self, seed: int) -> Results:
         by = min(SIMULATED_UNIT / self.unit, 2.0**24)

@@ -369,3 +369,15 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
+
+
+def never_compiled(*functions: Any) -> None:
+    """Dynamo leaves these alone, even where Python calls them from the middle of a compiled function."""
+    if module := sys.modules.get("torch._dynamo.eval_frame"):
+        for function in functions:
+            module.skip_code(function.__code__)
+
+
+def counting_gpus_as(count: int) -> contextlib.AbstractContextManager[Any]:
+    """Where NVML cannot count them, as under MIG, torch asks the driver. No fork could use CUDA after that."""
+    return mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count, create=True)

@@ -65,6 +65,7 @@ class Tensor:
     mutated: bool = False  # the op is meant to write to it
     grad: bool = True  # the op is meant to be differentiable in it, if at all
     convert: Callable[[torch.Tensor], Any] | None = None  # applied for the op, and not for the reference
+    view: torch.dtype | None = None  # the op and the reference get its bytes as this, such as packed float4
     device: str | None = None  # where it stays, whatever the device of the run
 
     def __init__(self, *dims: Dim, **options: Any) -> None:

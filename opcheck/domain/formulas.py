@@ -81,6 +81,11 @@ class Size(_Arithmetic):
         return None if isinstance(self.max, Size | Formula) else self.max
 
     @property
+    def at_scale(self) -> Size:
+        """Without a cap that is only there to keep the draws cheap."""
+        return replace(self, max=max(self.reach, self.most or 0)) if self.reach else self
+
+    @property
     def bounds(self) -> list[Formula]:
         """Those that depend on other sizes."""
         return [Formula.of(bound) for bound in (self.min, self.max) if isinstance(bound, Size | Formula)]

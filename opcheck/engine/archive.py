@@ -12,15 +12,14 @@ from opcheck.case import Case, store
 from opcheck.case.store import Address, SavedCase
 from opcheck.checks.base import Check, validate_options
 from opcheck.checks.defined import DefinedCheck
-from opcheck.checks.registry import check_named
 from opcheck.errors import UsageError
 from opcheck.inputs.edits import admits
 from opcheck.model.findings import Finding
-from opcheck.model.spec import Spec
 from opcheck.source.script import repro_script
 from opcheck.source.spec_file import spec_source
 from opcheck.support.files import write_atomically
 from opcheck.support.text import shown_path
+from opcheck.workers.subject import Subject
 
 
 def file_prefix(name: str) -> str:
@@ -28,10 +27,11 @@ def file_prefix(name: str) -> str:
 
 
 class Archive:
-    def __init__(self, folder: Path, spec: Spec, device: str, notes: list[str]) -> None:
+    def __init__(self, folder: Path, subject: Subject, notes: list[str]) -> None:
         """What cannot be read or written does not stop a run. It is added to `notes`."""
-        self.folder, self.spec, self.device, self.notes = folder, spec, device, notes
-        self.prefix = file_prefix(spec.title)
+        self.folder, self.subject, self.notes = folder, subject, notes
+        self.spec, self.device = subject.spec, subject.device
+        self.prefix = file_prefix(self.spec.title)
 
     def cases(self, checks: Sequence[Check], names: Collection[str] | None = None) -> Iterator[Case]:
         """Earlier failures of this op under these checks, if its spec still admits them."""
@@ -57,9 +57,13 @@ class Archive:
 
     def save(self, finding: Finding) -> None:
         """Write a finding's files, and note their paths in it."""
-        spec, check = finding.spec, check_named(finding.check)
-        # The spec at its address would take a finding of a strict run for a limit.
-        source = "" if spec.address and not spec.strict else spec_source(spec, placeholders=True)
+        spec, check = finding.spec, self.subject.check(finding.check)
+        # The spec at its address may lack what the run's settings have added.
+        source = (
+            ""
+            if spec.address and not (spec.strict or spec.deterministic or spec.batch_invariant)
+            else spec_source(spec, placeholders=True)
+        )
         saved = SavedCase(spec.title, spec.address or Address("spec"), self.device, finding.minimal)
         digest = hashlib.sha256((store.dumps(saved) + source).encode(errors="replace")).hexdigest()[:8]
         path = self.folder / f"{self.prefix}-{finding.check}-{digest}.json"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 
 from opcheck.case import Call, Case
 from opcheck.case.values import FINITE
@@ -14,6 +15,8 @@ from opcheck.inputs.edits import refilled
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.scopes import examples_of, scope_of
+
+MOST_PATH_CALLS = 32
 
 
 def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
@@ -30,10 +33,43 @@ def random_calls(spec: Spec, scope: Scope, seed: int) -> Iterable[Call]:
     return _within(scope, spec, sample(spec, seed)) if scope.includes(Scope.BEYOND) else ()
 
 
+def path_calls(spec: Spec, scope: Scope, proposed: Iterable[Call]) -> Iterator[Call]:
+    """Of those that a survey has proposed."""
+    return itertools.islice(_within(scope, spec, iter(proposed)), MOST_PATH_CALLS)
+
+
 def breaking_calls(spec: Spec, scope: Scope) -> Iterator[tuple[int, Call]]:
     """Each with the index of the one property that it breaks."""
     for index, each in enumerate(spec.properties if scope.includes(Scope.BEYOND) else ()):
         yield from ((index, call) for call in each.witnesses)
+
+
+class Refusals:
+    """What the reference has refused. A call with a trait that it has often refused, and never taken, is not run."""
+
+    OFTEN = 6
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.refused: Counter[Hashable] = Counter()
+        self.taken: set[Hashable] = set()
+
+    def add(self, call: Call, is_taken: bool) -> None:
+        if is_taken:
+            self.taken |= self._traits(call)
+        else:
+            self.refused.update(self._traits(call))
+
+    def rule_out(self, call: Call) -> bool:
+        return any(self.refused[trait] >= self.OFTEN for trait in self._traits(call) - self.taken)
+
+    def _traits(self, call: Call) -> set[Hashable]:
+        """Sizes count by their order of magnitude, and by which of two is the smaller."""
+        sizes = {name: size for name, size in call.sizes.items() if size is not None}
+        traits: set[Hashable] = {(name, size.bit_length()) for name, size in sizes.items()}
+        traits |= {(one, "<", other) for one, other in itertools.permutations(sizes, 2) if sizes[one] < sizes[other]}
+        traits |= {(name, "=", repr(call.inputs[name])) for name in self.spec.scalars}
+        return traits | {(name, tensor.dtype, len(tensor.shape)) for name, tensor in call.tensors.items()}
 
 
 def _within(scope: Scope, spec: Spec, calls: Iterable[Call]) -> Iterable[Call]:

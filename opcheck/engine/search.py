@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, runs_on_every_call
 from opcheck.checks.registry import SCREEN
-from opcheck.engine import draws, verdict
+from opcheck.engine import draws, pace, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
@@ -31,11 +31,10 @@ from opcheck.triage.causes import EVERY_CALL
 from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.triage.scopes import scope_of
-from opcheck.workers.builds import Ledger
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Deadline, OutOfTime
 from opcheck.workers.steps import Cases, Variant
-from opcheck.workers.subject import Subject
+from opcheck.workers.survey import survey
 from opcheck.workers.worker import Worker
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
@@ -44,10 +43,11 @@ KEPT_CALLS = 240  # for the later cases to choose from; choosing takes time in t
 MAX_REPEATS = 20  # of a fault that is on every call; they leave room for the corner cases to show another
 MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
-DRAWS_FOR_EACH_EXAMPLE = 3  # calls that are outside the domain, or refused, do not use up the examples
+DRAWS_FOR_EACH_EXAMPLE = 4  # calls that are outside the domain, or refused, do not use up the examples
 # What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS = 8.0
 MOST_FOR_BUILDS = 40.0
+BUILDS_FOR_PATHS = 8.0
 FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
@@ -68,12 +68,12 @@ def run_spec(
         present_device(param.device or "cpu")
     settings = settings.started()
     spec = settings.applied(spec)
-    search = Search(spec, settings, calls, progress)
-    workers = settings.workers(spec, search.checks)
+    workers = settings.workers(spec, settings.selected_checks(spec))
+    executors = [Executor(workers, settings.limits) for _ in range(settings.jobs)]
+    search = Search(executors[0], settings, calls, progress)
     try:
         with sigterm_as_interrupt(), workers, cpu_by_default():
-            executors = [Executor(workers, settings.limits) for _ in range(settings.jobs)]
-            search.replay_saved(executors[0])
+            search.replay_saved()
             Scheduler(search, executors).run()
     except OutOfTime:
         search.ran_out_of_time()
@@ -115,13 +115,17 @@ class Search:
     """The `Plan` for one spec."""
 
     def __init__(
-        self, spec: Spec, settings: Settings, calls: Iterable[Call] | None = None, progress: Progress | None = None
+        self, executor: Executor, settings: Settings, calls: Iterable[Call] | None, progress: Progress | None
     ) -> None:
-        self.spec, self.settings, self.calls, self.progress = spec, settings, calls, progress
-        self.checks = settings.selected_checks(spec.skip)
-        self.subject = Subject(settings.device, spec, tuple(self.checks))
+        """`executor` is for what runs beside the steps of the plan."""
+        self.executor, self.settings, self.calls, self.progress = executor, settings, calls, progress
+        self.subject, self.ledger = executor.subject, executor.ledger
+        self.spec = spec = self.subject.spec
+        self.checks = list(self.subject.checks)
+        self.ends = settings.ends  # no stage begins after it; for a slow op it comes earlier
+        self.refusals = draws.Refusals(spec)
         self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
-        self.archive = Archive(settings.folder, spec, settings.device, self.run.notes)
+        self.archive = Archive(settings.folder, self.subject, self.run.notes)
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
         self.detours = Detours(self.run, spec)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
@@ -138,7 +142,6 @@ class Search:
         # theirs may make the later cases of a cheap check a mere repeat.
         self.waiting = deque(sorted(filter(self._applies, self.checks), key=runs_on_every_call))
         self.leads: list[Case] = []  # the next round of the present check's later cases
-        self.ledger = Ledger()  # the workers' own, once a step has been recorded
         self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
 
     def _applies(self, check: Check) -> bool:
@@ -157,28 +160,38 @@ class Search:
         scope = self.settings.scope
         return scope is Scope.EXTREME or scope.includes(scope_of(self.spec, self.subject.check(case.check), case))
 
-    def replay_saved(self, executor: Executor) -> None:
+    def replay_saved(self) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
         for case in self.archive.cases(self.checks, self.settings.earlier):
             if self.settings.compile or not step_of(self.subject, [case]).needs.compiler:
-                outcome = executor.run_fresh(case)
+                outcome = self.executor.run_fresh(case)
                 if isinstance(outcome, Failed):
-                    self.investigator.investigate(case, outcome, executor, is_minimal=True)
+                    self.investigator.investigate(case, outcome, self.executor, is_minimal=True)
 
     def stages(self) -> Iterator[Iterable[Cases]]:
-        self.stage = _Stage(None, self.settings.max_examples, self.settings.ends.share(DRAWN_SHARE))
+        self.stage = _Stage(None, self.settings.max_examples, self.ends.share(DRAWN_SHARE))
         examples, scope, seed = self.settings.max_examples, self.settings.scope, self.settings.seed
         if self.calls is None:
-            # At least a quarter of the calls are random, however short the run.
-            fixed = draws.fixed_calls(self.spec, scope, seed)
-            yield self._drawn_steps(self.stage, fixed, until=max(examples - examples // 4, len(self.spec.examples)))
-            yield self._breaking_steps(self.stage)
+            yield from self._planned_stages(self.stage)
         drawn = draws.random_calls(self.spec, scope, seed) if self.calls is None else self.calls
-        yield self._drawn_steps(self.stage, drawn, until=examples)
-
+        yield self._drawn_steps(self.stage, drawn, until=max(examples, self.stage.steps))
         while self.waiting:
-            ends = self.settings.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
+            ends = self.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
+
+    def _planned_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
+        """The calls that are not random. At least a quarter of the calls are, however short the run."""
+        spec, examples, scope = self.spec, self.settings.max_examples, self.settings.scope
+        is_surveyed = scope.includes(Scope.BEYOND) and not (spec.stock or self.settings.quick)
+        with contextlib.ExitStack() as beside:
+            proposed = beside.enter_context(self.executor.meanwhile(survey)) if is_surveyed else []
+            fixed = draws.fixed_calls(spec, scope, self.settings.seed)
+            yield self._drawn_steps(stage, fixed, until=max(examples - examples // 4, len(spec.examples)))
+        on_paths = list(draws.path_calls(spec, scope, proposed))
+        stage.steps += len(on_paths)
+        with self.ledger.extra(BUILDS_FOR_PATHS):
+            yield self._drawn_steps(stage, on_paths, until=self.evidence.accepted + len(on_paths))
+        yield self._breaking_steps(stage)
 
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
         spec = self._allowances.of(self.spec)
@@ -201,9 +214,8 @@ class Search:
         checks = dict.fromkeys([SCREEN, *self.checks])
         is_plain = not self.settings.scope.includes(Scope.BEYOND)  # the options are other layouts and modes
         with_options = ((check, check.options_for(index)) for check in checks)
-        return [
-            Case(c.name, (call,), {} if is_plain else options) for c, options in with_options if options is not None
-        ]
+        cases = [Case(c.name, (call,), {} if is_plain else each) for c, each in with_options if each is not None]
+        return pace.thinned(cases, index) if self.ledger.pace else cases
 
     def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
@@ -226,7 +238,7 @@ class Search:
 
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
-            if index and stage.ends.passed and self.run.tallies[check.name].passed:
+            if self.ends.passed or (index and stage.ends.passed and self.run.tallies[check.name].passed):
                 self._note_unfinished(check)
                 return
             yield step_of(self.subject, [case])
@@ -248,7 +260,7 @@ class Search:
         if step.variant.broken is not None:
             is_known = self.spec.properties[step.variant.broken].phrase in self.relied_on
             return None if is_known or self._is_pointless else step
-        if self._has_drawn_enough() or elements(step.call) >= self.too_large:
+        if self._has_drawn_enough() or elements(step.call) >= self.too_large or self.refusals.rule_out(step.call):
             return None
         step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))
         case = Case(SCREEN.name, (step.call,))
@@ -268,7 +280,9 @@ class Search:
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         assert self.stage is not None
-        self._budget_builds(executor.ledger)
+        self.steps_recorded += 1
+        self._budget_builds()
+        self._keep_pace(self.stage)
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
             self._record_breaking_call(step, outcomes, executor)
@@ -314,10 +328,16 @@ class Search:
     def _has_a_finding(self, check: str) -> bool:
         return any(finding.check == check for finding in self.run.findings)
 
-    def _budget_builds(self, ledger: Ledger) -> None:
+    def _keep_pace(self, stage: _Stage) -> None:
+        """The first two steps are the example and the simplest call. Only the second says what the others cost."""
+        if self.settings.aim and self.steps_recorded <= FREE_STEPS and self.ledger.seconds > pace.SLOW_CALL:
+            self.ends = min(self.ends, Deadline.after(self.settings.aim * pace.SHARE_FOR_THE_SEARCH))
+            stage.ends = min(stage.ends, self.ends.share(DRAWN_SHARE))
+            self.ledger.pace = self.ledger.seconds if self.steps_recorded == FREE_STEPS else 0
+
+    def _budget_builds(self) -> None:
         """The example and the simplest call are built whatever that costs. The first shows what another would."""
-        self.ledger = ledger
-        self.steps_recorded += 1
+        ledger = self.ledger
         if self.steps_recorded == 1:
             ledger.reserve = ledger.spent
         if self.steps_recorded == FREE_STEPS:
@@ -382,7 +402,9 @@ class Search:
 
     def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome], executor: Executor) -> None:
         empty = any(size == 0 and self.spec.sizes[name].plain != 0 for name, size in call.sizes.items())
-        if not self.evidence.add(outcomes, empty):
+        is_in_the_domain = self.evidence.add(outcomes, empty)
+        self.refusals.add(call, is_in_the_domain)
+        if not is_in_the_domain:
             return
         self.run.coverage.add(call)
         if elements(call) <= History.LARGEST:
@@ -390,6 +412,7 @@ class Search:
         first = next(iter(outcomes.values()))
         is_taken = not (isinstance(first, Skipped) and (first.turned_away or first.kind is SkipKind.TOO_LARGE))
         failed = {name for name, outcome in outcomes.items() if isinstance(outcome, Failed)}
+        is_taken &= self.spec.for_call(call) is self.spec  # the later cases count on the reference
         if is_taken and failed.isdisjoint(FORWARD) and len(self.taken) < KEPT_CALLS:
             self.taken.append((call, failed))
 
@@ -423,13 +446,16 @@ class Search:
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
         if self.hangs >= MAX_HANGS:
             run.notes.append("The op hung again, so the search was cut short.")
+        run.coverage.merge(self.ledger.paths)
         if self.too_large < math.inf:
-            run.notes.append(f"Calls of {self.too_large:,} elements or more were left out as too slow or too large.")
+            run.left_out.append(f"calls of {self.too_large:,} elements or more")
         if run.cut_short:
-            calls = f"{self.evidence.accepted} of {self.settings.max_examples} calls"
-            run.notes.append(f"The time budget ended the run, with {calls}.")
+            cause = (
+                "The time budget ended the run" if self.settings.time_budget else "The calls are slow, so the run ended"
+            )
+            run.notes.append(f"{cause} with {self.evidence.accepted} of {self.settings.max_examples} calls.")
         if self.unfinished:
-            run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
+            run.left_out.append(f"the rest of {' and '.join(self.unfinished)}, for lack of time")
         if not run.interrupted:
             verdict.conclude(run, self.checks, self.evidence)
         return run

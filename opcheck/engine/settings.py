@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -39,11 +39,15 @@ class Settings:
     max_elements: int | None = None  # of one tensor; by default the spec and the device decide
     quick: bool = False  # the checks that add most to a short run are skipped
     checks: Sequence[str] = field(default_factory=lambda: tuple(all_checks()))
+    own_checks: Sequence[Check] = ()  # for this run alone
+    deterministic: bool = False  # these two are added to every spec
+    batch_invariant: Mapping[str, int] | None = None
     timeout: float = 20.0  # seconds for one check of one call, after which the op counts as hung
     isolation: str = Isolation.AUTO
     jobs: int = 1  # cases that run side by side
     lanes: int = 1  # runs like this one that share the machine, as in a sweep
     time_budget: float | None = None  # seconds
+    aim: float | None = None  # seconds within which the search on a slow op should end; it interrupts nothing
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
     earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
     deadline: Deadline | None = field(default=None, repr=False)  # set once the time budget has begun to run
@@ -57,6 +61,7 @@ class Settings:
         if self.max_elements is not None:
             _require_whole("max_elements", self.max_elements, least=1)
         require_type("compile", self.compile, bool, "True or False")
+        require_type("deterministic", self.deterministic, bool, "True or False")
         require_type("strict", self.strict, bool, "True or False")
         if not _is_positive(self.timeout) or self.timeout > LONGEST_TIMEOUT:
             wanted = f"a positive number of seconds, at most {LONGEST_TIMEOUT}"
@@ -93,16 +98,21 @@ class Settings:
         """The spec with those settings that the checks need, so that a saved case keeps them too."""
         if self.strict and spec.inferred:
             spec = replace(spec, inferred=False, strict=True)
+        if self.deterministic:
+            spec = replace(spec, deterministic=self.deterministic)
+        if self.batch_invariant is not None:
+            spec = replace(spec, batch_invariant=self.batch_invariant)
         if self.max_elements is not None:
             drawn = min(spec.max_elements, self.max_elements)
             spec = replace(spec, max_elements=drawn, max_elements_at_scale=self.max_elements)
         return spec
 
-    def selected_checks(self, skip: Sequence[str] = ()) -> list[Check]:
+    def selected_checks(self, spec: Spec) -> list[Check]:
         known = all_checks()
-        left_out = require_known("check", skip, known)
-        selected = (check for name, check in known.items() if name in self.checks and name not in left_out)
-        return [check for check in selected if self.compile or check is not COMPILE]
+        left_out = require_known("check", spec.skip, known)
+        selected = {name: check for name, check in known.items() if name in self.checks and name not in left_out}
+        selected |= {check.name: check for check in self.own_checks}
+        return [each for each in selected.values() if each.suits(spec) and (self.compile or each is not COMPILE)]
 
     def workers(self, spec: Spec, checks: Sequence[Check] = ()) -> Workers:
         return self.workers_holding(Subject(self.device, spec, tuple(checks)))

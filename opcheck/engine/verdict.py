@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opcheck.checks.base import Check
-from opcheck.checks.registry import COMPILE, SCREEN, is_asked_for
+from opcheck.checks.registry import COMPILE, DISTRIBUTION, SCREEN, is_asked_for
 from opcheck.model.findings import Run
 from opcheck.model.kinds import Gap, SkipKind
 from opcheck.model.outcome import Outcome, Passed, Skipped
@@ -49,18 +49,24 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
     """Add the notes that are due, and say why the run is no pass if it has no findings and yet is none."""
     if flaky := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.UNCONFIRMED)]:
         run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
-    if any(tally.skips_of(SkipKind.RANDOM) and not tally.passed for tally in run.tallies.values()):
-        run.notes.append("The op is random, so no value was compared: only shapes, dtypes and what it does to memory.")
-    if unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
-        run.notes.append(
-            f"{counted(unbuilt, 'case')} would have needed more kernels to be compiled, and gave way to calls that"
-            " did not. A higher max_examples allows more."
-        )
+    run.left_out += _left_out(run)
     if evidence.accepted_non_empty and evidence.refused > evidence.accepted:
         calls = counted(evidence.refused + evidence.accepted, "call")
         run.notes.append(f"On {evidence.refused} of {calls} {evidence.first_refusal}")
     if not run.findings and (gap := _gap(run, checks, evidence)):
         run.gap, run.unchecked = gap
+
+
+def _left_out(run: Run) -> Iterator[str]:
+    coverage = run.coverage
+    if run.spec and run.spec.reference is None and run.tallies.get(SCREEN.name):
+        yield "the values, for lack of a reference"
+    if missed := len(coverage.variants_missed):
+        yield f"{missed} of {counted(len(coverage.variants_seen), 'kernel variant')}"
+    elif unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
+        yield f"{counted(unbuilt, 'case')} with more kernels to build"
+    if missed := len(coverage.lines_missed):
+        yield f"{counted(missed, 'line')} of the op"
 
 
 def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, str] | None:
@@ -81,6 +87,10 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
     for check in checks:
         if gap := _gap_of_check(run, check, evidence):
             return gap
+    if run.spec and run.spec.reference and not run.spec.stock and _has_no_random_value_compared(run):
+        drawn = run.tallies.get(DISTRIBUTION.name)
+        why = "; ".join(drawn.skips) if drawn else f"the check {DISTRIBUTION.name} is not selected"
+        return Gap.NOTHING_COMPARED, f"the op is random, and no value was compared: {why}"
     if not any(tally.passed for tally in tallies):
         reasons = dict.fromkeys(reason for tally in tallies for reason in tally.skips)
         if evidence.last_skip and [*reasons] == [
@@ -89,6 +99,13 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
             return Gap.NOTHING_RAN, str(evidence.last_skip)
         return Gap.NOTHING_RAN, "; ".join(reasons) or "no check was selected"
     return None
+
+
+def _has_no_random_value_compared(run: Run) -> bool:
+    """A rate of 0 or an empty tensor may pass, which says nothing about the draws."""
+    screen, distribution = (run.tallies.get(check.name) for check in (SCREEN, DISTRIBUTION))
+    is_random = screen is not None and screen.skips_of(SkipKind.RANDOM).total() > screen.passed
+    return is_random and not (distribution and distribution.passed)
 
 
 def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str] | None:

@@ -25,6 +25,7 @@ from opcheck.infer.properties import properties_of, try_loosenings
 from opcheck.infer.ranks import infer_ranks
 from opcheck.infer.scalars import infer_scalars
 from opcheck.infer.sizes import infer_sizes
+from opcheck.infer.unshared import find_unshared, with_unshared
 from opcheck.infer.values import infer_values
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.spec import Spec
@@ -35,6 +36,7 @@ from opcheck.support.tensors import cpu_by_default
 class Inference:
     spec: Spec
     notes: list[str]  # what is not varied
+    left_out: list[str]  # what will not be checked, each in a few words
     left_over: list[Example]  # the examples that are no calls of this spec
 
 
@@ -59,9 +61,13 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         calls = [as_call(draft, other) for other in others]
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
-    notes = draft.notes()
+        spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
+    notes, untried = draft.notes(), [name for name in draft.untried if name not in spec.unshared]
+    left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []
+    if spec.unshared and spec.reference:
+        left_out.append(f"the values with another {' or '.join(spec.unshared)}, which the reference lacks")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
         notes.append(f"Kept as in the examples, in all but a few calls: {'; '.join(phrases)}.")
     if prober.out_of_time:
-        notes.append("The time budget ended the inference early, so less is varied than could be.")
-    return Inference(spec, notes, [other for other, call in zip(others, calls) if not call])
+        notes.append("The inference ran out of time, so less is varied than could be.")
+    return Inference(spec, notes, left_out, [other for other, call in zip(others, calls) if not call])

@@ -130,12 +130,24 @@ class Draft:
             tensors | self.scalars | self.computed,
             dtypes=self.dtypes,
             inferred=True,
+            seeds=tuple(self.prober.seeds),
             tolerance=self.example.tolerance,
             max_elements=max(Spec.max_elements, 2 * largest),
         )
         given = {**self.example.leaves, **self.example.call.inputs}
         example = Call({n: self.example_sizes.get(n) for n in spec.sizes}, {n: given[n] for n in spec.params})
         return replace(spec, example=example)
+
+    @property
+    def untried(self) -> list[str]:
+        """The optional arguments that no call gives a value of its own."""
+        leaves = self.example.leaves
+        unset = [name for name in self._unvaried if leaves[name] is None or name in self.example.implied]
+        return [*unset, *self.example.left_out]
+
+    @property
+    def _unvaried(self) -> list[str]:
+        return [name for name in self.example.leaves if name not in self.tensors | self.scalars | self.computed]
 
     def notes(self) -> list[str]:
         fixed = [
@@ -145,14 +157,8 @@ class Draft:
             if not dim.factors
         ]
         fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
-        varied = self.tensors | self.scalars | self.computed
-        unvaried = [name for name in self.example.leaves if name not in varied]
-        left_out = [name for name in unvaried if self.example.leaves[name] is None or name in self.example.implied]
-        lists = {
-            "Could not be varied": fixed + [name for name in unvaried if name not in left_out],
-            "Not tried, since the example gives no value": left_out + self.example.left_out,
-        }
-        notes = [f"{heading}: {', '.join(names)}." for heading, names in lists.items() if names]
+        fixed += [name for name in self._unvaried if name not in self.untried]
+        notes = [f"Could not be varied: {', '.join(fixed)}."] if fixed else []
         if self.prober.is_own_reference:
             notes.insert(0, "The reference calls the op itself, so the op's results were held against no other.")
         return notes

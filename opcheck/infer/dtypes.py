@@ -20,7 +20,8 @@ INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 
 def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     """Tensors with the dtype of the first floating-point one share a dtype. Any other has its own."""
-    own = {name: param.dtype[0] for name, param in draft.tensors.items() if name not in draft.computed}
+    free = {name: param for name, param in draft.tensors.items() if name not in draft.computed and not param.view}
+    own = {name: param.dtype[0] for name, param in free.items()}
     if not own:
         return
     main = next((dtype for dtype in own.values() if dtype in FLOATS + COMPLEX), next(iter(own.values())))

@@ -29,6 +29,8 @@ class Example:
     kwargs: dict[str, Any]
     leaves: dict[str, Any]  # by path
     implied: tuple[str, ...] = ()  # those of `kwargs` that the user did not give
+    packed: tuple[str, ...] = ()  # tensors of packed float4, which `leaves` holds as bytes
+    autocast: torch.dtype | None = None  # the caller's
 
     @classmethod
     def of(cls, op: Any, args: Any, kwargs: Any, reference: Any) -> Example:
@@ -55,7 +57,12 @@ class Example:
         map_arguments(leaves.__setitem__, named | kwargs)
         if meta := [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_meta]:
             raise UsageError(f"{meta[0]} is on the meta device; the example needs real values")
-        return cls(op, reference, named, kwargs, leaves, tuple(implied))
+        packed = [name for name, leaf in leaves.items() if getattr(leaf, "dtype", None) is torch.float4_e2m1fn_x2]
+        leaves |= {name: leaves[name].view(torch.uint8) for name in packed}
+        example = cls(op, reference, named, kwargs, leaves, tuple(implied), tuple(packed))
+        if torch.is_autocast_enabled(kind := torch.device(example.device).type):
+            example.autocast = torch.get_autocast_dtype(kind)
+        return example
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -77,9 +84,9 @@ class Example:
         return dimensions | {value for value in self.scalars.values() if type(value) is int}
 
     @property
-    def left_out(self) -> list[str]:
-        """The op's arguments that stay at their defaults, since the reference does not share them."""
-        return [*_defaults(self.op, len(self.args), self.kwargs)]
+    def left_out(self) -> dict[str, Any]:
+        """The op's defaults that the reference does not share."""
+        return _defaults(self.op, len(self.args), self.kwargs)
 
     def default_of(self, name: str) -> list[Any]:
         """The default of a given argument, if the op has a plain one."""
@@ -97,12 +104,13 @@ class Example:
         floats = [tensor for tensor in self.call.tensors.values() if inexact(tensor.dtype)]
         # A buffer from torch.empty may hold one by chance, but not beside ordinary numbers alone.
         shows_nan = any(widen(t.tensor()).isnan().any() and _is_ordinary(t.tensor()) for t in floats if t.numel < 2**22)
-        return Tolerance(either_rounding=True, nan_may_spread=not shows_nan)
+        return Tolerance(nan_may_spread=not shows_nan)
 
     def param(self, name: str, shape: Sequence[int], **options: Any) -> Tensor:
         """The parameter that draws tensors just like one of the example's."""
         tensor = self.tensors[name]
         options |= {"device": str(tensor.device)} if str(tensor.device) != self.device else {}
+        options |= {"view": torch.float4_e2m1fn_x2} if name in self.packed else {}
         if tensor.layout == torch.strided:
             return Tensor(*shape, **options)
         name = next(name for name, layout in FORMATS.items() if layout == tensor.layout)
@@ -116,7 +124,7 @@ class Example:
     def spec(self, params: Mapping[str, Any], **options: Any) -> Spec:
         """The example with `params` in place of some leaves. The rest stay constant."""
         args, kwargs = (map_arguments(params.get, named) for named in (self.args, self.kwargs))
-        return Spec(self.op, self.reference, args=args, kwargs=kwargs, **options)
+        return Spec(self.op, self.reference, args=args, kwargs=kwargs, autocast=self.autocast, **options)
 
     def open_spec(self, mutated: Sequence[str]) -> Spec:
         """A spec for probing, whose calls may set any tensor, any scalar and any argument that is None."""

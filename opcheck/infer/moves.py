@@ -287,13 +287,14 @@ class _Finder:
             if cropped is None or self.prober.ask(call, cropped).same != (True,):
                 return True
             # A reference leaves the end of each row as it is only if it was written to, as for a partial rotation.
-            return self._is_width_of_what_is_written(slot) and self._handling(move) >= Handling.WRONG
+            return self._is_width_of_what_is_written(slot, call) and self._handling(move) >= Handling.WRONG
 
         return (any if any_is_enough else all)(map(matters, new))
 
-    def _is_width_of_what_is_written(self, slot: Slot) -> bool:
+    def _is_width_of_what_is_written(self, slot: Slot, call: Call) -> bool:
         param = self.draft.tensors[slot.argument] if slot.role is Role.DIMENSION else None
-        return bool(param and param.mutated and self.prober.has_reference and 0 < slot.dim == len(param.dims) - 1)
+        is_a_width = bool(param and param.mutated and 0 < slot.dim == len(param.dims) - 1)
+        return is_a_width and self.prober.has_reference and slot.argument in self.prober.ask(call).written
 
     def _rest_can_grow_too(self, move: Move) -> bool:
         """Without a reference: an op that checks nothing takes a longer tensor, but not a shorter one."""

@@ -24,7 +24,12 @@ def validate(options: Overrides, example: Example) -> None:
     require_known("check", options.skip, all_checks())
     require_type("domain", options.domain, Mapping, "a dict of argument names")
     require_known("argument", options.domain, example.leaves)
-    for option, known in (("fixed", example.leaves), ("mutated", example.tensors), ("no_grad", example.tensors)):
+    for option, known in (
+        ("fixed", example.leaves | example.left_out),
+        ("seeds", example.leaves),
+        ("mutated", example.tensors),
+        ("no_grad", example.tensors),
+    ):
         object.__setattr__(options, option, require_known("argument", getattr(options, option), known))
     for what, names, valid in (("layout", options.layouts, LAYOUTS), ("kind of values", options.values, KINDS)):
         by_argument = names if isinstance(names, Mapping) else dict.fromkeys(example.tensors, names)

@@ -15,6 +15,7 @@ from typing import Any
 
 from opcheck.case import Call
 from opcheck.engine import Settings
+from opcheck.engine.pace import SLOW_CALL
 from opcheck.errors import UsageError
 from opcheck.infer import probes
 from opcheck.infer.example import Example
@@ -22,9 +23,10 @@ from opcheck.infer.probes import Answer, Handling
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
 from opcheck.workers.execute import Executor
-from opcheck.workers.limits import Died
+from opcheck.workers.limits import Deadline, Died
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
+SHARE_OF_THE_AIM = 1 / 3
 MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
@@ -38,19 +40,23 @@ class Prober:
         self.example, self.overrides, self.settings = example, overrides, settings
         self.has_reference = example.reference is not None
         self.mutated = list(overrides.mutated)
+        self.seeds = list(overrides.seeds)
         self.is_own_reference = False
         self.asks_on_cpu = False  # so that an index out of range can be tried
         self.has_costly_builds = False
         self.out_of_time = False
         self._dies_on_the_example = False
         self._ends = settings.ends.share(INFERENCE_SHARE)
+        self._started, self._ends_for_the_op = Deadline.after(0), Deadline()
         self._hangs = 0
         self._cleanup = contextlib.ExitStack()
         self.executor = self._executor()
 
     def _executor(self) -> Executor:
         spec = self.example.open_spec(self.mutated)
-        spec = Overrides(tolerance=self.overrides.tolerance, random=self.overrides.random).applied(spec)
+        spec = Overrides(tolerance=self.overrides.tolerance, random=self.overrides.random, seeds=self.seeds).applied(
+            spec
+        )
         return Executor(self._cleanup.enter_context(self.settings.workers(spec)), self.settings.limits)
 
     def close(self) -> None:
@@ -62,16 +68,28 @@ class Prober:
         self.out_of_time = self._ends.passed
         return self._dies_on_the_example or self.out_of_time
 
+    @property
+    def _may_run_the_op(self) -> bool:
+        return not (self.is_done or self._hangs > MAX_HANGS or self._ends_for_the_op.passed)
+
+    def _keep_pace(self) -> None:
+        """With slow calls, most of the run's time is left for the search."""
+        if self.settings.aim and self.executor.ledger.seconds > SLOW_CALL:
+            self._ends = min(self._ends, self._started.later(self.settings.aim * SHARE_OF_THE_AIM))
+            self._ends_for_the_op = self._started.later(self.settings.aim * SHARE_OF_THE_AIM / 2)
+
     def _answers(
         self, task: Callable[..., Iterator[Any]], call: Call, *args: Any, patience: float = PATIENCE
     ) -> list[Any]:
         """There are none where the worker died."""
         limits = replace(self.settings.limits, seconds=patience * self.settings.timeout)
         try:
-            return self.executor.ask(functools.partial(task, call, *args), limits, call)
+            answers = self.executor.ask(functools.partial(task, call, *args), limits, call)
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []
+        self._keep_pace()
+        return answers
 
     def study(self) -> None:
         """Run the example. It is the user's word that it works, so an exception here is a wrong call."""
@@ -87,11 +105,13 @@ class Prober:
         if facts.raised:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
+        self._started = Deadline.after(0)  # the example may have had kernels to build
+        self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), Deadline()
         self.is_own_reference = facts.is_own_reference
         self.has_costly_builds = self.executor.ledger.spent > COSTLY_BUILD
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
-        if new := [name for name in facts.mutated if name not in self.mutated]:
-            self.mutated += new
+        if {*facts.mutated} - {*self.mutated} or (facts.seeds and not self.seeds):
+            self.mutated, self.seeds = [*dict.fromkeys(self.mutated + facts.mutated)], self.seeds or facts.seeds
             self.executor.worker.close()
             self.executor = self._executor()
         self.executor.ledger.budget = self.executor.ledger.spent + allowance
@@ -149,7 +169,7 @@ class Prober:
         return answer.accepted or (answer.fatal and not self.has_reference and not self.is_done)
 
     def handling(self, call: Call, gradients: bool = False) -> Handling:
-        if self.is_done or self._hangs > MAX_HANGS:
+        if not self._may_run_the_op:
             return Handling.UNKNOWN
         if answers := self._answers(probes.handling, call, gradients, patience=PATIENCE_WITH_THE_OP):
             return answers[0]
@@ -173,4 +193,18 @@ class Prober:
         return not self.is_done and self._answers(probes.minds_order, call, flipped) != [False]
 
     def words(self, call: Call) -> list[str]:
-        return [] if self.is_done else self._answers(probes.words, call)
+        return [] if self.is_done else self._answers(probes.words, call, not self.has_reference)
+
+    def words_of_the_op(self, call: Call) -> list[str]:
+        return self._answers(probes.words, call, True) if self._may_run_the_op else []
+
+    def path_openers(self, call: Call, name: str) -> list[int]:
+        return self._answers(probes.path_openers, call, name) if self._may_run_the_op else []
+
+    def takes(self, call: Call, name: str, value: Any) -> bool:
+        """Whether the op takes a keyword that the reference lacks."""
+        if not self._may_run_the_op:
+            return False
+        if not (answers := self._answers(probes.takes, call, name, value, patience=PATIENCE_WITH_THE_OP)):
+            self.executor.worker.close()
+        return answers == [True]

@@ -19,6 +19,7 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.schema import undeclared_changes
 from opcheck.compare import Results
 from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overloads
+from opcheck.infer.seeds import seeds_of
 from opcheck.inputs.edits import jittered
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.endings import Fault, Skip
@@ -31,8 +32,10 @@ from opcheck.trial.trial import Trial
 from opcheck.workers.builds import NotBuilt
 from opcheck.workers.steps import reraise_if_users_interrupt
 from opcheck.workers.subject import Subject
+from opcheck.workers.survey import MOST_CONSTANTS, dry_run
 
 LARGEST_GUARD = 2**22  # elements
+LARGEST_ARGUMENT = 2**13  # an integer may set the size of a result
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Answer:
     finite: bool = True
     are_integers: bool = False  # all the results
     mutates: bool = False  # an input that it leaves alone on the example
+    written: tuple[str, ...] = ()  # all the inputs that it writes to
     shapes: tuple[torch.Size, ...] = ()
     peak: int = 0  # elements of the largest tensor made
     steps: int = 0  # ops run
@@ -70,6 +74,7 @@ class Facts:
     raised: Raised | None = None
     mutated: list[str] = field(default_factory=list)
     is_own_reference: bool = False
+    seeds: list[str] = field(default_factory=list)
 
 
 def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subject: Subject) -> Iterator[Answer]:
@@ -97,6 +102,7 @@ def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subj
         finite=all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result)),
         are_integers=not any(map(inexact, results.values())),
         mutates=bool({*mutated} - {*subject.spec.mutated}),
+        written=tuple(mutated),
         shapes=tuple(result.shape for result in results.values()),
         peak=meter.peak,
         steps=meter.steps,
@@ -246,15 +252,16 @@ def facts(call: Call, subject: Subject) -> Iterator[Facts]:
         reraise_if_users_interrupt(error)
         yield Facts(Raised.of(error))
         return
-    is_own_reference = False
+    is_own_reference, seeds = False, []
     if subject.spec.reference:
         with contextlib.suppress(Exception):  # a fault here is for the search to report
             is_own_reference = _reference_calls_the_op(trial)
+            seeds = seeds_of(trial)
     if subject.spec.reference and returned and changed:
         changed = _declared(trial, changed)
     elif all(any(tensor is given for given in inputs.values()) for tensor in returned):
         changed = [*dict.fromkeys(changed + _changed_on_other_values(trial))]
-    yield Facts(mutated=changed, is_own_reference=is_own_reference)
+    yield Facts(mutated=changed, is_own_reference=is_own_reference, seeds=seeds)
 
 
 def _declared(trial: Trial, changed: list[str]) -> list[str]:
@@ -310,8 +317,45 @@ def _has_cells_of(frame: FrameType, function: Any) -> bool:
     return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
 
 
-def words(call: Call, subject: Subject) -> Iterator[str]:
-    """The strings that the reference has at hand as it runs, wherever in its helpers or its tables they stand."""
+def takes(call: Call, name: str, value: Any, subject: Subject) -> Iterator[bool]:
+    """Whether the op takes another keyword beside this call. It gives no answer where the worker is damaged."""
+    spec = replace(subject.spec, reference=None, kwargs={**subject.spec.kwargs, name: value})
+    trial = Trial(spec, call, subject.device)
+    try:
+        (results, _, mutated), again = _evaluate(trial), _evaluate(trial)[0]
+        is_taken = {*mutated} <= {*spec.mutated} and _are_alike(results, again) and _stays_inside(trial)
+    except BaseException as error:
+        reraise_if_users_interrupt(error)
+        if Raised.of(error).is_device_error:
+            return
+        is_taken = False
+    yield is_taken
+
+
+def path_openers(call: Call, name: str, subject: Subject) -> Iterator[int]:
+    """The op's own constants with which, as this integer argument, it takes a branch that it has not taken before."""
+    if not (usual := dry_run(subject.spec, call, subject.device)):
+        return
+    taken = usual.branches
+    for constant in sorted(each for each in usual.constants if each <= LARGEST_ARGUMENT)[-MOST_CONSTANTS:]:
+        for value in (constant, constant + 1):
+            other = call.with_inputs({name: value})
+            trace = dry_run(subject.spec, other, subject.device) if _is_valid(other, subject) else None
+            if trace and not trace.branches <= taken:
+                taken |= trace.branches
+                yield value
+
+
+def _is_valid(call: Call, subject: Subject) -> bool:
+    try:
+        Trial(subject.spec, call, subject.device).require_domain(reads_results=False)
+    except (Skip, NotBuilt):
+        return False
+    return True
+
+
+def words(call: Call, of_the_op: bool, subject: Subject) -> Iterator[str]:
+    """The strings that the reference or the op has at hand as it runs, also in its helpers and its tables."""
     trial, found = Trial(subject.spec, call, subject.device), set[str]()
 
     def enter(frame: FrameType) -> None:
@@ -323,7 +367,7 @@ def words(call: Call, subject: Subject) -> Iterator[str]:
 
     inputs = trial.inputs()
     with contextlib.suppress(Exception), _on_each_call(enter):
-        (trial.invoke_reference if trial.spec.reference else trial.invoke)(inputs)
+        (trial.invoke if of_the_op else trial.invoke_reference)(inputs)
     yield from sorted(found)
 
 

@@ -20,7 +20,7 @@ def infer_scalars(draft: Draft, fixed: Sequence[str]) -> None:
     if not usual.accepted:
         return
     for name, value in draft.example.scalars.items():
-        if name not in (*draft.scalars, *draft.computed, *fixed):
+        if name not in (*draft.scalars, *draft.computed, *draft.prober.seeds, *fixed):
             _Scalar(draft, plain, usual, name, value).infer()
 
 
@@ -124,6 +124,7 @@ class _Scalar:
                 yield from self.prober.words(unknown)[:MOST_WORDS]
         elif isinstance(value, int):
             yield from (value + 1, 1, 0, -1, 2, value - 1, 2 * value, value // 2, 3, -2, self.rank - 1, 7, 8, 37)
+            yield from self.prober.path_openers(self.plain, self.name)
         elif 0 < abs(value) < 1e-2:  # an epsilon
             yield from (value * 100, value / 10, 0.5)
         else:

@@ -78,7 +78,9 @@ def calls(spec: Spec) -> st.SearchStrategy[Call]:
                 inputs[name] = param.choices[index(draw, len(param.choices))]
             else:
                 inputs[name] = param.value(sizes)
-        return Call(sizes, inputs)
+        # Most calls are to have a reference, however many of the op's arguments it lacks.
+        drawn = Call(sizes, inputs)
+        return spec.as_shared(drawn) if spec.unshared and draw(_DIE) < 10 else drawn
 
     return call()
 

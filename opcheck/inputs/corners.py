@@ -11,6 +11,7 @@ import torch
 
 from opcheck.case import KINDS, Call, Layout
 from opcheck.domain import SparseTensor
+from opcheck.inputs.edits import resized
 from opcheck.inputs.simplest import ORDERS, SPREADS, Structure, simplest_call, tensor_input
 from opcheck.inputs.sizes import LONGEST, fitted, odd_sizes, simplest_sizes
 from opcheck.model.spec import Spec
@@ -90,6 +91,9 @@ class _Corners:
         yield from (self.call(self.simplest, dtype) for dtype in self.spec.dtypes[1:])
         scalars = [[{name: v} for v in param.choices[1:]] for name, param in self.spec.scalars.items()]
         yield from (plain.with_inputs(one) for group in itertools.zip_longest(*scalars) for one in group if one)
+        for name in self.spec.unshared:  # with no reference, only a layout or a ragged end can show a fault
+            for call in itertools.islice(self.layouts(), 2):
+                yield resized(self.spec, call, self.odd).with_inputs({name: self.spec.scalars[name].choices[1]})
         for name, param in self.spec.tensors.items():
             if param.optional:
                 yield self.varied(self.simplest, name) if param.absent else plain.with_inputs({name: None})

@@ -84,7 +84,8 @@ def redrawn_where(is_special: Transform, param: Tensor, tensor: Dense | Sparse, 
     new = widen(redrawn(param, tensor, sizes).tensor())
     if inexact(old):
         is_free = param.low is None and param.high is None
-        new = torch.where(old == 0, new * 0.02, new) if is_free else new  # a zero must not become the largest value
+        # Zeros stay equal, since a fault may need only that. And they must not become the largest values.
+        new = torch.where(old == 0, new.flatten()[0] * (0.02 if is_free else 1), new)
     else:
         new = torch.where(is_special(new), new.max(), new)
     return tensor.with_values(torch.where(is_special(old), new, old).to(tensor.dtype))

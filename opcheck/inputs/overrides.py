@@ -29,6 +29,7 @@ class Overrides:
     domain: Mapping[str, Any] = field(default_factory=dict)  # whole parameters, by argument
     tolerance: Tolerance | None = None
     random: bool = False
+    seeds: Sequence[str] = ()
     skip: Sequence[str] = ()
     name: str = ""
 
@@ -49,6 +50,7 @@ class Overrides:
             tolerance=self._tolerance(spec.tolerance),
             dtypes=self.dtypes or spec.dtypes,
             random=self.random or spec.random,
+            seeds=self.seeds or spec.seeds,
             skip=self.skip or spec.skip,
             name=self.name or spec.name,
         )

@@ -27,6 +27,7 @@ class Fault(AssertionError):
         self.kind = kind
         self.evidence = evidence
         self.advice = advice
+        self.context: Any = None  # what a check that has run another one needs for its own repro
 
 
 class Skip(Exception):

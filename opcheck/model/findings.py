@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opcheck.case import Call, Case
-from opcheck.case.dense import dtype_name
+from opcheck.case import Case
 from opcheck.domain import is_scalar
+from opcheck.model.coverage import Coverage
 from opcheck.model.kinds import Family, Gap, SkipKind
 from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed
 from opcheck.model.raised import Raised
@@ -190,23 +190,6 @@ class Tally:
 
 
 @dataclass
-class Coverage:
-    """What the calls inside the domain reached."""
-
-    layouts: Counter[str] = field(default_factory=Counter)
-    dtypes: Counter[str] = field(default_factory=Counter)
-    sizes: dict[str, set[int]] = field(default_factory=dict)
-
-    def add(self, call: Call) -> None:
-        tensors = call.tensors.values()
-        self.layouts.update(list(dict.fromkeys(trait for tensor in tensors for trait in tensor.traits)))
-        self.dtypes.update(list(dict.fromkeys(dtype_name(tensor.dtype) for tensor in tensors)))
-        for name, size in call.sizes.items():
-            if size is not None:
-                self.sizes.setdefault(name, set()).add(size)
-
-
-@dataclass
 class Run:
     """One op on one device."""
 
@@ -221,6 +204,7 @@ class Run:
     sharpness: dict[str, float] = field(default_factory=dict)  # by dtype, about the smallest relative error seen
     domain: list[str] = field(default_factory=list)  # as inferred from an example
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # what was not checked, each in a few words
     gap: Gap | None = None  # why a run without findings is still no pass
     unchecked: str = ""  # that gap in words
     interrupted: bool = False
@@ -243,6 +227,7 @@ class Run:
 
     def add_remarks(self, check: str, passed: Passed) -> None:
         self.notes += [note for note in passed.notes if note not in self.notes]
+        self.left_out += [what for what in passed.left_out if what not in self.left_out]
         for dtype, share in passed.sharpness:
             self.sharpness[dtype] = max(share, self.sharpness.get(dtype, share))
         for text in passed.limits:
@@ -273,6 +258,17 @@ class Runs:
     @property
     def assumptions(self) -> list[Assumption]:
         return [assumption for run in self.runs for assumption in run.assumptions]
+
+    @property
+    def coverage(self) -> Coverage:
+        """Of all the runs together."""
+        total = Coverage()
+        for run in self.runs:
+            total.merge(run.coverage)
+            total.layouts += run.coverage.layouts
+            total.dtypes += run.coverage.dtypes
+            total.sizes |= {name: seen | total.sizes.get(name, set()) for name, seen in run.coverage.sizes.items()}
+        return total
 
     @property
     def known(self) -> list[Finding]:

@@ -72,7 +72,8 @@ class Imprecise(Mismatch):
 
 @dataclass(frozen=True)
 class Passed:
-    notes: tuple[str, ...] = ()  # what the pass leaves out, such as a result that cannot be compared
+    notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()  # each in a few words, such as a result that cannot be compared
     limits: tuple[str, ...] = ()  # what the op does not do, such as giving an input a gradient
     sharpness: tuple[tuple[str, float], ...] = ()  # for a dtype, the smallest relative error that would have failed
     leads: tuple[Case | Skipped, ...] = ()  # further cases that this one has shown to be worth running, or why not
@@ -105,6 +106,7 @@ class Failed:
     raised: Raised | None = None
     causes: tuple[str, ...] = ()  # the classes of the exceptions that led a check to this failure, outermost first
     advice: Advice | None = None
+    context: Any = None  # as in `Fault`
     call: Mapping[str, str] | None = None  # each argument in words, where the check has made another call of the case's
 
     @property

@@ -28,7 +28,7 @@ class Tolerance:
     wider_reference: bool = True  # the reference may return a wider float dtype than the op
     # None is False in a written spec, and leaves the choice to the inference in `opcheck.check`.
     nan_may_spread: bool | None = None  # a NaN or an infinity among the inputs may spread further than in the reference
-    either_rounding: bool | None = None  # a quantized result may round an exact half up or down
+    either_rounding: bool | None = None  # a quantized result may round an exact tie up or down
     operands: torch.dtype | None = None  # a coarser format that it rounds the terms of its sums to; float16 for TF32
 
 
@@ -43,10 +43,15 @@ class Spec:
     name: str = ""  # by default the variable's name, or the op's
     multilinear: bool = False  # sums of products, which allows a much tighter tolerance
     tolerance: Tolerance = field(default_factory=Tolerance)
-    random: bool = False  # values are not compared; use of torch's, NumPy's or Python's generator is detected
+    random: bool = False  # its distribution is compared; use of torch's, NumPy's or Python's generator is detected
+    seeds: Sequence[str] = ()  # the integer arguments from which it makes its random numbers
+    deterministic: bool = False  # a call gives the same bits every time
+    batch_invariant: Mapping[str, int] = field(default_factory=dict)  # a row of these axes has its bits in any batch
+    autocast: torch.dtype | None = None  # the op and the reference are called under autocast to this dtype
     skip: Sequence[str] = ()  # checks to leave out
     max_elements: int = 2**15  # of one drawn tensor
     max_elements_at_scale: int | None = None  # of one tensor of the `scale` check; by default the device decides
+    unshared: Sequence[str] = ()  # keywords that the reference lacks; the first choice of each is the op's default
     inferred: bool = False  # the domain is a guess and no promise, so what the op cleanly refuses is a limit
     strict: bool = False  # what would be a limit in an inferred domain is a finding, though no spec can promise it
     stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
@@ -72,6 +77,10 @@ class Spec:
         object.__setattr__(self, "dtypes", as_dtypes(self.dtypes))
         if not self.dtypes:
             raise UsageError("a spec needs at least one dtype")
+        require_known("keyword with choices", self.unshared, self.scalars.keys() & self.kwargs.keys())
+        require_known("argument for a seed", self.seeds, self.leaves)
+        require_type("deterministic", self.deterministic, bool, "True or False")
+        require_batch_axes(self.batch_invariant, {name: len(param.dims) for name, param in self.tensors.items()})
         self.sizes  # noqa: B018  (it refuses two sizes of one name)
         for computed in (*self.computed.values(), *(bound for _, _, bound in self._computed_bounds)):
             require_known("argument for a Computed", computed.of, self.leaves.keys() - self.computed.keys())
@@ -93,6 +102,22 @@ class Spec:
         """They are kept, since the checks remember what they have learnt about a spec."""
         bare = replace(self, example=None, more_examples=(), properties=())
         return [bare.with_params(each.params) for each in self.properties]
+
+    def for_call(self, call: Call) -> Spec:
+        """The reference says nothing of a call that sets an argument which it lacks."""
+        return self._without_reference if self.unshared and call != self.as_shared(call) else self
+
+    def as_shared(self, call: Call) -> Call:
+        """The call as the reference sees it."""
+        return call.with_inputs({name: self.scalars[name].choices[0] for name in self.unshared})
+
+    @cached_property
+    def _without_reference(self) -> Spec:
+        return replace(self, reference=None, unshared=())
+
+    def with_functions(self, op: Callable[..., Any], reference: Callable[..., Any] | None) -> Spec:
+        """For others that take the same arguments, and write to the same ones."""
+        return replace(self.with_params(self.params), op=op, reference=reference)
 
     def with_params(self, params: Mapping[str, Any]) -> Spec:
         args, kwargs = (map_arguments(params.get, named) for named in (self.args, self.kwargs))
@@ -165,6 +190,10 @@ class Spec:
         return {name: param for name, param in self.params.items() if isinstance(param, OneOf)}
 
     @cached_property
+    def shared_scalars(self) -> dict[str, OneOf]:
+        return {name: param for name, param in self.scalars.items() if name not in self.unshared}
+
+    @cached_property
     def sizes(self) -> dict[str, Size]:
         found: dict[str, Size] = {}
         for formula in self._formulas():
@@ -206,10 +235,16 @@ class Spec:
 
         def fill(path: str, leaf: Any) -> Any:
             value = inputs.get(path, leaf)
+            if isinstance(leaf, Tensor) and leaf.view and value is not None:
+                return value.view(leaf.view)
             converts = convert and isinstance(leaf, Tensor) and leaf.convert and value is not None
             return leaf.convert(value) if converts else value
 
-        return tuple(map_arguments(fill, self.args).values()), map_arguments(fill, self.kwargs)
+        return tuple(map_arguments(fill, self.args).values()), map_arguments(fill, self.keywords_passed(inputs))
+
+    def keywords_passed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        at_default = [name for name in self.unshared if inputs[name] == self.scalars[name].choices[0]]
+        return {name: param for name, param in self.kwargs.items() if name not in at_default}
 
     def misfit(self, case: Case) -> str | None:
         """Why a saved case is not one of this spec's, if it is not."""
@@ -226,6 +261,14 @@ class Spec:
                 if not fits:
                     return f"{name} is another kind of argument in the spec"
         return None
+
+
+def require_batch_axes(axes: Any, ranks: Mapping[str, int]) -> None:
+    require_type("batch_invariant", axes, Mapping, "a dict of argument names to axes, such as {'x': 0}")
+    require_known("tensor argument", axes, ranks)
+    for name, axis in axes.items():
+        if type(axis) is not int or not -ranks[name] <= axis < ranks[name]:
+            raise UsageError(f"batch_invariant names the axis {axis!r} of {name}, which has {ranks[name]} dimensions")
 
 
 def map_arguments(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

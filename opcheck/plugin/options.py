@@ -13,7 +13,7 @@ import pytest
 from opcheck.errors import UsageError
 from opcheck.model.scope import Scope
 from opcheck.project import pyproject
-from opcheck.project.config import Config
+from opcheck.project.config import Config, batch_axes
 from opcheck.project.efforts import EFFORTS
 from opcheck.report.formats import FORMATS
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from _pytest.nodes import Node
 
 MARKER = "opcheck(**options): options of [tool.opcheck] for these specs and tests, such as devices=['cuda']"
-_RUN_OPTIONS = "seed effort max-examples max-elements compile strict scope devices jobs time-budget"
+_RUN_OPTIONS = "seed effort max-examples max-elements compile strict scope devices jobs time-budget deterministic"
 _LOADED = pytest.StashKey[tuple[Config, dict[str, Any]]]()
 
 
@@ -47,7 +47,14 @@ def add(parser: pytest.Parser) -> None:
         metavar="DEVICE",
     )
     option("strict", "Report limits and assumptions as findings.", action="store_true")
-    option("jobs", "Cases of one op to run side by side. Default: 1.", type=int, metavar="N")
+    option("deterministic", "Each call must give the same bits every time.", action="store_true")
+    option(
+        "batch-invariant",
+        "Each row of this axis must get the same bits in any batch. May be repeated.",
+        action="append",
+        metavar="ARGUMENT=AXIS",
+    )
+    option("jobs", "Cases of one op to run side by side. Default: the free cores.", type=int, metavar="N")
     option("time-budget", "End each op's search after this long. Default: no limit.", type=float, metavar="SECONDS")
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
     option(
@@ -118,6 +125,7 @@ def _loaded(config: pytest.Config) -> tuple[Config, dict[str, Any]]:
     if _LOADED not in config.stash:
         given = {name: getattr(config.option, f"opcheck_{name.replace('-', '_')}") for name in _RUN_OPTIONS.split()}
         with as_usage_error():
+            given["batch_invariant"] = batch_axes(config.option.opcheck_batch_invariant)
             typed = _validated({name: value for name, value in given.items() if value is not None})
             config.stash[_LOADED] = Config.load(config.rootpath), typed
     return config.stash[_LOADED]

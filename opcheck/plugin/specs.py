@@ -10,7 +10,7 @@ import pytest
 
 from opcheck.case.store import Address
 from opcheck.checks.attribution import RESULTS
-from opcheck.checks.registry import MAY_COMPILE, check_named
+from opcheck.checks.registry import MAY_COMPILE, check_named, with_their_parts
 from opcheck.engine import run_spec
 from opcheck.errors import Interrupted
 from opcheck.model.spec import Spec
@@ -73,7 +73,11 @@ class SpecItem(CheckItem):
 
 def _with_what_they_need(selected: set[str]) -> set[str]:
     """A check must see the same calls, and name the same causes, whichever items are selected."""
-    return {*selected, *RESULTS, *(other for name in selected for other in check_named(name).blocked_by)}
+    return {
+        *with_their_parts([*selected]),
+        *RESULTS,
+        *(other for name in selected for other in check_named(name).blocked_by),
+    }
 
 
 def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[SpecItem]:
@@ -90,7 +94,7 @@ def spec_items(module: pytest.Module, variable: str, spec: Spec) -> Iterator[Spe
     devices = [device for device in ("cpu", "cuda") if not absence(device)] if named is None else named
     for device in devices:
         search = Search(spec, f"{module.nodeid}::{variable}", earlier)
-        for check in settings.selected_checks(spec.skip):
+        for check in settings.selected_checks(settings.applied(spec)):
             yield SpecItem.from_parent(
                 module,
                 name=f"{variable}[{check.name}-{device}]",

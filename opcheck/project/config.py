@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,15 +69,35 @@ class Config:
         return Path(self.options.get("folder") or os.environ.get("OPCHECK_DIR") or ".opcheck").absolute()
 
     def settings(self, **defaults: Any) -> Settings:
+        from opcheck.checks.registry import with_their_parts
         from opcheck.engine import Settings
+        from opcheck.engine.pace import AIM
+        from opcheck.workers.cores import default_jobs
 
         given = {name: value for name, value in self.options.items() if name not in ("effort", "devices", "skip")}
         if "effort" in self.options:
             given.setdefault("max_examples", EFFORTS[self.options["effort"]])
         given["quick"] = self.options.get("effort") == "quick" and "checks" not in self.options
-        settings = Settings(**defaults | given)
+        if not (self.sets_effort or given.get("time_budget") or given.get("compile")):
+            given["aim"] = AIM
+        if isinstance(given.get("checks"), list | tuple):
+            given["checks"] = with_their_parts(given["checks"])
+        given = defaults | given
+        if "jobs" not in given:
+            given["jobs"] = default_jobs(given.get("device"))
+        settings = Settings(**given)
         return replace(settings, checks=[name for name in settings.checks if name not in self.options.get("skip", ())])
 
 
 def _beside(path: Path, name: str) -> Path:
     return Path(os.path.normpath(path.parent / name))
+
+
+def batch_axes(texts: Sequence[str] | None) -> dict[str, int] | None:
+    """From options such as `x=0`."""
+    axes = {}
+    for text in (part for each in texts or () for part in each.split(",")):
+        if not (match := re.fullmatch(r"\s*(\S+?)\s*=\s*(-?\d+)\s*", text)):
+            raise UsageError(f"a batch-invariant axis is written as ARGUMENT=AXIS, such as x=0, not as {text!r}")
+        axes[match[1]] = int(match[2])
+    return axes or None

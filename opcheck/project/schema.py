@@ -154,6 +154,10 @@ class Options(_Table):
     max_elements: Count = 0
     compile: Annotated[bool, Field(description="true or false")] = False
     strict: Annotated[bool, Field(description="true or false")] = False
+    deterministic: Annotated[bool, Field(description="true or false")] = False
+    batch_invariant: Annotated[
+        dict[Text, int], Field(description="a table of arguments and axes, such as {x = 0}")
+    ] = {}
     devices: Annotated[tuple[Device, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     checks: Annotated[tuple[CheckName, ...], _SOME_NAMES, _ONE_OR_MANY, _DISTINCT] = ()
     skip: Annotated[tuple[CheckName, ...], _NAMES, _ONE_OR_MANY, _DISTINCT] = ()

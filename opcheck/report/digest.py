@@ -83,7 +83,9 @@ class RunDigest:
     sizes: dict[str, list[int]] = field(default_factory=dict)
     sharpness: dict[str, float] = field(default_factory=dict)
     domain: list[str] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
     gap: Gap | None = None
     unchecked: str = ""
     interrupted: bool = False
@@ -132,6 +134,7 @@ class RunDigest:
             limits=list(dict.fromkeys(self.limits + other.limits)),
             assumptions=list(dict.fromkeys(self.assumptions + other.assumptions)),
             notes=list(dict.fromkeys(self.notes + other.notes)),
+            left_out=list(dict.fromkeys(self.left_out + other.left_out)),
             sharpness=self.sharpness | other.sharpness,
             unchecked=self.unchecked or other.unchecked,
             cut_short=self.cut_short or other.cut_short,

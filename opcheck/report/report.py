@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcheck.model.findings import Coverage, Finding, Limit, Run, Runs, Tally
+from opcheck.model.coverage import Coverage
+from opcheck.model.findings import Finding, Limit, Run, Runs, Tally
 from opcheck.model.spec import Spec
 from opcheck.report.terminal import plain_text
 from opcheck.source.spec_file import spec_source

@@ -67,8 +67,10 @@ def _summary(run: Run) -> Iterator[Line]:
         yield row, "red" if tally.failed else "" if tally.passed else "dim"
     for label, text in _reached(run).items():
         yield from _labelled(label, [text])
+    yield from _labelled("paths", run.coverage.describe_paths())
     yield from _labelled("domain", run.domain)
     yield from _labelled("notes", run.notes)
+    yield from _labelled("left out", ["; ".join(run.left_out)] * bool(run.left_out))
 
 
 def _reached(run: Run) -> dict[str, str]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from opcheck.model.findings import Finding, Runs
     from opcheck.report.digest import Digest, FindingDigest, RunDigest
 
+MOST_LEFT_OUT = 4  # that the last line names
 STALE = "No finding matches this known failure; remove it if the fault is mended"
 
 
@@ -36,12 +37,22 @@ def verdict(report: Runs | Digest) -> str:
     known = f"; {counted(len(report.known), 'known failure')}" if report.known else ""
     limits = f"; {counted(len(report.limits), 'limit')}" if report.limits else ""
     limits += f"; {counted(len(report.assumptions), 'assumption')}" if report.assumptions else ""
+    limits += _left_out(report)
     if report.findings:
         return f"{interrupted or 'FAILED: '}{counted(len(report.findings), 'finding')}; {passed} passed{known}{limits}"
     if report.ok or interrupted:
         return f"{interrupted or 'PASSED: '}no {'new ' if known else ''}findings in {passed}{known}{limits}"
     reasons = dict.fromkeys(f"{run.op}: {run.unchecked or 'nothing ran'}" for run in report.runs if not run.ok)
     return f"NOT CHECKED: {'; '.join(reasons) or 'nothing ran'}"
+
+
+def _left_out(report: Runs | Digest) -> str:
+    """With several ops, each one's own summary says what that was."""
+    if len(ops := {run.op for run in report.runs if run.left_out}) > 1:
+        return f"; something was left out for {len(ops)} ops"
+    parts = [*dict.fromkeys(what for run in report.runs for what in run.left_out)]
+    shown = parts[:MOST_LEFT_OUT] + [f"{len(parts) - MOST_LEFT_OUT} more"] * (len(parts) > MOST_LEFT_OUT)
+    return f"; left out: {', '.join(shown)}" if shown else ""
 
 
 def sharpness_text(sharpness: Mapping[str, float]) -> str:

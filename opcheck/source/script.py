@@ -114,11 +114,16 @@ class Script:
                 return Source(f"{self.module.or_placeholder(leaf.function)}({', '.join(given)})")
             if path not in self.spec.params:
                 return Source(self.module.or_placeholder(leaf))
+            if isinstance(leaf, Tensor) and leaf.view and call.inputs[path] is not None:
+                return Source(f"given[{path!r}].view({leaf.view})")
             if convert and isinstance(leaf, Tensor) and leaf.convert and call.inputs[path] is not None:
                 return Source(f"{self.module.or_placeholder(leaf.convert)}(given[{path!r}])")
             return Source(f"given[{path!r}]")
 
-        args, kwargs = map_arguments(argument, self.spec.args), map_arguments(argument, self.spec.kwargs)
+        args = map_arguments(argument, self.spec.args)
+        kwargs = map_arguments(argument, self.spec.keywords_passed(call.inputs))
+        kind = self.device.partition(":")[0]
+        context = f"with torch.autocast({kind!r}, {self.spec.autocast}):\n        " if self.spec.autocast else ""
         updated = ", ".join(f"{name!r}: given[{name!r}]" for name in self.spec.mutated)
         return f"""\
 def arguments(given):
@@ -127,7 +132,7 @@ def arguments(given):
 
 def invoke(function, given):
     args, kwargs = arguments(given)
-    return function(*args, **kwargs)
+    {context}return function(*args, **kwargs)
 
 
 def outcome(output, given):

@@ -98,6 +98,18 @@ def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride() if is_plain(tensor) else None, data
 
 
+def other_bits(got: torch.Tensor, expected: torch.Tensor) -> str:
+    """Nothing if two plain tensors have the same bits. Otherwise words that follow the name of one."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return f" is {got.dtype}{list(got.shape)} and {expected.dtype}{list(expected.shape)}"
+    wrong = (as_bytes(got) != as_bytes(expected)).view(*got.shape, got.itemsize).any(-1)
+    if not wrong.any():
+        return ""
+    index = wrong.nonzero()[0].tolist()
+    values = f"{got[tuple(index)].item():.9g} and {expected[tuple(index)].item():.9g}"
+    return f"{index or ''} is {values} ({int(wrong.sum()):,} of {got.numel():,} elements differ)"
+
+
 @contextlib.contextmanager
 def changes_noted(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     """The list gets the names of those that the block has changed. It waits for a GPU only once."""
@@ -137,6 +149,8 @@ def densify(tensor: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
         if hasattr(tensor, "full_tensor"):  # a DTensor
             tensor = tensor.full_tensor()
+        if tensor.dtype == torch.float4_e2m1fn_x2:  # torch has no arithmetic for it, so its codes are compared
+            tensor = tensor.view(torch.uint8)
         if tensor.is_nested:
             tensor = torch.cat([row.flatten() for row in tensor.unbind()])
         elif tensor.layout != torch.strided:
@@ -167,6 +181,11 @@ def results(output: Any, updated: dict[str, Any] | None = None) -> dict[str, tor
 def inexact(tensor: torch.Tensor | torch.dtype) -> bool:
     dtype = tensor if isinstance(tensor, torch.dtype) else tensor.dtype
     return dtype.is_floating_point or dtype.is_complex
+
+
+def holds_codes(dtype: torch.dtype) -> bool:
+    """Whether it is a format that quantisers round to."""
+    return dtype.itemsize == 1 and dtype != torch.bool
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:

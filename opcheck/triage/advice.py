@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from opcheck.case import Case
+from opcheck.compare.oracle import EITHER_ROUNDING
 from opcheck.errors import UsageError
 from opcheck.inputs.corners import corners
 from opcheck.inputs.edits import admits, refilled
@@ -30,8 +31,9 @@ def advice_on(cases: Sequence[Case], failed: Failed, conditions: Sequence[Change
         candidates = list(_on_an_exception(spec, failed.raised, conditions))
     elif isinstance(failed.evidence, Imprecise):
         candidates = [_on_precision(failed.evidence.tolerance)]
-    else:  # what is by design holds on every call, though a write shows only where it changes a value
-        candidates = [failed.advice] if failed.advice and (not conditions or failed.kind == Wrong.MUTATION) else []
+    else:  # what is by design holds on every call, though a write or a tie shows only on some
+        shows_on_some = failed.kind == Wrong.MUTATION or failed.advice == EITHER_ROUNDING
+        candidates = [failed.advice] if failed.advice and (not conditions or shows_on_some) else []
     return next((_text(spec, each) for each in candidates if _works(each, cases, failed, executor)), "")
 
 

@@ -3,7 +3,7 @@
 | the failure | its key |
 |---|---|
 | an exception | the place where it was raised |
-| a write to an input, or an error too small to show on every call | that, whichever calls show it |
+| a write to an input, a fake's wrong strides, or an error too small to show on every call | that, whichever calls show it |
 | any other | the trait that says most among the changes that it needs, or "every call" |
 """
 
@@ -34,6 +34,8 @@ def plain_key(failed: Failed) -> str:
         return f"raises at {failed.place}"
     if failed.kind in (Wrong.MUTATION, Wrong.SILENT_WRITE):
         return WRITE
+    if failed.kind == Wrong.STRIDES:
+        return str(Wrong.STRIDES)
     return PRECISION if isinstance(failed.evidence, Drift | Imprecise) else ""
 
 

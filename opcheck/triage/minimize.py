@@ -25,6 +25,7 @@ NEW_WORKER_ON_GPU = 100
 CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
+SLOW_SECOND = 150  # for each second that one call of a slow op takes
 ELEMENTS_OF_A_CASE = 2**16  # a larger call, such as the example, costs in proportion
 # Shrinking a hang or a runaway uses this share of the limit. The result is then confirmed with all of it.
 LIMIT_SHARE = 0.1
@@ -115,7 +116,7 @@ class Minimizer:
         new_worker = NEW_WORKER_ON_CPU if self.device == "cpu" else NEW_WORKER_ON_GPU
         own, evidence = self.needs.shrinking, self.failed.evidence
         each = max(own.each, new_worker) if each_fresh else own.each
-        each = max(each, 1 if self.device == "cpu" else CASE_ON_GPU)
+        each = max(each, 1 if self.device == "cpu" else CASE_ON_GPU, round(self.confirmer.ledger.pace * SLOW_SECOND))
         if self.failed.was_stopped:
             return Cost(each, REACHING_A_LIMIT)
         if isinstance(evidence, Mismatch) and evidence.excess < SMALL_EXCESS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,7 +14,6 @@ from opcheck.inputs.edits import is_empty
 from opcheck.model.endings import Fault, Outside, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Mismatch, Outline
-from opcheck.model.spec import Spec
 from opcheck.support.tensors import differs, inexact, not_compared, unlike, widen
 from opcheck.trial.precision import compare
 from opcheck.trial.slices import is_huge, slices
@@ -48,7 +47,7 @@ def require_right(trial: Trial, got: Results) -> None:
         raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
     unchecked = [name for name in trial.spec.mutated if f"updated {name}" in got.keys() - outline.keys()]
     changed = [f"updated {name}" for name in unchecked if _has_changed(trial, name, got[f"updated {name}"])]
-    _note_not_compared(trial, [*changed, *_module_state(trial.spec)])
+    _note_not_compared(trial, changed)
 
 
 def require_same(trial: Trial, got: Results, other: Results, source: str) -> None:
@@ -119,22 +118,15 @@ def _has_changed(trial: Trial, name: str, after: torch.Tensor) -> bool:
     return before.shape != after.shape or bool(differs(after, before).any())
 
 
-def _module_state(spec: Spec) -> Iterator[str]:
-    modules = [each for each in (spec.op, spec.reference) if isinstance(each, torch.nn.Module)]
-    if any(module.training and next(module.buffers(), None) is not None for module in modules):
-        yield "what a call in training mode writes to the module's buffers"
-
-
 def _note_not_compared(trial: Trial, more: Sequence[str] = ()) -> None:
-    if names := [*not_compared(trial.output), *more]:
-        trial.notes.append(f"Not compared: {', '.join(names)}.")
+    trial.left_out += [*not_compared(trial.output), *more]
 
 
 def _require_values(trial: Trial, got: Results, names: Names, other: Results | None = None, source: str = "") -> bool:
     """Returns whether any element was decided."""
     # A reference that draws no numbers has one right result, however random the op is.
-    if trial.random and (other is not None or trial.spec.random or trial.reference_draws()):
-        raise Skip("the op is random, so only shapes and dtypes were compared", SkipKind.RANDOM)
+    if trial.random and (other is not None or trial.spec.random or trial.reference_is_random):
+        raise Skip("the op is random, so its values are left to `distribution`", SkipKind.RANDOM)
     if (decided_in_slices := _require_slices(trial, got, names, other, source)) is not None:
         return decided_in_slices
     try:

@@ -19,7 +19,7 @@ from opcheck.model.kinds import SkipKind
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact, tensors_in, widen
 from opcheck.trial.backward import gradients
-from opcheck.trial.parameters import paired_parameters, parameters_of, with_parameters
+from opcheck.trial.modules import paired_parameters, parameters_of, with_parameters
 from opcheck.trial.precision import compare
 from opcheck.trial.trial import Trial
 

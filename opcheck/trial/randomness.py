@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +25,47 @@ def generator_states(spec: Spec, device: str) -> list[Any]:
     states += [g.get_state() for g in (*spec.args.values(), *spec.kwargs.values()) if isinstance(g, torch.Generator)]
     numpy_state = numpy.random.get_state(legacy=False)["state"]
     return [random.getstate(), numpy_state["pos"], numpy_state["key"][0], *(s.numpy().tobytes() for s in states)]
+
+
+def with_other_seeds(inputs: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """They are multiples of 4, as the offset of a Philox generator must be."""
+
+    def other(seed: Any) -> Any:
+        return 4 * torch.randint_like(seed, 2**29) if torch.is_tensor(seed) else 4 * int(torch.randint(2**29, ()))
+
+    return inputs | {name: other(inputs.get(name)) for name in names}
+
+
+def with_fixed_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With every generator in the same state at each call, a random op is a function of its arguments."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        for generator in (torch.default_generator, *torch.cuda.default_generators, *given):
+            generator.manual_seed(0)
+        random.seed(0)
+        numpy.random.seed(0)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def varies(spec: Spec, call: Call, run: Callable[[Call], dict[str, torch.Tensor]]) -> bool:
+    """For a reference. One that seeds a generator itself has one right result."""
+
+    def does_on(call: Call, count: int) -> bool:
+        runs = ([bits(result) for result in run(call).values()] for _ in range(count))
+        try:
+            first = next(runs)
+            return any(again != first for again in runs)
+        except Exception:
+            return False
+
+    scalars = {name: call.inputs[name] for name in spec.scalars}
+    known, key = _is_random.setdefault(spec, {}), f"the reference with {scalars!r}"
+    if key not in known:
+        known[key] = does_on(simplest_call(spec).with_inputs(scalars), PLAIN_RUNS)
+    return known[key] or does_on(call, OWN_RUNS)
 
 
 def uses_its_draws(spec: Spec, call: Call, device: str, run: Callable[[Call], dict[str, torch.Tensor]]) -> bool:

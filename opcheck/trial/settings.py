@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -36,3 +37,43 @@ def settings_restored(changed: list[str]) -> Iterator[None]:
             if get() != value:
                 changed.append(name)
                 put(value)
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """The caller's autocast is for the op and the reference, and not for the work of judging them."""
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@dataclass(frozen=True)
+class Tf32Settings:
+    """Torch has an old and a new way to set them, and reading one raises once the other has been used."""
+
+    products: str | None  # in the old way; None if the caller has used the new one
+    everywhere: str
+    products_on_cuda: str
+    products_on_cpu: str
+
+    @classmethod
+    def here(cls) -> Tf32Settings:
+        try:
+            products = torch.get_float32_matmul_precision()
+        except RuntimeError:
+            products = None
+        return cls(products, *(owner.fp32_precision for owner in _tf32_owners()))
+
+    def apply(self) -> None:
+        if self.products not in (None, "highest"):
+            torch.set_float32_matmul_precision(self.products)
+        for owner, value in zip(_tf32_owners(), (self.everywhere, self.products_on_cuda, self.products_on_cpu)):
+            if owner.fp32_precision != value:
+                owner.fp32_precision = value
+        # By default cuDNN takes TF32 for some layouts and not for others. A caller who wants it has it for products.
+        torch.backends.cudnn.allow_tf32 = self.products_on_cuda == "tf32"
+
+
+def _tf32_owners() -> list[Any]:
+    return [torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]

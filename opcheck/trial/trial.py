@@ -23,7 +23,9 @@ from opcheck.model.outcome import Skipped
 from opcheck.model.raised import is_own_error
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import changes_noted, inexact, results
-from opcheck.trial.randomness import generator_states, uses_its_draws
+from opcheck.trial import usage
+from opcheck.trial.modules import buffers_restored
+from opcheck.trial.randomness import generator_states, uses_its_draws, varies, with_other_seeds
 from opcheck.trial.settings import settings_restored
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
@@ -31,11 +33,13 @@ reference_listeners: list[Callable[[], None]] = []  # each is called before a ru
 
 class Trial:
     def __init__(self, spec: Spec, call: Call, device: str, baseline: Results | None = None) -> None:
-        self.spec, self.call, self.device = spec, call, device
+        self.spec, self.call, self.device = spec.for_call(call), call, device
+        self._whole_spec = spec
         self.baseline = baseline  # what the op gave for this call in a process that had run nothing else
         self.changed_settings: list[str] = []  # those of torch's that the op has left changed
         # A check that passes may add to these what the reader of the report should know.
         self.notes: list[str] = []
+        self.left_out: list[str] = []
         self.limits: list[str] = []
         self.sharpness: dict[str, float] = {}
         self.leads: list[Case | Skipped] = []  # to run next, for a later case
@@ -51,7 +55,7 @@ class Trial:
     def invoke(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
         """Call the op, or a function that takes the op's arguments."""
         args, kwargs = self.spec.arguments(inputs)
-        with settings_restored(self.changed_settings):
+        with settings_restored(self.changed_settings), self._surroundings(self.spec.op), usage.timed("op"):
             return (function or self.spec.op)(*args, **kwargs)
 
     def invoke_reference(self, inputs: dict[str, Any]) -> Any:
@@ -59,8 +63,16 @@ class Trial:
         for listener in reference_listeners:
             listener()
         args, kwargs = self.spec.arguments(inputs, convert=False)
-        with settings_restored([]):
+        with settings_restored([]), self._surroundings(self.spec.reference), usage.timed("reference"):
             return self.spec.reference(*args, **kwargs)
+
+    def _surroundings(self, function: Any) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if self.spec.autocast:
+            stack.enter_context(torch.autocast(torch.device(self.device).type, self.spec.autocast))
+        if isinstance(function, torch.nn.Module):
+            stack.enter_context(buffers_restored(function))
+        return stack
 
     def invoke_if_valid(self, inputs: dict[str, Any]) -> Any:
         """For inputs that a check has made up. The reference goes first, since outside its domain the op may crash."""
@@ -81,7 +93,9 @@ class Trial:
     @cached_property
     def _first_run(self) -> tuple[Any, dict[str, Any], bool]:
         inputs, before = self.inputs(), generator_states(self.spec, self.device)
-        return self.invoke(inputs), inputs, generator_states(self.spec, self.device) != before
+        with usage.traced():
+            output = self.invoke(inputs)
+        return output, inputs, generator_states(self.spec, self.device) != before
 
     @property
     def output(self) -> Any:
@@ -89,6 +103,11 @@ class Trial:
 
     @cached_property
     def random(self) -> bool:
+        """Whether the op or the reference is. Then no one result is the right one."""
+        return self.op_is_random or self.reference_is_random
+
+    @cached_property
+    def op_is_random(self) -> bool:
         if self.spec.random or not self._first_run[2]:
             return self.spec.random
 
@@ -96,6 +115,17 @@ class Trial:
             return self.results(self.invoke_if_valid(inputs := self.inputs(call)), inputs)
 
         return uses_its_draws(self.spec, self.call, self.device, run)
+
+    @cached_property
+    def reference_is_random(self) -> bool:
+        if self.spec.reference is None or not (self.spec.seeds or self._reference_run[1]):
+            return False
+
+        def run(call: Call) -> Results:
+            inputs = with_other_seeds(self.inputs(call), self.spec.seeds)
+            return self.results(self.invoke_reference(inputs), inputs)
+
+        return varies(self.spec, self.call, run)
 
     @cached_property
     def eager(self) -> Results:
@@ -110,6 +140,8 @@ class Trial:
 
         Reading the reference's results means waiting for a GPU several times, which only a check has a use for.
         """
+        if self.spec is not self._whole_spec:
+            Trial(self._whole_spec, self._whole_spec.as_shared(self.call), self.device).require_domain(False)
         for name, tensor in self.call.tensors.items():
             if tensor.numel and self.spec.tensors[name].has_too_few_values(self.call.sizes):
                 raise Outside(f"the bounds of {name} leave too few values")
@@ -131,16 +163,16 @@ class Trial:
             raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
 
     @cached_property
-    def expected(self) -> Results:
-        inputs = self.inputs()
+    def _reference_run(self) -> tuple[Results, bool]:
+        """Its results, and whether it has drawn random numbers."""
+        inputs, before = self.inputs(), generator_states(self.spec, self.device)
         with changes_noted(self.tensors(inputs)) as self.reference_mutated:
             output = self.invoke_reference(inputs)
-        return self._reference_results(output, inputs)
+        return self._reference_results(output, inputs), generator_states(self.spec, self.device) != before
 
-    def reference_draws(self) -> bool:
-        before = generator_states(self.spec, self.device)
-        self.invoke_reference(self.inputs())
-        return generator_states(self.spec, self.device) != before
+    @property
+    def expected(self) -> Results:
+        return self._reference_run[0]
 
     def _reference_results(self, output: Any, inputs: dict[str, Any]) -> Results:
         # A reference that returns what the op writes in place says nothing through its own, unchanged inputs.
@@ -155,7 +187,7 @@ class Trial:
         if steps is None:
             return contextlib.nullcontext()
         for name, tensor in self.call.tensors.items():
-            steps.admit(inputs[name], tensor.dtype)
+            steps.admit(inputs[name], self.spec.autocast or tensor.dtype)
         return steps.following()
 
     @cached_property
@@ -191,6 +223,13 @@ class Trial:
         """The same run of the op, for another reference to judge."""
         other = Trial(replace(self.spec, reference=reference), self.call, self.device)
         other.random, other._first_run = False, self._first_run
+        return other
+
+    def derived(self, op: Callable[..., Any], reference: Callable[..., Any] | None) -> Trial:
+        """The same call of functions that are made from the op and the reference. Its remarks are this trial's."""
+        other = Trial(self.spec.with_functions(op, reference), self.call, self.device)
+        other.limits, other.left_out = self.limits, self.left_out
+        other.require_domain()
         return other
 
     @cached_property

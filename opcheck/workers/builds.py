@@ -10,13 +10,15 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opcheck.compat import around_dynamo_compiles
 from opcheck.compat.triton.autotuners import pin_triton_autotuners
 from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
+from opcheck.model.coverage import Paths
+from opcheck.trial import usage
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
 from opcheck.workers.messages import MoreTime
@@ -43,13 +45,16 @@ class NotBuilt(BaseException):
 
 @dataclass
 class Ledger:
-    """The parent's account of what the workers of one run have built."""
+    """The parent's account of what the workers of one run have built and run."""
 
     budget: float = math.inf
     spent: float = 0.0
     reserve: float = 0.0  # what one more call is likely to cost, if it needs any build
     keys: frozenset[str] = frozenset()
     widest_built: int = WIDEST_TILE
+    paths: Paths = field(default_factory=Paths)
+    seconds: float = 0.0  # of one call of the op and one of the reference, in the last task
+    pace: float = 0.0  # the same on a plain call, if that is so slow that the work must be planned by it
 
     @property
     def widest_tile(self) -> float:
@@ -61,10 +66,12 @@ class Ledger:
         """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
         return None if self.spent + self.reserve < self.budget else self.keys
 
-    def add(self, built: Sequence[Build]) -> None:
-        self.spent += sum(build.price for build in built if build.key not in self.keys)
-        self.keys |= {build.key for build in built}
-        self.widest_built = max([self.widest_built, *(build.tile for build in built)])
+    def add(self, bill: Bill) -> None:
+        self.spent += sum(build.price for build in bill.built if build.key not in self.keys)
+        self.keys |= {build.key for build in bill.built}
+        self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
+        self.paths.merge(bill.paths)
+        self.seconds = bill.seconds
 
     @contextlib.contextmanager
     def extra(self, amount: float) -> Iterator[None]:
@@ -79,14 +86,16 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Bill:
-    """The last answer of a metered task that has built something."""
+    """The last answer of a metered task."""
 
-    built: tuple[Build, ...]
+    built: tuple[Build, ...] = ()
+    paths: Paths = field(default_factory=Paths)
+    seconds: float = 0.0
 
 
 @dataclass
 class Metered:
-    """A task, whose builds are reported. Outside a worker it runs as it is, since the caller's kernels are theirs."""
+    """A task, whose costs are reported. Outside a worker it may build anything, as the caller may."""
 
     task: Task
     allowed: frozenset[str] | None = None
@@ -95,14 +104,15 @@ class Metered:
     built: list[Build] = field(default_factory=list)
 
     def __call__(self, subject: Subject) -> Iterator[object]:
-        if not child.serving:
+        used = usage.begin()
+        with contextlib.ExitStack() as watchers:
+            if child.serving:
+                pin_triton_autotuners()
+                watchers.enter_context(around_triton_compiles(self._kernel))
+                watchers.enter_context(around_dynamo_compiles(self._graph))
+                watchers.enter_context(patience_with_the_reference())
             yield from self.task(subject)
-            return
-        pin_triton_autotuners()
-        with around_triton_compiles(self._kernel), around_dynamo_compiles(self._graph), patience_with_the_reference():
-            yield from self.task(subject)
-        if self.built:
-            yield Bill(tuple(self.built))
+        yield Bill(tuple(self.built), used.paths, used.seconds)
 
     @contextlib.contextmanager
     def _kernel(self, key: str) -> Iterator[TritonBuild]:

@@ -75,8 +75,19 @@ class Executor:
         metered = Metered(task, self.ledger.allowed, str(call.describe()) if call else "", self.ledger.widest_tile)
         answers = list(self.worker.run(metered, limits))
         if answers and isinstance(answers[-1], Bill):
-            self.ledger.add(answers.pop().built)
+            self.ledger.add(answers.pop())
         return answers
+
+    @contextlib.contextmanager
+    def meanwhile(self, task: Task) -> Iterator[list[Any]]:
+        """Run a task that builds nothing in a fresh worker. The list gets its answers once the block has ended."""
+        answers: list[Any] = []
+        with contextlib.closing(self.workers.new()) as worker:
+            worker.send(Metered(task, self.ledger.keys), self.limits)
+            yield answers
+            with contextlib.suppress(Died):
+                *answers[:], bill = worker.receive(self.limits)
+                self.ledger.paths.merge(bill.paths)
 
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
@@ -107,7 +118,7 @@ class Executor:
     def collect(self) -> list[Outcome]:
         """An outcome for each check of the submitted step."""
         outcomes, bill = self._collect(self._limits_for(self._step.needs))
-        self.ledger.add(bill.built)
+        self.ledger.add(bill)
         return outcomes
 
     def abandon(self) -> None:
@@ -124,10 +135,10 @@ class Executor:
                     answers.append(answer)  # one by one, to keep what came before a death
             except Died as error:
                 death = error
-        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill(())
+        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
         if self._running is not self.worker or any(map(_damages_the_worker, answers)):
             self._running.close()
-        has_reference = isinstance(self._step, Cases) and self.subject.spec.reference is not None
+        has_reference = isinstance(self._step, Cases) and bool(self.subject.spec.for_call(self._step.call).reference)
         return outcomes_from(answers, death, len(self._step.checks), has_reference), bill
 
     def _limits_for(self, needs: Needs) -> Limits:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import traceback
 import warnings
@@ -28,10 +27,6 @@ class Lost:
     """In place of an answer: the lane itself broke, and another has taken its place."""
 
     reason: str
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Lanes:

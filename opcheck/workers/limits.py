@@ -38,7 +38,7 @@ class OutOfTime(BaseException):
     """The time budget is spent. Like Ctrl-C, it passes through every handler that is meant for the op's errors."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Deadline:
     at: float = math.inf  # by `time.monotonic`
 
@@ -49,6 +49,9 @@ class Deadline:
     @property
     def passed(self) -> bool:
         return time.monotonic() >= self.at
+
+    def later(self, seconds: float) -> Deadline:
+        return Deadline(self.at + seconds)
 
     def share(self, fraction: float) -> Deadline:
         """An earlier deadline, after this fraction of the time that is left."""

@@ -23,6 +23,7 @@ from typing import NoReturn
 import torch
 
 from opcheck.support.garbage import no_garbage_collection
+from opcheck.trial.settings import Tf32Settings
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
@@ -46,15 +47,11 @@ class Surroundings:
     arguments: list[str]
     default_dtype: torch.dtype
     deterministic_mode: int
-    matmul_precision: str
+    tf32: Tf32Settings
 
     @classmethod
     def here(cls) -> Surroundings:
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:  # it was set for each back end apart
-            precision = "highest"
-        numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), precision
+        numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), Tf32Settings.here()
         return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics)
 
     def enter(self, imports: Sequence[Import] = ()) -> None:
@@ -65,8 +62,7 @@ class Surroundings:
         sys.argv[:] = self.arguments
         torch.set_default_dtype(self.default_dtype)
         torch.set_deterministic_debug_mode(self.deterministic_mode)
-        torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.backends.cudnn.allow_tf32 = False  # by default cuDNN takes TF32 for some layouts and not for others
+        self.tf32.apply()
         for each in imports:
             each.load()
 

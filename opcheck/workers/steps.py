@@ -117,10 +117,11 @@ def _call_the_op(trial: Trial, case: Case) -> None:
 
 
 def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
-    trial.notes, trial.limits, trial.sharpness, trial.leads = [], [], {}, []
+    trial.notes, trial.left_out, trial.limits, trial.sharpness, trial.leads = [], [], [], {}, []
     outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
-        return Passed(tuple(trial.notes), tuple(trial.limits), tuple(trial.sharpness.items()), tuple(trial.leads))
+        remarks = tuple(trial.notes), tuple(trial.left_out), tuple(trial.limits)
+        return Passed(*remarks, tuple(trial.sharpness.items()), tuple(trial.leads))
     if check.needs(trial.spec, case).may_outgrow_limits and trial.device.startswith("cuda"):
         _give_back_gpu_memory()
     if isinstance(outcome, Failed) and outcome.raised:
@@ -185,7 +186,8 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
     except Fault as fault:
         if fault.__cause__ and (raised := Raised.of(fault.__cause__)).is_device_error:
             return _device_error(raised)
-        return Failed(fault.kind, str(fault), fault.evidence, causes=_exception_chain(fault), advice=fault.advice)
+        causes = _exception_chain(fault)
+        return Failed(fault.kind, str(fault), fault.evidence, None, causes, fault.advice, fault.context)
     except BaseException as error:  # such as SystemExit, or what pytest.fail raises
         reraise_if_users_interrupt(error)
         return _unexpected(error)

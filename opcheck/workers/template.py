@@ -18,7 +18,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
 
-from opcheck.compat import preload
+import torch
+
+from opcheck.compat import counting_gpus_as, preload
 from opcheck.compat.triton import preloading_triton
 from opcheck.workers import child
 from opcheck.workers.fork import LEAVE_CUDA_ALONE
@@ -82,7 +84,7 @@ def base_template(owner: int) -> Template:
     template = Template()
     root, descriptor = str(Path(__file__).parents[2]), template.their_end.fileno()
     prepare = f"import gc, sys; gc.disable(); sys.path.insert(0, {root!r})"
-    start = f"{prepare}; from {__name__} import main; main({descriptor})"
+    start = f"{prepare}; from {__name__} import main; main({descriptor}, {torch.cuda.device_count()})"
     with template.their_end:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", start],
@@ -103,8 +105,8 @@ def base_template(owner: int) -> Template:
     return template
 
 
-def main(descriptor: int) -> NoReturn:
-    with preloading_triton():
+def main(descriptor: int, gpus: int) -> NoReturn:
+    with preloading_triton(), counting_gpus_as(gpus):
         preload(compiler=False)
     gc.enable()  # it was off for the imports
     serve_forks(descriptor)

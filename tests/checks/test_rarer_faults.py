@@ -36,7 +36,7 @@ X = torch.linspace(-2, 2, 24).view(4, 6)
         ("cached_table", X, lambda x: x * 2, "state", "from inference_mode"),
         ("reads_raw_complex", torch.complex(X, X + 1), lambda z: z * 2, "layout", "lazy conjugates"),
         ("takes_rows_to_be_apart", X, lambda x: x * 2, "layout", "rows of x overlap"),
-        ("int8_magnitude", X.to(torch.int8), strict_magnitude, "dense", "got -128"),
+        ("int8_magnitude", (40 * X - 50).to(torch.int8), strict_magnitude, "dense", "got -128"),
     ],
 )
 def test_it_is_found_and_its_script_fails_until_it_is_mended(

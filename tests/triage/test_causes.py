@@ -20,6 +20,7 @@ from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
 from opcheck.workers.builds import Ledger
 from opcheck.workers.steps import Variant
+from opcheck.workers.subject import Subject
 
 SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, dtypes=[torch.float32, torch.float16])
 
@@ -27,11 +28,11 @@ SPEC = Spec(torch.clone, torch.clone, args={"x": Tensor(Size("m"), Size("n"))}, 
 class Pretending:
     """An executor for which a case fails with the kind that `rule(case, x)` gives, if it gives one."""
 
-    def __init__(self, search, rule, fresh_rule, log):
-        self.subject, self.limits = search.subject, search.settings.limits
+    def __init__(self, settings, rule, fresh_rule, log):
+        self.subject, self.limits = Subject("cpu", SPEC, tuple(settings.selected_checks(SPEC))), settings.limits
         self.ledger, self.is_outdated = Ledger(), False
         self.variant, self.worker = Variant(), None
-        self.search, self.rule, self.fresh_rule, self.log = search, rule, fresh_rule or rule, log
+        self.settings, self.rule, self.fresh_rule, self.log = settings, rule, fresh_rule or rule, log
 
     def outcome(self, rule, case):
         kind = rule(case, case.call.tensors["x"])
@@ -45,7 +46,7 @@ class Pretending:
         return self.outcome(self.fresh_rule, case)
 
     def fresh(self):
-        return contextlib.nullcontext(Pretending(self.search, self.fresh_rule, None, self.log))
+        return contextlib.nullcontext(Pretending(self.settings, self.fresh_rule, None, self.log))
 
     def under(self, variant):
         return self
@@ -63,10 +64,11 @@ class Pretending:
 @pytest.fixture
 def search(tmp_path):
     def run(rule, checks, fresh_rule=None, jobs=1, **settings):
-        plan = Search(SPEC, Settings(checks=checks, folder=tmp_path, max_examples=40, **settings), corners(SPEC, 0))
+        run.log, settings = [], Settings(checks=checks, folder=tmp_path, max_examples=40, **settings)
+        executors = [Pretending(settings, rule, fresh_rule, run.log) for _ in range(jobs)]
+        plan = Search(executors[0], settings, corners(SPEC, 0), None)
         plan.investigator.on_finding = []  # nothing is saved
-        run.log = []
-        Scheduler(plan, [Pretending(plan, rule, fresh_rule, run.log) for _ in range(jobs)]).run()
+        Scheduler(plan, executors).run()
         return plan.concluded()
 
     return run

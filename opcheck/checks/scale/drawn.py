@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -20,7 +18,7 @@ from opcheck.checks.scale.room import seconds_of
 from opcheck.compare import Results
 from opcheck.compare.noise import eps
 from opcheck.domain import Size
-from opcheck.inputs.sizes import bounded, fitted, simplest_sizes
+from opcheck.inputs.sizes import bounded, simplest_sizes
 from opcheck.model.kinds import SkipKind
 from opcheck.model.outcome import Failed, Skipped
 from opcheck.model.spec import Spec
@@ -39,8 +37,6 @@ MOST_ELEMENTS, MOST_ELEMENTS_FOR_GRADIENTS = 2**21, 2**19
 CHEAP_ELEMENTS = 2**21
 SECONDS_ON_CPU, SECONDS_ON_GPU = 0.5, 2.0  # for one case
 LONG_SUM_ERROR = 2**-18  # the share by which the order of a long sum may move it in float32
-ROUTERS = ((128, 8), (256, 8))  # experts, and how many of them a token takes
-MOST_ROUTERS = 6
 # Rows and columns. In tiles of 16 to 256, each has several, and the rows never fill whole groups of 4 or 8 tiles.
 RAGGED_TILES = (1168, 336)
 ENOUGH_SUMS = 16
@@ -57,8 +53,6 @@ class Drawn(Enlargement):
                 first = _first_length(size, effort.on_gpu)
                 if elements_at(spec, sizes, size, first) <= ceiling(spec):
                     yield from filter(None, [self.with_amount(spec, case, first)])
-        for call in itertools.islice(_routers(spec), MOST_ROUTERS):
-            yield Case("scale", (call,))
 
     def run(self, trial: Trial, case: Case) -> None:
         if "grad" in case.options:
@@ -113,7 +107,7 @@ class Drawn(Enlargement):
     def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
         size = size_of(spec, case)
         sizes = bounded(spec, {**case.call.sizes, size.name: amount})
-        is_allowed = _at_scale(size).allows(amount) and sizes[size.name] == amount
+        is_allowed = size.at_scale.allows(amount) and sizes[size.name] == amount
         return case.with_calls(plain_call(spec, sizes)) if is_allowed else None
 
 
@@ -161,7 +155,7 @@ def _widened(spec: Spec, call: Call, long: Size) -> Call:
 
 
 def _first_length(size: Size, on_gpu: bool) -> int:
-    return lengths_of(size)[0] if on_gpu else _at_scale(size).nearest(FIRST_ON_CPU)
+    return lengths_of(size)[0] if on_gpu else size.at_scale.nearest(FIRST_ON_CPU)
 
 
 def _tiled_both_ways(trial: Trial, size: Size) -> Iterator[Case]:
@@ -181,12 +175,8 @@ def _tiled_both_ways(trial: Trial, size: Size) -> Iterator[Case]:
             yield Case("scale", (plain_call(spec, wanted),))
 
 
-def _at_scale(size: Size) -> Size:
-    return replace(size, max=max(size.reach, size.most or 0)) if size.reach else size
-
-
 def lengths_of(size: Size) -> list[int]:
-    lengths = {_at_scale(size).nearest(length) for length in LENGTHS if size.plain is not None}
+    lengths = {size.at_scale.nearest(length) for length in LENGTHS if size.plain is not None}
     return sorted(length for length in lengths if length >= SHORTEST)
 
 
@@ -213,23 +203,3 @@ def smallest_beside(spec: Spec, calls: Sequence[Call], size: Size, length: int) 
     alike = (c for c in calls if all(c.inputs[name] == each.choices[0] for name, each in spec.scalars.items()))
     same_rank = (c.sizes for c in alike if all(bool(c.sizes[name]) == bool(usual[name]) for name in usual))
     return min(same_rank, key=rank, default=None)
-
-
-def _routers(spec: Spec) -> Iterator[Call]:
-    """Kernels have paths of their own for such pairs. Any small size or integer may be the count."""
-    usual = simplest_sizes(spec)
-    plain = plain_call(spec)
-    integers = [name for name, scalar in spec.scalars.items() if type(scalar.choices[0]) is int]
-    if not integers and all(inexact(tensor.dtype) for tensor in plain.tensors.values()):
-        return
-    counts = {**usual, **{name: plain.inputs[name] for name in integers}}
-    tables = sorted((name for name in usual if usual[name]), key=lambda name: -(usual[name] or 0))
-    for (experts, top), table, count in itertools.product(ROUTERS, tables, counts):
-        value = counts[count]
-        if table == count or not (type(value) is int and 0 < value <= top and value <= (usual[table] or 0)):
-            continue
-        allows_top = top in spec.scalars[count].choices if count in integers else spec.sizes[count].allows(top)
-        if allows_top and spec.sizes[table].allows(experts):
-            sizes = {**usual, table: experts} | ({} if count in integers else {count: top})
-            call = plain_call(spec, fitted(spec, sizes, spare=[table, count]))
-            yield call.with_inputs({count: top} if count in integers else {})

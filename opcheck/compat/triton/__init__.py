@@ -11,11 +11,17 @@ from unittest import mock
 
 
 def is_triton_kernel(value: Any) -> bool:
-    return (type(value).__module__, type(value).__name__) == ("triton.runtime.jit", "JITFunction")
+    """Or a function that kernels call as they are compiled."""
+    return type(value).__module__ == "triton.runtime.jit" and type(value).__name__ in (
+        "JITFunction",
+        "ConstexprFunction",
+    )
 
 
 def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
     """A function and its arguments, which make the kernel again without what it has compiled."""
+    if type(kernel).__name__ == "ConstexprFunction":
+        return type(kernel), (kernel.fn,)
     specialization = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
     options = kernel.debug, kernel.noinline, kernel._repr, kernel.launch_metadata
     return type(kernel), (kernel.fn, kernel.version, *specialization, *options)

@@ -91,9 +91,9 @@ def triton_config_forced(kernel: str = "", index: int = 0) -> Iterator[dict[str,
     def run(self: Any, usual_run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if len(self.configs) <= 1:
             return usual_run(self, *args, **kwargs)
-        name, indices = self.base_fn.__name__, _allowed_indices(self, args, kwargs)
-        allowed_by_kernel.setdefault(name, {}).update({each: _config_text(self.configs[each]) for each in indices})
-        configs = [self.configs[index]] if name == kernel and index in indices else self.configs
+        name, allowed = self.base_fn.__name__, _allowed_configs(self, args, kwargs)
+        allowed_by_kernel.setdefault(name, {}).update({at: _config_text(each) for at, each in allowed.items()})
+        configs = [allowed[index]] if name == kernel and index in allowed else self.configs
         with mock.patch.object(self, "configs", configs):
             return usual_run(self, *args, **kwargs)
 
@@ -108,11 +108,11 @@ def compilations_of_configs() -> Iterator[dict[tuple[str, int], list[Compilation
 
     def run(self: Any, usual_run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.arg_names, args)) | kwargs
-        for index in _allowed_indices(self, args, kwargs) if len(self.configs) > 1 else ():
+        for index, config in _allowed_configs(self, args, kwargs).items() if len(self.configs) > 1 else ():
             if (key := (self.base_fn.__name__, index)) not in by_config:
                 # A config that raises does so again when it is forced.
                 with contextlib.suppress(Exception), postponing_compilations(by_config.setdefault(key, [])):
-                    _build(self.fn, self.configs[index], given)
+                    _build(self.fn, config, given)
         return usual_run(self, *args, **kwargs)
 
     with _autotuners_running(run):
@@ -128,11 +128,12 @@ def _autotuners_running(run: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def _allowed_indices(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[int]:
-    allowed = tuner.configs
+def _allowed_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> dict[int, Any]:
+    """By index. A pruner may return altered copies, which are numbered after the kernel's own configs."""
+    configs = allowed = tuner.configs
     if tuner.early_config_prune:
         allowed = tuner.early_config_prune(list(allowed), dict(zip(tuner.arg_names, args)), **kwargs)
-    return [index for index, config in enumerate(tuner.configs) if config in allowed]
+    return {configs.index(each) if each in configs else len(configs) + at: each for at, each in enumerate(allowed)}
 
 
 def is_passed_over_by_autotuning(error: Exception) -> bool:

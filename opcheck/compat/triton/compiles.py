@@ -92,7 +92,7 @@ def _compile_watched(
         kernel = compilation.run(build.before_lowering)
         code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
         build.tile, build.length = compilation.tile_of(kernel.asm.get("ttir", "")), len(code)
-    if ".tf32" in code:
+    if re.search(r"[.:]tf32", code):  # sm_100 says kind::tf32
         _tf32_kernels.add(compilation.key)
     return kernel
 

@@ -25,7 +25,7 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     assert run.spec is not None
     skip = (*NOT_ASKED_FOR, "scale") if known.can_be_smaller else NOT_ASKED_FOR
     overrides = Overrides(values=ORDINARY_VALUES, min_size=1, skip=skip, name=run.op)
-    if not settings.selected_checks(skip):
+    if {*settings.checks} <= {*skip}:
         return
     if known.example is None:
         run.notes.append("Other shapes were not searched, since the problem's inputs cannot be made small.")

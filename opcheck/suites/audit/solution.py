@@ -145,7 +145,7 @@ class _NearPlan:
 
     def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
         self.run, self.subject, self.cases = run, subject, cases
-        archive = Archive(settings.folder, subject.spec, run.device, run.notes)
+        archive = Archive(settings.folder, subject, run.notes)
         self.investigator = Investigator(subject, self._keep, archive.save)
         self.failed: list[Draw] = []  # on which the solution is wrong
         self.is_stuck = False  # nothing can be learnt from further cases

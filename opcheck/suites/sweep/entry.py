@@ -40,7 +40,8 @@ def possible_checks(target: Target) -> tuple[str, ...]:
 
 
 def checks_of(settings: Settings, target: Target) -> list[str]:
-    return [check.name for check in settings.selected_checks() if check.name in possible_checks(target)]
+    names = [name for name in BUILT_IN if name in settings.checks and name in possible_checks(target)]
+    return [name for name in names if settings.compile or name != "compile"]
 
 
 def blank_run(entry: str, settings: Settings, target: Target) -> Run:
@@ -146,9 +147,9 @@ class _EntryPlan:
             finding.advice = ""  # it is for those who can declare a limit
             self.run.findings.append(finding)
 
-        archive = Archive(settings.folder, spec, settings.device, self.run.notes)
         with settings.workers(spec, [BUILT_IN[check]]) as workers:
             executor = Executor(workers, settings.limits)
+            archive = Archive(settings.folder, executor.subject, self.run.notes)
             investigator = Investigator(executor.subject, keep, archive.save)
             _, outcome = investigator.investigate(Case(check, (call,)), failed, executor)
         # Samples are small, so one that hits a limit only at its own size is no more than unconfirmed.

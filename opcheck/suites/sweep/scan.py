@@ -12,7 +12,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import Needs
 from opcheck.checks.compile import compilable
 from opcheck.errors import UsageError
-from opcheck.model.findings import Coverage
+from opcheck.model.coverage import Coverage
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Raised
 from opcheck.source.spec_file import spec_source

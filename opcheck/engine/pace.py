@@ -1,0 +1,17 @@
+"""Planning by what a call costs. A quick op gets the same cases on any machine, and a slow one gets what fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opcheck.case import Case
+
+SLOW_CALL = 0.1  # seconds, for one call of the op and one of the reference
+AIM = 60.0  # seconds for the verdict on a slow op, unless the user has said how hard to search
+SHARE_FOR_THE_SEARCH = 1 / 2  # of those; the rest is for the inference, the examples and any finding
+
+
+def thinned(cases: Sequence[Case], index: int) -> list[Case]:
+    """The first check, which takes one call of the op, and one of the others in turn. So more calls get a verdict."""
+    first, *others = cases
+    return [first, *others[index % len(others) :][:1]] if others else [first]

@@ -1,0 +1,49 @@
+"""The gradients of a random op. With its draws fixed it is a function, whose slopes its gradients must give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opcheck.support.tensors import tensors_in
+from opcheck.trial.backward import gradients, incoming_gradient
+
+DIRECTIONS = 8
+ALLOWED_SHARE = 0.05  # of the gradient's norm
+
+
+def random_gradient_difference(
+    forward: Callable[[dict[str, Any]], Any], inputs: Callable[[], dict[str, Any]], leaves: Sequence[str]
+) -> str | None:
+    """`forward` must draw the same numbers at each call. Rounding, curvature and jumps all show as a bend."""
+    found, used = gradients(forward, inputs(), leaves, remarks=[])
+
+    def loss(change: dict[str, torch.Tensor]) -> float:
+        given = inputs() | change
+        for name in leaves:  # a forward may take another path when it has nothing to save
+            given[name].requires_grad_()
+        outputs = [each.detach() for each in tensors_in(forward(given)).values()]
+        return sum(float((outputs[i].double() * incoming_gradient(outputs[i], "contiguous")).sum()) for i in used)
+
+    middle = loss({})
+    for name, gradient in zip(leaves, found.values()) if loss({}) == middle else ():
+        values, generator = inputs()[name], torch.Generator().manual_seed(0)
+        step = (2**-4 if values.itemsize < 4 else 2**-7) * float(values.double().abs().square().mean().sqrt())
+        errors, bends, slopes = [], [], []
+        for direction in range(DIRECTIONS):
+            change = (torch.randn(values.shape, generator=generator) * step).to(values)
+            change = (values + change) - values  # so that the dtype holds both ends, or nearly
+            above, below = loss({name: values + change}) - middle, middle - loss({name: values - change})
+            slopes.append((above + below) / 2)
+            errors.append(float((gradient.double() * change.cpu().double()).sum()) - slopes[-1])
+            bends.append(above - below)
+            error, bend, slope = (torch.tensor(each).square().mean().sqrt() for each in (errors, bends, slopes))
+            allowed = ALLOWED_SHARE * max(float(slope), step * float(gradient.double().norm()))
+            if direction and not error > allowed:
+                break
+        if slope and error > allowed + 2 * bend:
+            share = f"{float(error / slope):.0%}"
+            return f"the gradient of {name} is {share} off the slope of the op, with the same random numbers in both"
+    return None

@@ -1,0 +1,58 @@
+"""What the trials of one task have run, and how long a call took. The worker reports this with its answers."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from opcheck.model.coverage import Paths
+from opcheck.trial.tracing import Trace
+
+
+@dataclass
+class Usage:
+    paths: Paths = field(default_factory=Paths)
+    # For the op and for the reference, the two quickest calls so far.
+    quickest: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def seconds(self) -> float:
+        """Of one call of each. A single call says nothing, since it may have built a kernel."""
+        return sum(times[0] for times in self.quickest.values() if len(times) > 1)
+
+
+_current = Usage()
+
+
+def begin() -> Usage:
+    """The account that the trials from now on add to."""
+    global _current
+    _current = Usage()
+    return _current
+
+
+@contextlib.contextmanager
+def timed(who: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    _current.quickest[who] = sorted([*_current.quickest[who], time.perf_counter() - start])[:2]
+
+
+@contextlib.contextmanager
+def traced() -> Iterator[None]:
+    """A backward stays in this thread meanwhile, since no other is traced."""
+    trace = Trace()
+    try:
+        with torch.autograd.set_multithreading_enabled(False), trace.recording():
+            yield
+    finally:
+        _current.paths.merge(trace.paths())
+
+
+def add(paths: Paths) -> None:
+    _current.paths.merge(paths)
