@@ -114,7 +114,17 @@ def _search_around(
         causes = {(finding.check, finding.cause) for earlier in runs for finding in earlier.findings}
         run.findings = [finding for finding in run.findings if (finding.check, finding.cause) not in causes]
         runs.append(run)
+    _pool_coverage(runs)
     return runs
+
+
+def _pool_coverage(runs: list[Run]) -> None:
+    """A path that the search around one example has taken is not left out."""
+    pooled = Report(runs).coverage
+    for run in runs:
+        others = [what for what in run.left_out if what not in run.coverage.left_out]
+        run.coverage.merge(pooled)
+        run.left_out = others + run.coverage.left_out
 
 
 def _infer_and_run(

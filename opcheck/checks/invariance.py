@@ -30,7 +30,8 @@ from opcheck.trial.trial import Trial, differentiable
 
 MOST_ROWS = 4100  # past the last threshold of most kernels, and no round number
 MOST_ELEMENTS_ON_CPU, MOST_ELEMENTS_ON_GPU = 2**22, 2**26
-SLOW_BATCH = 0.3  # seconds, after which the pool grows no further
+SLOW_BATCH = 0.15  # seconds, after which the pool grows no further
+SECONDS = 2.0  # after which each further size gets one batch
 # Another order of a sum may change a bit in only one row of fifty.
 ROWS_TO_COMPARE, MOST_BATCHES = 256, 32
 
@@ -66,8 +67,10 @@ class InvarianceCheck(CostlyCheck):
         if not batches.result_axes:
             raise Skip("no result has a row for each row of the batch", SkipKind.COULD_NOT_RUN)
         whole = batches.results(torch.arange(batches.count))
+        ends = time.process_time() + SECONDS
         for size in reversed(taken):
-            if difference := batches.difference(whole, size, _batches_of(size)):
+            count = _batches_of(size) if time.process_time() < ends else 1
+            if difference := batches.difference(whole, size, count):
                 raise Fault(InvarianceFault.BATCH, f"depends on the batch: {difference}", (taken[-2:], size))
         is_the_first = case.call == trial.spec.example and not case.options
         trial.notes += [f"Batches of up to {batches.count:,} rows gave the same bits."] * is_the_first
@@ -90,7 +93,7 @@ assert not difference, difference"""
         first = spec.example or simplest_call(spec)
         wider = [with_dtype(spec, first, torch.float32)] if torch.float32 in spec.dtypes[1:] else []
         alike = [call for call in calls if _has_the_rows_of(spec, first, call)]
-        for call in [first, *wider, *spec.more_examples, *largest_plain_calls(alike)[:2]] if calls else ():
+        for call in [first, *wider, *spec.more_examples, *largest_plain_calls(alike)[:1]] if calls else ():
             if _has_the_rows_of(spec, first, call):
                 yield from (Case(self.name, (call,), options) for options in ({}, {"grad": True}))
 

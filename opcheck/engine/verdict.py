@@ -58,15 +58,11 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
 
 
 def _left_out(run: Run) -> Iterator[str]:
-    coverage = run.coverage
     if run.spec and run.spec.reference is None and run.tallies.get(SCREEN.name):
         yield "the values, for lack of a reference"
-    if missed := len(coverage.variants_missed):
-        yield f"{missed} of {counted(len(coverage.variants_seen), 'kernel variant')}"
-    elif unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
+    if unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
         yield f"{counted(unbuilt, 'case')} with more kernels to build"
-    if missed := len(coverage.lines_missed):
-        yield f"{counted(missed, 'line')} of the op"
+    yield from run.coverage.left_out
 
 
 def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, str] | None:

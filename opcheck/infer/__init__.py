@@ -62,7 +62,8 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
-    notes, untried = draft.notes(), [name for name in draft.untried if name not in spec.unshared]
+    tried = {*spec.unshared, *(name for other in others for name in other.given)}
+    notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
     left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []
     if spec.unshared and spec.reference:
         left_out.append(f"the values with another {' or '.join(spec.unshared)}, which the reference lacks")

@@ -88,6 +88,11 @@ class Example:
         """The op's defaults that the reference does not share."""
         return _defaults(self.op, len(self.args), self.kwargs)
 
+    @property
+    def given(self) -> list[str]:
+        """The arguments to which the user has given a value."""
+        return [name for name, leaf in self.leaves.items() if leaf is not None and name not in self.implied]
+
     def default_of(self, name: str) -> list[Any]:
         """The default of a given argument, if the op has a plain one."""
         defaults = _defaults(self.op, 0, {})

@@ -65,6 +65,12 @@ class Coverage(Paths):
             if size is not None:
                 self.sizes.setdefault(name, set()).add(size)
 
+    @property
+    def left_out(self) -> list[str]:
+        variants = f"{len(self.variants_missed)} of {counted(len(self.variants_seen), 'kernel variant')}"
+        lines = f"{counted(len(self.lines_missed), 'line')} of the op"
+        return [variants] * bool(self.variants_missed) + [lines] * bool(self.lines_missed)
+
     def describe_paths(self) -> list[str]:
         """A line for each kernel, and one for each function that has not run in full."""
         described = []

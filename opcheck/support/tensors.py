@@ -99,11 +99,10 @@ def bits(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def other_bits(got: torch.Tensor, expected: torch.Tensor) -> str:
-    """Nothing if two plain tensors have the same bits. Otherwise words that follow the name of one."""
+    """Words to follow a tensor's name, or nothing if the bits agree. The sign of a zero or a NaN does not count."""
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return f" is {got.dtype}{list(got.shape)} and {expected.dtype}{list(expected.shape)}"
-    wrong = (as_bytes(got) != as_bytes(expected)).view(*got.shape, got.itemsize).any(-1)
-    if not wrong.any():
+    if torch.equal(as_bytes(got), as_bytes(expected)) or not (wrong := differs(got.detach(), expected.detach())).any():
         return ""
     index = wrong.nonzero()[0].tolist()
     values = f"{got[tuple(index)].item():.9g} and {expected[tuple(index)].item():.9g}"

@@ -3,7 +3,7 @@
 | the failure | its key |
 |---|---|
 | an exception | the place where it was raised |
-| a write to an input, a fake's wrong strides, or an error too small to show on every call | that, whichever calls show it |
+| a write to an input, wrong strides, or an error too small to show on every call | that, whichever calls show it |
 | any other | the trait that says most among the changes that it needs, or "every call" |
 """
 

@@ -105,6 +105,12 @@ def _tracer(function: Any) -> Iterator[None]:
         sys.settrace(before)
 
 
+def untraced() -> contextlib.AbstractContextManager[None]:
+    """A debugger's or a coverage tool's tracer stays."""
+    is_ours = isinstance(getattr(sys.gettrace(), "__self__", None), Trace)
+    return _tracer(None) if is_ours else contextlib.nullcontext()
+
+
 def _constants_of(frame: FrameType) -> Iterator[int]:
     code = frame.f_code
     values = [*code.co_consts, *map(frame.f_globals.get, code.co_names)]

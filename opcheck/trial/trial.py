@@ -27,6 +27,7 @@ from opcheck.trial import usage
 from opcheck.trial.modules import buffers_restored
 from opcheck.trial.randomness import generator_states, uses_its_draws, varies, with_other_seeds
 from opcheck.trial.settings import settings_restored
+from opcheck.trial.tracing import untraced
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
 
@@ -63,7 +64,7 @@ class Trial:
         for listener in reference_listeners:
             listener()
         args, kwargs = self.spec.arguments(inputs, convert=False)
-        with settings_restored([]), self._surroundings(self.spec.reference), usage.timed("reference"):
+        with settings_restored([]), self._surroundings(self.spec.reference), usage.timed("reference"), untraced():
             return self.spec.reference(*args, **kwargs)
 
     def _surroundings(self, function: Any) -> contextlib.ExitStack:

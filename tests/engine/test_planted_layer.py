@@ -28,7 +28,7 @@ FAULTS = {
         FALLBACK,
         FALLBACK.replace("return", "y =") + "\n    return y.mT.contiguous().mT if y.dim() > 1 else y",
         "fake",
-        8,
+        33 * 4,  # up to 32 rows, the op takes another path
     ),
     "there is no meta function": (
         OPS,

@@ -1,6 +1,8 @@
 """Token shift (previous token minus this one) with a cache, dense or packed by `cu_seqlens`. On packed input `broken` takes
 the one-token decode path when the longest sequence is as long as the number of sequences, so every token is paired with the cache."""
 
+import itertools
+
 import torch
 
 KIND = "shape"
@@ -16,7 +18,7 @@ def _make(bug):
         else:
             bounds = cu_seqlens.tolist()
             assert B == 1 and bounds[0] == 0 and bounds[-1] == T
-        spans = list(zip(bounds, bounds[1:]))
+        spans = list(itertools.pairwise(bounds))
         assert cache.shape == (len(spans), D) and cache.dtype == x.dtype and all(lo < hi for lo, hi in spans)
         longest = max((hi - lo for lo, hi in spans), default=0)
         decode = longest == 1 or (bug and cu_seqlens is not None and longest == len(spans))
