@@ -11,11 +11,12 @@ from opcheck.checks.registry import check_from
 from opcheck.engine import Settings, run_spec
 from opcheck.engine.search import Progress
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known, require_type
-from opcheck.infer import infer
+from opcheck.infer import as_given, infer
 from opcheck.infer.example import Example
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.findings import Run
 from opcheck.model.kinds import Gap
+from opcheck.model.scope import Scope
 from opcheck.model.spec import require_batch_axes
 from opcheck.project import host, known
 from opcheck.project.config import Config
@@ -105,6 +106,10 @@ def _search_around(
 ) -> list[Run]:
     """One spec takes in every example that it can. One with other arguments than the first's begins another."""
     runs: list[Run] = []
+    if shorter := examples[0].shortened():  # the long one is only run, and `lists` goes from the short one to others
+        whole = dataclasses.replace(settings, scope=Scope.EXAMPLE, checks=[n for n in settings.checks if n != "lists"])
+        runs.append(run_spec(as_given(examples[0], overrides, whole).spec, whole, progress))
+        examples = [shorter, *(each.shortened() or each for each in examples[1:])] * (not runs[0].findings)
     waiting = examples
     while waiting and not any(run.interrupted or run.cut_short for run in runs):
         run, left_over = _infer_and_run(

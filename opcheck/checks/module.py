@@ -80,6 +80,7 @@ class ModuleCheck(CostlyCheck):
         if isinstance(spec.reference, torch.nn.Module):
             modes.append({"mode": "eval" if getattr(spec.op, "training", False) else "train"})
         for call in [*typical_calls(spec, calls, 0 if effort.quick else 2), *raggedest(spec, calls)]:
+            yield Case(self.name, (call,))
             for mode in modes:
                 yield Case(self.name, (call,), {**mode, "trained": True})
                 yield Case(self.name, (call,), {**mode, "trained": True, "grad": True})
@@ -167,4 +168,4 @@ def _require_the_same_writes(trial: Trial) -> None:
 
 def _shaken(seed: int, values: torch.Tensor) -> torch.Tensor:
     noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(seed)).to(values.device)
-    return (values * (1 + noise * 2 * torch.finfo(values.dtype).eps)).to(values.dtype)
+    return (values * (1 + noise / 2 * torch.finfo(values.dtype).eps)).to(values.dtype)

@@ -26,6 +26,7 @@ from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.support.tensors import cpu_by_default
+from opcheck.support.text import counted
 from opcheck.triage import assumptions
 from opcheck.triage.causes import EVERY_CALL
 from opcheck.triage.detours import Detours
@@ -455,7 +456,8 @@ class Search:
             )
             run.notes.append(f"{cause} with {self.evidence.accepted} of {self.settings.max_examples} calls.")
         if self.unfinished:
-            run.left_out.append(f"the rest of {' and '.join(self.unfinished)}, for lack of time")
+            run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
+            run.left_out.append(f"part of {counted(len(self.unfinished), 'check')} for lack of time")
         if not run.interrupted:
             verdict.conclude(run, self.checks, self.evidence)
         return run

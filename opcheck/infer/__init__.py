@@ -72,3 +72,12 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     if prober.out_of_time:
         notes.append("The inference ran out of time, so less is varied than could be.")
     return Inference(spec, notes, left_out, [other for other, call in zip(others, calls) if not call])
+
+
+def as_given(example: Example, overrides: Overrides, settings: Settings) -> Inference:
+    """A spec whose only shapes are the example's own."""
+    with contextlib.closing(Prober(example, overrides, settings)) as prober, cpu_by_default():
+        prober.study()
+        spec = replace(Draft(example, (), prober).spec(), name=text_of_lambda(example.op))
+    # What narrows the domain is named after an inferred one.
+    return Inference(replace(overrides, sizes={}, domain={}, dtypes=()).applied(spec), [], [], [])

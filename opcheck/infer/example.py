@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from opcheck.errors import UsageError
 from opcheck.model.spec import Spec, Tolerance, map_arguments
 from opcheck.support.tensors import inexact, is_plain, parts, widen
 
+LONGEST_LIST = 8  # whose sizes are inferred; that takes time in the square of their number
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -63,6 +64,21 @@ class Example:
         if torch.is_autocast_enabled(kind := torch.device(example.device).type):
             example.autocast = torch.get_autocast_dtype(kind)
         return example
+
+    def shortened(self) -> Example | None:
+        """With three entries in place of each long list of tensors, and of the lists that run in parallel to one."""
+        lists = [each for each in (*self.args.values(), *self.kwargs.values()) if type(each) in (list, tuple)]
+        lengths = {len(each) for each in lists if len(each) > LONGEST_LIST and all(map(torch.is_tensor, each))}
+
+        def cut(value: Any) -> Any:
+            is_long = type(value) in (list, tuple) and len(value) in lengths
+            return type(value)([value[0], value[1], value[-1]]) if is_long else value
+
+        if not lengths:
+            return None
+        kwargs = {name: cut(value) for name, value in self.kwargs.items() if name not in self.implied}
+        shorter = Example.of(self.op, [*map(cut, self.args.values())], kwargs, self.reference)
+        return replace(shorter, autocast=self.autocast)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
