@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from opcheck.model.endings import Skip
     from opcheck.model.spec import Spec, Tolerance
     from opcheck.report.report import Finding, Limit, Report
+    from opcheck.suites.model import check_model
+    from opcheck.suites.record import record
     from opcheck.suites.subclass import check_subclass
 
 __all__ = [
@@ -38,8 +40,10 @@ __all__ = [
     "batch",
     "ceil_div",
     "check",
+    "check_model",
     "check_subclass",
     "define_check",
+    "record",
     "strategies",
 ]
 
@@ -51,6 +55,8 @@ _HOMES = {
     "domain": ("Computed", "OneOf", "Size", "SparseTensor", "Tensor", "batch", "ceil_div"),
     "report.report": ("Finding", "Limit", "Report"),
     "model.spec": ("Spec", "Tolerance"),
+    "suites.model": ("check_model",),
+    "suites.record": ("record",),
     "suites.subclass": ("check_subclass",),
 }
 

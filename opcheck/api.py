@@ -31,7 +31,10 @@ from opcheck.workers.spares import sharing_spares
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
 QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 6
-_SETTINGS = ("effort", "checks", "timeout", "isolation", "folder", "max_graphs")
+_SETTINGS = (
+    *("scope", "compile", "strict", "deterministic", "batch_invariant", "checks", "seed", "effort", "max_examples"),
+    *("max_graphs", "max_elements", "jobs", "time_budget", "timeout", "isolation", "folder"),
+)
 
 
 def check(
@@ -74,23 +77,27 @@ def check(
     What is not given comes from pytest's options, then from `[tool.opcheck]`, whose known failures do not raise.
     """
     __tracebackhide__ = True
+    options |= {"batch_invariant": batch_invariant, "deterministic": deterministic, "scope": scope, "strict": strict}
+    options |= {"compile": compile, "seed": seed, "max_examples": max_examples, "max_elements": max_elements}
+    options |= {"reference": reference, "jobs": jobs, "time_budget": time_budget}
     try:
-        overrides = [field.name for field in dataclasses.fields(Overrides)]
-        require_known("option", options, [*check.__kwdefaults__, *overrides, *_SETTINGS])  # type: ignore[misc]
-        given = [Example.of(op, own, keywords, reference) for own, keywords in [(args, kwargs), *_pairs(examples)]]
-        for_run = {name: options.pop(name) for name in _SETTINGS if name in options}
-        for_run |= {"compile": compile, "strict": strict, "seed": seed, "max_examples": max_examples, "scope": scope}
-        for_run |= {"batch_invariant": batch_invariant, "deterministic": deterministic}
-        if batch_invariant is not None:
-            require_batch_axes(batch_invariant, {n: t.dim() for each in given for n, t in each.tensors.items()})
-        settings = settings_for(
-            given[0].device, jobs=jobs, time_budget=time_budget, max_elements=max_elements, **for_run
-        )
-        with sigterm_as_interrupt(), sharing_spares(), without_autocast(), progress_on_a_terminal() as progress:
-            runs = _search_around(given, Overrides(**options), settings.started(), progress)
+        runs = runs_around(op, [(args, kwargs), *_pairs(examples)], options)
     except UsageError as error:
         raise error.with_traceback(None) from error.__cause__  # the mistake is the caller's, and so is the place
     return conclude(Report(runs), raise_exception)
+
+
+def runs_around(op: Callable[..., Any], examples: Sequence[Any], options: Mapping[str, Any]) -> list[Run]:
+    """`examples` are pairs of args and kwargs, and `options` are the other keywords of `check`."""
+    overrides = [field.name for field in dataclasses.fields(Overrides)]
+    require_known("option", options, ["reference", *overrides, *_SETTINGS])
+    given = [Example.of(op, args, kwargs, options.get("reference")) for args, kwargs in examples]
+    if (axes := options.get("batch_invariant")) is not None:
+        require_batch_axes(axes, {name: t.dim() for each in given for name, t in each.tensors.items()})
+    settings = settings_for(given[0].device, **{name: options[name] for name in _SETTINGS if name in options})
+    overridden = Overrides(**{name: options[name] for name in overrides if name in options})
+    with sigterm_as_interrupt(), sharing_spares(), without_autocast(), progress_on_a_terminal() as progress:
+        return _search_around(given, overridden, settings.started(), progress)
 
 
 def _pairs(examples: Any) -> Sequence[Any]:
@@ -159,7 +166,7 @@ def settings_for(device: str, **options: Any) -> Settings:
     if isinstance(checks := options.get("checks"), list | tuple):
         options["checks"] = [each for each in checks if not callable(each)]
         options["own_checks"] = [check_from(each) for each in checks if callable(each)]
-    config = _config().but(**options)
+    config = project_config().but(**options)
     if config.sets_effort:
         return config.settings(device=device)
     examples = COMPILE_EXAMPLES if config.options.get("compile") else QUICK_EXAMPLES
@@ -169,7 +176,7 @@ def settings_for(device: str, **options: Any) -> Settings:
 def conclude(report: Report, raise_exception: bool) -> Report:
     """Set known failures apart, tell pytest, and raise what is due."""
     __tracebackhide__ = True
-    entries = _config().known_failures
+    entries = project_config().known_failures
     for run in report.runs:
         known.set_apart(run, entries)
     if test := host.current():
@@ -185,5 +192,5 @@ def conclude(report: Report, raise_exception: bool) -> Report:
     return report
 
 
-def _config() -> Config:
+def project_config() -> Config:
     return test.config if (test := host.current()) else Config.load(Path.cwd())

@@ -9,6 +9,10 @@ class UsageError(ValueError):
     """The call, the spec or a file is wrong, so there is no verdict on the op."""
 
 
+class WrongExample(UsageError):
+    """The op or the reference does not take the example."""
+
+
 class ConformanceError(AssertionError):
     """The op has findings. The message is the readable report."""
 

@@ -184,9 +184,7 @@ def is_graph_break(error: BaseException) -> bool:
 
 def compile_fully(function: Callable[..., Any], graphs: list[Any], backend: str, dynamic: bool) -> Callable[..., Any]:
     """`function` compiled afresh as one graph; each graph that Dynamo captures is added to `graphs`."""
-    for config, settings in compiler_settings():
-        for name, value in settings.items():
-            setattr(config, name, value)
+    without_graph_caches()
     torch.compiler.set_stance("default")
     torch.compiler.reset()
 
@@ -195,6 +193,12 @@ def compile_fully(function: Callable[..., Any], graphs: list[Any], backend: str,
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     return torch.compile(function, backend=note_and_compile, fullgraph=True, dynamic=dynamic)
+
+
+def without_graph_caches() -> None:
+    for config, settings in compiler_settings():
+        for name, value in settings.items():
+            setattr(config, name, value)
 
 
 def compiler_settings() -> list[tuple[Any, dict[str, Any]]]:

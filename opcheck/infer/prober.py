@@ -16,7 +16,7 @@ from typing import Any
 from opcheck.case import Call
 from opcheck.engine import Settings
 from opcheck.engine.pace import SLOW_CALL
-from opcheck.errors import UsageError
+from opcheck.errors import WrongExample
 from opcheck.infer import probes
 from opcheck.infer.example import Example
 from opcheck.infer.probes import Answer, Handling
@@ -96,7 +96,7 @@ class Prober:
         call = self.example.call
         if self.has_reference and not (answer := self._ask(call, patience=PATIENCE_WITH_THE_EXAMPLE)).accepted:
             cause = answer.raised.text if answer.raised else "it crashes or hangs"
-            raise UsageError(f"the reference fails on the example: {cause}")
+            raise WrongExample(f"the reference fails on the example: {cause}")
         answers = self._answers(probes.facts, call, patience=PATIENCE_WITH_THE_EXAMPLE)
         if not answers or (answers[0].raised and answers[0].raised.is_device_error):
             self._dies_on_the_example = True
@@ -104,7 +104,7 @@ class Prober:
         [facts] = answers
         if facts.raised:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
-            raise UsageError(f"the op raises on the example itself: {facts.raised.text}{where}")
+            raise WrongExample(f"the op raises on the example itself: {facts.raised.text}{where}")
         self._started = Deadline.after(0)  # the example may have had kernels to build
         self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), Deadline()
         self.is_own_reference = facts.is_own_reference

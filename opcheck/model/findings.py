@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +88,7 @@ class Finding:
     known: str = ""  # the reason of the known failure that it matches
     scope: Scope = Scope.BEYOND  # the nearest in which it shows
     cause: str = ""  # the key that tells it from other findings, such as "layout"; empty if it was not worked out
+    module: str | None = None  # from `check_model`, as in `named_modules()`
     likely_cause: str = ""  # in a sweep, what many entries may share
 
     @property
@@ -218,6 +220,24 @@ class Run:
     def op(self) -> str:
         return self.spec.title if self.spec else self.name
 
+    @classmethod
+    def merged(cls, runs: Sequence[Run]) -> Run:
+        """Several searches of one op as one."""
+        first, *others = runs
+        for other in others:
+            causes = {(finding.check, finding.cause) for finding in first.findings}
+            first.findings += [each for each in other.findings if (each.check, each.cause) not in causes]
+            for check, tally in other.tallies.items():
+                first.tallies.setdefault(check, Tally()).merge(tally)
+            for limit in other.limits:
+                first.add_limit(limit)
+            first.assumptions += [each for each in other.assumptions if each not in first.assumptions]
+            first.left_out += [each for each in other.left_out if each not in first.left_out]
+            first.unchecked, first.gap = (first.unchecked, first.gap) if other.unchecked else ("", None)
+            first.interrupted |= other.interrupted
+        first.coverage = Runs(list(runs)).coverage
+        return first
+
     def add_limit(self, limit: Limit) -> None:
         known = next((each for each in self.limits if each.cause == limit.cause), None)
         if known is None:
@@ -246,6 +266,7 @@ class Runs:
 
     runs: list[Run] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)  # known failures that no longer happen
+    uncalled: list[str] = field(default_factory=list)  # of a recording: the public ops that nothing called
 
     @property
     def findings(self) -> list[Finding]:

@@ -59,9 +59,9 @@ def add(parser: pytest.Parser) -> None:
     option("require-gpu", "Fail if torch sees no GPU.", action="store_true")
     option(
         "record",
-        "Search around the calls that tests make to this torch.ops namespace. May be repeated.",
+        "Check the calls that tests make into this package, module or torch.ops namespace. May be repeated.",
         action="append",
-        metavar="NAMESPACE",
+        metavar="NAME",
     )
     option("audit", "Collect solutions in KernelBench's format, and execute them.", action="store_true")
     option(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import pkgutil
-import sys
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,15 +15,11 @@ from opcheck.plugin import delivery, options
 from opcheck.project.host import Host, hosting
 from opcheck.report import digest
 from opcheck.report.digest import RunDigest
+from opcheck.report.text import verdict_table
 from opcheck.support.text import printable
 
 if TYPE_CHECKING:
-    from opcheck.plugin.recorder import Recorder
-
-WHY_NOT_ATEN = (
-    "aten cannot be recorded: torch.add and its like go straight to C++, past the torch.ops objects at which calls"
-    " are noted. Use `opcheck sweep aten`, with --setup for a back end"
-)
+    from opcheck.suites.record import Recording as Calls
 
 
 @dataclass
@@ -33,7 +27,8 @@ class Harvest:
     """What one process has to tell. It is plain data, since a worker sends it when it ends."""
 
     namespaces: list[str]  # all that there are, to suggest one for a misspelt name
-    defined: list[str]
+    public_ops: dict[str, bool]  # for each, whether anything called it
+    used_references: list[str]  # the keys, and the ops that they serve
     runs: dict[str, str] = field(default_factory=dict)  # of each op that was called, as digests
     problems: dict[str, str] = field(default_factory=dict)  # why a call could not be searched around
 
@@ -42,11 +37,14 @@ class Recording:
     def __init__(self, config: pytest.Config, namespaces: list[str]) -> None:
         self.config = config
         self.namespaces = list(dict.fromkeys(name.strip() for given in namespaces for name in given.split(",")))
-        if "aten" in self.namespaces:
-            raise pytest.UsageError(f"opcheck: {WHY_NOT_ATEN}")
+        with options.as_usage_error():
+            from opcheck.suites.record.targets import Targets
+
+            Targets(self.namespaces)
         self.project = options.project(config)
         self.harvests: list[Harvest] = []
         self.uncalled: list[str] = []
+        self.runs: list[RunDigest] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -55,12 +53,12 @@ class Recording:
         if self.config.pluginmanager.has_plugin("dsession"):
             result = yield
         else:
-            from opcheck.plugin.recorder import Recorder
+            from opcheck.suites.record import record
 
-            with (recorder := Recorder(self.namespaces)).listening():
+            with record(*self.namespaces) as calls:
                 result = yield
             if not (session.shouldfail or session.shouldstop):
-                self.harvests.append(self._search(recorder))
+                self.harvests.append(self._search(calls))
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput["opcheck"] = json.dumps([asdict(harvest) for harvest in self.harvests])
         else:
@@ -73,68 +71,69 @@ class Recording:
         self.harvests += [Harvest(**fields) for fields in json.loads(sent)]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.runs:
+            terminalreporter.section("opcheck: the ops that were recorded")
+            terminalreporter.line(printable("\n".join(verdict_table(self.runs))))
         if self.uncalled:
             terminalreporter.section("opcheck: ops that no test called", yellow=True)
             terminalreporter.line(printable("\n".join(self.uncalled)))
 
-    def _search(self, recorder: Recorder) -> Harvest:
-        from opcheck.api import check
+    def _search(self, calls: Calls) -> Harvest:
         from opcheck.compat import registered_ops
+        from opcheck.project import known
         from opcheck.report.digesting import digest_of
+        from opcheck.suites.record import reference_key
+        from opcheck.workers.spares import sharing_spares
 
-        registered = registered_ops()
-        namespaces = sorted({name.partition("::")[0] for name in registered})
-        harvest = Harvest(namespaces, sorted(n for n in registered if n.partition("::")[0] in self.namespaces))
-        for name, calls in recorder.calls.items():
-            runs = []
-            examples = calls.examples() if name in registered else []
-            harvest.problems[name] = calls.problem if name in registered else "its test unregistered it"
-            for example in examples:
+        harvest = Harvest(sorted({name.partition("::")[0] for name in registered_ops()}), calls.public_ops, [])
+        with hosting(Host(self.project)), sharing_spares():
+            for name, recorded in calls.calls.items():
+                harvest.runs[name] = "[]"
+                if key := reference_key(name, recorded.target):
+                    harvest.used_references += [key, name]
                 try:
-                    with hosting(Host(self.project)):
-                        reference = self._reference_of(name)
-                        report = check(example.op, *example.arguments(), reference=reference, raise_exception=False)
-                    runs += [digest_of(run, "recorded calls") for run in report.runs]
+                    run = known.set_apart(calls.run_of(name, {}), self.project.known_failures)
                 except UsageError as error:
                     harvest.problems[name] = str(error)
-            harvest.runs[name] = digest.dumps(runs)
+                    continue
+                if run.interrupted:
+                    raise KeyboardInterrupt
+                if run.tallies:
+                    harvest.runs[name] = digest.dumps([digest_of(run, "recorded calls")])
+                else:
+                    harvest.problems[name] = run.unchecked
         return harvest
-
-    def _reference_of(self, op: str) -> Any:
-        """An entry for an op serves each of its overloads that has none."""
-        references = self.project.references
-        if not (name := references.get(op) or references.get(op.partition(".")[0])):
-            return None
-        if (root := str(self.project.path.parent)) not in sys.path:
-            sys.path.append(root)
-        try:
-            return pkgutil.resolve_name(name)
-        except Exception as error:
-            raise UsageError(f"its reference {name} cannot be loaded: {type(error).__name__}: {error}") from None
 
     def _report(self, session: pytest.Session) -> None:
         """One result for each op, as if it had been a test."""
-        defined = {name for harvest in self.harvests for name in harvest.defined}
+        defined = {name for harvest in self.harvests for name in harvest.public_ops}
         called = {name for harvest in self.harvests for name in harvest.runs}
-        self.uncalled = sorted(defined - called)
+        entered = {name for harvest in self.harvests for name, was_called in harvest.public_ops.items() if was_called}
+        self.uncalled = sorted(defined - called - entered)
         searched = {name for name in sorted(called) if self._report_op(session, name)}
-        ops = {each for name in defined | called for each in (name, name.partition(".")[0])}
-        for name in self.project.references.keys() - ops:
-            if name.partition("::")[0] in self.namespaces:
+        ops = {each for name in defined | called for each in (name, name.partition(".")[0] if "::" in name else name)}
+        last_names = {name.rpartition(".")[2] for name in ops if "::" not in name}
+        for name in self.project.references.keys() - ops - self._with_references:
+            if any(_is_in(name, each) for each in self.namespaces) and name.rpartition(".")[2] not in last_names:
                 _log(session, name, "failed", f"NOT CHECKED: in references: {unknown('op', name, sorted(ops))}")
         for namespace in self.namespaces:
-            if not any(name.startswith(f"{namespace}::") for name in searched):
+            if not any(_is_in(name, namespace) for name in searched):
                 why = f"no call of {namespace}'s ops was searched around"
-                if not any(name.startswith(f"{namespace}::") for name in defined | called):
+                if not any(_is_in(name, namespace) for name in defined | called):
                     others = sorted({name for harvest in self.harvests for name in harvest.namespaces})
-                    why = str(unknown("namespace", namespace, others)).partition(" Choose")[0]
+                    why = str(unknown("namespace or package", namespace, others)).partition(" Choose")[0]
                 _log(session, namespace, "failed", f"NOT CHECKED: {why}")
+
+    @property
+    def _with_references(self) -> set[str]:
+        return {name for harvest in self.harvests for name in harvest.used_references}
 
     def _report_op(self, session: pytest.Session, name: str) -> bool:
         by_device: dict[str, list[RunDigest]] = {}
         for run in (run for harvest in self.harvests for run in digest.loads(harvest.runs.get(name, "[]"))):
             by_device.setdefault(run.device.partition(":")[0], []).append(run)
         runs = [functools.reduce(RunDigest.__add__, alike) for alike in by_device.values()]
+        self.runs += runs
         findings = [finding for run in runs for finding in run.findings]
         if new := [finding.text for finding in findings if not finding.known]:
             _log(session, name, "failed", "\n\n".join(new), runs)
@@ -147,9 +146,13 @@ class Recording:
         else:
             problem = next(harvest.problems[name] for harvest in self.harvests if name in harvest.problems)
             # Whoever gives an op a reference counts on its being compared.
-            has_reference = {name, name.partition(".")[0]} & self.project.references.keys()
+            has_reference = name in self._with_references
             _log(session, name, "failed" if has_reference else "skipped", f"{name} was not searched: {problem}")
         return bool(runs)
+
+
+def _is_in(op: str, namespace: str) -> bool:
+    return op.startswith((f"{namespace}::", f"{namespace}."))
 
 
 def _log(

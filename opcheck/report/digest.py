@@ -34,6 +34,7 @@ class FindingDigest:
     difference: Picture | None
     scope: str = ""
     cause: str = ""
+    module: str | None = None
     likely_cause: str = ""
     raised: str = ""  # the op's exception, if the finding is one
 

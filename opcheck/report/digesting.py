@@ -70,6 +70,7 @@ def _finding(finding: Finding) -> FindingDigest:
         difference=pictures.difference(evidence) if isinstance(evidence, Mismatch) else None,
         scope=finding.scope.value,
         cause=finding.cause,
+        module=finding.module,
         likely_cause=finding.likely_cause,
         raised=raised.text if raised and not finding.failure.fatal else "",
     )

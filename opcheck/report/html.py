@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -45,7 +46,13 @@ def html_text(digest: Digest) -> str:
         headline=headline,
         sharpness_text=sharpness_text,
         stale=STALE,
+        on_the_scale=_on_the_scale,
     )
+
+
+def _on_the_scale(error: float) -> float:
+    """In percent of the eight decades from 1e-7 up."""
+    return round(100 * (math.log10(min(max(error, 1e-7), 10)) + 7) / 8, 1)
 
 
 def _spelt_out(value: Any) -> Any:

@@ -24,7 +24,20 @@ _RUN = (
     "interrupted",
     "cut_short",
 )
-_FINDING = ("op", "check", "kind", "device", "message", "conditions", "call", "case", "script", "scope", "cause")
+_FINDING = (
+    "op",
+    "check",
+    "kind",
+    "device",
+    "message",
+    "conditions",
+    "call",
+    "case",
+    "script",
+    "scope",
+    "cause",
+    "module",
+)
 
 
 def json_text(digest: Digest) -> str:

@@ -8,9 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from opcheck.model.findings import Run, Runs
-from opcheck.report.text import STALE, headline, sharpness_text, verdict
+from opcheck.report.text import STALE, headline, sharpness_text, verdict, verdict_table
 from opcheck.support.text import labelled, printable
 
+MOST_SUMMARIES = 30  # with more ops, each gets one line
 Line = tuple[str, str]  # text and style
 
 
@@ -29,7 +30,8 @@ def plain_text(report: Runs) -> str:
 
 
 def _lines(report: Runs) -> Iterator[Line]:
-    for run in report.runs:
+    is_a_library = len({run.op for run in report.runs}) > MOST_SUMMARIES or bool(report.uncalled)
+    for run in report.runs if not is_a_library else ():
         yield from _summary(run)
         yield "", ""
     for limit in report.limits:
@@ -48,6 +50,9 @@ def _lines(report: Runs) -> Iterator[Line]:
     for entry in report.stale:
         yield f"Stale: {entry}", "yellow"
         yield f"  {STALE}.", ""
+    if is_a_library:
+        yield from ((line, "") for line in verdict_table(report.runs))
+        yield from ((f"Never called: {', '.join(report.uncalled)}", "yellow"),) * bool(report.uncalled)
     yield verdict(report), "bold green" if report.ok else "bold red"
 
 

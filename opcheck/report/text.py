@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from opcheck.support.text import counted, percent
 
 if TYPE_CHECKING:
-    from opcheck.model.findings import Finding, Runs
+    from opcheck.model.findings import Finding, Run, Runs
     from opcheck.report.digest import Digest, FindingDigest, RunDigest
 
 MOST_LEFT_OUT = 4  # that the last line names
@@ -29,6 +30,25 @@ def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
         return run.op, run.extras["kernelbench"], "known failure" if run.findings else "passes", ""
     reason = "interrupted" if run.interrupted else run.unchecked or "nothing ran"
     return run.op, run.extras["kernelbench"], "not checked", reason.partition("\n")[0]
+
+
+def verdict_table(runs: Sequence[Run | RunDigest]) -> list[str]:
+    """A line for each op."""
+    rows = [("op", "verdict"), *((run.op, _verdict_of(run)) for run in runs)]
+    width = max(len(op) for op, _ in rows)
+    return [f"{op:<{width}}  {text}" for op, text in rows]
+
+
+def _verdict_of(run: Run | RunDigest) -> str:
+    if new := [finding for finding in run.findings if not finding.known]:
+        more = f", and {len(new) - 1} more" * (len(new) > 1)
+        return f"FAILS [{new[0].check}] {textwrap.shorten(headline(new[0]), 90, placeholder=' ...')}{more}"
+    if not run.ok:
+        return f"not checked: {(run.unchecked or 'nothing ran').splitlines()[0]}"
+    remarks = [
+        counted(len(some), noun) for some, noun in ((run.limits, "limit"), (run.assumptions, "assumption")) if some
+    ]
+    return ", ".join(["passes", *remarks])
 
 
 def verdict(report: Runs | Digest) -> str:

@@ -61,7 +61,7 @@ class Module(Namespace):
             if getattr(value.__self__, value.__name__, None) == value:
                 return f"{self.expression(value.__self__)}.{value.__name__}"
             return self.expression(functools.partial(value.__func__, value.__self__))  # patched in under another name
-        ours = isinstance(value, FunctionType) and str(value.__module__).startswith("opcheck.")
+        ours = isinstance(value, FunctionType | type) and str(value.__module__).startswith("opcheck.")
         if self.standalone and ours and "<" not in value.__qualname__:
             return self.embed(value)
         # Data is copied as it is now, since the program may have changed it after its definition.
@@ -226,7 +226,8 @@ class Module(Namespace):
                     if isinstance(item, type | FunctionType)
                     else None
                 )
-                own_code = owner and (not lookup.is_installed(owner) or "<" in item.__qualname__)
+                is_ours = owner and owner.__name__.startswith("opcheck.")
+                own_code = owner and (is_ours or not lookup.is_installed(owner) or "<" in item.__qualname__)
                 if not (own_code or isinstance(item, CustomOpDef | OpOverload | OpOverloadPacket | ModuleType)):
                     return None
                 references.append(expression(item))

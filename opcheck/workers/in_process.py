@@ -33,7 +33,7 @@ class InProcess:
 
     def answers(self, limits: Limits) -> Iterator[Any]:
         self.deadline.enforce()
-        with _caller_undisturbed(self.subject.device):
+        with caller_undisturbed(self.subject.device):
             answers = list(self.task(self.subject))
         return (answer for answer in answers if not isinstance(answer, MoreTime))
 
@@ -57,7 +57,7 @@ def _own_copy(function: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _caller_undisturbed(device: str) -> Iterator[None]:
+def caller_undisturbed(device: str) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     frozen = gc.get_freeze_count()  # Python 3.12 starts with some
     gpus = [torch.device(device)] if device.startswith("cuda") else []

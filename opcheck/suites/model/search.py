@@ -1,0 +1,68 @@
+"""Searching around one call of each module that was replaced, as `opcheck.check` does."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opcheck.engine import Settings, run_spec
+from opcheck.errors import UsageError
+from opcheck.infer import infer
+from opcheck.infer.example import Example
+from opcheck.inputs.overrides import Overrides
+from opcheck.model.findings import Finding, Limit, Run, Tally
+from opcheck.model.kinds import Family, Wrong
+from opcheck.model.scope import Scope
+from opcheck.suites.model.judge import TOLERANCE, Pair
+from opcheck.support.tensors import inexact
+from opcheck.workers.limits import OutOfTime
+
+# A model's activations are ordinary numbers, and its dtype is chosen.
+VALUES = ("normal", "positive", "zeros", "integers", "counting")
+
+
+def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
+    """The worst finding. The rest of what the search has learnt goes into the run."""
+    op, reference = pair.functions(incoming=False)
+    dtypes = [tensor.dtype for tensor in pair.tensors.values() if inexact(tensor)][:1]
+    no_grad = [name for name, param in pair.spec.tensors.items() if not param.grad]
+    overrides = Overrides(
+        dtypes=dtypes,
+        values=VALUES,
+        min_size=1,
+        no_grad=no_grad,
+        fixed=[*pair.tensors],
+        tolerance=TOLERANCE,
+        name=pair.title,
+    )
+    scope = min(settings.scope, Scope.VALUES if pair.has_fixed_sizes else Scope.BEYOND, key=lambda each: each.distance)
+    settings = replace(settings, device=pair.device, scope=scope, compile=False)
+    try:
+        found = run_spec(infer(Example.of(op, (), pair.tensors, reference), overrides, settings).spec, settings)
+    except (UsageError, OutOfTime):
+        run.left_out.append(f"other inputs of {pair.visit.name or 'the model'}")
+        return None
+    run.interrupted |= found.interrupted
+    run.coverage.merge(found.coverage)
+    run.assumptions += found.assumptions
+    for check, tally in found.tallies.items():
+        run.tallies.setdefault(check, Tally()).passed += tally.passed
+    for limit in [*found.limits, *(_as_limit(each) for each in found.findings if _is_harmless(each))]:
+        run.add_limit(limit)
+    worst = next((each for each in found.findings if not _is_harmless(each)), None)
+    return worst and replace(worst, module=pair.visit.name)
+
+
+def _is_harmless(finding: Finding) -> bool:
+    """In a model: an exception on a layout or a rank that it never makes, or a write that nothing there minds."""
+    needs_no_other_size = finding.families is not None and (
+        Family.SIZE not in finding.families or "dimensions" in finding.when
+    )
+    raises_elsewhere = finding.failure.raised is not None and not finding.failure.fatal and needs_no_other_size
+    return raises_elsewhere or finding.failure.kind in (Wrong.MUTATION, Wrong.SILENT_WRITE)
+
+
+def _as_limit(finding: Finding) -> Limit:
+    text = finding.failure.message.partition("\n")[0]
+    return Limit(
+        finding.op, finding.check, f"{text}, when {' and '.join(finding.conditions)}" if finding.conditions else text
+    )
