@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from opcheck.model.endings import Skip
     from opcheck.model.spec import Spec, Tolerance
     from opcheck.report.report import Finding, Limit, Report
+    from opcheck.suites.audit.api import check_solutions
     from opcheck.suites.model import check_model
     from opcheck.suites.record import record
     from opcheck.suites.subclass import check_subclass
@@ -41,6 +42,7 @@ __all__ = [
     "ceil_div",
     "check",
     "check_model",
+    "check_solutions",
     "check_subclass",
     "define_check",
     "record",
@@ -55,6 +57,7 @@ _HOMES = {
     "domain": ("Computed", "OneOf", "Size", "SparseTensor", "Tensor", "batch", "ceil_div"),
     "report.report": ("Finding", "Limit", "Report"),
     "model.spec": ("Spec", "Tolerance"),
+    "suites.audit.api": ("check_solutions",),
     "suites.model": ("check_model",),
     "suites.record": ("record",),
     "suites.subclass": ("check_subclass",),

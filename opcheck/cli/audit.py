@@ -18,11 +18,12 @@ from opcheck.cli.steps import (
 )
 from opcheck.errors import require_known
 
-Solutions = Annotated[list[Path], typer.Argument(help="Files that define ModelNew, or folders.", metavar="SOLUTION...")]
+Solutions = Annotated[list[Path], typer.Argument(help="Solutions, or folders that hold some.", metavar="PATH...")]
 Problem = Annotated[
-    Path | None, typer.Option(help="Default: the solution's file holds its problem.", metavar="FILE_OR_FOLDER")
+    Path | None, typer.Option(help="Default: in the solution's file, or beside it.", metavar="FILE_OR_FOLDER")
 ]
 Reach = Annotated[str, typer.Option("--scope", help="How far to search: example, values, beyond or extreme.")]
+Precision = Annotated[str | None, typer.Option(help="Cast a KernelBench problem to fp32, fp16 or bf16.")]
 Device = Annotated[str | None, typer.Option(help="Default: cuda if there is a GPU, and otherwise cpu.")]
 Jobs = Annotated[int | None, typer.Option(help="Solutions to audit at once. Default: one for each core, up to 8.")]
 MaxExamples = Annotated[int | None, typer.Option(help="Calls to draw for each solution. Default: 50.")]
@@ -34,7 +35,8 @@ MOST_JOBS = 8  # by default; each holds a few CUDA contexts and a problem's tens
 def audit(
     solutions: Solutions,
     problem: Problem = None,
-    scope: Reach = "beyond",
+    scope: Reach = "extreme",
+    precision: Precision = None,
     jobs: Jobs = None,
     compile: options.Compile = None,
     strict: options.Strict = None,
@@ -53,7 +55,7 @@ def audit(
     html: options.Html = None,
     write_known: options.WriteKnown = False,
 ) -> None:
-    """Check solutions in KernelBench's format. They are executed, with no sandbox. An interrupted audit resumes."""
+    """Check generated kernels: KernelBench, FlashInfer-Bench, SOL-ExecBench or GPU MODE. They run with no sandbox."""
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
     from opcheck.model.scope import Scope
@@ -63,7 +65,7 @@ def audit(
     from opcheck.workers.cores import usable_cores
 
     require_known("scope", scope, map(str, Scope))
-    rows = entries(solutions, problem)
+    rows = entries(solutions, problem, precision or "")
     settings = settings_from(
         started,
         default_settings() | {"jobs": min(usable_cores(), MOST_JOBS)},

@@ -384,4 +384,6 @@ def never_compiled(*functions: Any) -> None:
 
 def counting_gpus_as(count: int) -> contextlib.AbstractContextManager[Any]:
     """Where NVML cannot count them, as under MIG, torch asks the driver. No fork could use CUDA after that."""
-    return mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count, create=True)
+    if not hasattr(torch._C, "_cuda_getDeviceCount"):
+        return contextlib.nullcontext()
+    return mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count)

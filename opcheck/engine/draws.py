@@ -57,7 +57,7 @@ class Refusals:
     def add(self, call: Call, is_taken: bool) -> None:
         if is_taken:
             self.taken |= self._traits(call)
-        else:
+        elif self.taken:  # until then, nothing tells the cause from the rest
             self.refused.update(self._traits(call))
 
     def rule_out(self, call: Call) -> bool:

@@ -171,28 +171,30 @@ class Search:
 
     def stages(self) -> Iterator[Iterable[Cases]]:
         self.stage = _Stage(None, self.settings.max_examples, self.ends.share(DRAWN_SHARE))
-        examples, scope, seed = self.settings.max_examples, self.settings.scope, self.settings.seed
         if self.calls is None:
-            yield from self._planned_stages(self.stage)
-        drawn = draws.random_calls(self.spec, scope, seed) if self.calls is None else self.calls
-        yield self._drawn_steps(self.stage, drawn, until=max(examples, self.stage.steps))
+            yield from self._drawn_stages(self.stage)
+        else:
+            yield self._drawn_steps(self.stage, self.calls, until=self.settings.max_examples)
         while self.waiting:
             ends = self.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
 
-    def _planned_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
-        """The calls that are not random. At least a quarter of the calls are, however short the run."""
-        spec, examples, scope = self.spec, self.settings.max_examples, self.settings.scope
-        is_surveyed = scope.includes(Scope.BEYOND) and not (spec.stock or self.settings.quick)
+    def _drawn_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
+        """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
+        spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
+        fixed = draws.fixed_calls(spec, scope, seed)
+        yield self._drawn_steps(stage, fixed, until=max(examples - examples // 4, len(spec.examples)))
+        yield self._breaking_steps(stage)
+        is_surveyed = scope.includes(Scope.BEYOND) and not (spec.stock or self.settings.quick or self._is_pointless)
         with contextlib.ExitStack() as beside:
-            proposed = beside.enter_context(self.executor.meanwhile(survey)) if is_surveyed else []
-            fixed = draws.fixed_calls(spec, scope, self.settings.seed)
-            yield self._drawn_steps(stage, fixed, until=max(examples - examples // 4, len(spec.examples)))
+            proposed = (
+                beside.enter_context(self.executor.meanwhile(survey)) if is_surveyed and not stage.ends.passed else []
+            )
+            yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = list(draws.path_calls(spec, scope, proposed))
-        stage.steps += len(on_paths)
+        stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
         with self.ledger.extra(BUILDS_FOR_PATHS):
             yield self._drawn_steps(stage, on_paths, until=self.evidence.accepted + len(on_paths))
-        yield self._breaking_steps(stage)
 
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
         spec = self._allowances.of(self.spec)

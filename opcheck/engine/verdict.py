@@ -59,7 +59,7 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
 
 def _left_out(run: Run) -> Iterator[str]:
     if run.spec and run.spec.reference is None and run.tallies.get(SCREEN.name):
-        yield "the values, for lack of a reference"
+        yield "the values (there is no reference)"
     if unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
         yield f"{counted(unbuilt, 'case')} with more kernels to build"
     yield from run.coverage.left_out

@@ -66,7 +66,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
     left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []
     if spec.unshared and spec.reference:
-        left_out.append(f"the values with another {' or '.join(spec.unshared)}, which the reference lacks")
+        left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
         notes.append(f"Kept as in the examples, in all but a few calls: {'; '.join(phrases)}.")
     if prober.out_of_time:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -27,10 +28,12 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     main = next((dtype for dtype in own.values() if dtype in FLOATS + COMPLEX), next(iter(own.values())))
     indices = [name for name in own if isinstance(draft.tensors[name].high, Size | Formula)]
     shared = [name for name in own if own[name] == main and (main not in INTEGERS or name not in indices)]
-    family = next((family for family in (FLOATS, COMPLEX, INTEGERS) if main in family), ())
+    family: Sequence[torch.dtype] = next((family for family in (FLOATS, COMPLEX, INTEGERS) if main in family), ())
     # Sums of counts overflow a narrow integer, by no fault of the op's.
     if main in INDICES and not _is_elementwise(draft):
         family = INDICES
+    if os.environ.get("TRITON_INTERPRET") == "1":  # the interpreter adds up the bits of bfloat16 as integers
+        family = tuple(each for each in family if each != torch.bfloat16)
     dtypes = list(given) or [main, *(each for each in family if each != main and _takes(draft, shared, each))]
     for name in own:
         if name not in shared:

@@ -46,6 +46,7 @@ class SolutionFault(Kind):
     PATCH = "patches torch"
     PARAMETERS = "parameters"  # it is wrong only once they are drawn
     FALLBACK = "fallback"
+    UNFINISHED = "unfinished"  # work goes on, or has yet to begin, when the call returns
 
 
 class Fatal(Kind):

@@ -1,9 +1,10 @@
-"""Solutions in KernelBench's format as tests: one item for each."""
+"""Generated kernels as tests: one item for each."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ class SolutionFile(pytest.File):
         problems = self.config.option.opcheck_problem
         try:
             project = options.for_node(self)
-            entry = paired(self.path.stem, self.path, problems, _problem_files(problems) if problems else [])
+            entry = paired(self.path, problems, _problem_files(problems) if problems else [])
+            entry = replace(entry, precision=self.config.option.opcheck_precision or "")
         except UsageError as error:
             raise self.CollectError(f"opcheck: {error}") from None
         for device in project.options.get("devices") or [default_settings()["device"]]:
@@ -41,7 +43,7 @@ class SolutionItem(pytest.Item):
         self.entry, self.device, self.project = entry, device, project
 
     def runtest(self) -> None:
-        scope = Scope(self.config.option.opcheck_scope or Scope.BEYOND)
+        scope = Scope(self.config.option.opcheck_scope or Scope.EXTREME)
         try:
             settings = self.project.settings(**default_settings() | {"device": self.device})
             found = audit_solution(self.entry, scope, settings)

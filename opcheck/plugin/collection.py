@@ -47,7 +47,8 @@ def pytest_collect_solution(
 ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
     """A solution takes the place of any other collector, which would import it into this process."""
     collectors = yield
-    if file_path.suffix != ".py" or not (parent.config.option.opcheck_audit or parent.config.option.opcheck_problem):
+    option = parent.config.option
+    if file_path.suffix not in (".py", ".json") or not (option.opcheck_audit or option.opcheck_problem):
         return collectors
     from opcheck.plugin.audits import SolutionFile
     from opcheck.suites.audit.pairing import is_a_solution

@@ -63,11 +63,12 @@ def add(parser: pytest.Parser) -> None:
         action="append",
         metavar="NAME",
     )
-    option("audit", "Collect solutions in KernelBench's format, and execute them.", action="store_true")
+    option("audit", "Collect generated kernels as `opcheck audit` does, and execute them.", action="store_true")
     option(
         "problem", "The problems of those solutions. It implies --opcheck-audit.", type=Path, metavar="FILE_OR_FOLDER"
     )
-    option("scope", "How far to search. Default: extreme, and in an audit beyond.", choices=[*map(str, Scope)])
+    option("precision", "Cast a KernelBench problem to this.", choices=["fp32", "fp16", "bf16"])
+    option("scope", "How far to search. Default: extreme.", choices=[*map(str, Scope)])
     option("write-known", "Add the findings to pyproject.toml as known failures.", action="store_true")
     for kind, description in FORMATS.items():
         option(kind, f"Write opcheck's report as {description}.", type=Path, metavar="FILE")

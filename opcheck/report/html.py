@@ -10,7 +10,7 @@ from typing import Any, get_args
 import jinja2
 
 from opcheck.report.digest import Digest, RunDigest, Status, TallyDigest
-from opcheck.report.text import STALE, audit_row, headline, sharpness_text, verdict
+from opcheck.report.text import STALE, audit_headings, audit_row, headline, sharpness_text, verdict
 from opcheck.support.text import printable
 
 
@@ -39,7 +39,8 @@ def html_text(digest: Digest) -> str:
     return environment.get_template("page.html").render(
         digest=digest,
         verdict=verdict(digest),
-        audited=[(run.ok, audit_row(run)) for run in digest.runs if "kernelbench" in run.extras],
+        audited=[(run.ok, audit_row(run)) for run in digest.runs if "benchmark" in run.extras],
+        audit_headings=audit_headings(digest.runs),
         checks=checks,
         rows={op: [_cell(runs, check, numbers) for check in checks] for op, runs in ops},
         findings=findings,

@@ -22,14 +22,24 @@ def headline(finding: Finding | FindingDigest) -> str:
     return f"{first}, when {' and '.join(finding.conditions)}" if finding.conditions else first
 
 
+def audit_headings(runs: Sequence[RunDigest]) -> tuple[str, str, str, str]:
+    benchmarks = {run.extras.get("benchmark") for run in runs} - {"", None}
+    return "solution", str(*benchmarks) if len(benchmarks) == 1 else "benchmark", "opcheck", "nearest finding"
+
+
 def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
-    """The solution, KernelBench's verdict, ours, and the nearest finding or why there is no verdict."""
+    """The solution, its benchmark's verdict, ours, and the nearest finding or why there is no verdict."""
     if nearest := next((finding for finding in run.findings if not finding.known), None):
-        return run.op, run.extras["kernelbench"], f"fails: {nearest.scope}", f"[{nearest.check}] {headline(nearest)}"
+        return (
+            run.op,
+            run.extras["benchmark_verdict"],
+            f"fails: {nearest.scope}",
+            f"[{nearest.check}] {headline(nearest)}",
+        )
     if run.ok:
-        return run.op, run.extras["kernelbench"], "known failure" if run.findings else "passes", ""
+        return run.op, run.extras["benchmark_verdict"], "known failure" if run.findings else "passes", ""
     reason = "interrupted" if run.interrupted else run.unchecked or "nothing ran"
-    return run.op, run.extras["kernelbench"], "not checked", reason.partition("\n")[0]
+    return run.op, run.extras["benchmark_verdict"], "not checked", reason.partition("\n")[0]
 
 
 def verdict_table(runs: Sequence[Run | RunDigest]) -> list[str]:

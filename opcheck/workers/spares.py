@@ -6,6 +6,7 @@ fork survives. Then each spare does the imports itself, while the worker before 
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -90,6 +91,7 @@ class Spares:
         if not self.waiting:
             self._start_spare(self._source)
         process = self.waiting.popleft()
+        process.deadline = self.deadline  # it may have been started for an earlier run
         if self.taken and not process.has_answered():
             self.reserve(min(1 + self.taken // WORKERS_FOR_EACH_SPARE, MOST_SPARES))
         self.taken += 1
@@ -170,12 +172,35 @@ def sharing_spares() -> Iterator[None]:
             spares.close()
 
 
+@contextlib.contextmanager
+def keeping_spares() -> Iterator[None]:
+    """As `sharing_spares`, but they stay for the next such block, until this process ends."""
+    token = _shared.set(_kept_spares(os.getpid()))
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+@functools.cache
+def _kept_spares(owner: int) -> dict[str, Spares]:
+    by_device: dict[str, Spares] = {}
+
+    @atexit.register
+    def close() -> None:
+        for spares in by_device.values() if os.getpid() == owner else ():
+            spares.close()
+
+    return by_device
+
+
 def shared_spares(imports: Sequence[Import], device: str, deadline: Deadline) -> Spares:
     """The first subject's imports are the ones done ahead. Later subjects in the same block mostly have the same."""
     by_device = _shared.get()
     assert by_device is not None, "outside sharing_spares()"
     if device not in by_device:
         by_device[device] = Spares(imports, device, deadline)
+    by_device[device].deadline = deadline
     return by_device[device]
 
 

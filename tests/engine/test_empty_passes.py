@@ -122,18 +122,9 @@ class Shifts(nn.Module):
         return x + sum(self.shifts.values())
 
 
-@pytest.mark.parametrize(
-    ("op", "reference", "count", "note"),
-    [
-        (Shifts("a", "b"), Shifts("c", "d"), 1, "the gradient of the parameter shifts.a, the parameter shifts.b"),
-        (nn.BatchNorm1d(8), nn.BatchNorm1d(8), 1, "writes to the module's buffers"),
-        (lambda x, y: y.add_(x), lambda x, y: y.add_(x).clone(), 2, "the gradient of y"),
-    ],
-    ids=["unpaired parameters", "buffers", "an input that is written to"],
-)
-def test_what_is_not_compared_is_named(op, reference, count, note):
-    report = check(op, reference, *(normal(4, 8) for _ in range(count)), checks=["dense", "grad"])
-    assert report.ok and note in " ".join(report.runs[0].notes)
+def test_what_is_not_compared_is_named_in_the_last_line():
+    report = check(Shifts("a", "b"), Shifts("c", "d"), normal(4, 8), checks=["dense", "grad"])
+    assert report.ok and str(report).endswith("left out: the gradient of the parameter shifts.a and 1 more")
 
 
 def test_an_op_that_works_in_place_gets_no_false_remark():

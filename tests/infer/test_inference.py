@@ -225,4 +225,4 @@ def test_the_report_names_the_arguments_that_the_example_leaves_out():
         return x * by
 
     report = opcheck.check(scale, (torch.randn(4), None), {"exact": True}, max_examples=5)
-    assert "Not tried, since the example gives no value: bias, by, negate." in str(report)
+    assert "left out: the argument bias" in str(report) and report.spec.unshared == ("by", "negate")

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from opcheck import UsageError
+from opcheck.checks.registry import with_their_parts
 from opcheck.project.config import Config
 
 # As the first release documents it. Later ones must read this.
@@ -49,7 +50,11 @@ def test_every_key_takes_effect(load, tmp_path):
     config = load(FULL)
     settings = config.settings()
     assert (settings.seed, settings.max_examples, settings.max_graphs, settings.compile) == (4, 3000, 2, True)
-    assert (settings.checks, settings.timeout, settings.isolation) == (("dense", "grad"), 1.5, "fork")
+    assert (settings.checks, settings.timeout, settings.isolation) == (
+        tuple(with_their_parts(["dense", "grad"])),
+        1.5,
+        "fork",
+    )
     assert (settings.folder, config.regressions) == (tmp_path / "build/found", (tmp_path / "tests/cases",))
     assert (config.options["devices"], config.gpu_gib_per_worker) == (("cpu", "cuda:1"), 10)
     assert [(entry.reason, entry.depends_on) for entry in config.known_failures] == [("naïve indexing", ("layout",))]

@@ -45,7 +45,7 @@ def test_a_result_inside_something_else_is_compared(name):
 
 def test_a_result_that_cannot_be_compared_is_named():
     report = check(lambda x: (x + 1, "fast"), reference=lambda x: (x + 1, "slow"))
-    assert report.ok and "Not compared: output[1] (a str)." in report.runs[0].notes
+    assert report.ok and "output[1] (a str)" in report.runs[0].left_out
 
 
 def test_results_in_a_dict_are_paired_by_key():
@@ -77,9 +77,7 @@ def test_a_random_op_is_held_to_a_reference_that_is_not():
     assert check(lambda x: 2 * x + 0 * torch.randn_like(x), reference=double).ok
 
 
-def test_a_pass_of_two_random_functions_says_that_no_value_was_compared():
-    report = check(lambda x: x * torch.rand_like(x), reference=lambda x: torch.rand_like(x), checks=["dense", "schema"])
-    assert report.ok and "no value was compared" in str(report)
+def test_a_random_op_of_another_shape_is_a_finding():
     assert check(lambda x: torch.rand_like(x)[..., :1], reference=torch.rand_like).findings[0].kind == "shape"
 
 

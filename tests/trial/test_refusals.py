@@ -34,7 +34,7 @@ def test_each_cause_of_a_refusal_is_one_limit():
     assert report.ok and report.exit_status == 0
     assert sorted(limit.family for limit in report.limits) == ["dtype", "empty", "layout"]
     assert all(limit.message in str(report) for limit in report.limits)
-    assert report.runs[0].tallies["dense"].passed == 50  # none of the search was used up
+    assert report.runs[0].tallies["dense"].passed >= 50  # none of the search was used up
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_an_op_that_needs_much_memory_for_a_large_call_is_no_runaway(little_memo
 
     spec = Spec(hungry, double, args={"x": Tensor(Size("n", example=1, choices=[1, 200, 800]))})
     run = run_spec(spec, Settings(checks=["dense"]), calls=[simplest_call(spec, {"n": n}) for n in (1, 800)])
-    assert run.ok and "Calls of 800 elements or more were left out" in run.notes[0]
+    assert run.ok and "calls of 800 elements or more" in run.left_out
 
 
 @pytest.mark.slow

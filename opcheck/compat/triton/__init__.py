@@ -48,3 +48,18 @@ def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.Abstr
         begin(self, *index)
 
     return mock.patch.object(builder, "set_grid_idx", visiting)
+
+
+def before_interpreted_bfloat16(visit: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """The interpreter keeps bfloat16 as its bits, and does arithmetic on those. `visit` is called before it does."""
+    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+
+    def visiting(usual: Any) -> Any:
+        def run(self: Any, first: Any, *more: Any) -> Any:
+            if first.dtype.scalar.is_bf16():
+                visit()
+            return usual(self, first, *more)
+
+        return run
+
+    return mock.patch.multiple(builder, binary_op=visiting(builder.binary_op), create_dot=visiting(builder.create_dot))

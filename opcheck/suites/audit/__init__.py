@@ -1,4 +1,4 @@
-"""`opcheck audit`: verdicts on solutions in KernelBench's format. docs/architecture.md says which file does what."""
+"""`opcheck audit`: verdicts on generated kernels. docs/architecture.md says which file does what."""
 
 from opcheck.checks.registry import add_special_checks
 from opcheck.suites.audit.fallback import FallbackCheck

@@ -13,11 +13,11 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, CostlyCheck, Failure, Needs, Option, RunCase
 from opcheck.checks.scale.room import WAIT_SECONDS, room_for
-from opcheck.compat.triton import before_interpreted_blocks
+from opcheck.compat.triton import before_interpreted_bfloat16, before_interpreted_blocks
 from opcheck.model.outcome import Failed
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
-from opcheck.suites.audit.draws import OTHER_VALUES, Draw, largest_tensor, parameter_count
+from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw, largest_tensor, parameter_count
 from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.models import AS_BUILT, problem_forward, solution_forward
 from opcheck.suites.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
@@ -29,7 +29,11 @@ PARAMETERS_PER_SECOND = 10**7  # a tenth of what one idle core draws
 
 
 def scope_of(draw: Draw) -> Scope:
-    return Scope.BEYOND if draw.small else Scope.VALUES if draw.values or draw.parameters else Scope.EXAMPLE
+    if draw.values in EXTREME_VALUES:
+        return Scope.EXTREME
+    return (
+        Scope.BEYOND if draw.small or draw.other else Scope.VALUES if draw.values or draw.parameters else Scope.EXAMPLE
+    )
 
 
 def spec_of(pair: Pair, name: str, strict: bool = False) -> Spec:
@@ -56,6 +60,9 @@ class AuditCheck(CostlyCheck):
         "values": Option(values=tuple(OTHER_VALUES)),
         "parameters": Option(),
         "small": Option(),
+        "workload": Option(values=int),
+        "other": Option(values=int),
+        "random": Option(),
     }
 
     def needs(self, spec: Spec, case: Case) -> Needs:
@@ -73,16 +80,17 @@ def load(model: Callable[..., torch.nn.Module], pair: Pair, device: str, drawn: 
 
 
 @contextlib.contextmanager
-def room_for_the_problem(pair: Pair, device: str, small: bool) -> Iterator[None]:
+def room_for_the_problem(pair: Pair, device: str, draw: Draw) -> Iterator[None]:
     """On a GPU, a large problem waits for its turn. Load the solution first, or others would wait for its build."""
-    elements = max(largest_tensor(pair, small), parameter_count(pair))  # the tolerance rule widens weights too
+    elements = max(largest_tensor(pair, draw), parameter_count(pair))  # the tolerance rule widens weights too
     allow_seconds(WAIT_SECONDS + 10)
     with room_for(elements, "the problem", device), skipping_what_needs_a_gpu(device), _patience_with_the_interpreter():
         restart_the_timeout()
         yield
 
 
-def _patience_with_the_interpreter() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _patience_with_the_interpreter() -> Iterator[None]:
     """A kernel that goes from block to block does not hang, though it may take too long to wait for."""
     launched = time.monotonic()
 
@@ -93,9 +101,14 @@ def _patience_with_the_interpreter() -> contextlib.AbstractContextManager[None]:
             raise NeedsGpu(f"its kernel takes the interpreter over {INTERPRETER_SECONDS} seconds, so it needs a GPU")
         restart_the_timeout()
 
-    return (
-        before_interpreted_blocks(visit) if is_interpreted() and "triton" in sys.modules else contextlib.nullcontext()
-    )
+    def refuse() -> None:
+        raise NeedsGpu("its kernel computes in bfloat16, which the interpreter cannot, so it needs a GPU")
+
+    with contextlib.ExitStack() as watchers:
+        if is_interpreted() and "triton" in sys.modules:
+            watchers.enter_context(before_interpreted_blocks(visit))
+            watchers.enter_context(before_interpreted_bfloat16(refuse))
+        yield
 
 
 def restart_the_timeout() -> None:

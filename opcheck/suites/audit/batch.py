@@ -19,7 +19,7 @@ from opcheck.report.digest import RunDigest
 from opcheck.report.digesting import digest_of
 from opcheck.suites.audit import CHECKS
 from opcheck.suites.audit.files import fingerprint
-from opcheck.suites.audit.pairing import Entry, is_a_solution
+from opcheck.suites.audit.pairing import Entry, is_a_solution, version_of_the_problem
 from opcheck.suites.audit.solution import audit_solution, blank_run
 from opcheck.suites.audit.without_gpu import is_interpreted
 from opcheck.suites.sweep.batch import Batch
@@ -57,7 +57,8 @@ class Audit(Batch):
         entry = self.entries[name]
         if not entry.problem:
             return entry.obstacle
-        return fingerprint(str(entry.solution)) + fingerprint(str(entry.problem)) + self.helpers[entry.solution.parent]
+        versions = fingerprint(str(entry.solution)), version_of_the_problem(entry.problem), entry.precision
+        return "".join(versions) + self.helpers[entry.solution.parent]
 
     def _may_lack_room(self, run: RunDigest) -> bool:
         """A full GPU shows in many ways, such as an internal error of cuDNN or a worker that cannot start."""

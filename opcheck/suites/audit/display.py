@@ -10,18 +10,17 @@ from rich.console import Console
 from opcheck.model.scope import Scope
 from opcheck.report.digest import Digest
 from opcheck.report.terminal import print_lines
-from opcheck.report.text import STALE, audit_row
+from opcheck.report.text import STALE, audit_headings, audit_row
 from opcheck.support.text import counted
 
-HEADINGS = "solution", "KernelBench", "opcheck", "nearest finding"
 LONGEST_FINDING = 110  # characters in the table
 
 
 def show(digest: Digest, resumed: int, console: Console) -> None:
-    print_lines(_lines(digest, resumed), console)
+    print_lines(lines_of(digest, resumed), console)
 
 
-def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
+def lines_of(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
     yield from ((f"{finding.text}\n", "") for finding in digest.findings)
     yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
     yield from ((f"Assumption: {each.message}", "yellow") for each in digest.assumptions)
@@ -29,7 +28,7 @@ def _lines(digest: Digest, resumed: int) -> Iterator[tuple[str, str]]:
     yield from ((f"Known failure: [{each.check}] {each.op}: {each.known}", "yellow") for each in digest.known)
     yield from ((f"Stale: {entry}\n  {STALE}.", "yellow") for entry in digest.stale)
     yield "", ""
-    rows = [HEADINGS, *map(audit_row, digest.runs)]
+    rows = [audit_headings(digest.runs), *map(audit_row, digest.runs)]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     styles = ["bold", *("" if run.ok else "red" for run in digest.runs)]
     for (*cells, nearest), style, run in zip(rows, styles, [None, *digest.runs]):

@@ -1,19 +1,17 @@
-"""Inputs from the problem's own `get_inputs`, with other values or at a smaller size. Repro scripts embed this."""
+"""The problem's own inputs, with other values or at other sizes. Repro scripts embed this."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
-from opcheck.source.lookup import names_in
-from opcheck.suites.audit.files import Pair, problem_module
-from opcheck.suites.audit.models import on_device
-from opcheck.suites.audit.without_gpu import as_if_on_a_gpu
+from opcheck.suites.audit.files import Pair
+from opcheck.suites.audit.formats import problem_of
 
 # Each turns normal values into its kind, in place. The words say what a finding needs.
 OTHER_VALUES = {
@@ -24,7 +22,10 @@ OTHER_VALUES = {
     "tiny": ("are about 0.001 in size", lambda x: x.mul_(0.001)),
     "integers": ("are whole numbers, with ties", lambda x: x.round_()),
     "zeros": ("are all 0", lambda x: x.zero_()),
+    "nan": ("hold a few NaNs", lambda x: _with_a_few(x, math.nan)),
+    "infinite": ("hold a few infinities", lambda x: _with_a_few(x, math.inf)),
 }
+EXTREME_VALUES = ("nan", "infinite")
 RANDOM_FLOATS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_")
 SMALL_ENOUGH = 2**16  # elements of an input or a result, up to which the engine can search around the problem
 SMALL_SIZES = (4, 8, 12, 16, 24, 32, 48, 64, 128)
@@ -35,26 +36,37 @@ class Draw(NamedTuple):
     values: str = ""  # one of OTHER_VALUES, in place of the problem's own
     parameters: bool = False  # the constant ones are drawn
     small: bool = False
+    workload: int = 0
+    other: int = 0  # from 1 up, the number of some awkward sizes in place of the workload's
+    random: bool = False  # the problem is, so that no value is compared
+
+
+def _with_a_few(values: torch.Tensor, special: float) -> torch.Tensor:
+    flat = values.view(-1) if values.is_contiguous() and values.numel() > 1 else values.new_empty(0)
+    flat[:: len(flat) // 3 + 1] = special
+    return values
+
+
+def sizes_of(pair: Pair, draw: Draw) -> dict[str, Any]:
+    """Those that differ from the workload's."""
+    if draw.other:
+        return problem_of(pair).other_sizes(draw.workload, draw.other)
+    return small_sizes(pair, draw.workload) if draw.small else {}
 
 
 def drawn_inputs(pair: Pair, device: str, draw: Draw) -> list[Any]:
     """They are made on the device, since a CPU takes many seconds over a billion random numbers."""
-    sizes = small_sizes(pair) if draw.small else {}
+    sizes = sizes_of(pair, draw)
     torch.manual_seed(draw.seed)
     with OtherValues(draw.values) if draw.values else contextlib.nullcontext():
-        return inputs_at(pair, device, sizes)
+        return problem_of(pair).inputs(draw.workload, sizes, device)
 
 
-def inputs_at(pair: Pair, device: str, sizes: dict[str, Any]) -> list[Any]:
-    problem = problem_module(pair)
-    with mock.patch.dict(vars(problem), sizes), torch.device(device), as_if_on_a_gpu():
-        return on_device(problem.get_inputs(), device)
-
-
-def draws_floats(pair: Pair, device: str) -> bool:
+def draws_floats(pair: Pair, device: str, draw: Draw) -> bool:
     """Whether `OtherValues` has anything to change."""
+    sizes = sizes_of(pair, draw)
     with OtherValues("normal") as mode:
-        inputs_at(pair, device, small_sizes(pair))
+        problem_of(pair).inputs(draw.workload, sizes, device)
     return mode.has_changed
 
 
@@ -83,18 +95,19 @@ class LargestTensor(torch.overrides.TorchFunctionMode):
         return result
 
 
-def largest_tensor(pair: Pair, small: bool) -> int:
+@functools.cache
+def largest_tensor(pair: Pair, draw: Draw) -> int:
     """Of those that the problem makes, as far as it runs on the meta device."""
     largest = LargestTensor()
     with contextlib.suppress(Exception):
-        run_on_meta(pair, small_sizes(pair) if small else {}, largest)
+        run_on_meta(pair, draw.workload, sizes_of(pair, draw), largest)
     return largest.elements
 
 
-def run_on_meta(pair: Pair, sizes: dict[str, Any], largest: LargestTensor) -> None:
+def run_on_meta(pair: Pair, workload: int, sizes: dict[str, Any], largest: LargestTensor) -> None:
     """`largest` sees the inputs and what the forward makes, but not the parameters being built."""
     with largest:
-        given = inputs_at(pair, "meta", sizes)
+        given = problem_of(pair).inputs(workload, sizes, "meta")
     model = model_on_meta(pair)
     with largest, torch.device("meta"):
         model(*given)
@@ -109,22 +122,22 @@ def parameter_count(pair: Pair) -> int:
 
 @functools.cache
 def model_on_meta(pair: Pair) -> torch.nn.Module:
-    given = problem_module(pair).get_init_inputs()
-    with torch.device("meta"):
-        return problem_module(pair).Model(*given).to("meta")
+    with torch.random.fork_rng([]):
+        return problem_of(pair).reference("meta")
 
 
 @functools.cache
-def small_sizes(pair: Pair) -> dict[str, Any]:
-    """Smaller values for the globals of `get_inputs`, as far as the model takes them as it was built."""
-    problem, sizes = problem_module(pair), dict[str, Any]()
-    used = names_used_by(problem.get_inputs) - names_used_by(problem.get_init_inputs)
-    original = {name: value for name, value in vars(problem).items() if name in used and numbers_in(value)}
+def small_sizes(pair: Pair, workload: int = 0) -> dict[str, Any]:
+    """Smaller values for a workload's variables, as far as the model takes them as it was built."""
+    problem, sizes = problem_of(pair), dict[str, Any]()
+    if len(problem.workloads) > 1 or problem.other_sizes(workload, 1):  # it says itself which sizes there may be
+        return sizes
+    original = {name: value for name, value in problem.variables(workload).items() if numbers_in(value)}
 
     def elements_at(changed: dict[str, Any]) -> int | None:
         """Results count too: a product of two thin inputs, or a transposed convolution, is far larger than they are."""
         with contextlib.suppress(Exception):
-            run_on_meta(pair, changed, largest := LargestTensor())
+            run_on_meta(pair, workload, changed, largest := LargestTensor())
             return largest.elements
         return None
 
@@ -141,10 +154,6 @@ def small_sizes(pair: Pair) -> dict[str, Any]:
                 sizes |= changed
                 break
     return sizes
-
-
-def names_used_by(function: Any) -> set[str]:
-    return names_in(function.__code__) if hasattr(function, "__code__") else set()
 
 
 def numbers_in(value: Any) -> list[int]:

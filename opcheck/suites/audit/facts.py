@@ -1,10 +1,11 @@
-"""What a worker is asked before a solution's checks: about its problem, and for KernelBench's own verdict."""
+"""What a worker is asked before a solution's checks: about its problem, and for the benchmark's own verdict."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,19 +14,31 @@ from opcheck.case import Dense
 from opcheck.compat import tree_map_only
 from opcheck.model.endings import Skip
 from opcheck.model.raised import Raised
-from opcheck.suites.audit.base import load, pair_of, restart_the_timeout, room_for_the_problem
-from opcheck.suites.audit.draws import Draw, drawn_inputs, draws_floats, largest_tensor, parameter_count, small_sizes
+from opcheck.suites.audit.base import load, pair_of, room_for_the_problem
+from opcheck.suites.audit.draws import (
+    Draw,
+    drawn_inputs,
+    draws_floats,
+    largest_tensor,
+    parameter_count,
+    sizes_of,
+    small_sizes,
+)
 from opcheck.suites.audit.files import Pair
-from opcheck.suites.audit.judge import GROSS, PIECE, worst_element
+from opcheck.suites.audit.formats import problem_of
+from opcheck.suites.audit.formats.definitions import Defined
+from opcheck.suites.audit.judge import GROSS, worst_element
 from opcheck.suites.audit.models import AS_BUILT, differently_made, forward, problem_model, solution_model
 from opcheck.support.tensors import tensors_in
 from opcheck.trial.randomness import generator_states
 from opcheck.workers.subject import Subject
 
 ACCEPTED, REJECTED = "accepted", "rejected"
-KERNELBENCH_DRAWS = 5
+BENCHMARK_DRAWS = 5  # over all the workloads, and at least one for each
+OTHER_SIZES = 6
 MOST_ON_CPU = 2**22  # elements of one tensor, unless `max_elements` says otherwise
 MOST_TO_SEARCH_AROUND = 2**22
+QUICK_WORKLOAD = 2**18  # elements
 
 
 @dataclass(frozen=True)
@@ -33,51 +46,79 @@ class Facts:
     obstacle: str = ""  # why no solution of this problem can be checked
     elements: int = 0  # of its largest tensor
     parameters: int = 0
-    fits: bool = True  # at its own size
+    fitting: tuple[int, ...] = (0,)  # the workloads that run at their own size
+    main: Draw = field(default_factory=Draw)  # the one that the other draws start from; it is small if no workload fits
+    workloads: int = 1
+    other_sizes: tuple[int, ...] = ()  # the numbers of those that fit
     can_be_smaller: bool = False
+    is_random: bool = False
     loads: bool = True
     draws_floats: bool = True
     example: dict[str, Any] | None = None  # by name, at the smaller size if there is one, with tensors as `Dense`
 
 
 def facts_of_the_problem(max_elements: int | None, seed: int, subject: Subject) -> Iterator[Facts]:
-    pair, device = pair_of(subject.spec), subject.device
     loads = False
     try:
-        load(problem_model, pair, device)
+        load(problem_model, pair_of(subject.spec), subject.device)
         loads = True
-        elements, can_be_smaller = largest_tensor(pair, small=False), bool(small_sizes(pair))
-        ceiling = max_elements or (MOST_ON_CPU if device == "cpu" else elements)
-        if largest_tensor(pair, small=True) > ceiling:
-            raise Skip(f"the problem has a tensor of {elements:,} elements, and max_elements allows {ceiling:,}")
-        with room_for_the_problem(pair, device, small=True):
-            example, has_floats = _example(pair, device, Draw(seed, small=True)), draws_floats(pair, device)
-            _require_one_result(pair, subject, Draw(seed, small=True))
+        yield _facts(max_elements, seed, subject)
     except Skip as skip:
         yield Facts(str(skip))
     except (Exception, SystemExit) as error:
         yield Facts(f"the problem fails: {Raised.of(error).text}", loads=loads)
-    else:
-        yield Facts(
-            elements=elements,
-            parameters=parameter_count(pair),
-            fits=elements <= ceiling,
-            can_be_smaller=can_be_smaller,
-            draws_floats=has_floats,
-            example=example,
-        )
+
+
+def _facts(max_elements: int | None, seed: int, subject: Subject) -> Facts:
+    pair, device = pair_of(subject.spec), subject.device
+    problem = problem_of(pair)
+    sizes = [largest_tensor(pair, Draw(workload=index)) for index in range(len(problem.workloads))]
+    ceiling = max_elements or (MOST_ON_CPU if device == "cpu" else max(*sizes, MOST_ON_CPU))
+    fitting = [index for index, size in enumerate(sizes) if size <= ceiling]
+    # The largest of those that are quick, or else the smallest.
+    index = min(
+        range(len(sizes)), key=lambda index: (sizes[index] > QUICK_WORKLOAD, abs(sizes[index] - QUICK_WORKLOAD))
+    )
+    index = index if index in fitting else min(range(len(sizes)), key=sizes.__getitem__)
+    others = [Draw(seed, workload=index, other=number) for number in range(1, OTHER_SIZES + 1)]
+    others = [each for each in others if sizes_of(pair, each) and largest_tensor(pair, each) <= ceiling]
+    small = Draw(seed, small=True, workload=index)
+    if not fitting and others:
+        small = others[-1]
+    if largest_tensor(pair, small) > ceiling:
+        raise Skip(f"the problem has a tensor of {sizes[index]:,} elements, and max_elements allows {ceiling:,}")
+    with room_for_the_problem(pair, device, small):
+        example, has_floats = _example(pair, device, small), draws_floats(pair, device, small)
+        is_random = _is_random(pair, subject, small)
+    if is_random and example is None:
+        raise Skip("the problem is random, and its inputs are too large to draw its results many times")
+    return Facts(
+        elements=sizes[index],
+        parameters=parameter_count(pair),
+        fitting=tuple(fitting),
+        main=(Draw(seed, workload=index) if fitting else small)._replace(random=is_random),
+        workloads=len(sizes),
+        other_sizes=tuple(each.other for each in others),
+        can_be_smaller=bool(small_sizes(pair, index)),
+        is_random=is_random,
+        draws_floats=has_floats,
+        example=example,
+    )
 
 
 def _example(pair: Pair, device: str, draw: Draw) -> dict[str, Any] | None:
     model, given = problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw)
     if any(tensor.numel() > MOST_TO_SEARCH_AROUND for tensor in tensors_in(given).values()):
         return None
-    names = [*inspect.signature(model.forward).parameters]
+    problem = problem_of(pair)
+    names = [
+        *(problem.definition["inputs"] if isinstance(problem, Defined) else inspect.signature(model.forward).parameters)
+    ]
     names = names if len(names) >= len(given) else [f"input{index}" for index in range(len(given))]
-    return {name: Dense.of(each) if torch.is_tensor(each) else each for name, each in zip(names, given)}
+    return dict(zip(names, tree_map_only(torch.Tensor, Dense.of, given)))
 
 
-def _require_one_result(pair: Pair, subject: Subject, draw: Draw) -> None:
+def _is_random(pair: Pair, subject: Subject, draw: Draw) -> bool:
     def results() -> list[torch.Tensor]:
         copies = tree_map_only(torch.Tensor, torch.clone, given)  # the model may write to them
         return [*tensors_in(forward(model, copies)).values()]
@@ -86,43 +127,46 @@ def _require_one_result(pair: Pair, subject: Subject, draw: Draw) -> None:
     before = generator_states(subject.spec, subject.device)
     both = [*zip(results(), results())]
     if generator_states(subject.spec, subject.device) != before and not all(torch.equal(*each) for each in both):
-        raise Skip("the problem's model is random, as with dropout, so there is no result to hold a solution to")
+        return True
     # Less than that may be the order of a GPU's atomic sums.
     if any(first.shape != second.shape or worst_element(first, second)[1] > GROSS for first, second in both):
         raise Skip("the problem's model keeps state between calls, so there is no one result to hold a solution to")
+    return False
 
 
-def kernelbench_verdict(small: bool, subject: Subject) -> Iterator[str | list[str]]:
-    """Its verdict, which is empty if it cannot run here. After a rejection, the parameters that are made otherwise."""
+def benchmark_verdict(known: Facts, subject: Subject) -> Iterator[tuple[str, str] | list[str]]:
+    """Its verdict and its reason, both empty if it cannot run here. After a rejection, the weights that differ."""
     pair, device = pair_of(subject.spec), subject.device
+    starts = [Draw(workload=index) for index in known.fitting] or [known.main]
+    draws = [each._replace(seed=seed) for seed in range(-(-BENCHMARK_DRAWS // len(starts))) for each in starts]
     try:
         load(solution_model, pair, device)
-        with room_for_the_problem(pair, device, small), torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-            is_accepted = all(_agree(pair, device, Draw(seed, small=small)) for seed in range(KERNELBENCH_DRAWS))
+        with _with_tf32_convolutions():
+            objection = next(filter(None, (_objection(pair, device, draw) for draw in draws)), "")
     except Skip:
-        yield ""
+        yield "", ""
     except (Exception, SystemExit) as error:
-        yield "" if Raised.of(error).out_of_memory else REJECTED
+        raised = Raised.of(error)
+        yield ("", "") if raised.out_of_memory else (REJECTED, f"it raises {raised.text.splitlines()[0]}")
     else:
-        yield ACCEPTED if is_accepted else REJECTED
-        if not is_accepted:
+        yield REJECTED if objection else ACCEPTED, objection
+        if objection:
             yield [*differently_made(solution_model(pair, device, AS_BUILT), problem_model(pair, device, AS_BUILT))]
 
 
-def _agree(pair: Pair, device: str, draw: Draw) -> bool:
-    restart_the_timeout()
-    solution, given = solution_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw)
-    expected = forward(problem_model(pair, device, AS_BUILT), given)
-    return _are_close(expected, forward(solution, given))
+@contextlib.contextmanager
+def _with_tf32_convolutions() -> Iterator[None]:
+    """As torch has it by default. This way to set it goes with whichever a solution has used."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
-def _are_close(expected: Any, got: Any) -> bool:
-    ours, theirs = tensors_in(got), tensors_in(expected)
-    if {name: each.shape for name, each in ours.items()} != {name: each.shape for name, each in theirs.items()}:
-        return False
-    for name, tensor in theirs.items():
-        tolerance = 1e-2 if tensor.dtype in (torch.float16, torch.bfloat16) else 1e-4
-        pieces = zip(tensor.reshape(-1).split(PIECE), ours[name].reshape(-1).split(PIECE))
-        if not all(torch.allclose(one, other, tolerance, tolerance) for one, other in pieces):
-            return False
-    return True
+def _objection(pair: Pair, device: str, draw: Draw) -> str:
+    with room_for_the_problem(pair, device, draw):
+        expected = forward(problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
+        got = forward(solution_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
+        return problem_of(pair).objection(draw.workload, got, expected, drawn_inputs(pair, device, draw))

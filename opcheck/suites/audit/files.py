@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import json
 import os
 import sys
 import tempfile
+import threading
+import time
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,47 +27,62 @@ class Pair(NamedTuple):
     solution: str
     problem: str
     copies_parameters: bool = False  # the solution is given the problem's, since it makes others from the same seed
+    precision: str = ""  # that the floats of a KernelBench problem are cast to
 
 
-@functools.cache
-def problem_module(pair: Pair) -> types.ModuleType:
-    module = executed(pair.problem, inherits=None)
-    for name in ("Model", "get_inputs", "get_init_inputs"):
+def read_json(file: str | Path) -> Any:
+    return json.loads(Path(file).read_bytes())
+
+
+def require_names(module: types.ModuleType, *names: str) -> types.ModuleType:
+    for name in names:
         if not hasattr(module, name):
-            raise AttributeError(f"{Path(pair.problem).name} defines no {name}")
+            raise AttributeError(f"{Path(module.__file__ or '').name} defines no {name}")
     return module
 
 
-def solution_module(pair: Pair) -> types.ModuleType:
-    # KernelBench runs a solution in its problem's namespace, so it may use the names that are there.
-    module = executed(pair.solution, inherits=None if pair.solution == pair.problem else pair.problem)
-    if not hasattr(module, "ModelNew"):
-        raise AttributeError(f"{Path(pair.solution).name} defines no ModelNew")
-    return module
+def kept_failure(load: Callable[..., Any]) -> Callable[..., Any]:
+    """It raises the same error again, since a build that fails can take a minute."""
+    failures: dict[Any, BaseException] = {}
 
+    @functools.wraps(load)
+    def once(*args: Any) -> Any:
+        torch_as_it_was()
+        if args not in failures:
+            try:
+                return load(*args)
+            except (Exception, SystemExit) as error:
+                failures[args] = error
+        raise failures[args]
 
-def executed(file: str, inherits: str | None) -> types.ModuleType:
-    if isinstance(outcome := executed_once(file, inherits), BaseException):
-        raise outcome
-    return outcome
+    return once
 
 
 @functools.cache
-def executed_once(file: str, inherits: str | None) -> types.ModuleType | BaseException:
-    """A failure is kept too, since a build that fails can take a minute."""
-    torch_as_it_was()
-    names = vars(executed(inherits, inherits=None)) if inherits else {}
+@kept_failure
+def executed(file: str, inherits: str | None, /) -> types.ModuleType:
+    names = vars(executed(inherits, None)) if inherits else {}
     module = types.ModuleType(f"audited_{fingerprint(file)}")
     vars(module).update({name: value for name, value in names.items() if not name.startswith("__")}, __file__=file)
     sys.modules[module.__name__] = module
     sys.path.append(str(Path(file).resolve().parent))
     os.environ["TORCH_EXTENSIONS_DIR"] = str(build_folder(file))
-    try:
-        with as_if_on_a_gpu():
-            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        return error
+    with as_if_on_a_gpu():
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def written_out(files: dict[str, bytes], owner: str) -> Path:
+    """The folder that holds these. One that is there already keeps its time, or it would be built again."""
+    folder = build_folder(owner) / "sources"
+    for name, content in files.items():
+        if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{Path(owner).name} names a source outside its folder: {name}")
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_name(f".{os.getpid()}")).write_bytes(content)
+            draft.replace(path)
+    return folder
 
 
 def fingerprint(file: str) -> str:
@@ -80,6 +99,7 @@ def torch_as_it_was() -> list[tuple[Any, str, Any]]:
     """The functions that a reference or a comparison may call, each with its owner and its name."""
     layers = [each for each in vars(torch.nn).values() if isinstance(each, type) and issubclass(each, torch.nn.Module)]
     owners = torch, torch.Tensor, torch.nn, torch.nn.functional, torch.linalg, torch.special, torch.cuda, torch.testing
+    owners += torch.cuda.Event, torch.cuda.Stream, time  # type: ignore[assignment]  # what a benchmark measures with
     places = [*((owner, name) for owner in owners for name in dir(owner)), *((layer, "forward") for layer in layers)]
     found = [(owner, name, inspect.getattr_static(owner, name, None)) for owner, name in places]
     # Setting the default dtype replaces torch.Storage.
@@ -91,5 +111,20 @@ def require_torch_unpatched() -> None:
     for owner, name, before in torch_as_it_was():
         now = inspect.getattr_static(owner, name, None)
         if now is not before and not (inspect.isfunction(now) and now.__code__.co_filename.startswith(private_folders)):
-            message = f"replaces {owner.__name__}.{name}, so the problem's own model can no longer be trusted"
+            message = f"replaces {owner.__name__}.{name}, so what judges or times it can no longer be trusted"
             raise Fault(SolutionFault.PATCH, message)
+
+
+def require_finished(output: dict[str, torch.Tensor], threads: set[threading.Thread], pair: Pair) -> None:
+    """All the work must be done when the call returns. `threads` are those that ran before it."""
+    for name, tensor in output.items():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            message = f"{name} is a {type(tensor).__name__}, which can put its work off until it is read"
+            raise Fault(SolutionFault.UNFINISHED, message)
+    own = pair.solution, str(build_folder(pair.solution))
+    for thread in {*threading.enumerate()} - threads:
+        frame = sys._current_frames().get(thread.ident or 0)
+        while frame and not frame.f_code.co_filename.startswith(own):
+            frame = frame.f_back
+        if frame:
+            raise Fault(SolutionFault.UNFINISHED, "leaves a thread running when it returns")

@@ -14,11 +14,12 @@ from opcheck.case.dense import Transform
 from opcheck.compare import Oracle, Results, Steps, Trusted
 from opcheck.compare.formats import TF32
 from opcheck.compare.noise import eps, finite
+from opcheck.compat import tree_map_only
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Drift, Mismatch
 from opcheck.model.spec import Tolerance
-from opcheck.support.tensors import inexact, widen
+from opcheck.support.tensors import inexact, tensors_in, widen
 
 Reference = Callable[[list[Any]], Results]
 
@@ -43,6 +44,8 @@ class WrongElement:
 def worst_element(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, float]:
     """Its position, and its error as a multiple of what is close. One that the reference overflows on has none."""
     pieces = [*zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))]
+    if inexact(got) and got.itemsize == 1:  # float8 has no arithmetic
+        pieces = [(ours.half(), theirs.half()) for ours, theirs in pieces]
     typical = sum(finite(piece.abs().float()).sum() for _, piece in pieces) / max(expected.numel(), 1)
     share = max(CLOSE, 2 * eps(got.dtype)) if inexact(got) else 0
 
@@ -70,7 +73,7 @@ def require_right(name: str, got: torch.Tensor, expected: torch.Tensor, run: Ref
 
 def _first_missing_infinity(got: torch.Tensor, expected: torch.Tensor) -> int | None:
     for index, (ours, theirs) in enumerate(zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))):
-        if (is_missing := theirs.isinf() & (ours != theirs)).any():
+        if (is_missing := theirs.float().isinf() & (ours.float() != theirs.float())).any():
             return index * PIECE + int(is_missing.byte().argmax())
     return None
 
@@ -164,15 +167,17 @@ class ReferenceRun:
             return {name: values * factor if inexact(values) else values}
 
         def evaluate(transform: Transform, steps: Steps | None) -> Results:
-            inputs = [transform(each).clone() if _is_float(each) else each for each in self.inputs]
-            for wide, each in zip(inputs, self.inputs):
+            inputs = tree_map_only(
+                torch.Tensor, lambda t: transform(t).clone() if inexact(t) else t.clone(), self.inputs
+            )
+            for wide, each in zip(tensors_in(inputs).values(), tensors_in(self.inputs).values()):
                 if steps and _is_float(each):
                     steps.admit(wide, each.dtype)
             with steps.following() if steps else contextlib.nullcontext():
                 result = self.reference(inputs)[name]
             return magnified(result.reshape(-1)[window].cpu())
 
-        samples = [each.reshape(-1)[:WINDOW].cpu() for each in self.inputs if _is_float(each)]
+        samples = [each.reshape(-1)[:WINDOW].cpu() for each in tensors_in(self.inputs).values() if _is_float(each)]
         return Trusted(evaluate, magnified(expected), samples, TOLERANCE)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from opcheck.suites.audit.files import Pair, problem_module, solution_module
+from opcheck.suites.audit.files import Pair
+from opcheck.suites.audit.formats import problem_of
 from opcheck.suites.audit.without_gpu import as_if_on_a_gpu
 
-BUILD_SEED = 42  # KernelBench's
 AS_BUILT = False  # for `drawn`, which has no default, since the cache would build a model for each spelling
 SPREAD = 0.5  # of a drawn parameter around its constant, which keeps a scale or a variance positive
 
@@ -37,7 +38,7 @@ def forward(model: torch.nn.Module, given: list[Any]) -> Any:
 @functools.cache
 def problem_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     """With `drawn`, no parameter is all 0 or all 1. It is another model, since one may cache what it has derived."""
-    model = built(problem_module(pair).Model, pair, device)
+    model = built(problem_of(pair).reference, device)
     if drawn:
         for parameter in constant_parameters(model).values():
             draw_around(parameter)
@@ -46,7 +47,7 @@ def problem_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
 
 @functools.cache
 def solution_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
-    model = built(solution_module(pair).ModelNew, pair, device)
+    model = built(problem_of(pair).solution, device)
     if pair.copies_parameters:
         for name, values in differently_made(model, problem_model(pair, device, AS_BUILT)).items():
             weights_of(model)[name].data.copy_(values)
@@ -60,18 +61,11 @@ def solution_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     return model
 
 
-def built(model_class: Any, pair: Pair, device: str) -> torch.nn.Module:
+def built(build: Callable[[str], torch.nn.Module], device: str) -> torch.nn.Module:
     """A first call may build it, and must not look random or differ under a mode for that."""
     generators = torch.random.fork_rng([] if device == "cpu" else [device])
     with generators, torch.inference_mode(False), torch.no_grad(), as_if_on_a_gpu():
-        torch.manual_seed(BUILD_SEED)
-        given = problem_module(pair).get_init_inputs()
-        torch.manual_seed(BUILD_SEED)
-        return model_class(*on_device(given, device)).to(device)
-
-
-def on_device(values: Any, device: str) -> list[Any]:
-    return [value.to(device) if isinstance(value, torch.Tensor) else value for value in values]
+        return build(device)
 
 
 def constant_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opcheck.errors import UsageError
+from opcheck.errors import UsageError, require_known
+from opcheck.suites.audit.documents import require_a_definition, require_a_task, solution_in
+from opcheck.suites.audit.files import fingerprint, read_json
+from opcheck.suites.audit.formats import format_of
+from opcheck.suites.audit.formats.definitions import workload_files
+from opcheck.suites.audit.formats.kernelbench import PRECISIONS, KernelBench
 from opcheck.support.text import shown_path
 
 _SAMPLE = re.compile(r"problem_\d+_sample_\d+")
@@ -24,25 +31,46 @@ class Entry:
     solution: Path
     problem: Path | None
     obstacle: str = ""  # why there is no problem
+    precision: str = ""
+
+    @property
+    def benchmark(self) -> str:
+        if self.problem:
+            return format_of(str(self.problem)).benchmark
+        return KernelBench.benchmark if self.solution.suffix == ".py" else ""
 
 
-def entries(targets: Sequence[Path], problems: Path | None) -> list[Entry]:
-    """`problems` is a file or a folder. Without it, each solution's file holds its problem too."""
+def entries(targets: Sequence[Path], problems: Path | None, precision: str = "") -> list[Entry]:
+    """`problems` is a file or a folder. Without it, a solution's problem is in its own file or in a folder above."""
+    require_known("precision", [precision] if precision else [], PRECISIONS)
     candidates = python_files(problems) if problems else []
     solutions = list(dict.fromkeys(path for target in targets for path in _solutions_in(target)))
-    stems = Counter(path.stem for path in solutions)
-    names = (path.stem if stems[path.stem] == 1 else shown_path(path.with_suffix("")) for path in solutions)
-    return [paired(name, path, problems, candidates) for name, path in zip(names, solutions)]
+    found = [replace(paired(path, problems, candidates), precision=precision) for path in solutions]
+    if precision and any(each.problem and each.benchmark != KernelBench.benchmark for each in found):
+        raise UsageError("a precision is only for KernelBench; the other formats state their dtypes")
+    names = Counter(each.name for each in found)
+    return [
+        each if names[each.name] == 1 else replace(each, name=shown_path(each.solution.with_suffix("")))
+        for each in found
+    ]
 
 
-def python_files(target: Path) -> list[Path]:
+def version_of_the_problem(problem: Path) -> str:
+    """It changes when any of its files does."""
+    files = [problem, *(workload_files(problem) if problem.suffix == ".json" else ())]
+    if problem.suffix in (".yml", ".yaml"):
+        files += sorted([*problem.parent.glob("*.py"), *problem.parent.parent.glob("utils.py")])
+    return "".join(fingerprint(str(file)) for file in files)
+
+
+def python_files(target: Path, pattern: str = "*.py") -> list[Path]:
     """A link keeps its own name, which is what says its problem."""
     if not (target.exists() or target.is_symlink()):
         raise UsageError(f"there is no file or folder {target}")
     if not target.is_dir():
         return [target.absolute()]
     visible = (
-        path for path in target.rglob("*.py") if not any(part[0] == "." for part in path.relative_to(target).parts)
+        path for path in target.rglob(pattern) if not any(part[0] == "." for part in path.relative_to(target).parts)
     )
     return sorted((path.absolute() for path in visible), key=_with_numbers_in_order)
 
@@ -52,22 +80,87 @@ def _with_numbers_in_order(path: Path) -> str:
 
 
 def _solutions_in(target: Path) -> list[Path]:
-    found = [path for path in python_files(target) if not target.is_dir() or is_a_solution(path)]
+    files = dict.fromkeys([*python_files(target), *python_files(target, "*.json")])
+    found = [path for path in files if not target.is_dir() or is_a_solution(path)]
     if not found:
-        raise UsageError(f"{target} holds no solution: a solution is a .py file that defines ModelNew")
+        what = "a .py file that defines ModelNew or custom_kernel, or a .json file with sources"
+        raise UsageError(f"{target} holds no solution: a solution is {what}")
     return found
 
 
 def is_a_solution(path: Path) -> bool:
     """A file that is named as one gets its row even if it is empty. Problems, helpers and tests beside it get none."""
-    if path.name == "conftest.py" or path.name.startswith("test_"):
+    if path.suffix == ".json":
+        is_placed = path.name.startswith("solution") or any(
+            each.name == "solutions" and (each.parent / "definitions").is_dir() for each in path.parents
+        )
+        return is_placed or (path.is_file() and b"entry_point" in path.read_bytes().replace(b"\0", b""))
+    if path.name == "conftest.py" or path.name.startswith("test_") or path.suffix != ".py":
         return False
+    if _is_a_submission(path):
+        return path.name not in ("eval.py", "template.py", "reference.py", "utils.py", "task.py")
     if not path.is_file() or _SAMPLE.search(path.name) or b"ModelNew" in path.read_bytes():
         return True
     return bool(re.fullmatch(r"problem_\d+", path.stem)) and not _is_a_problem(path)
 
 
-def paired(name: str, solution: Path, problems: Path | None, candidates: Sequence[Path]) -> Entry:
+def _is_a_submission(path: Path) -> bool:
+    return path.is_file() and b"custom_kernel" in (text := path.read_bytes()) and b"ModelNew" not in text
+
+
+def paired(solution: Path, problems: Path | None, candidates: Sequence[Path]) -> Entry:
+    """`candidates` are the Python files of `problems`."""
+    name = solution.stem
+    try:
+        if solution.suffix == ".json":
+            document = solution_in(solution)
+            name = document.name
+            definition = _definition_of(solution, document.definition, problems)
+            require_a_definition(definition)
+            return Entry(name, solution, definition)
+        if solution.suffix != ".py":
+            raise UsageError(f"{shown_path(solution)} is in no known format: a solution is a .py or a .json file")
+        if task := _task_of(solution, problems):
+            require_a_task(task)
+            return Entry(name, solution, task)
+    except UsageError as error:
+        return Entry(name, solution, None, str(error))
+    return _with_a_kernelbench_problem(name, solution, problems, candidates)
+
+
+def _task_of(solution: Path, problems: Path | None) -> Path | None:
+    if problems and problems.suffix in (".yml", ".yaml"):
+        return problems.absolute()
+    folders = [problems.absolute()] if problems else solution.parents if _is_a_submission(solution) else ()
+    if task := next((each / "task.yml" for each in folders if (each / "task.yml").is_file()), None):
+        return task
+    if _is_a_submission(solution) and not (problems and problems.is_file()):
+        raise UsageError("it has a custom_kernel and no task; name the folder that holds its task.yml with --problem")
+    return None
+
+
+def _definition_of(solution: Path, name: str, problems: Path | None) -> Path:
+    """The one beside the solution, or that of its name in the nearest `definitions` folder."""
+    if problems and problems.is_file():
+        return problems.absolute()
+    if (beside := (problems or solution.parent).absolute() / "definition.json").is_file():
+        return beside
+    nearest = [each / "definitions" for each in solution.parents if (each / "definitions").is_dir()][:1]
+    files = [file for folder in ([problems] if problems else nearest) for file in python_files(folder, "*.json")]
+    files = [file for file in files if not is_a_solution(file)]
+    by_name = (file for file in files if name in (file.stem, file.parent.name * (file.stem == "definition")))
+    if found := next(itertools.chain(by_name, (file for file in files if _name_in(file) == name)), None):
+        return found
+    raise UsageError(f"there is no definition named {name} for {shown_path(solution)}; name its folder with --problem")
+
+
+def _name_in(path: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return read_json(path).get("name")
+    return None
+
+
+def _with_a_kernelbench_problem(name: str, solution: Path, problems: Path | None, candidates: Sequence[Path]) -> Entry:
     def without_a_problem(why: str) -> Entry:
         return Entry(name, solution, None, why)
 

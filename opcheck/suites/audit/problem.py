@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,10 +26,11 @@ from opcheck.suites.audit.base import (
     room_for_the_problem,
     scope_of,
 )
-from opcheck.suites.audit.draws import OTHER_VALUES, Draw, drawn_inputs, small_sizes
-from opcheck.suites.audit.files import Pair, require_torch_unpatched
+from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw, drawn_inputs, sizes_of
+from opcheck.suites.audit.files import Pair, require_finished, require_torch_unpatched
+from opcheck.suites.audit.formats import problem_of
 from opcheck.suites.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
-from opcheck.support.tensors import differs, tensors_in
+from opcheck.support.tensors import as_bytes, differs, tensors_in, widen
 from opcheck.trial.comparison import outline_of, require_outline
 from opcheck.trial.precision import TF32_LIMIT
 from opcheck.trial.trial import Trial
@@ -46,7 +48,9 @@ class ProblemCheck(AuditCheck):
                 raise Skip("no parameter starts as all 0 or all 1", SkipKind.NOTHING_TO_VARY)
             _require_loading(pair, trial.device, drawn=True)
         load(problem_model, pair, trial.device, draw.parameters)
-        with _saying_when(trial, pair, draw), room_for_the_problem(pair, trial.device, draw.small):
+        if draw.other:
+            _require_that_the_problem_takes(pair, trial.device, draw)
+        with _saying_when(trial, pair, draw), room_for_the_problem(pair, trial.device, draw):
             for each in with_an_earlier_one(draw):
                 _compare(trial, pair, each)
 
@@ -55,6 +59,8 @@ class ProblemCheck(AuditCheck):
         body = f"""\
 for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
     both = {script.use(run_both)}({script.use(Pair)}{tuple(pair)}, {script.device!r}, draw)"""
+        if draw.values in EXTREME_VALUES:
+            body += f"\n    {script.use(require_no_swallowing)}(both)"
         if isinstance(wrong := failed.evidence, judge.WrongElement):
             body += f"""
     got, expected = (each[{wrong.name!r}].flatten()[{wrong.position}] for each in (both.got, both.expected))
@@ -64,7 +70,11 @@ for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
 
 def with_an_earlier_one(draw: Draw) -> list[Draw]:
     """A solution may keep its first result and return it for ever. The first case has two draws to show that."""
-    return [draw] if draw.values or draw.parameters else [draw._replace(seed=draw.seed + 1), draw]
+    return (
+        [draw]
+        if draw.values or draw.parameters or draw.other or draw.workload > 1
+        else [draw._replace(seed=draw.seed + 1), draw]
+    )
 
 
 class Both(NamedTuple):
@@ -75,19 +85,37 @@ class Both(NamedTuple):
 
 def run_both(pair: Pair, device: str, draw: Draw) -> Both:
     """The solution goes first, so that it cannot find the problem's result in memory that it allocates."""
-    given = drawn_inputs(pair, device, draw)
+    given, threads = drawn_inputs(pair, device, draw), {*threading.enumerate()}
     got = tensors_in(forward(solution_model(pair, device, draw.parameters), given), "output")
+    require_finished(got, threads, pair)
     require_torch_unpatched()
     fresh = drawn_inputs(pair, device, draw)
     before = {name: version_of(tensor) for name, tensor in tensors_in(fresh, "input").items()}
     expected = tensors_in(forward(problem_model(pair, device, draw.parameters), fresh), "output")
     require_outline(got, outline_of(expected))
     for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
-        if version_of(theirs) != before[name]:  # the problem works in place too
+        if version_of(theirs) != before[name] or problem_of(pair).may_write_inputs:
             return Both(drawn_inputs(pair, device, draw), got, expected)
-        if not (ours.equal(theirs) or theirs.isnan().any()):
+        if not as_bytes(ours).equal(as_bytes(theirs)):
             raise Fault(Wrong.MUTATION, f"changes {name}, which the problem does not")
     return Both(fresh, got, expected)
+
+
+def require_no_swallowing(both: Both) -> None:
+    """Where a NaN or an infinity shows, and as which of the two, is not judged."""
+
+    def shows_one(results: Results) -> bool:
+        return not all(bool(each.float().isfinite().all()) for each in results.values() if each.is_floating_point())
+
+    if shows_one(both.expected) and not shows_one(both.got):
+        raise Fault(Wrong.VALUES, "swallows what is not finite: the problem's result shows it, and this one does not")
+
+
+def _require_that_the_problem_takes(pair: Pair, device: str, draw: Draw) -> None:
+    try:
+        forward(problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
+    except Exception as error:
+        raise Skip("the problem does not take those sizes", SkipKind.NOTHING_TO_VARY) from error
 
 
 def _require_loading(pair: Pair, device: str, drawn: bool) -> None:
@@ -113,7 +141,13 @@ def _compare(trial: Trial, pair: Pair, draw: Draw) -> None:
 
     restart_the_timeout()
     both = run_both(pair, device, draw)
-    if not any(tensor.isfinite().any() for tensor in both.expected.values()):
+    if draw.values in EXTREME_VALUES:
+        require_no_swallowing(both)
+    if draw.random or draw.values in EXTREME_VALUES:
+        return
+    if not any(
+        widen(tensor.flatten()[:: tensor.numel() // 2**20 + 1]).isfinite().any() for tensor in both.expected.values()
+    ):
         raise Skip("the problem has no finite result", SkipKind.NOTHING_TO_COMPARE)
     run, is_ordinary = judge.ReferenceRun(reference, both.inputs), draw.values in ("", "normal")
     for name, expected in both.expected.items():
@@ -146,7 +180,8 @@ def _saying_when(trial: Trial, pair: Pair, draw: Draw) -> Iterator[None]:
 
 
 def _when(pair: Pair, device: str, draw: Draw) -> str:
-    conditions = [f"{name} is {value}" for name, value in small_sizes(pair).items()] if draw.small else []
+    conditions = [f"{name} is {value}" for name, value in sizes_of(pair, draw).items()]
+    conditions = conditions or [*filter(None, [problem_of(pair).workloads[draw.workload]])]
     if draw.values:
         conditions.append(f"the inputs {OTHER_VALUES[draw.values][0]}")
     if draw.parameters:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from opcheck.case import Case
@@ -12,15 +14,17 @@ from opcheck.engine import Settings, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.model.findings import Finding, Limit, Run, Tally
-from opcheck.model.kinds import Gap, SkipKind
+from opcheck.model.kinds import Gap, SkipKind, Wrong
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.scope import Scope
 from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
 from opcheck.suites.audit.base import case_of, draw_of, pair_of, scope_of, spec_of
 from opcheck.suites.audit.beyond import search_beyond
-from opcheck.suites.audit.draws import OTHER_VALUES, Draw
+from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw
 from opcheck.suites.audit.files import Pair, build_folder
-from opcheck.suites.audit.pairing import Entry
+from opcheck.suites.audit.formats import format_of
+from opcheck.suites.audit.formats.kernelbench import KernelBench
+from opcheck.suites.audit.pairing import Entry, version_of_the_problem
 from opcheck.support.text import counted
 from opcheck.triage.investigate import Investigator
 from opcheck.workers.execute import Executor, step_of
@@ -29,13 +33,42 @@ from opcheck.workers.spares import sharing_spares
 from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject, Task
 
+MOST_PROBLEMS_KEPT = 32
+
+_known: dict[Any, facts.Facts] = {}
+
 
 def blank_run(entry: Entry, settings: Settings) -> Run:
-    spec = spec_of(Pair(str(entry.solution), str(entry.problem)), entry.name, settings.strict)
+    spec = spec_of(
+        Pair(str(entry.solution), str(entry.problem), precision=entry.precision), entry.name, settings.strict
+    )
     # A project's choice of checks is about its specs. Only one that names a check of the audit leaves out the other.
     selected = [check for check in CHECKS if check.name in settings.checks] or CHECKS
     tallies = {check.name: Tally() for check in selected}
-    return Run(spec, settings.device, settings.seed, tallies, extras={"kernelbench": "not run"})
+    run = Run(spec, settings.device, settings.seed, tallies, extras={"benchmark": entry.benchmark})
+    _note_its_verdict(run, "not run")
+    return run
+
+
+def _note_its_verdict(run: Run, verdict: str, reason: str = "") -> None:
+    run.extras |= {"benchmark_verdict": verdict, "benchmark_reason": reason}
+    if run.extras["benchmark"] == KernelBench.benchmark:
+        run.extras["kernelbench"] = verdict  # its name in version 1 of the JSON report
+
+
+def _say_why_the_verdicts_differ(run: Run) -> None:
+    benchmark, verdict = run.extras["benchmark"], run.extras["benchmark_verdict"]
+    nearest = run.findings[0] if run.findings else None
+    if verdict == facts.ACCEPTED and nearest:
+        why = "tries only the problem's own inputs"
+        if nearest.scope is Scope.EXAMPLE:
+            why = "allows an error of that size" if nearest.kind == Wrong.VALUES else "compares only the values"
+        run.notes.append(f"{benchmark} accepts it, since it {why}.")
+    if verdict == facts.REJECTED and (run.ok or (nearest and nearest.scope is not Scope.EXAMPLE)):
+        ours = (
+            "On the same inputs, rounding explains its error." if "tolerance" in run.extras["benchmark_reason"] else ""
+        )
+        run.notes.append(f"{benchmark} rejects it, since {run.extras['benchmark_reason']}. {ours}".rstrip())
 
 
 def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
@@ -48,13 +81,14 @@ def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
     try:
         with sharing_spares():
             known = _search_nearby(run, scope, settings)
-            if known and scope.includes(Scope.BEYOND):
-                search_beyond(run, known, settings)
+            if known and (known.is_random or scope.includes(Scope.BEYOND)):
+                search_beyond(run, known, replace(settings, scope=scope))
     except OutOfTime:
         run.cut_short = True
         if not run.findings:
             run.gap, run.unchecked = Gap.OUT_OF_TIME, "the time budget ran out"
     run.findings.sort(key=lambda finding: finding.scope.distance)
+    _say_why_the_verdicts_differ(run)
     return run
 
 
@@ -66,26 +100,35 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         known = _facts(executor, settings, pair)
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
-        if known.obstacle or not (known.fits or scope.includes(Scope.BEYOND)):
+        if known.obstacle or not (known.fitting or scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
             return None
-        its_verdict, made_otherwise = _kernelbench_verdict(executor, small=not known.fits)
-        if known.fits:
-            run.extras |= {"kernelbench": its_verdict} if its_verdict else {}
-        else:
+        if not format_of(pair.problem)(pair).needs_a_kernel and len(checks) > 1:
+            del run.tallies[checks.pop().name]
+        (its_verdict, reason), made_otherwise = _benchmark_verdict(executor, known)
+        if not known.fitting:
             run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
+        elif its_verdict:
+            _note_its_verdict(run, its_verdict, reason)
+        if 0 < len(known.fitting) < known.workloads:
+            run.notes.append(
+                f"{known.workloads - len(known.fitting)} of {known.workloads} workloads are past max_elements."
+            )
         if names := ", ".join(made_otherwise):
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
             run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
             executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         if scope.includes(Scope.VALUES) and not known.draws_floats:
-            run.notes.append("Other values were not tried, since get_inputs draws no random floats.")
+            run.notes.append("Other values were not tried, since the problem draws no random floats.")
         plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
         Scheduler(plan, [executor]).run()
         run.notes += executor.workers.notes
     verdict.conclude(run, checks, verdict.Evidence())
     if not plan.is_stuck and PROBLEM.name in run.tallies:
         _account_for_lost_draws(run, run.tallies[PROBLEM.name])
+    if plan.refused_values > plan.taken_values and not run.findings:
+        _not_checked(run, "it refuses most values but the problem's own, so they could not be tried")
+        return None
     return known if plan.may_go_on else None
 
 
@@ -105,20 +148,34 @@ def _not_checked(run: Run, reason: str) -> Run:
 
 
 def _facts(executor: Executor, settings: Settings, pair: Pair) -> facts.Facts:
+    """They are learnt in a process that has run no solution, and kept for the next solution of the same problem."""
+    key = (
+        version_of_the_problem(Path(pair.problem)),
+        pair.precision,
+        settings.device,
+        settings.max_elements,
+        settings.seed,
+    )
+    if key in _known:
+        return _known[key]
     try:
         [known] = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
+        if not known.obstacle and pair.solution != pair.problem:
+            _known[key] = known
+            while len(_known) > MOST_PROBLEMS_KEPT:
+                del _known[next(iter(_known))]
     except Died as death:
         known = facts.Facts(f"the problem {death}", loads=False)
     # Where one file holds both, it is the solution that does not load.
     return facts.Facts() if pair.solution == pair.problem and not known.loads else known
 
 
-def _kernelbench_verdict(executor: Executor, small: bool) -> tuple[str, list[str]]:
+def _benchmark_verdict(executor: Executor, known: facts.Facts) -> tuple[tuple[str, str], list[str]]:
     try:
-        its_verdict, *more = _ask(executor, functools.partial(facts.kernelbench_verdict, small))
-    except Died:
-        return facts.REJECTED, []
-    if its_verdict == facts.REJECTED:  # it may have damaged its process
+        its_verdict, *more = _ask(executor, functools.partial(facts.benchmark_verdict, known))
+    except Died as death:
+        return (facts.REJECTED, f"it {str(death).splitlines()[0]}"), []
+    if its_verdict[0] == facts.REJECTED:  # it may have damaged its process
         executor.worker.close()
     return its_verdict, more[0] if more else []
 
@@ -129,19 +186,21 @@ def _ask(executor: Executor, task: Task) -> list[Any]:
 
 def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
     """The nearest first."""
-    own = Draw(seed, small=not known.fits)
+    own = known.main._replace(seed=seed)
     yield case_of(PROBLEM, own)
     yield case_of(FALLBACK, own)
-    draws = [own._replace(parameters=True)]
-    if known.draws_floats:
-        draws += [own._replace(values=kind) for kind in OTHER_VALUES]
-    if known.fits and known.can_be_smaller:
-        draws.append(own._replace(small=True))
-    yield from (case_of(PROBLEM, draw) for draw in draws if scope.includes(scope_of(draw)))
+    draws = [own._replace(workload=index) for index in known.fitting if index != own.workload]
+    if not known.is_random:
+        draws.append(own._replace(parameters=True))
+        draws += [own._replace(values=kind) for kind in OTHER_VALUES if known.draws_floats]
+        draws += [own._replace(small=True)] * bool(known.fitting and known.can_be_smaller)
+        draws += [own._replace(other=number) for number in known.other_sizes if number != own.other]
+    ordered = sorted(draws, key=lambda draw: scope_of(draw).distance)
+    yield from (case_of(PROBLEM, draw) for draw in ordered if scope.includes(scope_of(draw)))
 
 
 class _NearPlan:
-    """The `Plan` for the cases that the problem's own `get_inputs` gives."""
+    """The `Plan` for the cases that come from the problem's own inputs."""
 
     def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
         self.run, self.subject, self.cases = run, subject, cases
@@ -150,10 +209,12 @@ class _NearPlan:
         self.failed: list[Draw] = []  # on which the solution is wrong
         self.is_stuck = False  # nothing can be learnt from further cases
         self.refuses_other_sizes = False
+        self.refused_values = self.taken_values = 0  # kinds of them
 
     @property
     def may_go_on(self) -> bool:
-        return not (self.failed or self.is_stuck or self.refuses_other_sizes)
+        is_wrong_nearby = any(scope_of(draw) is not Scope.EXTREME for draw in self.failed)
+        return not (is_wrong_nearby or self.is_stuck or self.refuses_other_sizes)
 
     def stages(self) -> Iterator[list[Cases]]:
         yield [step_of(self.subject, [case]) for case in self.cases if case.check in self.run.tallies]
@@ -161,7 +222,7 @@ class _NearPlan:
     def revised(self, step: Cases) -> Cases | None:
         """Of the kinds of values, the first that fails is enough. Drawn parameters are another matter."""
         draw = draw_of(step.cases[0])
-        repeats = any(known.values or not draw.values for known in self.failed)
+        repeats = any(not known.parameters or not draw.values or draw.values in EXTREME_VALUES for known in self.failed)
         return None if self.is_stuck or repeats else step
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
@@ -177,7 +238,13 @@ class _NearPlan:
             self.failed.append(draw_of(case))
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:
             self.run.add_limit(Limit(self.run.op, case.check, outcome.reason))
-            self.refuses_other_sizes |= case == self.cases[-1] and draw_of(case).small
+            self.refuses_other_sizes |= draw_of(case).small and not draw_of(case).values
+        if draw_of(case).values not in ("", *EXTREME_VALUES):
+            is_refused = isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT
+            self.refused_values, self.taken_values = (
+                self.refused_values + is_refused,
+                self.taken_values + (not is_refused),
+            )
 
     def _keep(self, finding: Finding) -> None:
         finding.scope = scope_of(draw_of(finding.minimal))

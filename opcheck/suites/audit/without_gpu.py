@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,9 +33,13 @@ def as_if_on_a_gpu() -> contextlib.AbstractContextManager[Any]:
 class CpuForCuda(torch.overrides.TorchFunctionMode):
     """Nearly every solution asserts `is_cuda`, or moves a tensor there."""
 
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__()
+        self.device = device
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def on_cpu(value: Any) -> Any:
-            return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+            return self.device if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
         if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
             return True
@@ -46,12 +51,16 @@ class CpuForCuda(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def skipping_what_needs_a_gpu(device: str) -> Iterator[None]:
-    """On the CPU, such a failure says nothing about the solution."""
+    """Such a failure says nothing about the solution, and nor does a package that is missing."""
     try:
         with _noticing_the_need_for_a_gpu() if device == "cpu" else contextlib.nullcontext():
             yield
     except NeedsGpu as error:
         raise Skip(str(error), SkipKind.COULD_NOT_RUN) from None
+    except ModuleNotFoundError as error:
+        if not error.name or error.name.partition(".")[0] in sys.modules:  # then it is the solution's own mistake
+            raise
+        raise Skip(f"it needs the package {error.name}, which is not installed", SkipKind.COULD_NOT_RUN) from None
 
 
 @contextlib.contextmanager
