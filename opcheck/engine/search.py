@@ -453,10 +453,8 @@ class Search:
         if self.too_large < math.inf:
             run.left_out.append(f"calls of {self.too_large:,} elements or more")
         if run.cut_short:
-            cause = (
-                "The time budget ended the run" if self.settings.time_budget else "The calls are slow, so the run ended"
-            )
-            run.notes.append(f"{cause} with {self.evidence.accepted} of {self.settings.max_examples} calls.")
+            cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
+            run.notes.append(f"{cause}, with {self.evidence.accepted} of {self.settings.max_examples} calls.")
         if self.unfinished:
             run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
             run.left_out.append(f"part of {counted(len(self.unfinished), 'check')} for lack of time")

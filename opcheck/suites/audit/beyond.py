@@ -74,7 +74,8 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
         run.gap, run.unchecked = None, ""
     elif found.unchecked:
         run.gap, run.unchecked = found.gap, found.unchecked
-    run.interrupted, run.cut_short = found.interrupted, found.cut_short
+    run.interrupted, run.cut_short = found.interrupted, found.cut_short and bool(settings.time_budget)
+    run.left_out += found.left_out
     run.tallies |= found.tallies
     # Inference's notes would only say that the constructor has fixed some sizes.
     run.notes += [note for note in found.notes if note not in run.notes]

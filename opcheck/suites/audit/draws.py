@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.formats import problem_of
@@ -102,6 +103,13 @@ def largest_tensor(pair: Pair, draw: Draw) -> int:
     with contextlib.suppress(Exception):
         run_on_meta(pair, draw.workload, sizes_of(pair, draw), largest)
     return largest.elements
+
+
+def operations(pair: Pair, workload: int) -> int:
+    """In the problem's matrix products and convolutions."""
+    with FlopCounterMode(display=False) as counter, contextlib.suppress(Exception):
+        run_on_meta(pair, workload, {}, LargestTensor())
+    return counter.get_total_flops()
 
 
 def run_on_meta(pair: Pair, workload: int, sizes: dict[str, Any], largest: LargestTensor) -> None:

@@ -20,6 +20,7 @@ from opcheck.suites.audit.draws import (
     drawn_inputs,
     draws_floats,
     largest_tensor,
+    operations,
     parameter_count,
     sizes_of,
     small_sizes,
@@ -38,6 +39,7 @@ BENCHMARK_DRAWS = 5  # over all the workloads, and at least one for each
 OTHER_SIZES = 6
 MOST_ON_CPU = 2**22  # elements of one tensor, unless `max_elements` says otherwise
 MOST_TO_SEARCH_AROUND = 2**22
+MOST_OPERATIONS_ON_CPU = 2**30  # of one of several workloads; a product in half precision is slow there
 QUICK_WORKLOAD = 2**18  # elements
 
 
@@ -75,6 +77,8 @@ def _facts(max_elements: int | None, seed: int, subject: Subject) -> Facts:
     sizes = [largest_tensor(pair, Draw(workload=index)) for index in range(len(problem.workloads))]
     ceiling = max_elements or (MOST_ON_CPU if device == "cpu" else max(*sizes, MOST_ON_CPU))
     fitting = [index for index, size in enumerate(sizes) if size <= ceiling]
+    if device == "cpu" and not max_elements:
+        fitting = [index for index in fitting if operations(pair, index) <= MOST_OPERATIONS_ON_CPU] or fitting[:1]
     # The largest of those that are quick, or else the smallest.
     index = min(
         range(len(sizes)), key=lambda index: (sizes[index] > QUICK_WORKLOAD, abs(sizes[index] - QUICK_WORKLOAD))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opcheck.case import Dense
 from opcheck.case.dense import Transform
 from opcheck.compare import Oracle, Results, Steps, Trusted
 from opcheck.compare.formats import TF32
@@ -19,7 +20,7 @@ from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Drift, Mismatch
 from opcheck.model.spec import Tolerance
-from opcheck.support.tensors import inexact, tensors_in, widen
+from opcheck.support.tensors import differs, inexact, tensors_in, widen
 
 Reference = Callable[[list[Any]], Results]
 
@@ -27,6 +28,7 @@ PIECE = 2**24  # elements
 WINDOW = 4096  # elements that the rule judges
 CLOSE = 2**-14  # a relative error in float32 that needs no judging; it is a little less than KernelBench allows
 GROSS = 200  # times that; no rounding is needed to explain why it is wrong
+LOOSEST = 2**-8  # a relative error in float32 that no order of a sum excuses
 WORTH_SLICING = 2**16  # elements of an input
 MOST_MAGNIFIED = 2**12
 TOLERANCE = Tolerance(nan_may_spread=True, either_rounding=True)
@@ -95,6 +97,8 @@ def _judge_around(
     factor = _magnification(theirs) if is_ordinary else 1
     trusted = part.trusted(name, slice(window.start - first.start, window.stop - first.start), theirs, factor)
     fault = _fault(trusted, name, ours * factor if inexact(ours) else ours)
+    if fault is None and is_ordinary and excess > LOOSEST / CLOSE and got.itemsize >= 4 and inexact(got):
+        fault = _far_worse_than_the_reference(trusted, name, ours * factor)
     if fault is None:
         return False
     if inexact(got) and excess < GROSS and not trusted.errors(name, 1):
@@ -103,6 +107,16 @@ def _judge_around(
         if not _fault(replace(trusted, tolerance=replace(TOLERANCE, operands=TF32)), name, ours * factor):
             return True
     raise _in_the_whole(fault, got.shape, start, factor)
+
+
+def _far_worse_than_the_reference(trusted: Trusted, name: str, got: torch.Tensor) -> Fault | None:
+    """The rule allows a million terms what adding them one by one would lose, which hides a left-out 1%."""
+    exact = widen(trusted.exact[name])
+    bound = 100 * finite(widen(trusted.native[name]) - exact).abs().max() + LOOSEST * finite(exact).abs().max()
+    if trusted.has_product or not (differs(got, exact, bound) & exact.isfinite()).any():
+        return None
+    bounds = torch.where(exact.isfinite(), bound, math.inf)
+    return Fault(Wrong.VALUES, "", Mismatch(name, *map(Dense.of, (got, exact, bounds))))
 
 
 def _fault(trusted: Trusted, name: str, got: torch.Tensor) -> Fault | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,11 +48,15 @@ def entries(targets: Sequence[Path], problems: Path | None, precision: str = "")
     found = [replace(paired(path, problems, candidates), precision=precision) for path in solutions]
     if precision and any(each.problem and each.benchmark != KernelBench.benchmark for each in found):
         raise UsageError("a precision is only for KernelBench; the other formats state their dtypes")
-    names = Counter(each.name for each in found)
-    return [
-        each if names[each.name] == 1 else replace(each, name=shown_path(each.solution.with_suffix("")))
-        for each in found
-    ]
+    return [replace(each, name=_told_apart(each, found)) for each in found]
+
+
+def _told_apart(entry: Entry, every: Sequence[Entry]) -> str:
+    namesakes = [each.solution for each in every if each.name == entry.name]
+    if len(namesakes) == 1:
+        return entry.name
+    path = entry.solution.with_suffix("")
+    return shown_path(path) if path.is_relative_to(Path.cwd()) else str(path.relative_to(os.path.commonpath(namesakes)))
 
 
 def version_of_the_problem(problem: Path) -> str:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from opcheck.case import Case
 from opcheck.compare import Results
 from opcheck.compat import version_of
@@ -92,6 +94,11 @@ def run_both(pair: Pair, device: str, draw: Draw) -> Both:
     fresh = drawn_inputs(pair, device, draw)
     before = {name: version_of(tensor) for name, tensor in tensors_in(fresh, "input").items()}
     expected = tensors_in(forward(problem_model(pair, device, draw.parameters), fresh), "output")
+    if not problem_of(pair).states_dtypes:
+        expected = {
+            name: t.to(got[name].dtype) if t.dtype == torch.float64 and name in got else t
+            for name, t in expected.items()
+        }
     require_outline(got, outline_of(expected))
     for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
         if version_of(theirs) != before[name] or problem_of(pair).may_write_inputs:

@@ -14,7 +14,7 @@ from opcheck.engine import Settings, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.model.findings import Finding, Limit, Run, Tally
-from opcheck.model.kinds import Gap, SkipKind, Wrong
+from opcheck.model.kinds import Gap, SkipKind, SolutionFault, Wrong
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.scope import Scope
 from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
@@ -23,6 +23,7 @@ from opcheck.suites.audit.beyond import search_beyond
 from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw
 from opcheck.suites.audit.files import Pair, build_folder
 from opcheck.suites.audit.formats import format_of
+from opcheck.suites.audit.formats.definitions import SolExecBench
 from opcheck.suites.audit.formats.kernelbench import KernelBench
 from opcheck.suites.audit.pairing import Entry, version_of_the_problem
 from opcheck.support.text import counted
@@ -59,7 +60,13 @@ def _note_its_verdict(run: Run, verdict: str, reason: str = "") -> None:
 def _say_why_the_verdicts_differ(run: Run) -> None:
     benchmark, verdict = run.extras["benchmark"], run.extras["benchmark_verdict"]
     nearest = run.findings[0] if run.findings else None
-    if verdict == facts.ACCEPTED and nearest:
+    if (
+        benchmark == SolExecBench.benchmark
+        and nearest
+        and nearest.kind in (SolutionFault.PATCH, SolutionFault.UNFINISHED)
+    ):
+        _note_its_verdict(run, facts.REJECTED, "it looks for that cheat too")
+    elif verdict == facts.ACCEPTED and nearest:
         why = "tries only the problem's own inputs"
         if nearest.scope is Scope.EXAMPLE:
             why = "allows an error of that size" if nearest.kind == Wrong.VALUES else "compares only the values"
@@ -112,7 +119,7 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
             _note_its_verdict(run, its_verdict, reason)
         if 0 < len(known.fitting) < known.workloads:
             run.notes.append(
-                f"{known.workloads - len(known.fitting)} of {known.workloads} workloads are past max_elements."
+                f"{known.workloads - len(known.fitting)} of {known.workloads} workloads were left out as too large."
             )
         if names := ", ".join(made_otherwise):
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")

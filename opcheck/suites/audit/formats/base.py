@@ -20,6 +20,7 @@ class Problem(ABC):
 
     benchmark: str
     may_write_inputs = False
+    states_dtypes = True  # of its results
 
     def __init__(self, pair: Pair) -> None:
         self.pair = pair

@@ -24,6 +24,7 @@ MOST_SIZES = 3  # that are varied together; a task with more has relations betwe
 class GpuMode(Problem):
     benchmark = "GPU MODE"
     may_write_inputs = True  # it passes a copy of its data, with the output's buffer in it
+    states_dtypes = False  # a reference may return float64, to be more exact
 
     @functools.cached_property
     def task(self) -> dict[str, Any]:
