@@ -1,4 +1,5 @@
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,3 +67,16 @@ def cli(monkeypatch, capsys):
         return ending.value.code, printed.out + printed.err
 
     return run
+
+
+@pytest.fixture
+def holds_up(cli, standalone):
+    """A finding's saved case fails again, and its script fails on an assertion of its own."""
+
+    def confirm(finding):
+        status, printed = cli("replay", finding.case)
+        assert status == 1, printed
+        done = standalone(finding.script)
+        assert done.returncode == 1 and re.search(r"^(AssertionError|Fault)", done.stderr, re.MULTILINE), done.stderr
+
+    return confirm

@@ -32,6 +32,7 @@ def run(
     jobs: options.Jobs = None,
     time_budget: options.TimeBudget = None,
     folder: options.Folder = None,
+    verbose: options.Verbose = False,
     json: options.Json = None,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -74,7 +75,7 @@ def run(
             report.runs.append(run_spec(spec, replace(settings, deadline=share), progress))
             if report.runs[-1].interrupted:
                 break
-    finish(report, files)
+    finish(report, files, verbose)
 
 
 def list_specs(target: Annotated[str | None, typer.Argument(help=options.TARGET)] = None) -> None:
@@ -92,6 +93,7 @@ def replay(
     device: Annotated[str | None, typer.Option(help="Default: the device that the case was saved on.")] = None,
     timeout: options.Timeout = None,
     isolation: options.Isolation = None,
+    verbose: options.Verbose = False,
     json: options.Json = None,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -109,4 +111,4 @@ def replay(
         report.runs.append(replay(path, settings, device))
         if report.runs[-1].interrupted:
             break
-    finish(report, files)
+    finish(report, files, verbose)

@@ -34,6 +34,7 @@ Jobs = Annotated[
 TimeBudget = Annotated[float | None, Option(help="End the run after this long. Default: no limit.", metavar="SECONDS")]
 Folder = Annotated[Path | None, Option(help="Where findings are saved. Default: $OPCHECK_DIR or .opcheck.")]
 
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Add each check's counts, and the inputs that were reached.")]
 Json = Annotated[Path | None, Option(help="Write the report as JSON.", metavar="FILE")]
 Junit = Annotated[Path | None, Option(help="Write the report as JUnit XML.", metavar="FILE")]
 Html = Annotated[Path | None, Option(help="Write the report as one HTML page.", metavar="FILE")]

@@ -110,7 +110,7 @@ def _write(digest: Digest, files: Files) -> None:
         typer.echo(known.write(files.config.path, digest.findings))
 
 
-def finish(report: Report, files: Files) -> NoReturn:
+def finish(report: Report, files: Files, verbose: bool) -> NoReturn:
     """Set known failures apart, show the report, write the files, and exit."""
     from opcheck.report.digesting import digest_of
     from opcheck.report.terminal import show
@@ -119,6 +119,6 @@ def finish(report: Report, files: Files) -> NoReturn:
     runs = [digest_of(known.set_apart(run, entries)) for run in report.runs]
     report.stale = known.stale(entries, runs)
     digest = Digest(runs, report.stale)
-    show(report, Console())
+    show(report, Console(), verbose)
     _write(digest, files)
     raise typer.Exit(report.exit_status)

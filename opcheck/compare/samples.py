@@ -38,11 +38,17 @@ def sample_difference(
     draws, columns = len(statistics[0].expected), sum(each.expected.shape[1] for each in statistics)
     # A test has two sides and a threshold at each draw, and each of those has at most so many outcomes.
     least = math.log(FALSE_ALARM / (columns * 2 * draws * (draws + 1)))
+    too_wide = None  # an average that errs both ways is a symptom: its elements depend on each other
     for each in statistics:
-        chances = torch.minimum(_log_chance(each.low, each.expected), _log_chance(-each.high, -each.expected))
+        above, below = _log_chance(each.low, each.expected), _log_chance(-each.high, -each.expected)
+        chances = torch.minimum(above, below)
         if chances.numel() and chances.min() < least:
-            return f"{each.describe(int(chances.argmin()))} (in {len(got):,} draws of each)"
-    return None
+            column = int(chances.argmin())
+            difference = f"{each.describe(column)} (in {len(got):,} draws of each)"
+            if len(chances) > 1 or max(above[column], below[column]) > least / 2:
+                return difference
+            too_wide = too_wide or difference
+    return too_wide
 
 
 def smallest_bias(draws: int, elements: int) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, runs_on_every_call
 from opcheck.checks.registry import SCREEN
-from opcheck.engine import draws, pace, verdict
+from opcheck.engine import draws, log, pace, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
@@ -110,6 +110,7 @@ class _Stage:
     steps: int
     ends: Deadline  # no step begins after it, except a stage's first
     done: int = 0
+    purpose: str = "a given call"  # of its present steps, for the log
 
 
 class Search:
@@ -183,9 +184,11 @@ class Search:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
         fixed = draws.fixed_calls(spec, scope, seed)
+        stage.purpose = "an example or a corner"
         yield self._drawn_steps(stage, fixed, until=max(examples - examples // 4, len(spec.examples)))
         yield self._breaking_steps(stage)
         is_surveyed = scope.includes(Scope.BEYOND) and not (spec.stock or self.settings.quick or self._is_pointless)
+        stage.purpose = "a random call"
         with contextlib.ExitStack() as beside:
             proposed = (
                 beside.enter_context(self.executor.meanwhile(survey)) if is_surveyed and not stage.ends.passed else []
@@ -193,6 +196,7 @@ class Search:
             yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = list(draws.path_calls(spec, scope, proposed))
         stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
+        stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
             yield self._drawn_steps(stage, on_paths, until=self.evidence.accepted + len(on_paths))
 
@@ -200,7 +204,7 @@ class Search:
         spec = self._allowances.of(self.spec)
         sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
         cases = planned = list(check.later_cases(spec, sound, self.settings.effort))
-        self.stage = _Stage(check, 0, ends)
+        self.stage = _Stage(check, 0, ends, purpose=f"a call that {check.name} chose")
         while (cases := [*filter(self._is_in_scope, cases)]) and check.name not in self.unfinished:
             self.stage.steps += len(cases)
             self.leads = []
@@ -263,7 +267,10 @@ class Search:
         if step.variant.broken is not None:
             is_known = self.spec.properties[step.variant.broken].phrase in self.relied_on
             return None if is_known or self._is_pointless else step
-        if self._has_drawn_enough() or elements(step.call) >= self.too_large or self.refusals.rule_out(step.call):
+        if self._has_drawn_enough():
+            return None
+        if why := self._why_not(step.call):
+            log.dropped(why, step.call)
             return None
         step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))
         case = Case(SCREEN.name, (step.call,))
@@ -274,6 +281,11 @@ class Search:
             if cause.failure.ends_the_worker:
                 case = cause.avoided(spec, SCREEN, case)
         return step.with_call(case.call)
+
+    def _why_not(self, call: Call) -> str:
+        if elements(call) >= self.too_large:
+            return "a call of its size was too slow or too large"
+        return "the reference has refused all like it" if self.refusals.rule_out(call) else ""
 
     def _is_settled(self, name: str) -> bool:
         """Whether a check that no other depends on could only go on confirming its finding."""
@@ -290,11 +302,13 @@ class Search:
         if step.variant.broken is not None:
             self._record_breaking_call(step, outcomes, executor)
             return
+        log.ran(self.stage.purpose, step, outcomes)
         if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
             if not (detour := self._detour(step, *turned_away, executor)):
                 return
             executor.submit(step := detour)
             outcomes = executor.collect()
+            log.ran("the nearest call that the op takes", step, outcomes)
         for case, outcome in zip(step.cases, outcomes):
             is_excused = step.variant.changes and isinstance(outcome, Passed) and self._has_a_finding(case.check)
             if case.check in self.run.tallies:
@@ -312,6 +326,7 @@ class Search:
         """A failure that does not need the broken property is one like any other."""
         assert step.variant.broken is not None
         broken = self.spec.properties[step.variant.broken]
+        log.ran(f"a call without {broken.phrase}", step, outcomes)
         for case, outcome in zip(step.cases, outcomes):
             if not assumptions.goes_wrong(outcome) or case.check not in self.run.tallies:
                 continue

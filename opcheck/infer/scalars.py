@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -110,9 +111,14 @@ class _Scalar:
         tensors = [t for call in (self.plain, self.draft.example.call) for t in call.tensors.values()]
         geometry = {n for t in tensors if isinstance(t, Dense) for n in (*t.shape, *t.strides, t.numel)}
         choices = [each for each in (2 * self.value, self.value // 2) if each in valid and each > 0]
+        choices += [each for each in self._path_openers if each in valid and each not in choices]
         if self.value in geometry or self.value < 2:
             return [choice for choice in choices if self._is_right(choice)]
         return choices
+
+    @functools.cached_property
+    def _path_openers(self) -> list[int]:
+        return self.prober.path_openers(self.plain, self.name)
 
     def _candidates(self) -> Iterator[Any]:
         value = self.value
@@ -124,7 +130,7 @@ class _Scalar:
                 yield from self.prober.words(unknown)[:MOST_WORDS]
         elif isinstance(value, int):
             yield from (value + 1, 1, 0, -1, 2, value - 1, 2 * value, value // 2, 3, -2, self.rank - 1, 7, 8, 37)
-            yield from self.prober.path_openers(self.plain, self.name)
+            yield from self._path_openers
         elif 0 < abs(value) < 1e-2:  # an epsilon
             yield from (value * 100, value / 10, 0.5)
         else:

@@ -57,6 +57,11 @@ class Limit:
             return f"{self.op}: {self.text}"
         return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:3])}: {self.text}"
 
+    @property
+    def in_brief(self) -> str:
+        """To follow the message of another limit of its kind."""
+        return f"likewise when {self.conditions[0]}" if self.seen else self.text
+
 
 @dataclass(frozen=True)
 class Assumption:

@@ -25,5 +25,9 @@ class Report(Runs):
         """That spec as a Python file, to edit and give to `opcheck run`."""
         return spec_source(self.spec, placeholders=True)
 
+    def verbose(self) -> str:
+        """`str(report)`, with each check's counts and skips, the inputs that were reached, and the inferred domain."""
+        return plain_text(self, verbose=True)
+
     def __str__(self) -> str:
-        return plain_text(self)
+        return plain_text(self, verbose=False)

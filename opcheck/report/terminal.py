@@ -8,15 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from opcheck.model.findings import Run, Runs
-from opcheck.report.text import STALE, headline, sharpness_text, verdict, verdict_table
-from opcheck.support.text import labelled, printable
+from opcheck.report.text import MOST_LEFT_OUT, STALE, headline, limit_lines, sharpness_text, verdict, verdict_table
+from opcheck.support.text import counted, labelled, printable
 
-MOST_SUMMARIES = 30  # with more ops, each gets one line
 Line = tuple[str, str]  # text and style
 
 
-def show(report: Runs, console: Console) -> None:
-    print_lines(_lines(report), console)
+def show(report: Runs, console: Console, verbose: bool) -> None:
+    print_lines(_lines(report, verbose), console)
 
 
 def print_lines(lines: Iterable[Line], console: Console) -> None:
@@ -25,42 +24,82 @@ def print_lines(lines: Iterable[Line], console: Console) -> None:
         console.print(Text(encodable, style=style), soft_wrap=True)
 
 
-def plain_text(report: Runs) -> str:
-    return printable("\n".join(text for text, _ in _lines(report)))
+def plain_text(report: Runs, verbose: bool) -> str:
+    return printable("\n".join(text for text, _ in _lines(report, verbose)))
 
 
-def _lines(report: Runs) -> Iterator[Line]:
-    is_a_library = len({run.op for run in report.runs}) > MOST_SUMMARIES or bool(report.uncalled)
-    for run in report.runs if not is_a_library else ():
-        yield from _summary(run)
-        yield "", ""
-    for limit in report.limits:
-        yield f"Limit: {limit.message}", "yellow"
-    for assumption in report.assumptions:
+def _lines(report: Runs, verbose: bool) -> Iterator[Line]:
+    """Paragraphs, the most important first. The last line has the verdict again, for the end of a log."""
+    is_one_op = len({(run.op, run.device) for run in report.runs}) == 1 and not report.uncalled
+    paragraphs = [
+        _heading(report) if is_one_op else _table(report),
+        *(_in_red(str(finding)) for finding in report.findings),
+        _remarks(report),
+        *(map(_tables, report.runs) if verbose else [_extent(report) if is_one_op else _caveats(report)]),
+    ]
+    for paragraph in map(list, paragraphs):
+        yield from paragraph + [("", "")] * (bool(paragraph) and (verbose or bool(report.findings)))
+    yield verdict(report), _style(report)
+
+
+def _style(report: Runs) -> str:
+    return "bold green" if report.ok else "bold red"
+
+
+def _heading(report: Runs) -> Iterator[Line]:
+    run = report.runs[0]
+    says = counted(len(report.findings), "finding") if report.findings else "passes" if report.ok else "no verdict"
+    yield f"{run.op} on {run.device}, seed {run.seed}: {says}", _style(report)
+
+
+def _table(report: Runs) -> Iterator[Line]:
+    yield from ((line, "") for line in verdict_table(report.runs) if report.runs)
+    if report.uncalled:
+        yield f"Never called: {', '.join(report.uncalled)}", "yellow"
+
+
+def _in_red(text: str) -> list[Line]:
+    first, _, rest = text.partition("\n")
+    return [(first, "bold red"), (rest, "")]
+
+
+def _remarks(report: Runs) -> Iterator[Line]:
+    for assumption in dict.fromkeys(report.assumptions):
         yield f"Assumption: {assumption.message}", "yellow"
-    if report.limits or report.assumptions:
-        yield "", ""
-    for finding in report.findings:
-        first, _, rest = str(finding).partition("\n")
-        yield from ((first, "bold red"), (rest, ""))
-        yield "", ""
+    for line in limit_lines(report.limits):
+        yield f"Limit: {line}", "yellow"
     for finding in report.known:
         yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
         yield from _labelled("now", [headline(finding)] * (headline(finding) != finding.known))
     for entry in report.stale:
         yield f"Stale: {entry}", "yellow"
         yield f"  {STALE}.", ""
-    if is_a_library:
-        yield from ((line, "") for line in verdict_table(report.runs))
-        yield from ((f"Never called: {', '.join(report.uncalled)}", "yellow"),) * bool(report.uncalled)
-    yield verdict(report), "bold green" if report.ok else "bold red"
+
+
+def _extent(report: Runs) -> Iterator[Line]:
+    """How far the verdict on one op reaches."""
+    runs = report.runs
+    ran = dict.fromkeys(check for run in runs for check, tally in run.tallies.items() if tally.passed or tally.failed)
+    left_out = [*dict.fromkeys(what for run in runs for what in run.left_out)]
+    yield from _labelled("checked", [", ".join(ran)] * bool(ran))
+    yield from _labelled("sharpness", [*filter(None, [sharpness_text(runs[-1].sharpness)])] * report.ok)
+    yield from _labelled("paths", report.coverage.describe_paths())
+    yield from _labelled("notes", [*dict.fromkeys(note for run in runs for note in run.notes)])
+    yield from _labelled("left out", ["; ".join(left_out)] * (len(left_out) > MOST_LEFT_OUT))
+
+
+def _caveats(report: Runs) -> Iterator[Line]:
+    for run in report.runs:
+        yield from ((f"Note: {run.op}: {note}", "") for note in run.notes)
+        if run.left_out:
+            yield f"Left out: {run.op}: {'; '.join(run.left_out)}", ""
 
 
 def _labelled(label: str, lines: list[str]) -> Iterator[Line]:
     return ((line, "") for line in labelled(label, lines))
 
 
-def _summary(run: Run) -> Iterator[Line]:
+def _tables(run: Run) -> Iterator[Line]:
     yield f"{run.op} on {run.device}, seed {run.seed}", "bold"
     width = max([9, *map(len, run.tallies)])
     yield f"  {'check':<{width}} {'passed':>6} {'failed':>7} {'skipped':>8}", "dim"

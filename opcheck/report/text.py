@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from opcheck.support.text import counted, percent
 
 if TYPE_CHECKING:
-    from opcheck.model.findings import Finding, Run, Runs
+    from opcheck.model.findings import Finding, Limit, Run, Runs
     from opcheck.report.digest import Digest, FindingDigest, RunDigest
 
 MOST_LEFT_OUT = 4  # that the last line names
@@ -20,6 +20,17 @@ def headline(finding: Finding | FindingDigest) -> str:
     """A finding in one line, without its op and its check."""
     first = finding.message.removeprefix(f"{finding.op}: ").partition("\n")[0]
     return f"{first}, when {' and '.join(finding.conditions)}" if finding.conditions else first
+
+
+def limit_lines(limits: Sequence[Limit]) -> list[str]:
+    """An op's limits of one kind, such as all that are about layouts, share a line."""
+    kinds: dict[tuple[str, str], dict[str, Limit]] = {}
+    for limit in limits:
+        kinds.setdefault((limit.op, limit.family or limit.check), {}).setdefault(limit.message, limit)
+    return [
+        "; ".join([first.message, *(each.in_brief for each in others)])
+        for first, *others in (list(kind.values()) for kind in kinds.values())
+    ]
 
 
 def audit_headings(runs: Sequence[RunDigest]) -> tuple[str, str, str, str]:

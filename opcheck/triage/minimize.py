@@ -109,7 +109,7 @@ class Minimizer:
             self.on_smaller(candidate, outcome)
             return True
 
-        return shrink(self.spec, self.case, fails)
+        return shrink(self.spec, self.check, self.case, fails)
 
     def _full_cost(self, each_fresh: bool) -> Cost:
         """The check's own cost, and that of the workers that the attempts use up."""

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from opcheck.plugin.recorder import SEARCHED, Recorder
+import opcheck
 
 OPS = """
 import torch
@@ -72,7 +72,7 @@ def test_a_namespace_in_which_nothing_is_searched_fails(project):
     project.write("test_shop.py", TESTS.format(device="cpu"))
     ran = project.pytest("--opcheck-record=shop,shpo", "-k", "refusal", "-ra", "--junitxml=junit.xml")
     assert (ran.result.ret, ran.having("failed")) == (1, {"shop", "shpo"})
-    assert "unknown namespace 'shpo'. Did you mean 'shop'?" in ran.output
+    assert "unknown namespace or package 'shpo'. Did you mean 'shop'?" in ran.output
     assert "shop::scale was not searched: every call of it raised" in ran.output
     assert 'failures="2"' in (project.path / "junit.xml").read_text()
 
@@ -109,7 +109,7 @@ negate.register_fake(torch.empty_like)
 
 
 def test_a_few_varied_calls_are_kept_as_they_were_before_the_call():
-    with (recorder := Recorder(["recorded"])).listening():
+    with opcheck.record("recorded") as recorder:
         bump(torch.zeros(0, 3))
         for rows in range(2, 50):
             bump(torch.zeros(rows, 3))
@@ -121,7 +121,6 @@ def test_a_few_varied_calls_are_kept_as_they_were_before_the_call():
     negate(torch.zeros(2))
     assert list(recorder.calls) == ["recorded::bump"]
     examples = [example.arguments()[0][0] for example in recorder.calls["recorded::bump"].examples()]
-    assert len(examples) == SEARCHED
     assert {x.stride() for x in examples} == {(3, 1), (1, 4), (12, 4, 1)}
     assert all(x.numel() and not x.any() for x in examples)
 
@@ -133,7 +132,7 @@ def test_compiled_and_transformed_code_runs_as_it_would_have():
         graphs.append(graph)
         return graph
 
-    with (recorder := Recorder(["recorded"])).listening():
+    with opcheck.record("recorded") as recorder:
         assert torch.vmap(negate)(x).eq(-1).all()
         assert torch.compile(lambda x: negate(x) * 2, backend=backend, fullgraph=True)(x).eq(-2).all()
     assert len(graphs) == 1

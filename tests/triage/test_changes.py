@@ -74,7 +74,7 @@ def test_the_key_of_an_exception_is_its_place_whatever_it_says():
 def test_a_shrunk_case_still_fails_and_passes_without_any_one_of_its_conditions(call, key):
     run, case = running(RULES[key][0]), Case("dense", (call,))
     if run(case) is WRONG:
-        smallest = shrink(SPEC, case, lambda each: run(each) is WRONG)
+        smallest = shrink(SPEC, BUILT_IN[case.check], case, lambda each: run(each) is WRONG)
         assert run(smallest) is WRONG and admits(SPEC, smallest.call)
         for condition in needed(smallest, RULES[key][0]):
             assert run(condition.undo(smallest)) is not WRONG, condition.phrase

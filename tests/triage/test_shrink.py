@@ -5,6 +5,7 @@ import torch
 
 from opcheck import OneOf, Size, Spec, Tensor, batch
 from opcheck.case import Case, Layout
+from opcheck.checks.registry import BUILT_IN, SCREEN
 from opcheck.inputs.simplest import simplest_call
 from opcheck.triage.shrink import OutOfAttempts, shrink
 from opcheck.triage.shrink.lowering import lowest
@@ -25,7 +26,9 @@ def awkward(rows=70, columns=515):
 
 
 def shrunk(holds, call=None):
-    return shrink(SPEC, Case("dense", (call or awkward(),)), lambda case: holds(case.call.tensors["x"], case.call)).call
+    return shrink(
+        SPEC, SCREEN, Case("dense", (call or awkward(),)), lambda case: holds(case.call.tensors["x"], case.call)
+    ).call
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,9 @@ def test_a_mask_shrinks_to_the_elements_that_it_selects():
     spec = Spec(print, args={"mask": Tensor(n, dtype=torch.bool)})
     call = simplest_call(spec, {"n": 400})
     call = call.with_inputs({"mask": call.tensors["mask"].with_values(torch.arange(400) % 5 > 0)})
-    smallest = shrink(spec, Case("dense", (call,)), lambda case: case.call.tensors["mask"].tensor().sum() >= 256)
+    smallest = shrink(
+        spec, SCREEN, Case("dense", (call,)), lambda case: case.call.tensors["mask"].tensor().sum() >= 256
+    )
     assert smallest.call.sizes == {"n": 256}
 
 
@@ -71,13 +76,15 @@ def test_a_long_sequence_shrinks_to_the_calls_that_matter():
     calls = tuple(simplest_call(SPEC, {"batch0": None, "m": 1, "n": 1}, seed=seed) for seed in range(200))
     culprit = calls[57].with_inputs({"scale": 2.0})
     case = Case("state", (*calls[:57], culprit, *calls[58:]))
-    smallest = shrink(SPEC, case, lambda case: any(call.inputs["scale"] == 2 for call in case.calls[:-1]))
+    smallest = shrink(
+        SPEC, BUILT_IN[case.check], case, lambda case: any(call.inputs["scale"] == 2 for call in case.calls[:-1])
+    )
     assert [call.inputs["scale"] for call in smallest.calls] == [2, 1]
 
 
 def test_an_option_goes_unless_the_test_would_be_another_without_it():
     case = Case("grad", (awkward(),), {"compiled": True, "incoming": "transposed"})
-    assert shrink(SPEC, case, lambda case: True).options == {"compiled": True}
+    assert shrink(SPEC, BUILT_IN[case.check], case, lambda case: True).options == {"compiled": True}
 
 
 def test_a_few_attempts_get_most_of_the_way():
@@ -89,7 +96,7 @@ def test_a_few_attempts_get_most_of_the_way():
         attempts.append(case)
         return min(case.call.tensors["x"].shape) > 1
 
-    assert shrink(SPEC, Case("dense", (awkward(),)), fails).call.tensors["x"].numel <= 8
+    assert shrink(SPEC, SCREEN, Case("dense", (awkward(),)), fails).call.tensors["x"].numel <= 8
 
 
 def test_the_same_case_always_shrinks_by_the_same_attempts():

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 
 from opcheck.case import Case
+from opcheck.checks.base import Check
 from opcheck.model.spec import Spec
 from opcheck.triage.shrink.lowering import lower
 from opcheck.triage.shrink.simplifications import rounds
@@ -15,9 +16,9 @@ from opcheck.triage.shrink.values import simplify_values
 __all__ = ["OutOfAttempts", "shrink"]
 
 
-def shrink(spec: Spec, case: Case, fails: Callable[[Case], bool]) -> Case:
+def shrink(spec: Spec, check: Check, case: Case, fails: Callable[[Case], bool]) -> Case:
     """The smallest case that was reached for which `fails` holds. It may raise `OutOfAttempts` to stop there."""
-    shrinking = Shrinking(spec, case, fails)
+    shrinking = Shrinking(spec, check, case, fails)
     with contextlib.suppress(OutOfAttempts):
         _shrink_structure(shrinking)
         simplify_values(shrinking)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case, Dense, Layout, Sparse
-from opcheck.checks.registry import check_named
 from opcheck.domain import Size
 from opcheck.inputs import edits
 from opcheck.inputs.edits import Edit
@@ -36,7 +35,7 @@ def rounds(shrinking: Shrinking) -> Iterator[list[Choice]]:
     Long jumps come first, because an attempt may cost a compilation or a new process.
     """
     yield from _dropping_calls(shrinking)
-    options = check_named(shrinking.case.check).options
+    options = shrinking.check.options
     optional = [name for name in shrinking.case.options if name not in options or not options[name].essential]
     yield [[partial(Case.without, option=name)] for name in optional]
     # A cache may need the calls to stay alike, so they first change together.

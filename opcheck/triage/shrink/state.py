@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from opcheck.case import Case, Dense, Sparse
+from opcheck.checks.base import Check
 from opcheck.model.spec import Spec
 
 
@@ -13,8 +14,8 @@ class OutOfAttempts(Exception):
 
 
 class Shrinking:
-    def __init__(self, spec: Spec, case: Case, fails: Callable[[Case], bool]) -> None:
-        self.spec, self.case, self._fails = spec, case, fails
+    def __init__(self, spec: Spec, check: Check, case: Case, fails: Callable[[Case], bool]) -> None:
+        self.spec, self.check, self.case, self._fails = spec, check, case, fails
         self._tried = {_key(case)}
 
     def attempt(self, case: Case) -> bool:

@@ -98,9 +98,9 @@ def test_a_broken_solution_gets_a_row_that_says_so_and_harms_no_other(audit):
         h_wrong=solution(*IS_TOO_LARGE),
         i_right=SOLUTION,
     )
+    assert "not checked it needs the package no_such_module" in audited.row("b_import")
     for name, words in {
         "a_syntax": "does not load: SyntaxError",
-        "b_import": "does not load: ModuleNotFoundError: No module named 'no_such_module'",
         "c_exits": "does not load: SystemExit",
         "d_kernel": "no_such_function",
         "e_hangs": "hang",
@@ -161,7 +161,7 @@ def test_problems_with_masks_buffers_state_and_other_ways_to_draw(audit):
         "norm_twice": ("fallback", "example"),
     }
     assert audited.row("mask") == "accepted passes" and audited.row("buffer_made_later") == "rejected passes"
-    assert "get_inputs draws no random floats" in audited.run("no_draws")["notes"][0]
+    assert "the problem draws no random floats" in audited.run("no_draws")["notes"][0]
     assert "not checked the problem's model keeps state" in audited.row("state")
     assert "not checked 7 draws could not be judged" in audited.row("no_memory")
 
@@ -233,9 +233,13 @@ def test_results_below_kernelbenchs_tolerance_are_judged(audit):
 
 
 @pytest.mark.slow
-def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
+def test_a_problem_with_dropout_is_judged_by_its_distribution(audit):
     random = changed(PROBLEM, "x.relu()", "nn.functional.dropout(x)")
-    assert "not checked the problem's model is random" in audit(problem=random, mine=SOLUTION).row("mine")
+    assert "fails: example [distribution]" in audit(problem=random, mine=SOLUTION).row("mine")
+
+
+@pytest.mark.slow
+def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
     assert "not checked the problem fails: NameError" in audit(problem=PROBLEM + "typo").row("mine")
     monkeypatch.delenv("TRITON_INTERPRET")
     audited = audit(

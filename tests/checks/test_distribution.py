@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+import opcheck
+from tests.ops import everyday_ops as ops
+
+
+def check(op, *args, **options):
+    return opcheck.check(op, args, raise_exception=False, **options)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+QUICK = {"checks": ["dense"], "scope": "example"}
+
+
+@pytest.mark.parametrize(
+    ("op", "says"),
+    [
+        (ops.dropout_of_noise, "distributed otherwise"),
+        (ops.dropout_keeping_too_few, "too often or too seldom"),
+        (ops.dropout_with_one_mask, "shared random numbers"),
+        (ops.dropout_by_tiles, "shared random numbers"),
+        (ops.dropout_that_never_advances, "distributed otherwise"),
+        (ops.dropout_that_advances_by_one, "of the next call"),
+    ],
+)
+def test_a_wrong_dropout(op, says):
+    [finding] = check(op, normal(16, 64), reference=ops.torch_dropout, **QUICK).findings
+    assert finding.check == "distribution" and says in finding.message
+
+
+@pytest.mark.parametrize("op", [ops.sample_too_cold, ops.sample_past_the_vocabulary])
+def test_a_wrong_sampler(op):
+    assert check(op, 2 * normal(16, 32), reference=ops.sample, **QUICK).findings
+
+
+def test_right_ones_pass_and_say_what_would_have_shown():
+    assert check(ops.sample_by_gumbel, normal(8, 32), reference=ops.sample, **QUICK).ok
+    report = check(ops.dropout, normal(16, 64).bfloat16(), reference=ops.torch_dropout, **QUICK)
+    assert report.ok and "A bias of about 1." in str(report)
+
+
+def test_an_argument_may_be_the_seed():
+    options = {"reference": ops.dropout_ignoring_the_seed, **QUICK}
+    report = check(ops.seeded_dropout, normal(8, 32), 5, **options)
+    assert report.ok and report.spec.seeds == ("seed",)
+    assert check(ops.seeded_dropout_unscaled, normal(8, 32), 5, **options).findings
+
+
+def test_no_value_compared_is_no_pass():
+    report = check(ops.dropout, normal(8, 32), reference=torch.clone, random=True, **QUICK)
+    assert not report.ok and "no value was compared" in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [ops.dropout_with_another_mask, ops.dropout_with_one_mask])
+def test_the_finding_holds_up(op, holds_up):
+    [finding] = check(op, normal(16, 64), reference=ops.torch_dropout, scope="example").findings
+    holds_up(finding)

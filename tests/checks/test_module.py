@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch import nn
+
+import opcheck
+from tests.ops import everyday_ops as ops
+
+
+def check(op, *args, **options):
+    return opcheck.check(op, args, raise_exception=False, **options)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+QUICK = {"checks": ["dense"], "max_examples": 8, "dtypes": [torch.float32], "values": ["normal"]}
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "says"),
+    [
+        (ops.NormWithoutItsWeight(16), nn.LayerNorm(16), "as after training"),
+        (ops.NormThatSpoilsItsBuffers(16), nn.BatchNorm1d(16), "the buffer running_var"),
+        (nn.BatchNorm1d(16, momentum=0.2), nn.BatchNorm1d(16), "the buffer running_mean"),
+        (ops.NormThatIsWrongInEval(16), nn.BatchNorm1d(16), "in eval mode"),
+    ],
+    ids=["weight", "NaN", "momentum", "eval"],
+)
+def test_a_wrong_module(op, reference, says, holds_up):
+    [finding] = check(op, normal(8, 16), reference=reference, **QUICK).findings
+    assert finding.check == "module" and says in finding.message
+    holds_up(finding)
+
+
+def test_both_modules_are_left_as_they_were():
+    op, reference = nn.BatchNorm1d(16), nn.BatchNorm1d(16)
+    assert check(op, normal(8, 16), reference=reference, isolation="none", **QUICK).ok
+    assert op.training and (op.weight == 1).all() and op.num_batches_tracked == 0
+
+
+def test_a_reference_that_is_no_module_need_not_have_the_weights():
+    assert check(nn.LayerNorm(16), normal(8, 16), reference=lambda x: torch.layer_norm(x, [16]), **QUICK).ok
+
+
+def test_a_list_that_is_too_long_for_one_launch(holds_up):
+    [finding] = check(ops.double_a_launchful, [normal(4), normal(2, 3)], reference=ops.double_all, **QUICK).findings
+    assert "Fails with 37 entries" in finding.message
+    holds_up(finding)
+
+
+def test_a_long_list_is_run_whole():
+    tensors = [normal(3) for _ in range(40)]
+    [finding] = check(ops.double_a_launchful, tensors, reference=ops.double_all, **QUICK).findings
+    assert finding.scope == "example"
+
+
+def test_the_gradient_of_what_is_written_to(holds_up):
+    options = {"reference": lambda x: x.mul_(2), "checks": ["grad"], "max_examples": 8}
+    [finding] = check(ops.double_in_place_backwards, normal(4, 8), **options).findings
+    holds_up(finding)
+    assert check(ops.double_in_place, normal(4, 8), **options).ok
+    assert not check(ops.double_unseen_by_autograd, normal(4, 8), **options).findings

@@ -1,0 +1,107 @@
+import copy
+
+import pytest
+import torch
+
+import opcheck
+from opcheck.report.digest import Digest
+from opcheck.report.digesting import digest_of
+from opcheck.report.html import html_text
+from tests.ops import small_models as small
+
+
+def check(model, reference=None, scope="example", **options):
+    return opcheck.check_model(
+        model, (small.tokens(),), reference=reference, scope=scope, raise_exception=False, **options
+    )
+
+
+def blamed(scope="example", **classes):
+    reference = small.reference()
+    return [each.module for each in check(small.replaced(reference, **classes), reference, scope).findings]
+
+
+def test_other_code_that_rounds_elsewhere_passes():
+    reference = small.reference()
+    report = check(small.replaced(reference, norm=small.Norm, mlp=small.FusedMlp), reference, "beyond", max_examples=8)
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("layers__1__norm", small.NormOffByAPercent),
+        ("layers__1__norm", small.NormWithAWrongBackward),
+        ("layers__1__norm", small.NormInItsInput),
+        ("layers__2__mlp__act", small.QuickGelu),
+    ],
+)
+def test_the_innermost_module_is_named(name, kind, holds_up):
+    reference = small.reference()
+    [finding] = check(small.replaced(reference, norm=small.Norm, **{name: kind}), reference).findings
+    assert finding.module == name.replace("__", ".")
+    holds_up(finding)
+
+
+def test_one_class_in_every_layer_is_one_finding_and_two_classes_are_two():
+    assert len(blamed(norm=small.NormOffByAPercent)) == 1
+    assert blamed(layers__0__mlp__act=small.HalvedGelu, layers__2__norm=small.NormOffByAPercent) == [
+        "layers.0.mlp.act",
+        "layers.2.norm",
+    ]
+
+
+def test_a_module_that_its_parent_makes_up_for_is_innocent():
+    assert not blamed(act=small.HalvedGelu, mlp=small.MlpThatMakesUpForIt)
+
+
+def test_a_fault_at_other_sizes():
+    assert not blamed(norm=small.NormOfWholeTiles)
+    assert blamed("beyond", norm=small.NormOfWholeTiles)[0].endswith("norm")
+
+
+def test_the_models_own_code():
+    reference = small.reference()
+    model = copy.deepcopy(reference)
+    model.__class__ = small.ModelWithAnotherScale
+    assert [finding.module for finding in check(model, reference).findings] == [""]
+
+
+def test_the_smallest_part_that_is_wrong_when_compiled():
+    assert check(small.reference(1), compile="eager").ok
+    [finding] = check(small.reference(1), compile=small.tanh_for_gelu).findings
+    assert finding.module == "layers.0.mlp.act" and "when compiled" in finding.message
+
+
+def test_both_models_are_left_as_they_were():
+    torch.manual_seed(0)
+    reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.5))
+    model, before, x = copy.deepcopy(reference), copy.deepcopy(reference.state_dict()), torch.randn(6, 8)
+    state = torch.get_rng_state()
+    assert opcheck.check_model(model, (x,), reference=reference).ok
+    for each in (model, reference):
+        torch.testing.assert_close(each.state_dict(), before, rtol=0, atol=0)
+        assert all(parameter.grad is None for parameter in each.parameters())
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in each.modules())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_models_that_cannot_be_held_against_each_other():
+    other = small.reference()
+    other.layers[1].norm.weight.data += 1
+    for reference, says in [
+        (other, "the weights differ in layers.1.norm.weight"),
+        (small.reference(2), "layers has 3 entries in the model and 2"),
+        (small.reference().train(), "in eval mode, and the reference in training mode"),
+        (torch.nn.Linear(4, 4).eval(), "cannot be paired"),
+        (None, "give a reference, or compile=True"),
+    ]:
+        with pytest.raises(opcheck.UsageError, match=says):
+            check(small.reference(), reference)
+
+
+def test_the_page_draws_each_module():
+    reference = small.reference()
+    [run] = check(small.replaced(reference, norm=small.Norm, layers__1__norm=small.NormOffByAPercent), reference).runs
+    page = html_text(Digest([digest_of(run)]))
+    assert page.count('class="bar"') == 2 and page.count('class="bar guilty"') == 1
