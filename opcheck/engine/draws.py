@@ -16,7 +16,7 @@ from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.scopes import examples_of, scope_of
 
-MOST_PATH_CALLS = 32
+MOST_PATH_CALLS = 48
 
 
 def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:

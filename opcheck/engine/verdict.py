@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -60,8 +61,8 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
 def _left_out(run: Run) -> Iterator[str]:
     if run.spec and run.spec.reference is None and run.tallies.get(SCREEN.name):
         yield "the values (there is no reference)"
-    if unbuilt := sum(tally.skips_of(SkipKind.NOT_BUILT).total() for tally in run.tallies.values()):
-        yield f"{counted(unbuilt, 'case')} with more kernels to build"
+    unbuilt = sum((tally.skips_of(SkipKind.NOT_BUILT) for tally in run.tallies.values()), Counter[str]())
+    yield from (f"{counted(count, 'case')} with {reason}" for reason, count in unbuilt.items())
     yield from run.coverage.left_out
 
 

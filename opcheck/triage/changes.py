@@ -26,6 +26,7 @@ from opcheck.support.tensors import inexact, widen
 
 TensorEdit = Callable[[Dense | Sparse, Sizes], Dense | Sparse]
 WIDEST_TILE = 128  # a size is uneven if it is less round than the simplest, up to this
+SMALLEST_BLOCK = 16  # a smaller size is a power of two by chance
 
 
 class Trait(StrEnum):
@@ -237,14 +238,20 @@ def _of_a_size(spec: Spec, call: Call, size: Size) -> Iterator[Change]:
     if value is None or plain is None:
         yield change(Trait.RANK, plain)
     elif value:
-        tile = math.gcd(plain, WIDEST_TILE)
         if value == 1 and size.nearest(3) != plain:
             yield change(Trait.SIZE_ONE, size.nearest(3))
-        if value % tile:
-            yield change(Trait.UNEVEN_SIZE, size.nearest(-(-value // tile) * tile))
+        if (even := _as_round_as(plain, value)) != value:
+            yield change(Trait.UNEVEN_SIZE, size.nearest(even))
         is_extreme = value > MOST_ROWS and any(size in dim.sizes for t in spec.tensors.values() for dim in t.dims[:-1])
         trait = Trait.LARGE_SIZE if value > plain else Trait.SIZE_ONE if value == 1 and plain <= 3 else Trait.SMALL_SIZE
         yield change(trait, plain, scope=Scope.EXTREME if is_extreme else Scope.BEYOND)
+
+
+def _as_round_as(plain: int, value: int) -> int:
+    """The next size that is. A block that holds a whole row is full only at a power of two."""
+    tile = math.gcd(plain, WIDEST_TILE)
+    rounded = -(-value // tile) * tile
+    return 1 << (rounded - 1).bit_length() if plain >= SMALLEST_BLOCK and plain.bit_count() == 1 else rounded
 
 
 def _size_phrase(spec: Spec, call: Call, size: Size, as_rank: bool = False) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from opcheck.compat import around_dynamo_compiles
 from opcheck.compat.triton.autotuners import pin_triton_autotuners
 from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
+from opcheck.compat.triton.launches import around_interpreted_grids
 from opcheck.model.coverage import Paths
 from opcheck.trial import usage
 from opcheck.workers import child
@@ -31,6 +32,8 @@ CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with t
 GRAPH_PRICE = 8.0
 # Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
 WIDEST_TILE = 256
+LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
+MORE_KERNELS, LARGE_GRID = "more kernels to build", "a grid too large for Triton's interpreter"
 
 
 class Build(NamedTuple):
@@ -40,7 +43,10 @@ class Build(NamedTuple):
 
 
 class NotBuilt(BaseException):
-    """The call needs a build that the run cannot afford. It passes through the op's own handlers."""
+    """The call needs a build, or an interpreted grid, that the run cannot afford.
+
+    It passes through the op's own handlers.
+    """
 
 
 @dataclass
@@ -52,14 +58,16 @@ class Ledger:
     reserve: float = 0.0  # what one more call is likely to cost, if it needs any build
     keys: frozenset[str] = frozenset()
     widest_built: int = WIDEST_TILE
+    largest_grid: int = LARGEST_GRID
     paths: Paths = field(default_factory=Paths)
     seconds: float = 0.0  # of one call of the op and one of the reference, in the last task
     pace: float = 0.0  # the same on a plain call, if that is so slow that the work must be planned by it
 
-    @property
-    def widest_tile(self) -> float:
-        """That may be built. An example's own may be wider than any other."""
-        return math.inf if self.budget == math.inf else self.widest_built
+    def metered(self, task: Task, label: str) -> Metered:
+        """No call may have a wider tile or a larger grid than is usual, or than the examples have."""
+        if self.budget == math.inf:
+            return Metered(task, self.allowed, label)
+        return Metered(task, self.allowed, label, self.widest_built, self.largest_grid)
 
     @property
     def allowed(self) -> frozenset[str] | None:
@@ -70,6 +78,7 @@ class Ledger:
         self.spent += sum(build.price for build in bill.built if build.key not in self.keys)
         self.keys |= {build.key for build in bill.built}
         self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
+        self.largest_grid = max(self.largest_grid, bill.grid)
         self.paths.merge(bill.paths)
         self.seconds = bill.seconds
 
@@ -91,6 +100,7 @@ class Bill:
     built: tuple[Build, ...] = ()
     paths: Paths = field(default_factory=Paths)
     seconds: float = 0.0
+    grid: int = 0  # the largest that was interpreted
 
 
 @dataclass
@@ -101,7 +111,9 @@ class Metered:
     allowed: frozenset[str] | None = None
     label: str = ""  # of the call, as the key of a graph; Dynamo has no key before it has compiled
     widest_tile: float = math.inf
+    largest_grid: float = math.inf
     built: list[Build] = field(default_factory=list)
+    grid: int = 0
 
     def __call__(self, subject: Subject) -> Iterator[object]:
         used = usage.begin()
@@ -110,9 +122,10 @@ class Metered:
                 pin_triton_autotuners()
                 watchers.enter_context(around_triton_compiles(self._kernel))
                 watchers.enter_context(around_dynamo_compiles(self._graph))
+                watchers.enter_context(around_interpreted_grids(self._require_a_small_grid))
                 watchers.enter_context(patience_with_the_reference())
             yield from self.task(subject)
-        yield Bill(tuple(self.built), used.paths, used.seconds)
+        yield Bill(tuple(self.built), used.paths, used.seconds, self.grid)
 
     @contextlib.contextmanager
     def _kernel(self, key: str) -> Iterator[TritonBuild]:
@@ -126,7 +139,12 @@ class Metered:
 
     def _require_narrow_enough(self, tile: int) -> None:
         if tile > self.widest_tile:
-            raise NotBuilt
+            raise NotBuilt(MORE_KERNELS)
+
+    def _require_a_small_grid(self, programs: int) -> None:
+        if programs > self.largest_grid:
+            raise NotBuilt(LARGE_GRID)
+        self.grid = max(self.grid, programs)
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:
@@ -141,7 +159,7 @@ class Metered:
             return
         try:
             if self.allowed is not None and key not in self.allowed:
-                raise NotBuilt
+                raise NotBuilt(MORE_KERNELS)
             child.tell(MoreTime(BUILD_SECONDS))
             yield
         finally:

@@ -72,7 +72,7 @@ class Executor:
 
     def ask(self, task: Task, limits: Limits, call: Call | None = None) -> list[Any]:
         """The answers of a task that is no step, and may be about one call. Raises `Died`."""
-        metered = Metered(task, self.ledger.allowed, str(call.describe()) if call else "", self.ledger.widest_tile)
+        metered = self.ledger.metered(task, str(call.describe()) if call else "")
         answers = list(self.worker.run(metered, limits))
         if answers and isinstance(answers[-1], Bill):
             self.ledger.add(answers.pop())
@@ -107,7 +107,7 @@ class Executor:
                 return
         # A check that compiles is as costly as the user has asked it to be.
         label = str(step.call.describe()) if isinstance(step, Cases) else ""
-        task = step if step.needs.compiler else Metered(step, self._allowed, label, self.ledger.widest_tile)
+        task = step if step.needs.compiler else self.ledger.metered(step, label)
         self._running.send(task, self._limits_for(step.needs))
 
     @property

@@ -27,7 +27,6 @@ from opcheck.workers.builds import NotBuilt
 from opcheck.workers.subject import Subject
 
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
-NOT_BUILT = Skipped("the op would have to compile another kernel", SkipKind.NOT_BUILT)
 
 
 class Step(Protocol):
@@ -139,8 +138,8 @@ def _give_back_gpu_memory() -> None:
 def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:
     try:
         refused = is_refusal(raised, trial, case, lambda plain: check.run(plain, Case(check.name, (plain.call,))))
-    except NotBuilt:
-        return NOT_BUILT
+    except NotBuilt as error:
+        return Skipped(str(error), SkipKind.NOT_BUILT)
     return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
 
 
@@ -179,8 +178,8 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
         finally:
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)  # a kernel's error belongs to the case that launched it
-    except NotBuilt:
-        return NOT_BUILT
+    except NotBuilt as error:
+        return Skipped(str(error), SkipKind.NOT_BUILT)
     except Skip as skip:
         return Skipped(str(skip), skip.kind, Raised.of(skip.__cause__) if skip.__cause__ else None)
     except Fault as fault:

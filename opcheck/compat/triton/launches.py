@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 _KERNEL_CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
@@ -40,3 +42,19 @@ def around_triton_launches(watcher: LaunchWatcher) -> Iterator[None]:
 def _constexprs(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [each.name for each in parameters if "constexpr" in str(each.annotation)]
+
+
+@contextlib.contextmanager
+def around_interpreted_grids(watcher: Callable[[int], None]) -> Iterator[None]:
+    """The watcher gets the number of programs before Triton's interpreter runs them, which it does one by one."""
+    if not (interpreter := sys.modules.get("triton.runtime.interpreter")):
+        yield
+        return
+    usual = interpreter.InterpreterBuilder.set_grid_dim
+
+    def set_grid_dim(self: Any, *grid: int) -> None:
+        watcher(math.prod(grid))
+        usual(self, *grid)
+
+    with mock.patch.object(interpreter.InterpreterBuilder, "set_grid_dim", set_grid_dim):
+        yield
