@@ -1,6 +1,6 @@
 """Draws the speed-ups that semi_structured.py measured.
 
-python benchmarks/semi_structured_plot.py TIMES.json docs/semi-structured.png
+python benchmarks/semi_structured_plot.py TIMES.json docs/sparse/semi-structured.png
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The file of `save_model`: safetensors, with a manifest in its metadata. docs/models.md states the format."""
+"""The file of `save_model`: safetensors, with a manifest in its metadata. docs/sparse/models.md states the format."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""The tolerance rule: how far a correct op may be from the float64 result. docs/tolerance.md explains it.
+"""The tolerance rule: how far a correct op may be from the float64 result. docs/reference/tolerance.md explains it.
 
 `noise` says how large one rounding is, and `steps` disturbs a computation by that. `trusted` runs the reference with
 such disturbances, and `oracle` judges a result by what they do to it: element by element, apart from those in

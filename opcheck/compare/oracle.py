@@ -22,7 +22,7 @@ from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import as_bytes, differs, holds_codes, inexact, widen
 from opcheck.support.text import percent
 
-DEVIATIONS = 12  # of the simulated errors, for one element; docs/tolerance.md has the chance of a false alarm
+DEVIATIONS = 12  # of the simulated errors, for one element; docs/reference/tolerance.md has the chance of a false alarm
 FEW_RUNS = 4
 # Fewer runs give a rougher spread. An error of this many times its bound is as certain as one bound is after all runs.
 CERTAIN_AFTER = {FEW_RUNS: 70, 8: 5, RUNS: 1}

@@ -11,7 +11,7 @@ import torch
 from opcheck.support.text import percent
 
 FEWEST_ELEMENTS = 32  # with fewer, the scatter about a trend is too uncertain to go by
-DEVIATIONS = 7  # docs/tolerance.md has the chance of a false alarm
+DEVIATIONS = 7  # docs/reference/tolerance.md has the chance of a false alarm
 
 
 @dataclass(frozen=True)

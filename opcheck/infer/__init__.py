@@ -1,4 +1,4 @@
-"""From example calls to a spec. docs/inference.md has the rules.
+"""From example calls to a spec. docs/reference/inference.md has the rules.
 
 The reference says which calls are valid. Each step keeps what the examples show, and notes how the draft would be
 looser without it. `properties.py` then tries each of those on the op.

@@ -1,4 +1,4 @@
-"""Whether an exception is a limit or a fault. It goes by where it was raised; docs/check.md has the table."""
+"""Whether an exception is a limit or a fault. It goes by where it was raised; docs/guides/kernel.md has the table."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""In an inferred domain, what the op cleanly refuses is a limit. docs/check.md has the table that these follow."""
+"""In an inferred domain, what the op cleanly refuses is a limit. docs/guides/kernel.md has the table that these follow."""
 
 import json
 from xml.etree import ElementTree

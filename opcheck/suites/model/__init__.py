@@ -1,4 +1,4 @@
-"""`opcheck.check_model`: which module of a model is at fault. docs/whole-models.md has the method."""
+"""`opcheck.check_model`: which module of a model is at fault. docs/guides/model.md has the method."""
 
 from __future__ import annotations
 
