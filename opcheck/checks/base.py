@@ -94,6 +94,7 @@ class Needs:
     baseline: bool = False  # `trial.baseline` holds the op's results in another, fresh process
     compiler: bool = False  # it runs only with `compile`, and may take minutes
     patience: float = 1  # the multiple of the timeout that it may take
+    programs: float = 1  # the multiple of the usual grid that Triton's interpreter may run
     builds: float = 0  # what its round of later cases may spend on kernels, in the prices of `workers/builds.py`
     may_outgrow_limits: bool = False  # it is so large that a right op may run out of time or memory
     shrinking: Cost = Cost()

@@ -27,6 +27,7 @@ from opcheck.trial.trial import Trial, differentiable
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
 FOR_BUILDS = 20.0
+SMALLER_TILES = 16  # another config may launch so many times the programs
 SECONDS_AHEAD = 3  # in which several threads build about as much as that allows the cases of one call
 _AS_USUAL = " as with the first config"
 
@@ -63,7 +64,7 @@ class ConfigCheck(CostlyCheck):
             yield Case(self.name, (call,), {"most": effort.examples // 2})
 
     def needs(self, spec: Spec, case: Case) -> Needs:
-        return Needs(builds=FOR_BUILDS)
+        return Needs(builds=FOR_BUILDS, programs=SMALLER_TILES)
 
 
 def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:

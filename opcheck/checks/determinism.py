@@ -44,7 +44,7 @@ class DeterminismCheck(CostlyCheck):
         op = with_fixed_draws(trial.spec.op)
         run = functools.partial(trial.run, function=op)
         if "grad" in case.options:
-            if not has_backward(trial.spec, trial.device):
+            if not has_backward(trial):
                 raise Skip(NO_BACKWARD)
             run = functools.partial(gradients_of, lambda given: trial.invoke(given, op), leaves=trial.differentiable)
         require_the_same_bits(lambda: run(trial.inputs()), REPEATS, SECONDS)

@@ -248,7 +248,7 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
     with usage.traced():
         got, used = _differentiate(lambda: gradients(trial.invoke, inputs, leaves, **own_style))
     if not used:
-        if parameters and has_backward(trial.spec, trial.device):
+        if parameters and has_backward(trial):
             raise trial.limit(GradFault.LEFT_OUT, "gives its parameters no gradient")
         if not parameters:
             _require_no_gradient_elsewhere(trial, leaves)

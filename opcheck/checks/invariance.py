@@ -51,7 +51,7 @@ class InvarianceCheck(CostlyCheck):
         if trial.random:
             raise Skip("the op is random", SkipKind.RANDOM)
         plan = _plan(trial.spec, case)
-        if "grad" in case.options and not (plan["leaves"] and has_backward(trial.spec, trial.device)):
+        if "grad" in case.options and not (plan["leaves"] and has_backward(trial)):
             raise Skip(NO_BACKWARD)
         scalars, trace = _scalars(trial.spec, case.call), Trace()
 

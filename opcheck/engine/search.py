@@ -270,6 +270,7 @@ class Search:
         if self._has_drawn_enough():
             return None
         if why := self._why_not(step.call):
+            self.evidence.ruled_out += self.refusals.rule_out(step.call)
             log.dropped(why, step.call)
             return None
         step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))

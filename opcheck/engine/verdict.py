@@ -24,6 +24,7 @@ class Evidence:
 
     accepted: int = 0
     refused: int = 0
+    ruled_out: int = 0  # not run, since the reference has refused all like them
     refused_by_the_op: int = 0  # with no call nearby that it takes
     first_refusal: Skipped | None = None
     last_skip: Skipped | None = None
@@ -51,9 +52,8 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
     if flaky := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.UNCONFIRMED)]:
         run.notes.append(f"A failure in {', '.join(flaky)} could not be reproduced. The op may have a race.")
     run.left_out += _left_out(run)
-    if evidence.accepted_non_empty and evidence.refused > evidence.accepted:
-        calls = counted(evidence.refused + evidence.accepted, "call")
-        run.notes.append(f"On {evidence.refused} of {calls} {evidence.first_refusal}")
+    if evidence.accepted_non_empty and (outside := evidence.refused + evidence.ruled_out) > evidence.accepted:
+        run.notes.append(f"On {outside} of {counted(outside + evidence.accepted, 'call')} {evidence.first_refusal}")
     if not run.findings and (gap := _gap(run, checks, evidence)):
         run.gap, run.unchecked = gap
 
@@ -63,6 +63,8 @@ def _left_out(run: Run) -> Iterator[str]:
         yield "the values (there is no reference)"
     unbuilt = sum((tally.skips_of(SkipKind.NOT_BUILT) for tally in run.tallies.values()), Counter[str]())
     yield from (f"{counted(count, 'case')} with {reason}" for reason, count in unbuilt.items())
+    if cramped := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.TOO_LARGE)]:
+        yield f"the largest calls of {cramped[0] if len(cramped) == 1 else counted(len(cramped), 'check')}"
     yield from run.coverage.left_out
 
 

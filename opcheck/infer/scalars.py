@@ -110,9 +110,9 @@ class _Scalar:
         """An integer that the reference ignores is a block size, or else a stride or a count that must stay right."""
         tensors = [t for call in (self.plain, self.draft.example.call) for t in call.tensors.values()]
         geometry = {n for t in tensors if isinstance(t, Dense) for n in (*t.shape, *t.strides, t.numel)}
-        choices = [each for each in (2 * self.value, self.value // 2) if each in valid and each > 0]
-        choices += [each for each in self._path_openers if each in valid and each not in choices]
-        if self.value in geometry or self.value < 2:
+        near = [each for each in (2 * self.value, self.value // 2) if each in valid and each > 0]
+        choices = near + [each for each in self._path_openers if each in valid and each not in near]
+        if self.value < 2 or (self.value in geometry and not (near and all(map(self._is_right, near)))):
             return [choice for choice in choices if self._is_right(choice)]
         return choices
 

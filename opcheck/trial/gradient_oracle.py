@@ -90,10 +90,25 @@ def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:
     return found, used
 
 
+def has_backward(trial: Trial) -> bool:
+    """The simplest call answers for all, unless it is outside the domain."""
+    answer = _has_backward_on_the_simplest_call(trial.spec, trial.device)
+    return _gives_gradients(trial) if answer is None else answer
+
+
 @functools.lru_cache(maxsize=16)
-def has_backward(spec: Spec, device: str) -> bool:
+def _has_backward_on_the_simplest_call(spec: Spec, device: str) -> bool | None:
+    trial = Trial(spec, simplest_call(spec), device)
     try:
-        return bool(usual_gradients(Trial(spec, simplest_call(spec), device)))
+        trial.require_domain(reads_results=False)
+    except Skip:
+        return None
+    return _gives_gradients(trial)
+
+
+def _gives_gradients(trial: Trial) -> bool:
+    try:
+        return bool(usual_gradients(trial))
     except Skip:
         return False
 

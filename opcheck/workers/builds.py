@@ -63,11 +63,11 @@ class Ledger:
     seconds: float = 0.0  # of one call of the op and one of the reference, in the last task
     pace: float = 0.0  # the same on a plain call, if that is so slow that the work must be planned by it
 
-    def metered(self, task: Task, label: str) -> Metered:
+    def metered(self, task: Task, label: str, programs: float = 1) -> Metered:
         """No call may have a wider tile or a larger grid than is usual, or than the examples have."""
         if self.budget == math.inf:
             return Metered(task, self.allowed, label)
-        return Metered(task, self.allowed, label, self.widest_built, self.largest_grid)
+        return Metered(task, self.allowed, label, self.widest_built, self.largest_grid * programs)
 
     @property
     def allowed(self) -> frozenset[str] | None:
@@ -78,7 +78,8 @@ class Ledger:
         self.spent += sum(build.price for build in bill.built if build.key not in self.keys)
         self.keys |= {build.key for build in bill.built}
         self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
-        self.largest_grid = max(self.largest_grid, bill.grid)
+        if self.budget == math.inf:
+            self.largest_grid = max(self.largest_grid, bill.grid)
         self.paths.merge(bill.paths)
         self.seconds = bill.seconds
 

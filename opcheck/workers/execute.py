@@ -107,7 +107,7 @@ class Executor:
                 return
         # A check that compiles is as costly as the user has asked it to be.
         label = str(step.call.describe()) if isinstance(step, Cases) else ""
-        task = step if step.needs.compiler else self.ledger.metered(step, label)
+        task = step if step.needs.compiler else self.ledger.metered(step, label, step.needs.programs)
         self._running.send(task, self._limits_for(step.needs))
 
     @property
@@ -163,6 +163,7 @@ def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cas
         baseline=any(needs.baseline for needs in each),
         compiler=any(needs.compiler for needs in each),
         patience=max(patience, *(needs.patience for needs in each)),
+        programs=max(needs.programs for needs in each),
     )
     return Cases(tuple(cases), needs)
 

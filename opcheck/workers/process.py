@@ -209,7 +209,7 @@ def _describe_crash(exit_code: int, output: str) -> str:
     else:
         ending = f"ends its process with status {exit_code}"
     for line in map(str.strip, stack.splitlines()):
-        if line.startswith("File ") and "/torch/" not in line and "/ctypes/" not in line:
+        if line.startswith("File ") and not any(folder in line for folder in ("/torch/", "/triton/", "/ctypes/")):
             ending += f", at {line.removeprefix('File ')}"
             break
     return "\n".join([ending, *printed.strip().splitlines()[-2:]])[:800]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -206,6 +207,8 @@ def _unexpected(error: BaseException) -> Outcome:
         return Failed(Fatal.DEVICE_ERROR, message, raised=raised)
     if raised.out_of_memory:
         return Skipped("there is not enough memory at this size", SkipKind.TOO_LARGE)
+    if any(frame.f_code is Trial.invoke_reference.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return Skipped("the reference raises on a call that the check made", SkipKind.COULD_NOT_RUN, raised)
     if is_own_error(error):
         reason = f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}"
         return Skipped(reason, SkipKind.NOTHING_TO_COMPARE)

@@ -24,7 +24,7 @@ QUICK = {"checks": ["dense"], "scope": "example"}
         (ops.dropout_with_one_mask, "shared random numbers"),
         (ops.dropout_by_tiles, "shared random numbers"),
         (ops.dropout_that_never_advances, "distributed otherwise"),
-        (ops.dropout_that_advances_by_one, "of the next call"),
+        (ops.dropout_that_advances_by_one, "draws of each"),
     ],
 )
 def test_a_wrong_dropout(op, says):

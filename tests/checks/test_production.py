@@ -130,7 +130,7 @@ def test_a_write_to_an_input_hides_no_fault_at_scale(ops):
 
 def test_an_op_that_mixes_its_rows_is_not_held_to_their_copies():
     report = check(lambda x: x.cumsum(0).softmax(-1), matrix, None, ["scale"])
-    assert not report.findings and "row by row" in str(report)
+    assert not report.findings and "row by row" in report.verbose()
 
 
 def test_classes_that_are_never_the_target_are_no_unused_pool():
@@ -174,12 +174,15 @@ def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project)
 
     report = check(op, matrix, ops.double, ["scale"], max_elements=50_000, layouts=["contiguous", "padded"])
     assert report.ok and not (project / "too large").exists()
-    assert "151,936 rows in x.shape[0] would be too many" in str(report) and "past max_elements" in str(report)
+    assert str(report).endswith("left out: the largest calls of scale")
+    assert (
+        "151,936 rows in x.shape[0] would be too many" in report.verbose() and "past max_elements" in report.verbose()
+    )
 
 
 def test_a_quick_run_skips_scale_unless_it_is_named(ops):
     quick = {"reference": ops.double, "effort": "quick", "raise_exception": False}
-    assert "the effort is quick" in str(opcheck.check(ops.loses_rows_from_65536, matrix(), skip=["grad"], **quick))
+    assert "the effort is quick" in opcheck.check(ops.loses_rows_from_65536, matrix(), skip=["grad"], **quick).verbose()
     assert opcheck.check(ops.loses_rows_from_65536, matrix(), checks=["scale"], **quick).findings
 
 

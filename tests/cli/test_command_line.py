@@ -55,8 +55,8 @@ def test_list(cli, project):
 def test_specs_that_share_a_name_or_a_list_all_run_and_replay(specs, cli, project):
     maker = "spec = lambda op: Spec(op, torch.clone, name='copy', args={'x': Tensor(9)})"
     (project / "alike.py").write_text(f"import torch\nfrom opcheck import *\n{maker}\n{specs}")
-    status, printed = cli("run", "alike.py", "--max-examples", 5)
-    assert (status, printed.count("copy on cpu")) == (1, 2)
+    status, printed = cli("run", "alike.py", "--max-examples", 5, "-v")
+    assert (status, printed.count("  dense  ")) == (1, 2)
     assert cli("replay", ".opcheck")[0] == 1
 
 

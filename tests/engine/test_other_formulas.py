@@ -67,7 +67,7 @@ def test_a_length_stays_the_product_of_two_arguments():
         return torch.stack([counts[expert::experts].sum() for expert in range(experts)])
 
     report = check(totals, torch.randint(64, (32,)), 8, 4, reference=reference)
-    assert report.ok and "counts = Tensor(experts * ranks" in str(report), str(report)
+    assert report.ok and "counts = Tensor(experts * ranks" in report.verbose(), str(report)
 
 
 def test_an_input_that_is_overwritten_in_some_layouts_is_one_finding():
@@ -92,7 +92,7 @@ def test_what_an_output_buffer_holds_shows_nothing(left_over):
         out.copy_(2 * x)
 
     report = check(op, left_over, torch.randn(16, 4), reference=op)
-    assert "out = Tensor(batch0, batch1, out_0, out_1, mutated=True)" in str(report)
+    assert "out = Tensor(batch0, batch1, out_0, out_1, mutated=True)" in report.verbose()
 
 
 def test_no_code_is_demanded_where_the_reference_divides_zero_by_zero():

@@ -13,20 +13,9 @@ def test_a_report_with_findings(report_of):
     assert_expected_inline(
         str(report_of()),
         """\
-scale on cpu, seed 0
-  check     passed  failed  skipped
-  dense         90       9        0
-  layout        30      10       60  every input is contiguous
-  leak           0       4        0
-  layouts   transposed 1, contiguous 1
-  dtypes    float32 1, float16 1
-  sizes     m 0..2, n 2..129
-
-shift on cpu, seed 0
-  check     passed  failed  skipped
-  dense        100       0        0
-  sparse         0       0      100  no result is sparse
-  notes     The size n could not be varied.
+op     verdict
+scale  FAILS [layout] output[0, 1]: got 6, expected 4, when x is transposed
+shift  passes
 
 [layout] scale: output[0, 1]: got 6, expected 4
   Fails when x is transposed, and passes without that.
@@ -41,7 +30,37 @@ Known failure: [leak] scale: the cache is never emptied
   now       leaks 16 bytes on each call
 Stale: [dense] shift: wrong on NaN
   No finding matches this known failure; remove it if the fault is mended.
+
+Note: shift: The size n could not be varied.
+
 FAILED: 1 finding; 220 cases passed; 1 known failure""",
+    )
+
+
+def test_a_clean_pass_is_a_few_lines(report_of):
+    assert_expected_inline(
+        str(Report(report_of().runs[1:])),
+        """\
+shift on cpu, seed 0: passes
+  checked   dense
+  notes     The size n could not be varied.
+PASSED: no findings in 100 cases""",
+    )
+
+
+def test_the_verbose_report(report_of):
+    assert_expected_inline(
+        Report(report_of().runs[1:]).verbose(),
+        """\
+shift on cpu, seed 0: passes
+
+shift on cpu, seed 0
+  check     passed  failed  skipped
+  dense        100       0        0
+  sparse         0       0      100  no result is sparse
+  notes     The size n could not be varied.
+
+PASSED: no findings in 100 cases""",
     )
 
 
@@ -65,12 +84,12 @@ Interrupted: no findings in 100 cases""",
 
 def test_a_name_cannot_steer_the_terminal(report_of):
     report, screen = report_of("[bold]a\x1b[2J\rb"), io.StringIO()
-    show(report, Console(file=screen, force_terminal=False, color_system=None))
+    show(report, Console(file=screen, force_terminal=False, color_system=None), verbose=False)
     assert screen.getvalue() == f"{report}\n"
-    assert screen.getvalue().startswith("[bold]a\\x1b[2J\\rb on cpu")
+    assert screen.getvalue().splitlines()[1].startswith("[bold]a\\x1b[2J\\rb ")
 
 
 def test_an_ascii_terminal_still_gets_the_report(report_of):
     screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    show(report_of(message="got 6, expected 4 ± 0.1"), Console(file=screen))
+    show(report_of(message="got 6, expected 4 ± 0.1"), Console(file=screen), verbose=False)
     assert b"expected 4 \\xb1 0.1" in screen.buffer.getvalue()

@@ -1,4 +1,4 @@
-"""In an inferred domain, what the op cleanly refuses is a limit. docs/guides/kernel.md has the table that these follow."""
+"""In an inferred domain, what the op cleanly refuses is a limit. These follow docs/guides/kernel.md."""
 
 import json
 from xml.etree import ElementTree
@@ -161,7 +161,7 @@ def cublas_finds_no_memory():
 def test_running_out_of_memory_is_a_skip(allocate):
     report = check(raising(lambda x: x.numel() > 1000, allocate))
     assert report.ok and not report.limits
-    assert "not enough memory" in str(report)
+    assert "left out: the largest calls" in str(report) and "not enough memory" in report.verbose()
 
 
 @pytest.mark.slow

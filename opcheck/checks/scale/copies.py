@@ -81,7 +81,7 @@ class Copies(Enlargement):
     def _leads(self, trial: Trial, case: Case, widths: set[int]) -> Iterator[Case]:
         """The backward, and then lengths at which the largest input and the largest result pass 2^31 elements."""
         size, ceiling = size_of(trial.spec, case), trial.spec.max_elements_at_scale
-        if has_backward(trial.spec, trial.device):
+        if has_backward(trial):
             yield replace(case, options={**case.options, "grad": True})
         if self.amount(case) != size.nearest(FIRST_LENGTH) or not (ceiling or trial.device != "cpu"):
             return

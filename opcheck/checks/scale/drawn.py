@@ -77,7 +77,7 @@ class Drawn(Enlargement):
 
         following = next((each for each in lengths_of(size) if each > length), None)
         is_small = largest_tensor(length) <= MOST_ELEMENTS_FOR_GRADIENTS
-        if length >= SHORTEST and is_small and has_backward(spec, trial.device):
+        if length >= SHORTEST and is_small and has_backward(trial):
             call = _widened(spec, case.call, size) if length == LENGTHS[0] else case.call
             yield Case(case.check, (call,), {**case.options, "grad": True})
         if length == _first_length(size, trial.device != "cpu"):
