@@ -18,6 +18,7 @@ plugins:
             separate_signature: true
             heading_level: 3
             members: false
+            docstring_section_style: list
 nav:
   - index.md
   - tutorial.md

@@ -59,22 +59,32 @@ def check(
 ) -> Report:
     """Search around `op(*args, **kwargs)` for an input that breaks the op.
 
-    `reference` takes the same arguments and gives the right result; where it raises, an input is outside the domain.
-    `examples` are more calls that work, each as `(args, kwargs)`. What all of them show is kept, and the rest varies.
-    `scope` says how far to search: "example", "values", "beyond" or, by default, "extreme".
-    With `batch_invariant={"x": 0}`, each row of that axis must get the same bits in any batch.
-    With `deterministic`, a call must give the same bits every time.
-    What the op cleanly refuses is in `report.limits`, and what it relies on unchecked in `report.assumptions`.
-    With `strict`, both are findings.
-    `jobs` cases run side by side, by default on the free cores. `time_budget` ends the search after so many seconds.
-    `max_elements` is the most that one tensor may have, apart from the example's own.
-    Findings raise `ConformanceError`, unless `raise_exception` is false. A wrong call raises `UsageError`.
-
-    Options that narrow the inferred domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
-    Options that describe the op: `mutated`, `no_grad`, `random`, `seeds`, `tolerance`, `name`.
-    Options for the run: `effort`, `checks`, `skip`, `timeout`, `isolation`, `folder`, `max_graphs`.
-    A function among the `checks` is a check for this call alone, written as for `define_check`.
     What is not given comes from pytest's options, then from `[tool.opcheck]`, whose known failures do not raise.
+
+    Args:
+        reference: Takes the same arguments and gives the right result. Where it raises, a call is outside the domain.
+        examples: More calls that work, each as `(args, kwargs)`. What all of them show is kept, and the rest varies.
+        scope: How far to search: "example", "values", "beyond" or, by default, "extreme".
+        batch_invariant: With `{"x": 0}`, each row of that axis must get the same bits in any batch.
+        deterministic: A call must give the same bits every time.
+        compile: Also check the op under Inductor and `torch.export`.
+        strict: Limits and assumptions are findings too.
+        jobs: So many cases run side by side, by default one on each free core.
+        time_budget: Ends the search after so many seconds.
+        max_elements: The most that one tensor may have, apart from the example's own.
+        **options: To narrow the domain: `dtypes`, `layouts`, `values`, `sizes`, `min_size`, `fixed`, `domain`.
+            To describe the op: `mutated`, `no_grad`, `random`, `seeds`, `tolerance`, `name`.
+            For the run: `effort`, `checks`, `skip`, `timeout`, `isolation`, `folder`, `max_graphs`.
+            A function among the `checks` is a check for this call alone, written as for `define_check`.
+
+    Raises:
+        ConformanceError: There are findings, and `raise_exception` is true.
+        UsageError: The call is wrong, or nothing could be checked.
+
+    Examples:
+        >>> report = opcheck.check(torch.abs, (torch.rand(4, 8),), reference=torch.relu, raise_exception=False)
+        >>> report.findings[0].args
+        (tensor([[-1.]]),)
     """
     __tracebackhide__ = True
     options |= {"batch_invariant": batch_invariant, "deterministic": deterministic, "scope": scope, "strict": strict}

@@ -29,8 +29,8 @@ def test_the_wheel_is_whole_and_runs(tmp_path):
     assert done.returncode == 0, done.stderr
 
     pytest.importorskip("triton")
-    example = (ROOT / "README.md").read_text().partition("Save this as `relu.py`:")[2]
-    (tmp_path / "relu.py").write_text(example.split("```")[1].removeprefix("python"))
+    example = (ROOT / "docs/guides/generated-kernels.md").read_text().partition('```python title="relu.py"')[2]
+    (tmp_path / "relu.py").write_text(example.partition("```")[0])
     command = [sys.executable, "-m", "opcheck", "audit", "relu.py"]
     done = subprocess.run(
         command, cwd=tmp_path, env=environment | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True

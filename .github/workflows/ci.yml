@@ -26,7 +26,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, types, torch-oldest, torch-newest]
+        environment: [lint, types, docs, torch-oldest, torch-newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -17,6 +17,10 @@ def bmm(sparse: Tensor | Batched, dense: Tensor, *, deterministic: bool = False)
     On CUDA the entries of an uncoalesced row are added in an order that varies, as they are for the gradient of
     `dense`. `deterministic=True` or `torch.use_deterministic_algorithms(True)` fixes the order, at the cost of a sort.
     A BSR product and its gradients always have a fixed order.
+
+    Examples:
+        >>> impl.bmm(torch.eye(2)[None].to_sparse(), torch.tensor([[[3.0], [4.0]]])).tolist()
+        [[[3.0], [4.0]]]
     """
     if isinstance(sparse, (BatchedCOO, BatchedCSR, BatchedBSR)):
         return _multiply(sparse, dense, deterministic)

@@ -26,7 +26,12 @@ def to_sparse_csc(dense: Tensor) -> Tensor:
 
 
 def to_sparse_bsr(dense: Tensor, blocksize: int | Sequence[int]) -> Tensor:
-    """The (height, width) blocks of `dense` that hold a non-zero, row by row."""
+    """The (height, width) blocks of `dense` that hold a non-zero, row by row.
+
+    Examples:
+        >>> impl.to_sparse_bsr(torch.eye(4), 2).col_indices()
+        tensor([0, 1])
+    """
     return _convert(dense, torch.sparse_bsr, False, _pair(blocksize))
 
 

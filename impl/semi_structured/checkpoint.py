@@ -54,6 +54,10 @@ def load_model(model: nn.Module, path: str | os.PathLike, *, device: torch.devic
 
     Each weight ends up sparse or dense as it was saved. A tensor stays on its device; one on the meta device goes to
     `device`, with the file's dtype. A damaged or mismatched file raises ValueError, and changes nothing.
+
+    Examples:
+        >>> impl.save_model(impl.sparsify(torch.nn.Linear(64, 32), prune=True), "sparse.safetensors")
+        >>> model = impl.load_model(torch.nn.Linear(64, 32, device="meta"), "sparse.safetensors")
     """
     if Path(path).is_dir():
         raise ValueError(f"load_model needs the path of a file, and {path} is a folder")

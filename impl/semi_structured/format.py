@@ -13,6 +13,10 @@ def prune_2_4(dense: Tensor) -> Tensor:
     """A copy of `dense` that keeps the two largest magnitudes of each four along the last dimension.
 
     Among equals the earlier entry stays. A NaN counts as the largest, so pruning never hides one.
+
+    Examples:
+        >>> impl.prune_2_4(torch.tensor([[1.0, -4.0, 2.0, 3.0]]))
+        tensor([[ 0., -4.,  0.,  3.]])
     """
     _check_groups(dense, "prune_2_4")
     if dense.dtype == FLOAT8:  # which has few of torch's ops

@@ -45,6 +45,11 @@ def sparsify(
 
     With `dtype=torch.float8_e4m3fn` the layers compute in float8, and still take and give the model's dtype.
     `fast_accum=True` then trades the accuracy of long sums for speed.
+
+    Examples:
+        >>> model = impl.sparsify(torch.nn.Linear(64, 32), calibration=[torch.randn(512, 64)])
+        >>> int(model.weight.to_dense().count_nonzero())
+        1024
     """
     if calibration is not None and prune:
         raise ValueError("sparsify prunes either by calibration= or, with prune=True, by magnitude: pass only one")
@@ -70,6 +75,10 @@ def densify(model: nn.Module) -> nn.Module:
     """Gives every 2:4 parameter of `model` its dense form, in place, and returns `model`.
 
     Pruned entries stay zero. A weight that was trainable before `sparsify` is trainable again.
+
+    Examples:
+        >>> impl.densify(impl.sparsify(torch.nn.Linear(64, 32), prune=True)).weight.requires_grad
+        True
     """
     places = defaultdict(list)  # of each weight, which may be tied
     for module in model.modules():

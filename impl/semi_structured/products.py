@@ -19,7 +19,13 @@ OPENERS = SemiStructuredTensor.OPENERS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
-    """`F.linear` with a 2:4 weight, followed in the same kernel by "relu", "gelu" or "silu"."""
+    """`F.linear` with a 2:4 weight, followed in the same kernel by "relu", "gelu" or "silu".
+
+    Examples:
+        >>> weight = impl.to_sparse_semi_structured(torch.tensor([[0.0, -4.0, 0.0, 3.0]]))
+        >>> impl.linear(torch.ones(1, 4), weight, activation="relu")
+        tensor([[0.]])
+    """
     if not isinstance(weight, SemiStructuredTensor):
         raise TypeError(f"impl.linear needs a weight from to_sparse_semi_structured, got {type(weight).__name__}")
     if activation not in ACTIVATIONS:

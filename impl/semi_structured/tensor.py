@@ -122,6 +122,11 @@ def to_sparse_semi_structured(dense: Tensor, *, backend: str = "native", check: 
 
     Checking the pattern reads one flag back from the device; with `check=False` nothing synchronizes, and a group
     with more than two non-zeros loses some.
+
+    Examples:
+        >>> weight = impl.to_sparse_semi_structured(torch.tensor([[0.0, -4.0, 0.0, 3.0]]))
+        >>> torch.ones(1, 4) @ weight.t()
+        tensor([[-1.]])
     """
     library = find_backend(backend)
     if isinstance(dense, SemiStructuredTensor):

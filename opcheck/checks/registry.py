@@ -83,6 +83,12 @@ def define_check(function: Function) -> Function:
 
     The function takes a trial, with `op`, `reference`, `device` and `arguments()`. An `AssertionError` is a finding,
     and `opcheck.Skip("why")` leaves a call out. Defining a name again replaces the earlier check.
+
+    Examples:
+        >>> @opcheck.define_check
+        ... def returns_a_tensor(trial):
+        ...     args, kwargs = trial.arguments()
+        ...     assert torch.is_tensor(trial.op(*args, **kwargs))
     """
     check = check_from(function)
     _defined[check.name] = check

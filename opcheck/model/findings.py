@@ -79,21 +79,34 @@ class Assumption:
 
 @dataclass
 class Finding:
-    """One distinct cause of failure, at its smallest."""
+    """One distinct cause of failure, at its smallest.
+
+    Attributes:
+        check (str): The check that failed.
+        message (str): What went wrong, and when.
+        conditions: What it takes to fail, such as "x is transposed".
+        scope: The nearest in which it shows.
+        cause: The key that tells it from other findings, such as "layout"; empty if it was not worked out.
+        args (tuple): The smallest failing arguments, with their real strides and offsets.
+        kwargs (dict): The same for keywords.
+        case: The saved case.
+        script: The standalone repro.
+        module: From `check_model`, the guilty module's name in `named_modules()`.
+    """
 
     spec: Spec = field(repr=False)
     device: str
     minimal: Case = field(repr=False)
     failure: Failed = field(repr=False)
-    conditions: tuple[str, ...] = ()  # what it takes to fail, such as "x is transposed"
+    conditions: tuple[str, ...] = ()
     advice: str = ""
-    case: Path | None = None  # the saved case
-    script: Path | None = None  # the standalone repro
+    case: Path | None = None
+    script: Path | None = None
     families: frozenset[str] | None = None  # of the conditions, such as "layout"; None if they were not worked out
     known: str = ""  # the reason of the known failure that it matches
-    scope: Scope = Scope.BEYOND  # the nearest in which it shows
-    cause: str = ""  # the key that tells it from other findings, such as "layout"; empty if it was not worked out
-    module: str | None = None  # from `check_model`, as in `named_modules()`
+    scope: Scope = Scope.BEYOND
+    cause: str = ""
+    module: str | None = None
     likely_cause: str = ""  # in a sweep, what many entries may share
 
     @property

@@ -15,6 +15,17 @@ __all__ = ["Coverage", "Finding", "Limit", "Report", "Run", "Tally"]
 
 @dataclass
 class Report(Runs):
+    """The verdict on one op or several. `str(report)` is what the terminal shows.
+
+    Attributes:
+        ok (bool): There are no findings, and something really ran for every op.
+        findings (list[Finding]): One for each cause. Silently wrong results come first, then crashes, then exceptions.
+        limits (list[Limit]): What the op cleanly refuses. Each has a `message`.
+        assumptions (list[Assumption]): What the op relies on and does not check. Each has a `message`.
+        coverage (Coverage): The kernels and variants that ran, and the lines of the launcher that never did.
+        runs (list[Run]): One for each op and device, with its `tallies` by check and its `notes`.
+    """
+
     @property
     def spec(self) -> Spec:
         """The spec that was run; for `opcheck.check`, the one inferred from the example."""

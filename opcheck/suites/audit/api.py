@@ -51,6 +51,13 @@ def check_solutions(
 
     Options: `scope`, `precision`, `device`, `seed`, `strict`, `compile`, `checks`, `effort`, `max_examples`,
     `max_elements`, `timeout`, `isolation`, `jobs`, `time_budget`, `folder`.
+
+    Examples:
+        >>> with open("lazy.py", "w") as file:
+        ...     print("import torch; Model = ModelNew = torch.nn.ReLU", file=file)
+        ...     print("get_init_inputs, get_inputs = list, lambda: [torch.rand(4)]", file=file)
+        >>> opcheck.check_solutions("lazy.py", raise_exception=False).findings[0].check
+        'fallback'
     """
     __tracebackhide__ = True
     require_known("option", options, _OPTIONS)

@@ -57,6 +57,13 @@ def check_model(
 
     Findings raise `ConformanceError`, unless `raise_exception` is false. Both models are left as they were.
     Options: `scope`, `max_examples`, `timeout`, `isolation`, `jobs`, `time_budget`, `folder`.
+
+    Examples:
+        >>> trusted = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> model = torch.nn.Sequential(trusted[0], torch.nn.SiLU())
+        >>> report = opcheck.check_model(model, (torch.randn(4, 8),), reference=trusted, raise_exception=False)
+        >>> report.findings[0].module
+        '1'
     """
     __tracebackhide__ = True
     require_known("option", options, _SETTINGS)

@@ -28,9 +28,13 @@ from opcheck.workers.spares import sharing_spares
 def record(*targets: Any) -> Iterator[Recording]:
     """Note the calls that the block makes into these packages, modules, callables or namespaces of `torch.ops`.
 
-    >>> with opcheck.record("liger_kernel.ops") as recording:
-    ...     model(batch).loss.backward()
-    >>> report = recording.check()
+    Examples:
+        >>> def halve(x):
+        ...     return x / 2
+        >>> with opcheck.record(halve) as recording:
+        ...     y = halve(torch.randn(4, 8))
+        >>> recording.check(effort="quick").ok
+        True
     """
     recording = Recording(Recorder(Targets(targets)))
     with recording.recorder.listening():

@@ -39,6 +39,11 @@ def check_subclass(
 
     `ops` and `skip` choose ops by name.
     Options for the run: `max_examples`, `max_graphs`, `timeout`, `isolation`, `jobs`, `time_budget`, `folder`.
+
+    Examples:
+        >>> example = impl.prune_2_4(torch.randn(16, 32))
+        >>> opcheck.check_subclass(impl.to_sparse_semi_structured, example, ops=["t", "clone"]).ok
+        True
     """
     __tracebackhide__ = True
     require_known("option", options, _SETTINGS)
