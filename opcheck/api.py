@@ -83,8 +83,8 @@ def check(
 
     Examples:
         >>> report = opcheck.check(torch.abs, (torch.rand(4, 8),), reference=torch.relu, raise_exception=False)
-        >>> report.findings[0].args
-        (tensor([[-1.]]),)
+        >>> [(finding.check, finding.scope.value) for finding in report.findings]
+        [('dense', 'values')]
     """
     __tracebackhide__ = True
     options |= {"batch_invariant": batch_invariant, "deterministic": deterministic, "scope": scope, "strict": strict}

@@ -9,8 +9,9 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, Failure, RunCase
 from opcheck.checks.compile import CompileFault
 from opcheck.inputs.edits import with_simplest_layouts
-from opcheck.model.outcome import Failed, Passed
+from opcheck.model.outcome import Failed, Mismatch, Passed
 from opcheck.model.spec import Spec
+from opcheck.trial.slices import around
 
 RESULTS = (*FORWARD, "state", "race")  # the checks that can see a wrong result of an ordinary call
 
@@ -30,10 +31,12 @@ def misleads_the_compiler(known: str, failed: Failed) -> bool:
     return known == "fake" and not isinstance(failed.kind, CompileFault)
 
 
-def deeper_cause(case: Case, failed: Failed, run: RunCase) -> Failure | None:
+def deeper_cause(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
     """A wrong result may come from an invalid sparse tensor, stray memory, a race or state. Their checks say so."""
     if case.check == "state" and not failed.fatal:  # its last call may be wrong on its own
         return _under("memory", case, run) or _as_race(case, run) or _under("dense", case, run)
+    if case.check == "scale":
+        return _in_a_few_rows(spec, case, failed, run)
     if case.check not in ("dense", "layout"):
         return None
     if failed.fatal or failed.raised:
@@ -78,3 +81,14 @@ def _as_race(case: Case, run: RunCase) -> Failure | None:
         return None
     one, other = (_under("race", case, run, persistent=True) for _ in range(2))
     return one if one and other and one[1] != other[1] else None
+
+
+def _in_a_few_rows(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
+    """A large call also holds rare values. If the wrong rows are wrong on their own, its size is not the cause."""
+    if [*case.options] != ["along"] or not isinstance(failed.evidence, Mismatch):
+        return None
+    size, wrong = spec.sizes[str(case.options["along"])], failed.evidence.wrong()
+    for length, place in zip(wrong.shape, wrong.nonzero()[:1].flatten().tolist()):
+        if length == case.call.sizes[size.name] and (few := around(spec, case.call, size, place)):
+            return _if_it_fails(Case("dense", (few,)), run)
+    return None

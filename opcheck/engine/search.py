@@ -468,6 +468,8 @@ class Search:
         run.coverage.merge(self.ledger.paths)
         if self.too_large < math.inf:
             run.left_out.append(f"calls of {self.too_large:,} elements or more")
+        elif cramped := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.TOO_LARGE)]:
+            run.left_out.append(f"the largest calls of {' and '.join(cramped)}")
         if run.cut_short:
             cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
             run.notes.append(f"{cause}, with {self.evidence.accepted} of {self.settings.max_examples} calls.")

@@ -63,8 +63,6 @@ def _left_out(run: Run) -> Iterator[str]:
         yield "the values (there is no reference)"
     unbuilt = sum((tally.skips_of(SkipKind.NOT_BUILT) for tally in run.tallies.values()), Counter[str]())
     yield from (f"{counted(count, 'case')} with {reason}" for reason, count in unbuilt.items())
-    if cramped := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.TOO_LARGE)]:
-        yield f"the largest calls of {cramped[0] if len(cramped) == 1 else counted(len(cramped), 'check')}"
     yield from run.coverage.left_out
 
 

@@ -146,7 +146,7 @@ class Investigator:
             return case, failed  # reaching the full limit once more, after shrinking, is enough to confirm it
         run_fresh = self._if_selected(executor.run_fresh)
         with executor.fresh() as shared:  # most failures have no deeper cause, and a worker on a GPU takes a second
-            deeper = attribution.deeper_cause(case, failed, self._if_selected(shared.run))
+            deeper = attribution.deeper_cause(executor.subject.spec, case, failed, self._if_selected(shared.run))
         candidates = [deeper[0]] if deeper else []
         candidates += [case, *([attribution.after_history(history, case.call)] if history else [])]
         candidates += [] if self._compiles(case) else [case] * (TRIES_TO_REPRODUCE - 1)

@@ -12,6 +12,7 @@ from opcheck.domain import Formula, Size
 from opcheck.model.spec import Spec
 
 SLICE_ELEMENTS = 2**21  # the rule holds some thirty copies, which is then half a gigabyte
+FEW = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ def slices(spec: Spec, call: Call) -> Iterator[Slice]:
         for start in range(0, total, step):
             length = min(step, total - start)
             yield Slice(_narrowed(spec, call, size, start, length), start, length, total)
+
+
+def around(spec: Spec, call: Call, size: Size, place: int) -> Call | None:
+    """The call with only a few steps of one size, among which is `place`."""
+    total, length = call.sizes[size.name] or 0, size.nearest(FEW)
+    if length >= total or not _is_only_a_dimension(spec, call, size):
+        return None
+    return _narrowed(spec, call, size, min(place - place % length, total - length), length)
 
 
 def _is_only_a_dimension(spec: Spec, call: Call, size: Size) -> bool:

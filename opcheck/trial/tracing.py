@@ -16,7 +16,8 @@ from opcheck.compat import never_compiled
 from opcheck.compat.triton.launches import around_triton_launches
 from opcheck.model.coverage import Launch, Line, Paths
 
-_TOOLS = {"opcheck", "torch", "triton", "numpy", "sympy", "einops", *sys.stdlib_module_names}
+# Hypothesis is among them for its garbage collection callback, which runs in the middle of any call.
+_TOOLS = {"opcheck", "hypothesis", "torch", "triton", "numpy", "sympy", "einops", *sys.stdlib_module_names}
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 LARGEST_CONSTANT = 2**17  # a larger one is a mask, or a limit that `scale` reaches
 

@@ -140,9 +140,15 @@ class Survey:
             for call in self.novel[index : index + 1]:
                 for change in self._other_scalars():
                     self._trace(call.with_inputs(change))
-                for name, constant in itertools.product(self.sizes, self._some_constants):
-                    if constant <= SMALLEST_CAPACITY and (sizes := self._grown(call, name, constant)):
-                        self._trace(self._at(call, sizes))
+                self._try_constants_as_sizes(call)
+        for change in self._other_scalars():  # two numbers that are compared as a pair lead to no branch alone
+            if any(type(value) is int and value in self.constants for value in change.values()):
+                self._try_constants_as_sizes(self.plain.with_inputs(change))
+
+    def _try_constants_as_sizes(self, call: Call) -> None:
+        for name, constant in itertools.product(self.sizes, self._some_constants):
+            if constant <= SMALLEST_CAPACITY and (sizes := self._grown(call, name, constant)):
+                self._trace(self._at(call, sizes))
 
     def _other_scalars(self) -> Iterator[dict[str, Input]]:
         return ({name: choice} for name, scalar in self.spec.shared_scalars.items() for choice in scalar.choices[1:])

@@ -55,7 +55,7 @@ FAULTS = [
     ("loses_rows_from_65536", matrix, "double", "scale", "from 65,536 rows in x.shape[0], and passes at 65,535"),
     ("drops_the_end_of_a_vocabulary", matrix, "row_sums", "scale", "Fails from 100,0"),
     ("has_a_short_backward", matrix, "double", "scale", "Fails from 12,289 elements in x.shape[1]"),
-    ("has_a_path_for_128_by_8", router, "top_scores", "scale", "k is 8 and scores.shape[0] is 128"),
+    ("has_a_path_for_128_by_8", router, "top_scores", "dense", "k is 8"),
     ("looks_up_in_32_bits", table, "look_up", "scale", "unused rows in table.shape[0]"),
     ("takes_strides_in_32_bits", matrix, "double", "scale", "from 195,225,787 elements in x.stride(0)"),
     ("shares_scratch_between_threads", matrix, "double", "race", "several CPU threads"),

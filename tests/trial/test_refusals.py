@@ -161,7 +161,7 @@ def cublas_finds_no_memory():
 def test_running_out_of_memory_is_a_skip(allocate):
     report = check(raising(lambda x: x.numel() > 1000, allocate))
     assert report.ok and not report.limits
-    assert "left out: the largest calls" in str(report) and "not enough memory" in report.verbose()
+    assert "elements or more" in str(report) and "not enough memory" in report.verbose()
 
 
 @pytest.mark.slow

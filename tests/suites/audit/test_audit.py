@@ -240,7 +240,7 @@ def test_a_problem_with_dropout_is_judged_by_its_distribution(audit):
 
 @pytest.mark.slow
 def test_what_says_nothing_about_a_solution_is_not_checked(audit, monkeypatch):
-    assert "not checked the problem fails: NameError" in audit(problem=PROBLEM + "typo").row("mine")
+    assert "not checked the problem fails: NameError" in audit(problem=PROBLEM + "typo", mine=SOLUTION).row("mine")
     monkeypatch.delenv("TRITON_INTERPRET")
     audited = audit(
         mine=solution("x.is_cuda and ", ""),

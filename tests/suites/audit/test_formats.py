@@ -220,7 +220,7 @@ def test_remote_workers_that_share_no_folder(project, python):
     shutil.move("trace", "controller/trace")
     workers = [f"--tx=popen//chdir={project / machine}" for machine in ("one", "other")]
     options = ["--opcheck-audit", "--opcheck-scope=values", "--opcheck-json=report.json", "--dist=load", "--rsyncdir=."]
-    done = python("-m", "pytest", "trace", *options, *workers, cwd=project / "controller")
+    done = python("-m", "pytest", project / "controller/trace", *options, *workers, cwd=project / "controller")
     assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     [finding] = json.loads((project / "controller/report.json").read_text())["findings"]
     assert Path(finding["script"]).is_relative_to(project / "controller") and Path(finding["script"]).is_file()

@@ -52,7 +52,8 @@ QUICK = {"max_examples": 20, "checks": ["dense", "layout"], "raise_exception": F
 
 
 @pytest.fixture
-def kernels(project):
+def kernels(project, monkeypatch):
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)  # transformers imports a package of that name
     (project / "kernels").mkdir()
     (project / "kernels/__init__.py").write_text("from kernels.ops import shift")
     (project / "kernels/ops.py").write_text(PACKAGE)
