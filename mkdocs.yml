@@ -2,7 +2,7 @@ site_name: opcheck
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, toc.integrate, content.code.copy]
 strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, toc: {permalink: true}]
@@ -20,7 +20,7 @@ plugins:
             members: false
             docstring_section_style: list
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
   - Guides:
       - guides/kernel.md

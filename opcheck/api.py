@@ -30,7 +30,7 @@ from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
-QUICK_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 6
+DEFAULT_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 6
 _SETTINGS = (
     *("scope", "compile", "strict", "deterministic", "batch_invariant", "checks", "seed", "effort", "max_examples"),
     *("max_graphs", "max_elements", "jobs", "time_budget", "timeout", "isolation", "folder"),
@@ -179,7 +179,7 @@ def settings_for(device: str, **options: Any) -> Settings:
     config = project_config().but(**options)
     if config.sets_effort:
         return config.settings(device=device)
-    examples = COMPILE_EXAMPLES if config.options.get("compile") else QUICK_EXAMPLES
+    examples = COMPILE_EXAMPLES if config.options.get("compile") else DEFAULT_EXAMPLES
     return config.settings(device=device, max_examples=examples, max_graphs=GRAPHS)
 
 

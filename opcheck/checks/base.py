@@ -1,4 +1,4 @@
-"""What a check is. The engine knows checks only through this class, and never by name."""
+"""What a check is. The engine runs every check through this class."""
 
 from __future__ import annotations
 

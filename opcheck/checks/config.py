@@ -11,8 +11,8 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import CostlyCheck, Effort, Needs, Option
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import raggedest, typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS, run_source
 from opcheck.compat.triton.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
 from opcheck.compat.triton.compiles import compile_ahead
 from opcheck.model.endings import Fault, Skip
@@ -23,7 +23,7 @@ from opcheck.source.script import Script
 from opcheck.trial.backward import gradients_of
 from opcheck.trial.comparison import require_same
 from opcheck.trial.gradient_oracle import gradient_comparer, usual_gradients
-from opcheck.trial.trial import Trial, differentiable
+from opcheck.trial.trial import Trial
 
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
 FOR_BUILDS = 20.0
@@ -50,9 +50,7 @@ class ConfigCheck(CostlyCheck):
             trial.leads += _cases_for_each_config(trial, int(case.options.get("most", 0)))
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        run, leaves = "run(op, inputs())", differentiable(script.spec, case.call)
-        if "grad" in case.options:
-            run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), inputs(), {leaves!r})"
+        run = run_source(script, case)
         forced = f"{script.use(triton_config_forced)}({case.options.get('kernel')!r}, {case.options.get('index')})"
         return f"with {forced}:\n    got = {run}\n{script.assertion(failed)}"
 
@@ -60,7 +58,7 @@ class ConfigCheck(CostlyCheck):
         if effort.quick:
             raise Skip("the effort is quick")
         # Tiles of other sizes go wrong at a ragged end, or only once there are many of them.
-        for call in [*raggedest(spec, calls), *typical_calls(spec, calls, 0)[:1]]:
+        for call in [*raggedest(calls), *typical_calls(spec, calls, 0)[:1]]:
             yield Case(self.name, (call,), {"most": effort.examples // 2})
 
     def needs(self, spec: Spec, case: Case) -> Needs:

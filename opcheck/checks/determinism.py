@@ -10,9 +10,9 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Cost, CostlyCheck, Effort, Failure, Needs, RunCase
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.race import PERSISTENT_REPEATS, PERSISTENT_SECONDS, REPEATS, THREADS, repeated_runs
 from opcheck.checks.selection import largest_call, raggedest, typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS, run_source
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
@@ -50,14 +50,11 @@ class DeterminismCheck(CostlyCheck):
         require_the_same_bits(lambda: run(trial.inputs()), REPEATS, SECONDS)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        op = f"{script.use(with_fixed_draws)}(op)"
-        run, leaves = f"run({op}, inputs())", differentiable(script.spec, case.call)
-        if "grad" in case.options:
-            run = f"{script.use(gradients_of)}(lambda given: invoke({op}, given), inputs(), {leaves!r})"
+        run = run_source(script, case, f"{script.use(with_fixed_draws)}(op)")
         return f"{script.use(require_the_same_bits)}(lambda: {run}, {PERSISTENT_REPEATS}, {PERSISTENT_SECONDS})"
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        for call in [*typical_calls(spec, calls, VARIED_CALLS), *largest_call(spec, calls), *raggedest(spec, calls)]:
+        for call in [*typical_calls(spec, calls, VARIED_CALLS), *largest_call(spec, calls), *raggedest(calls)]:
             yield Case(self.name, (call,))
             if differentiable(spec, call):
                 yield Case(self.name, (call,), {"grad": True})

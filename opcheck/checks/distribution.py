@@ -85,7 +85,7 @@ assert not difference, difference"""
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         ordinary = [call for call in calls if has_moderate_values(call, 16) and elements(call) <= MOST_VALUES]
         by_scalars = {repr([call.inputs[name] for name in spec.scalars]): call for call in reversed(ordinary)}
-        chosen = [*typical_calls(spec, calls, 0), *raggedest(spec, calls), *largest_call(spec, calls)]
+        chosen = [*typical_calls(spec, calls, 0), *raggedest(calls), *largest_call(spec, calls)]
         chosen += itertools.islice(reversed(by_scalars.values()), 1, 1 + MOST_SCALARS)
         for call in chosen[: 1 if effort.quick else None]:
             yield Case(self.name, (call,))

@@ -27,7 +27,13 @@ from opcheck.support.tensors import widen
 from opcheck.trial import usage
 from opcheck.trial.backward import attached, gradients, reached, slope_difference
 from opcheck.trial.comparison import outline_of, require_outline
-from opcheck.trial.gradient_oracle import NO_BACKWARD, gradient_oracle, has_backward, missing_backward_raises
+from opcheck.trial.gradient_oracle import (
+    NO_BACKWARD,
+    TAKES_NO_LEAVES,
+    gradient_oracle,
+    has_backward,
+    missing_backward_raises,
+)
 from opcheck.trial.modules import paired_parameters, parameters_of
 from opcheck.trial.precision import compare
 from opcheck.trial.random_gradients import random_gradient_difference
@@ -90,7 +96,7 @@ class GradCheck(Check):
             if trial.spec.stock and isinstance(error, RuntimeError):
                 raise Skip("torch refuses the input") from error
             if is_write_to_a_leaf(error):
-                raise Skip("the op does not take inputs that require grad") from error
+                raise Skip(TAKES_NO_LEAVES) from error
             raise
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:

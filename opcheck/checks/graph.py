@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Cost, CostlyCheck, Effort, Failure, Needs, RunCase
-from opcheck.checks.production import NEEDS_A_GPU, to_restore, with_other_values
+from opcheck.checks.other_values import NEEDS_A_GPU, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.endings import Fault, Outside, Skip

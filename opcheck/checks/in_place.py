@@ -49,7 +49,7 @@ class InPlaceCheck(CostlyCheck):
         return f"global op\nop = {script.use(on_copies)}(op)\n{body}"
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        for call in [*typical_calls(spec, calls, VARIED_CALLS), *raggedest(spec, calls)]:
+        for call in [*typical_calls(spec, calls, VARIED_CALLS), *raggedest(calls)]:
             yield Case(self.name, (call,))
 
 

@@ -11,8 +11,8 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, RunCase
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import largest_plain_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.domain import Formula
 from opcheck.inputs.edits import with_dtype
 from opcheck.inputs.simplest import simplest_call

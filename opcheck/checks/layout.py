@@ -60,7 +60,7 @@ class LayoutCheck(Check):
         suitable = (call for call in calls if _has_complex(call) and has_moderate_values(call))
         for call in itertools.islice(suitable, CONJUGATED_CALLS):
             yield Case(self.name, (call,), {"conjugated": True})
-        for call in raggedest(spec, calls):
+        for call in raggedest(calls):
             for name in _may_be_windows(spec, call):
                 windows = Dense.of(as_windows(call.tensors[name].tensor()).contiguous())
                 varied = with_simplest_layouts(spec, call).with_inputs({name: windows})

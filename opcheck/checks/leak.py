@@ -20,6 +20,7 @@ from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.trial.gradient_oracle import TAKES_NO_LEAVES
 from opcheck.trial.trial import Trial, differentiable
 
 SMALL_CALL = 4096  # elements of a tensor; a case repeats its call up to 1,200 times
@@ -48,7 +49,7 @@ class LeakCheck(CostlyCheck):
         try:
             call()
         except Exception as error:
-            raise Skip("the op does not take inputs that require grad") from error
+            raise Skip(TAKES_NO_LEAVES) from error
         require_no_growth(call)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:

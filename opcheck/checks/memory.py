@@ -98,7 +98,7 @@ for poison in (float("nan"), {LARGE}):
     {script.assertion(failed, "expected")}"""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        chosen = [*raggedest(spec, calls), *typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CASE)]
+        chosen = [*raggedest(calls), *typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CASE)]
         if chosen and not effort.quick:  # an odd count of elements ends in part of any vector
             odd = {name: value and spec.sizes[name].nearest(value | 1) for name, value in simplest_sizes(spec).items()}
             chosen.append(simplest_call(spec, fitted(spec, odd)))

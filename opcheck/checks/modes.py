@@ -16,6 +16,7 @@ from opcheck.model.endings import Skip
 from opcheck.model.outcome import Failed
 from opcheck.source.script import Script
 from opcheck.trial.comparison import require_same
+from opcheck.trial.gradient_oracle import TAKES_NO_LEAVES
 from opcheck.trial.trial import Trial, differentiable
 
 
@@ -58,7 +59,7 @@ class ModesCheck(Check):
             )
         except Exception as error:
             if not mode.is_inference and (lacks_backward(error) or is_write_to_a_leaf(error)):
-                raise Skip("the op does not take inputs that require grad") from error
+                raise Skip(TAKES_NO_LEAVES) from error
             if mode.is_inference and _reference_raises(trial, mode):
                 raise Skip(f"the reference raises {_PHRASES[mode]} too") from error
             error.add_note(_PHRASES[mode])

@@ -13,8 +13,8 @@ from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import CostlyCheck, Effort, Needs, Option
 from opcheck.checks.dense import judge
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import raggedest, typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Kind, SkipKind
 from opcheck.model.outcome import Failed, Mismatch
@@ -79,7 +79,7 @@ class ModuleCheck(CostlyCheck):
         modes: list[dict[str, str]] = [{}]
         if isinstance(spec.reference, torch.nn.Module):
             modes.append({"mode": "eval" if getattr(spec.op, "training", False) else "train"})
-        for call in [*typical_calls(spec, calls, 0 if effort.quick else 2), *raggedest(spec, calls)]:
+        for call in [*typical_calls(spec, calls, 0 if effort.quick else 2), *raggedest(calls)]:
             yield Case(self.name, (call,))
             for mode in modes:
                 yield Case(self.name, (call,), {**mode, "trained": True})

@@ -12,8 +12,8 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cost, CostlyCheck, Effort, Needs, Option
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.selection import largest_call, raggedest, typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS, run_source
 from opcheck.model.endings import MAY_BE_RANDOM, Fault, Skip
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
@@ -62,9 +62,7 @@ class RaceCheck(CostlyCheck):
                     raise Fault(fault.kind, message, fault.evidence, advice) from None
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
-        run, leaves = "run(op, inputs())", differentiable(script.spec, case.call)
-        if "grad" in case.options:
-            run = f"{script.use(gradients_of)}(lambda given: invoke(op, given), inputs(), {leaves!r})"
+        run = run_source(script, case)
         limits = f"{PERSISTENT_REPEATS}, {PERSISTENT_SECONDS}, threads={THREADS if 'threads' in case.options else 1}"
         return f"""\
 torch.set_num_threads(1)
@@ -74,7 +72,7 @@ for got in {script.use(repeated_runs)}(lambda: {run}, {limits}):
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         # Work is split among threads or blocks only where there is much of it.
-        chosen = [*typical_calls(spec, calls, 0)[:1], *largest_call(spec, calls), *raggedest(spec, calls)]
+        chosen = [*typical_calls(spec, calls, 0)[:1], *largest_call(spec, calls), *raggedest(calls)]
         options = {} if effort.on_gpu else {"threads": True}
         for index, call in enumerate(chosen[: 1 if effort.quick else None]):
             yield Case(self.name, (call,), options)

@@ -67,9 +67,9 @@ BUILT_IN: dict[str, Check] = {
         CompileCheck(),
     )
 }
-SCREEN = BUILT_IN["dense"]  # it runs even where it is not selected, to keep faulty calls from the later cases
+DENSE = BUILT_IN["dense"]  # it runs even where it is not selected, to keep faulty calls from the later cases
 COMPILE = BUILT_IN["compile"]  # it runs only when asked for
-DISTRIBUTION = BUILT_IN["distribution"]  # it takes the place of the screen for the values of a random op
+DISTRIBUTION = BUILT_IN["distribution"]  # it takes the place of `dense` for the values of a random op
 MAY_COMPILE = ("grad", "transforms", "compile")
 # Whoever asks for the values or the gradients to be compared wants that for any sort of op.
 _PARTS = {"dense": ("distribution", "module", "lists"), "grad": ("in_place",)}

@@ -29,7 +29,7 @@ def typical_calls(spec: Spec, calls: Sequence[Call], varied: int) -> list[Call]:
     return [*example, *others[:1], *itertools.islice(most_varied(spec, others[1:]), varied)]
 
 
-def raggedest(spec: Spec, calls: Sequence[Call]) -> list[Call]:
+def raggedest(calls: Sequence[Call]) -> list[Call]:
     """The call, if any, in which most sizes are odd and so end in part of any tile, and of those the broadest."""
 
     def rank(call: Call) -> tuple[int, bool, float]:

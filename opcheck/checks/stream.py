@@ -11,8 +11,9 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Cost, CostlyCheck, Effort, Needs, Option
-from opcheck.checks.production import NEEDS_A_GPU, WITH_GRADIENTS, to_restore, with_other_values
+from opcheck.checks.other_values import NEEDS_A_GPU, to_restore, with_other_values
 from opcheck.checks.selection import typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.compat import keep_stream_busy
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.endings import Skip

@@ -17,8 +17,9 @@ import torch.utils.checkpoint
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import FORWARD, CostlyCheck, Effort, Needs, Option
 from opcheck.checks.compile import COMPILING
-from opcheck.checks.production import WITH_GRADIENTS, with_other_values, writable
+from opcheck.checks.other_values import with_other_values, writable
 from opcheck.checks.selection import typical_calls
+from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.compare import Results
 from opcheck.compat import tree_map_only
 from opcheck.inputs.edits import with_simplest_layouts

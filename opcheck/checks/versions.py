@@ -12,6 +12,7 @@ from opcheck.inputs.simplest import simplest_call
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.support.tensors import changes_noted, is_plain, tensors_in
+from opcheck.trial.gradient_oracle import TAKES_NO_LEAVES
 from opcheck.trial.trial import Trial
 
 
@@ -21,7 +22,7 @@ def require_writes_told(trial: Trial, with_grad: bool) -> None:
     try:
         silent, _, has_backward = writes(trial.invoke, trial.inputs(), trial.differentiable if with_grad else [])
     except Exception as error:
-        raise Skip("the op does not take inputs that require grad") from error
+        raise Skip(TAKES_NO_LEAVES) from error
     if not silent:
         return
     text = f"writes to {silent[0]} without telling autograd"

@@ -16,13 +16,12 @@ from opcheck.cli.steps import (
     run_batch,
     settings_from,
 )
-from opcheck.errors import require_known
 
 Solutions = Annotated[list[Path], typer.Argument(help="Solutions, or folders that hold some.", metavar="PATH...")]
 Problem = Annotated[
     Path | None, typer.Option(help="Default: in the solution's file, or beside it.", metavar="FILE_OR_FOLDER")
 ]
-Reach = Annotated[str, typer.Option("--scope", help="How far to search: example, values, beyond or extreme.")]
+Scope = Annotated[str | None, typer.Option(help="How far to search: example, values, beyond or extreme.")]
 Precision = Annotated[str | None, typer.Option(help="Cast a KernelBench problem to fp32, fp16 or bf16.")]
 Device = Annotated[str | None, typer.Option(help="Default: cuda if there is a GPU, and otherwise cpu.")]
 Jobs = Annotated[int | None, typer.Option(help="Solutions to audit at once. Default: one for each core, up to 8.")]
@@ -35,7 +34,7 @@ MOST_JOBS = 8  # by default; each holds a few CUDA contexts and a problem's tens
 def audit(
     solutions: Solutions,
     problem: Problem = None,
-    scope: Reach = "extreme",
+    scope: Scope = None,
     precision: Precision = None,
     jobs: Jobs = None,
     compile: options.Compile = None,
@@ -58,17 +57,16 @@ def audit(
     """Check generated kernels: KernelBench, FlashInfer-Bench, SOL-ExecBench or GPU MODE. They run with no sandbox."""
     with reporting_an_early_stop(json=json, junit=junit, html=html) as paths:
         started = load_torch()
-    from opcheck.model.scope import Scope
     from opcheck.suites.audit.batch import Audit, default_settings
     from opcheck.suites.audit.display import show
     from opcheck.suites.audit.pairing import entries
     from opcheck.workers.cores import usable_cores
 
-    require_known("scope", scope, map(str, Scope))
     rows = entries(solutions, problem, precision or "")
     settings = settings_from(
         started,
         default_settings() | {"jobs": min(usable_cores(), MOST_JOBS)},
+        scope=scope,
         jobs=jobs,
         compile=compile,
         strict=strict,
@@ -84,6 +82,6 @@ def audit(
         folder=folder,
     )
     files = report_files(paths, write_known=write_known)
-    job = Audit(rows, Scope(scope), settings, files.config.known_failures)
+    job = Audit(rows, settings, files.config.known_failures)
     digest = run_batch(job, "audit", show, files)
     exit_after_batch(digest, digest.ok)

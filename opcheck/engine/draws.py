@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from opcheck.case import Call, Case
 from opcheck.case.values import FINITE
-from opcheck.checks.registry import SCREEN
+from opcheck.checks.registry import DENSE
 from opcheck.inputs.calls import sample
 from opcheck.inputs.corners import corners
 from opcheck.inputs.edits import refilled
@@ -76,6 +76,6 @@ def _within(scope: Scope, spec: Spec, calls: Iterable[Call]) -> Iterable[Call]:
     if scope is Scope.EXTREME:
         return calls
     # A spec may allow next to nothing else, so a long row of misses ends the stream.
-    judged = ((call, scope.includes(scope_of(spec, SCREEN, Case(SCREEN.name, (call,))))) for call in calls)
+    judged = ((call, scope.includes(scope_of(spec, DENSE, Case(DENSE.name, (call,))))) for call in calls)
     batches = iter(lambda: [call for call, fits in itertools.islice(judged, 32) if fits], [])
     return itertools.chain.from_iterable(batches)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, runs_on_every_call
-from opcheck.checks.registry import SCREEN
+from opcheck.checks.registry import DENSE
 from opcheck.engine import draws, log, pace, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
@@ -218,7 +218,7 @@ class Search:
 
     def _cases_on(self, call: Call, index: int) -> list[Case]:
         # A costly check that is run alone still needs calls on which the op is right.
-        checks = dict.fromkeys([SCREEN, *self.checks])
+        checks = dict.fromkeys([DENSE, *self.checks])
         is_plain = not self.settings.scope.includes(Scope.BEYOND)  # the options are other layouts and modes
         with_options = ((check, check.options_for(index)) for check in checks)
         cases = [Case(c.name, (call,), {} if is_plain else each) for c, each in with_options if each is not None]
@@ -274,13 +274,13 @@ class Search:
             log.dropped(why, step.call)
             return None
         step = replace(step, cases=tuple(case for case in step.cases if not self._is_settled(case.check)))
-        case = Case(SCREEN.name, (step.call,))
+        case = Case(DENSE.name, (step.call,))
         if step.variant.changes and not admits_inputs(spec, case.call):  # nobody can write to an expanded tensor
             case = case.with_calls(with_simplest_layouts(spec, case.call))
         # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
         for cause in self.investigator.causes:
             if cause.failure.ends_the_worker:
-                case = cause.avoided(spec, SCREEN, case)
+                case = cause.avoided(spec, DENSE, case)
         return step.with_call(case.call)
 
     def _why_not(self, call: Call) -> str:

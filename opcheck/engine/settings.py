@@ -15,16 +15,13 @@ from opcheck.checks.registry import COMPILE, all_checks, check_names
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
+from opcheck.support.files import default_folder
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
 from opcheck.workers.subject import Host, Subject
 from opcheck.workers.worker import Isolation, Workers
 
 EXAMPLES_FOR_EACH_GRAPH = 25  # compiling one call takes about as long as a hundred eager ones
 LONGEST_TIMEOUT = 10**5
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("OPCHECK_DIR") or ".opcheck").absolute()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opcheck.checks.base import Check
-from opcheck.checks.registry import COMPILE, DISTRIBUTION, SCREEN, is_asked_for
+from opcheck.checks.registry import COMPILE, DENSE, DISTRIBUTION, is_asked_for
 from opcheck.model.findings import Run
 from opcheck.model.kinds import Gap, SkipKind
 from opcheck.model.outcome import Outcome, Passed, Skipped
@@ -59,7 +59,7 @@ def conclude(run: Run, checks: Sequence[Check], evidence: Evidence) -> None:
 
 
 def _left_out(run: Run) -> Iterator[str]:
-    if run.spec and run.spec.reference is None and run.tallies.get(SCREEN.name):
+    if run.spec and run.spec.reference is None and run.tallies.get(DENSE.name):
         yield "the values (there is no reference)"
     unbuilt = sum((tally.skips_of(SkipKind.NOT_BUILT) for tally in run.tallies.values()), Counter[str]())
     yield from (f"{counted(count, 'case')} with {reason}" for reason, count in unbuilt.items())
@@ -100,15 +100,15 @@ def _gap(run: Run, checks: Sequence[Check], evidence: Evidence) -> tuple[Gap, st
 
 def _has_no_random_value_compared(run: Run) -> bool:
     """A rate of 0 or an empty tensor may pass, which says nothing about the draws."""
-    screen, distribution = (run.tallies.get(check.name) for check in (SCREEN, DISTRIBUTION))
-    is_random = screen is not None and screen.skips_of(SkipKind.RANDOM).total() > screen.passed
+    dense, distribution = (run.tallies.get(check.name) for check in (DENSE, DISTRIBUTION))
+    is_random = dense is not None and dense.skips_of(SkipKind.RANDOM).total() > dense.passed
     return is_random and not (distribution and distribution.passed)
 
 
 def _gap_of_check(run: Run, check: Check, evidence: Evidence) -> tuple[Gap, str] | None:
     tally = run.tallies[check.name]
     # Other checks pass even an op that returns nothing, which says little.
-    if check.name not in evidence.passed_non_empty and (check is SCREEN or not (run.spec and run.spec.reference)):
+    if check.name not in evidence.passed_non_empty and (check is DENSE or not (run.spec and run.spec.reference)):
         for reason in tally.skips_of(SkipKind.NOTHING_TO_COMPARE):
             return Gap.NOTHING_COMPARED, f"no results were compared: {reason}"
     if not is_asked_for(check):

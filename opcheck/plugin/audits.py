@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from opcheck.errors import UsageError
-from opcheck.model.scope import Scope
 from opcheck.plugin import delivery, options
 from opcheck.project import known
 from opcheck.project.config import Config
@@ -43,10 +42,9 @@ class SolutionItem(pytest.Item):
         self.entry, self.device, self.project = entry, device, project
 
     def runtest(self) -> None:
-        scope = Scope(self.config.option.opcheck_scope or Scope.EXTREME)
         try:
             settings = self.project.settings(**default_settings() | {"device": self.device})
-            found = audit_solution(self.entry, scope, settings)
+            found = audit_solution(self.entry, settings)
         except UsageError as error:
             raise pytest.fail.Exception(f"NOT CHECKED: {printable(str(error))}", pytrace=False) from None
         if found.interrupted:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from opcheck.errors import UsageError, require_known
 from opcheck.project import known, pyproject
 from opcheck.project.efforts import EFFORTS
+from opcheck.support.files import default_folder
 
 if TYPE_CHECKING:
     from opcheck.engine import Settings
@@ -66,7 +67,7 @@ class Config:
     @property
     def folder(self) -> Path:
         """Where findings are saved."""
-        return Path(self.options.get("folder") or os.environ.get("OPCHECK_DIR") or ".opcheck").absolute()
+        return Path(self.options.get("folder") or default_folder()).absolute()
 
     def settings(self, **defaults: Any) -> Settings:
         from opcheck.checks.registry import with_their_parts

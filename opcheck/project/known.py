@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opcheck.errors import unknown
 from opcheck.model.kinds import Family
@@ -32,12 +32,6 @@ class KnownFailure:
     kind: str = ""
     cause: str = ""  # the key of the finding
     depends_on: tuple[str, ...] = ()  # families of conditions, of which the finding must have one
-
-    @classmethod
-    def of(cls, table: Any) -> KnownFailure:
-        from opcheck.project import schema
-
-        return cls(**schema.read(schema.KnownFailureTable, table))
 
     def applies(self, op: str, device: str, torch: str) -> bool:
         from packaging.specifiers import SpecifierSet
@@ -77,12 +71,12 @@ def set_apart(run: Run, entries: Sequence[KnownFailure]) -> Run:
 
 def _misspellings(entry: KnownFailure, run: Run) -> Iterator[ValueError]:
     """Only a run shows these: a project defines its checks on import, and a condition may be an argument's name."""
-    from opcheck.checks.registry import all_checks
+    from opcheck.checks.registry import check_named, check_names
 
-    if entry.check not in all_checks():
-        yield unknown("check", entry.check, all_checks())
+    if entry.check not in check_names():
+        yield unknown("check", entry.check, check_names())
         return
-    families = [*map(str, Family), *all_checks()[entry.check].options]
+    families = [*map(str, Family), *check_named(entry.check).options]
     for spec in filter(None, (run.spec, *(finding.spec for finding in run.findings))):
         families += [*spec.args, *spec.kwargs, *spec.params]
     for name in entry.depends_on:

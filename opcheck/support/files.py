@@ -33,3 +33,8 @@ def require_writable(path: Path) -> None:
         trial.unlink()
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def default_folder() -> Path:
+    """Where findings are saved."""
+    return Path(os.environ.get("OPCHECK_DIR") or ".opcheck").absolute()

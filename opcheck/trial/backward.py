@@ -14,8 +14,9 @@ from opcheck.support.tensors import changes_noted, densify, is_plain, parts, ten
 
 
 @functools.cache
-def irregular_numbers(period: int = 65521) -> bytearray:
+def irregular_numbers() -> bytearray:
     """Odd ones from -63 to 63, as int8. A tensor could not be kept, since it belongs to the mode that made it."""
+    period = 65521  # a prime
     index = torch.arange(period, device="cpu")
     numbers = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
     return bytearray(numbers.to(torch.int8).numpy())

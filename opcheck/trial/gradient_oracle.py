@@ -24,6 +24,7 @@ from opcheck.trial.precision import compare
 from opcheck.trial.trial import Trial
 
 NO_BACKWARD = "the op has no backward"
+TAKES_NO_LEAVES = "the op does not take inputs that require grad"
 
 
 def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style: Mapping[str, Any]) -> Oracle:

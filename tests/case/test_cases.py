@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opcheck import OneOf, Size, SparseTensor, Spec, Tensor, batch, strategies
 from opcheck.case import FORMATS, KINDS, LAYOUTS, Case, Dense, Fill, Layout, Sparse, store
 from opcheck.case.store import Address, SavedCase
-from opcheck.checks.registry import SCREEN
+from opcheck.checks.registry import DENSE
 from opcheck.checks.sparse import require_invariants
 from opcheck.inputs.edits import admits, resized
 from opcheck.support.tensors import bits, parts
@@ -124,7 +124,7 @@ def test_two_four_tensors(tensor):
 @given(strategies.calls(EVERYTHING))
 @settings(max_examples=10)
 def test_a_case_that_always_fails_shrinks_to_the_simplest(call):
-    smallest = shrink(EVERYTHING, SCREEN, Case("dense", (call, call), {"mode": "no_grad"}), lambda case: True)
+    smallest = shrink(EVERYTHING, DENSE, Case("dense", (call, call), {"mode": "no_grad"}), lambda case: True)
     assert (len(smallest.calls), smallest.options) == (1, {})
     assert smallest.call.sizes == {"batch0": None, "batch1": None, "stack0": None, "m": 1, "k": 4}
     assert (smallest.call.inputs["x"].traits, smallest.call.inputs["w"]) == (("contiguous",), None)

@@ -1,5 +1,6 @@
 """Known failures: matching, going stale, and being written."""
 
+import importlib
 import tomllib
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from opcheck import OneOf, Spec, UsageError
 from opcheck.model.findings import Run
-from opcheck.project import known, pyproject
+from opcheck.project import known, pyproject, schema
 from opcheck.project.config import Config
 from opcheck.project.known import KnownFailure
 from opcheck.report.digest import RunDigest, TallyDigest
@@ -76,6 +77,10 @@ FINDING |= {"cause": "dtype"}
 ENTRY = {"op": "my::op", "check": "dense", "reason": "why"}
 
 
+def entry_of(table):
+    return KnownFailure(**schema.read(schema.KnownFailureTable, table))
+
+
 @pytest.mark.parametrize(
     ("narrower", "matches"),
     [
@@ -97,17 +102,17 @@ ENTRY = {"op": "my::op", "check": "dense", "reason": "why"}
 )
 def test_each_field_narrows_an_entry(narrower, matches):
     finding = SimpleNamespace(**FINDING)
-    assert KnownFailure.of(ENTRY | narrower).matches(finding, "2.13.0a0+git1f2e3d") == matches
+    assert entry_of(ENTRY | narrower).matches(finding, "2.13.0a0+git1f2e3d") == matches
 
 
 def test_a_fault_with_no_condition_is_not_the_one_that_had_some():
-    entry = KnownFailure.of(ENTRY | {"depends-on": "values"})
+    entry = entry_of(ENTRY | {"depends-on": "values"})
     assert not entry.matches(SimpleNamespace(**FINDING | {"families": []}), "2.13")
     assert entry.matches(SimpleNamespace(**FINDING | {"families": None}), "2.13")  # a replay does not work them out
 
 
 def test_only_a_search_that_could_have_met_an_entry_makes_it_stale():
-    entries = [KnownFailure.of(ENTRY | {"device": "cuda"})]
+    entries = [entry_of(ENTRY | {"device": "cuda"})]
     clean = RunDigest("my::op", "cuda", 0, "2.13", tallies={"dense": TallyDigest(passed=5)})
     assert known.stale(entries, [clean]) == ["[dense] my::op on cuda: why"]
     assert not known.stale(entries, [clean, replace(clean, findings=[SimpleNamespace(**FINDING)])])
@@ -132,7 +137,7 @@ def test_only_a_search_that_could_have_met_an_entry_makes_it_stale():
 )
 def test_a_run_names_what_only_it_can_tell_is_misspelt(change, note):
     run = Run(Spec(print, args={"eps": OneOf(0.1, 0.0)}, name="my::op"), "cpu", 0)
-    known.set_apart(run, [KnownFailure.of(ENTRY | change)])
+    known.set_apart(run, [entry_of(ENTRY | change)])
     assert note in run.notes[0] if note else not run.notes
 
 
@@ -178,3 +183,9 @@ def test_any_name_stays_text(tmp_path, name):
     (path := tmp_path / "pyproject.toml").unlink(missing_ok=True)
     pyproject.append(path, known.KEY, [{"op": name}])
     assert tomllib.loads(path.read_text(encoding="utf-8")) == {"tool": {"opcheck": {known.KEY: [{"op": name}]}}}
+
+
+def test_the_checks_of_an_audit_are_no_misspelling():
+    importlib.import_module("opcheck.suites.audit")
+    run = Run(Spec(print, args={"eps": OneOf(0.1, 0.0)}, name="my::op"), "cpu", 0)
+    assert not known.set_apart(run, [entry_of(ENTRY | {"check": "problem"})]).notes

@@ -5,7 +5,7 @@ import torch
 
 from opcheck import OneOf, Size, Spec, Tensor, batch
 from opcheck.case import Case, Layout
-from opcheck.checks.registry import BUILT_IN, SCREEN
+from opcheck.checks.registry import BUILT_IN, DENSE
 from opcheck.inputs.simplest import simplest_call
 from opcheck.triage.shrink import OutOfAttempts, shrink
 from opcheck.triage.shrink.lowering import lowest
@@ -27,7 +27,7 @@ def awkward(rows=70, columns=515):
 
 def shrunk(holds, call=None):
     return shrink(
-        SPEC, SCREEN, Case("dense", (call or awkward(),)), lambda case: holds(case.call.tensors["x"], case.call)
+        SPEC, DENSE, Case("dense", (call or awkward(),)), lambda case: holds(case.call.tensors["x"], case.call)
     ).call
 
 
@@ -66,9 +66,7 @@ def test_a_mask_shrinks_to_the_elements_that_it_selects():
     spec = Spec(print, args={"mask": Tensor(n, dtype=torch.bool)})
     call = simplest_call(spec, {"n": 400})
     call = call.with_inputs({"mask": call.tensors["mask"].with_values(torch.arange(400) % 5 > 0)})
-    smallest = shrink(
-        spec, SCREEN, Case("dense", (call,)), lambda case: case.call.tensors["mask"].tensor().sum() >= 256
-    )
+    smallest = shrink(spec, DENSE, Case("dense", (call,)), lambda case: case.call.tensors["mask"].tensor().sum() >= 256)
     assert smallest.call.sizes == {"n": 256}
 
 
@@ -96,7 +94,7 @@ def test_a_few_attempts_get_most_of_the_way():
         attempts.append(case)
         return min(case.call.tensors["x"].shape) > 1
 
-    assert shrink(SPEC, SCREEN, Case("dense", (awkward(),)), fails).call.tensors["x"].numel <= 8
+    assert shrink(SPEC, DENSE, Case("dense", (awkward(),)), fails).call.tensors["x"].numel <= 8
 
 
 def test_the_same_case_always_shrinks_by_the_same_attempts():

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, Option, RunCase
-from opcheck.checks.production import WITH_GRADIENTS
 from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
 from opcheck.checks.scale.enlargement import Enlargement, plain_call
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
+from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import Family
 from opcheck.model.outcome import Failed

@@ -11,7 +11,6 @@ from typing import Any
 from opcheck.api import conclude, project_config
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.model.kinds import Gap
-from opcheck.model.scope import Scope
 from opcheck.report.digest import Digest
 from opcheck.report.digesting import digest_of
 from opcheck.report.report import Report
@@ -67,13 +66,12 @@ def check_solutions(
     rows = entries([*map(Path, given)], Path(problem) if problem else None, options.pop("precision", None) or "")
     if options.get("isolation") == "none":
         raise UsageError("without isolation one solution could harm the next, and the caller")
-    scope = Scope(require_known("scope", [options.pop("scope", None) or Scope.EXTREME], map(str, Scope))[0])
     settings = project_config().but(**options).settings(**default_settings() | {"jobs": 1}).started()
     report = AuditReport()
     with sigterm_as_interrupt(), keeping_spares():
         for entry in rows:
             try:
-                report.runs.append(audit_solution(entry, scope, settings))
+                report.runs.append(audit_solution(entry, settings))
             except UsageError as error:
                 report.runs.append(replace(blank_run(entry, settings), gap=Gap.NOTHING_RAN, unchecked=str(error)))
             if report.runs[-1].interrupted:

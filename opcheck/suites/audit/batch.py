@@ -13,7 +13,6 @@ from opcheck.checks.registry import all_checks
 from opcheck.engine import Settings
 from opcheck.errors import UsageError
 from opcheck.model.findings import Run
-from opcheck.model.scope import Scope
 from opcheck.project import known
 from opcheck.report.digest import RunDigest
 from opcheck.report.digesting import digest_of
@@ -40,15 +39,15 @@ def default_settings() -> dict[str, Any]:
 
 class Audit(Batch):
     def __init__(
-        self, entries: Sequence[Entry], scope: Scope, settings: Settings, known_failures: Sequence[known.KnownFailure]
+        self, entries: Sequence[Entry], settings: Settings, known_failures: Sequence[known.KnownFailure]
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
-        self.scope, self.known_failures = scope, known_failures
+        self.known_failures = known_failures
         if settings.isolation == Isolation.NONE and len(entries) > 1:
             raise UsageError("without isolation one solution could harm the next, so name only one")
         folders = {entry.solution.parent for entry in entries}
         self.helpers = {folder: version_of_sources(_helpers_in(folder)) for folder in folders}
-        super().__init__(settings, [*self.entries], (is_interpreted(), scope, known_failures))
+        super().__init__(settings, [*self.entries], (is_interpreted(), settings.scope, known_failures))
 
     def _blank_run(self, name: str) -> Run:
         return blank_run(self.entries[name], self.settings)
@@ -71,7 +70,7 @@ class Audit(Batch):
 
     def _answer(self, name: str) -> RunDigest:
         try:
-            run = audit_solution(self.entries[name], self.scope, self.settings)
+            run = audit_solution(self.entries[name], self.settings)
         except UsageError as error:
             return self._blank(name, unchecked=str(error))
         return digest_of(known.set_apart(run, self.known_failures))

@@ -31,7 +31,6 @@ MESSAGE = "its result comes from torch's ops alone: it launches no kernel of its
 
 class FallbackCheck(AuditCheck):
     name = "fallback"
-    if_never_run = "nothing shows that it has a kernel of its own"
 
     def run(self, trial: Trial, case: Case) -> None:
         pair, draw = pair_of(trial.spec), draw_of(case)

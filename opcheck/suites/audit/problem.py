@@ -40,7 +40,6 @@ from opcheck.trial.trial import Trial
 
 class ProblemCheck(AuditCheck):
     name = "problem"
-    if_never_run = "the solution was not compared with its problem"
 
     def run(self, trial: Trial, case: Case) -> None:
         pair, draw = pair_of(trial.spec), draw_of(case)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +77,7 @@ def _say_why_the_verdicts_differ(run: Run) -> None:
         run.notes.append(f"{benchmark} rejects it, since {run.extras['benchmark_reason']}. {ours}".rstrip())
 
 
-def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
+def audit_solution(entry: Entry, settings: Settings) -> Run:
     run, settings = blank_run(entry, settings), settings.started()
     if entry.obstacle:
         return _not_checked(run, entry.obstacle)
@@ -87,9 +86,9 @@ def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
         lock.unlink()
     try:
         with sharing_spares():
-            known = _search_nearby(run, scope, settings)
-            if known and (known.is_random or scope.includes(Scope.BEYOND)):
-                search_beyond(run, known, replace(settings, scope=scope))
+            known = _search_nearby(run, settings)
+            if known and (known.is_random or settings.scope.includes(Scope.BEYOND)):
+                search_beyond(run, known, settings)
     except OutOfTime:
         run.cut_short = True
         if not run.findings:
@@ -99,7 +98,7 @@ def audit_solution(entry: Entry, scope: Scope, settings: Settings) -> Run:
     return run
 
 
-def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | None:
+def _search_nearby(run: Run, settings: Settings) -> facts.Facts | None:
     """Returns what is known of the problem, if there is any use in searching further."""
     assert run.spec is not None
     pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
@@ -107,7 +106,7 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
         known = _facts(executor, settings, pair)
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
-        if known.obstacle or not (known.fitting or scope.includes(Scope.BEYOND)):
+        if known.obstacle or not (known.fitting or settings.scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
             return None
         if not format_of(pair.problem)(pair).needs_a_kernel and len(checks) > 1:
@@ -125,9 +124,9 @@ def _search_nearby(run: Run, scope: Scope, settings: Settings) -> facts.Facts | 
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
             run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
             executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
-        if scope.includes(Scope.VALUES) and not known.draws_floats:
+        if settings.scope.includes(Scope.VALUES) and not known.draws_floats:
             run.notes.append("Other values were not tried, since the problem draws no random floats.")
-        plan = _NearPlan(run, executor.subject, [*_cases(known, scope, settings.seed)], settings)
+        plan = _NearPlan(run, executor.subject, [*_cases(known, settings.scope, settings.seed)], settings)
         Scheduler(plan, [executor]).run()
         run.notes += executor.workers.notes
     verdict.conclude(run, checks, verdict.Evidence())

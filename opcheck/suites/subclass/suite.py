@@ -37,7 +37,15 @@ NEEDS = {
     "w, after w.clone().copy_(source),": ["w.clone()", "w.copy_(source)"],
 } | {call: ["w.t()"] for family in PRODUCTS.values() for call in family if "w.t()" in call or "w.mT" in call}
 # The steps that are tried before each call: those that leave a flag, an offset or a copy behind.
-LEADS = ("w.t()", "w[half:]", "w[..., half:]", "w.transpose(-1, -2)", "w.clone()", "w.detach()", "w.to(another dtype)")
+FIRST_STEPS = (
+    "w.t()",
+    "w[half:]",
+    "w[..., half:]",
+    "w.transpose(-1, -2)",
+    "w.clone()",
+    "w.detach()",
+    "w.to(another dtype)",
+)
 
 
 class Suite:
@@ -112,7 +120,7 @@ class Suite:
         )
 
     def leads(self, call: str) -> OneOf:
-        return OneOf(None, *(lead for lead in LEADS if lead == call or self.report.is_sound(lead)))
+        return OneOf(None, *(lead for lead in FIRST_STEPS if lead == call or self.report.is_sound(lead)))
 
     def step(self, op: str, call: str) -> Spec:
         probe = functools.partial(probes.probe_steps, self.recipe, call)

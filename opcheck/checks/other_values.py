@@ -1,13 +1,11 @@
-"""What `scale`, `stream`, `graph` and `config` share. They run calls that passed in another way."""
+"""The same call with other values, for the checks that write those into inputs which are already on the device."""
 
 from __future__ import annotations
 
 from opcheck.case import Call, Dense
-from opcheck.checks.base import Option
 from opcheck.inputs.edits import refilled
 from opcheck.model.spec import Spec
 
-WITH_GRADIENTS = Option("gradients are taken")
 NEEDS_A_GPU = "it needs a CUDA device"
 
 
