@@ -46,9 +46,9 @@ class GraphCheck(CostlyCheck):
             raise Skip("the op writes to a tensor on the CPU, which no CUDA graph does")
         others = _valid([Trial(spec, call, trial.device) for call in _replayed_calls(spec, case.call, trial.device)])
         expected = [other.eager for other in others]  # first, since an eager call may reset what a replay leaves
-        args, kwargs = spec.arguments(given)
+        call = trial.bound(given)
         try:
-            graph, output = captured(lambda: spec.op(*args, **kwargs))
+            graph, output = captured(call)
         except Exception as error:
             where = f" (at {Raised.of(error).where})" if Raised.of(error).where else ""
             raise trial.limit(GraphFault.CAPTURE, f"cannot be captured in a CUDA graph{where}") from error

@@ -50,8 +50,7 @@ class StreamCheck(CostlyCheck):
         values = {
             name: tensor for name, tensor in trial.inputs(call).items() if name in to_restore(spec, call, trial.device)
         }
-        args, kwargs = spec.arguments(given)
-        got = with_late_inputs(lambda: spec.op(*args, **kwargs), trial.results, given, values, slow_helpers)
+        got = with_late_inputs(trial.bound(given), trial.results, given, values, slow_helpers)
         require_same(trial, got, expected, _AS_USUAL)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:

@@ -24,6 +24,7 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline, Died
+from opcheck.workers.process import WorkerError
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
 SHARE_OF_THE_AIM = 1 / 3
@@ -199,7 +200,15 @@ class Prober:
         return self._answers(probes.words, call, True) if self._may_run_the_op else []
 
     def path_openers(self, call: Call, name: str) -> list[int]:
-        return self._answers(probes.path_openers, call, name) if self._may_run_the_op else []
+        if not self._may_run_the_op:
+            return []
+        try:
+            return self._answers(probes.path_openers, call, name)
+        except WorkerError:
+            return []
+        finally:
+            if self.settings.device != "cpu":  # a dry run may have left a device error, or garbage in the op's caches
+                self.executor.worker.close()
 
     def takes(self, call: Call, name: str, value: Any) -> bool:
         """Whether the op takes a keyword that the reference lacks."""

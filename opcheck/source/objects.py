@@ -233,6 +233,12 @@ class Module(Namespace):
                 references.append(expression(item))
                 return len(references) - 1
 
+        too_large = Unreachable(f"an object of type {type(value).__name__}, which is too large to embed")
+        if (
+            isinstance(value, torch.nn.Module)
+            and sum(each.numel() * each.itemsize for each in value.parameters()) > MAX_PICKLE_BYTES
+        ):
+            raise too_large  # before a whole model is copied
         data = io.BytesIO()
         try:
             Pickler(data).dump(value)
@@ -241,7 +247,7 @@ class Module(Namespace):
         except Exception as error:
             raise Unreachable(f"an object of type {type(value).__name__} ({error})") from None
         if data.tell() > MAX_PICKLE_BYTES:
-            raise Unreachable(f"an object of type {type(value).__name__}, which is too large to embed")
+            raise too_large
         return f"{self.embed(unpickled)}({base64.b64encode(data.getvalue()).decode()!r}, [{', '.join(references)}])"
 
 

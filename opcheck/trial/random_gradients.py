@@ -30,6 +30,8 @@ def random_gradient_difference(
     middle = loss({})
     for name, gradient in zip(leaves, found.values()) if loss({}) == middle else ():
         values, generator = inputs()[name], torch.Generator().manual_seed(0)
+        if loss({name: values + 0}) != middle:  # on a GPU the draws may depend on the layout, which a sum loses
+            continue
         step = (2**-4 if values.itemsize < 4 else 2**-7) * float(values.double().abs().square().mean().sqrt())
         errors, bends, slopes = [], [], []
         for direction in range(DIRECTIONS):

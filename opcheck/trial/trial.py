@@ -59,6 +59,16 @@ class Trial:
         with settings_restored(self.changed_settings), self._surroundings(self.spec.op), usage.timed("op"):
             return (function or self.spec.op)(*args, **kwargs)
 
+    def bound(self, inputs: dict[str, Any]) -> Callable[[], Any]:
+        """The op's call alone, with its arguments converted beforehand."""
+        args, kwargs = self.spec.arguments(inputs)
+
+        def call() -> Any:
+            with self._surroundings(self.spec.op):
+                return self.spec.op(*args, **kwargs)
+
+        return call
+
     def invoke_reference(self, inputs: dict[str, Any]) -> Any:
         assert self.spec.reference is not None
         for listener in reference_listeners:

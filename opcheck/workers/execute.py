@@ -16,6 +16,7 @@ from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin
 from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
+from opcheck.workers.process import WorkerError
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Workers
@@ -85,7 +86,7 @@ class Executor:
         with contextlib.closing(self.workers.new()) as worker:
             worker.send(Metered(task, self.ledger.keys), self.limits)
             yield answers
-            with contextlib.suppress(Died):
+            with contextlib.suppress(Died, WorkerError):  # it may have damaged its device
                 *answers[:], bill = worker.receive(self.limits)
                 self.ledger.paths.merge(bill.paths)
 

@@ -14,6 +14,7 @@ import torch
 
 from opcheck.case import Call
 from opcheck.case.call import Input, Sizes
+from opcheck.compat.triton.autotuners import first_triton_configs
 from opcheck.inputs.simplest import simplest_call
 from opcheck.inputs.sizes import LONG, fitted, simplest_sizes
 from opcheck.model.spec import Spec
@@ -21,6 +22,7 @@ from opcheck.trial import usage
 from opcheck.trial.backward import reached
 from opcheck.trial.tracing import Trace
 from opcheck.trial.trial import Trial
+from opcheck.workers import child
 from opcheck.workers.steps import reraise_if_users_interrupt
 from opcheck.workers.subject import Subject
 
@@ -36,9 +38,18 @@ SMALLEST_CAPACITY = LONG[-2]  # the drawn sizes go past any smaller one often en
 
 def dry_run(spec: Spec, call: Call, device: str) -> Trace | None:
     """Forward and, if there is one, backward. None if the op does not take the call."""
+    if (
+        device != "cpu" and not child.serving
+    ):  # an index that no kernel has written could end the caller's use of its GPU
+        return None
     trial, trace = Trial(spec, call, device), Trace(is_dry=True)
     inputs, again = trial.inputs(), trial.inputs()
-    with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False), trace.recording():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_multithreading_enabled(False),
+        first_triton_configs(),
+        trace.recording(),
+    ):
         for run in (lambda: trial.invoke(inputs), lambda: reached(trial.invoke, again, trial.differentiable)):
             try:
                 run()

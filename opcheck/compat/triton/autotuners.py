@@ -80,6 +80,17 @@ def _build(kernel: Any, config: Any, given: dict[str, Any]) -> Any:
     return kernel.run(**arguments | {"warmup": True})
 
 
+def first_triton_configs() -> contextlib.AbstractContextManager[None]:
+    """Each autotuned kernel takes its first config, with no build to see whether that fits the GPU."""
+
+    def run(self: Any, usual_run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.nargs = dict(zip(self.arg_names, args))
+        with mock.patch.object(self, "configs", self.prune_configs(kwargs)[:1] if self.configs[1:] else self.configs):
+            return usual_run(self, *args, **kwargs)
+
+    return _autotuners_running(run) if "triton.runtime.autotuner" in sys.modules else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def triton_config_forced(kernel: str = "", index: int = 0) -> Iterator[dict[str, dict[int, str]]]:
     """Make the autotuned kernel of this name run one config, in each launch for which its author allows that.

@@ -160,13 +160,13 @@ def benchmark_verdict(known: Facts, subject: Subject) -> Iterator[tuple[str, str
 
 @contextlib.contextmanager
 def _with_tf32_convolutions() -> Iterator[None]:
-    """As torch has it by default. This way to set it goes with whichever a solution has used."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32"
+    """As torch has it by default. It is set in the old way, which a problem or Inductor may read."""
+    before = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = True
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        torch.backends.cudnn.allow_tf32 = before == "tf32"
 
 
 def _objection(pair: Pair, device: str, draw: Draw) -> str:

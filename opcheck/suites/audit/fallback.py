@@ -119,8 +119,11 @@ class KernelWatcher(CustomOpWatcher):
             return tensor
         if not tensor.is_floating_point():
             return torch.zeros_like(tensor)
-        wobble = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 3 + 1
-        return (tensor.float() + (tensor.float().abs() + 1) * wobble / 2).to(tensor.dtype)
+        spoilt = tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        for start in range(3):  # by unequal amounts, or a softmax would take them out again
+            third = spoilt.view(-1)[start::3]
+            third.add_(third.abs().add_(1), alpha=(start + 1) / 2)
+        return spoilt.to(tensor.dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]

@@ -13,7 +13,7 @@ from opcheck.engine import Settings, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.model.findings import Finding, Limit, Run, Tally
-from opcheck.model.kinds import Gap, SkipKind, SolutionFault, Wrong
+from opcheck.model.kinds import Fatal, Gap, SkipKind, SolutionFault, Wrong
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.scope import Scope
 from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
@@ -233,6 +233,8 @@ class _NearPlan:
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         [case], [outcome] = step.cases, outcomes
+        if case.check == FALLBACK.name and isinstance(outcome, Failed) and outcome.kind == Fatal.DEVICE_ERROR:
+            outcome = Passed()  # one of torch's ops has tripped on the spoilt values, and so depends on them
         if isinstance(outcome, Failed):
             _, outcome = self.investigator.investigate(case, outcome, executor)
         self.run.tallies[case.check].add(outcome)

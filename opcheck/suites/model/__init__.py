@@ -141,6 +141,7 @@ def _visits(
 def _search(verdicts: Verdicts, settings: Settings) -> None:
     waiting = [(code, pair) for code, pair in verdicts.to_search.items() if code not in verdicts.guilty]
     ends = settings.ends if settings.time_budget else Deadline.after(SECONDS_FOR_SEARCHES)
+    torch.cuda.empty_cache()  # the workers need room
     with sharing_spares():
         for position, (code, pair) in enumerate(waiting if settings.scope.includes(Scope.VALUES) else ()):
             blamed = [finding.module for finding in verdicts.guilty.values()]

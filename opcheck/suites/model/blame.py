@@ -12,8 +12,8 @@ import torch
 
 from opcheck.case import Case
 from opcheck.checks.registry import BUILT_IN
-from opcheck.model.findings import Finding, Run, Tally
-from opcheck.model.kinds import Wrong
+from opcheck.model.findings import Finding, Limit, Run, Tally
+from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Failed, Passed
 from opcheck.model.scope import Scope
 from opcheck.suites.model.call import mapped
@@ -134,6 +134,10 @@ class Step:
                 return case, outcome
             if isinstance(outcome, Passed):
                 self.verdicts.count(case.check, outcome)
+                for text in outcome.limits:
+                    self.verdicts.run.add_limit(Limit(type(pair.own.module).__name__, case.check, text))
+            elif outcome.kind is SkipKind.TOO_LARGE:
+                self._leave_out(f"{pair.title}, for lack of memory")
         return None
 
     def _wider_if_no_rounding(self, pair: Pair) -> Pair | None:

@@ -102,4 +102,4 @@ class ModuleCall(torch.nn.Module):
 
 
 def _in_its_place(real: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    return real.to(gradient)
+    return real.to(gradient, copy=True)  # a backward may write to it

@@ -19,7 +19,7 @@ from opcheck.compare import Results
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
 from opcheck.domain import Tensor
 from opcheck.model.kinds import Wrong
-from opcheck.model.outcome import Failed, Outcome
+from opcheck.model.outcome import Failed, Outcome, Passed
 from opcheck.model.spec import Spec, Tolerance
 from opcheck.suites.model.call import Input, ModuleCall, mapped, state_of
 from opcheck.suites.model.capture import Side, Visit
@@ -159,6 +159,11 @@ class Pair:
         for name, options in plans:
             case = Case(name, (trial.call,), options)
             outcome = outcome_of(functools.partial(BUILT_IN[name].run, trial, case), self.device)
+            if isinstance(outcome, Failed) and outcome.kind == Wrong.PRECISION:  # TF32 is a limit here too
+                lenient = Trial(replace(self.spec, inferred=True), trial.call, self.device)
+                again = outcome_of(functools.partial(BUILT_IN[name].run, lenient, case), self.device)
+                if isinstance(again, Passed) and lenient.limits:
+                    outcome = replace(again, limits=tuple(lenient.limits))
             # Whether anything else needs a gradient that it overwrites shows in the module around it.
             if not (isinstance(outcome, Failed) and outcome.kind == Wrong.MUTATION):
                 found.append((case, outcome))

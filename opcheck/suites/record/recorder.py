@@ -48,6 +48,7 @@ class Recorder:
         with (
             mock.patch.object(OpOverload, "__call__", self._noting(OpOverload.__call__)),
             mock.patch.object(OpOverloadPacket, "__call__", self._noting(OpOverloadPacket.__call__)),
+            torch.autograd.set_multithreading_enabled(False),  # a GPU's autograd thread takes no profiler
         ):
             if self.targets.packages or self.targets.objects:
                 sys.setprofile(self._observe)

@@ -105,3 +105,33 @@ def test_the_page_draws_each_module():
     [run] = check(small.replaced(reference, norm=small.Norm, layers__1__norm=small.NormOffByAPercent), reference).runs
     page = html_text(Digest([digest_of(run)]))
     assert page.count('class="bar"') == 2 and page.count('class="bar guilty"') == 1
+
+
+class TripledInItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.contiguous().mul_(3)
+
+
+class Applied(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_a_backward_may_write_to_a_gradient_that_nothing_else_needs():
+    class Tripled(torch.nn.Module):
+        def forward(self, x):
+            return x + x + x
+
+    first, last = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    model = torch.nn.Sequential(first, Applied(TripledInItsGradient.apply), last)
+    reference = torch.nn.Sequential(first, Tripled(), last)
+    assert opcheck.check_model(model, (torch.randn(4, 8),), reference=reference, scope="example").ok
