@@ -17,7 +17,7 @@ from opcheck.model.endings import Skip
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.support.tensors import tensors_in
+from opcheck.support.tensors import changes_noted, tensors_in
 from opcheck.trial.gradient_oracle import NO_BACKWARD
 from opcheck.trial.trial import Trial
 
@@ -32,6 +32,10 @@ class InPlaceCheck(CostlyCheck):
         return bool(spec.reference) and not spec.stock and any(spec.tensors[name].grad for name in spec.mutated)
 
     def run(self, trial: Trial, case: Case) -> None:
+        with changes_noted(trial.tensors(inputs := trial.inputs())) as written:
+            trial.invoke(inputs)
+        if not written:
+            raise Skip("the op writes nothing on this call")
         own = Trial(_out_of_place(trial.spec), trial.call, trial.device)
         own.require_domain()
         try:

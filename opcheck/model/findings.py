@@ -136,7 +136,7 @@ class Finding:
 
     @property
     def message(self) -> str:
-        what = self.failure.message.removeprefix(f"{self.op} ")
+        what = self.failure.message.removeprefix(f"{self.op}: ").removeprefix(f"{self.op} ")
         cause = self.likely_cause and f"Cause: {self.likely_cause}"
         return "\n".join(filter(None, [f"{self.op}: {what}", self.when, self.advice, cause]))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -30,6 +31,7 @@ class Trace:
         self.instructions: dict[CodeType, set[int]] = {}  # a line may hold a branch, so lines would not do
         self.launches: set[Launch] = set()
         self.constants: set[int] = set()  # the whole numbers that this code names
+        self.pairs: set[tuple[int, int]] = set()  # of those, as in `(experts, k) == (128, 8)`
         self._launchers: set[CodeType] = set()
         self._is_importing = False
 
@@ -75,7 +77,10 @@ class Trace:
             return None
         if frame.f_code not in self.instructions:
             self.instructions[frame.f_code] = set()
-            self.constants.update(_constants_of(frame))
+            named = [*_named_in(frame)]
+            pairs = [each for each in named if type(each) is tuple and len(each) == 2 == len([*_whole_numbers(each)])]
+            self.pairs.update(pairs)
+            self.constants.update(_whole_numbers(itertools.chain(named, *pairs)))
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return self._step
 
@@ -112,11 +117,13 @@ def untraced() -> contextlib.AbstractContextManager[None]:
     return _tracer(None) if is_ours else contextlib.nullcontext()
 
 
-def _constants_of(frame: FrameType) -> Iterator[int]:
+def _named_in(frame: FrameType) -> Iterator[Any]:
+    """The constants and the globals of the code, and what those hold."""
     code = frame.f_code
-    values = [*code.co_consts, *map(frame.f_globals.get, code.co_names)]
+    values: list[Any] = [*code.co_consts, *map(frame.f_globals.get, code.co_names)]
     for value in values:
-        yield from _whole_numbers(value if type(value) in (tuple, list, set, frozenset, dict) else [value])
+        yield value
+        yield from value if type(value) in (tuple, list, set, frozenset, dict) else ()
 
 
 def _whole_numbers(values: Any) -> Iterator[int]:

@@ -32,6 +32,7 @@ MOST_PROBES, MOST_SECONDS = 600, 4.0
 SLOW_PROBE = 0.1  # seconds, after which a size grows no further
 MOST_CONSTANTS = 24
 MOST_CAPACITIES = 3
+MOST_PAIRS = 6
 MOST_BRANCHES_FOLLOWED = 6
 SMALLEST_CAPACITY = LONG[-2]  # the drawn sizes go past any smaller one often enough
 
@@ -71,6 +72,7 @@ class Survey:
         self.plain = simplest_call(spec, simplest_sizes(spec))
         self.sizes = [name for name, value in self.plain.sizes.items() if value is not None]
         self.constants: set[int] = set()
+        self.pairs: set[tuple[int, int]] = set()
         self.branches: set[Hashable] = set()  # that any probe has taken
         self.novel: list[Call] = []  # each took a branch first
         self.traces: dict[str, Trace | None] = {}
@@ -85,6 +87,7 @@ class Survey:
         sides = [side for name in self.sizes for side in self._thresholds(name)] if first.has_choices else []
         if first.has_choices:
             self._follow_branches()
+            self._try_pairs()
         unique = {repr(call): call for call in (*self.novel, *self._past_capacities(), *sides)}
         yield from unique.values()
 
@@ -107,6 +110,7 @@ class Survey:
             if trace:
                 usage.add(trace.paths())
                 self.constants |= trace.constants
+                self.pairs |= trace.pairs
                 self.novel += [] if trace.branches <= self.branches else [call]
                 self.branches |= trace.branches
         return self.traces.get(key)
@@ -151,15 +155,25 @@ class Survey:
             for call in self.novel[index : index + 1]:
                 for change in self._other_scalars():
                     self._trace(call.with_inputs(change))
-                self._try_constants_as_sizes(call)
-        for change in self._other_scalars():  # two numbers that are compared as a pair lead to no branch alone
-            if any(type(value) is int and value in self.constants for value in change.values()):
-                self._try_constants_as_sizes(self.plain.with_inputs(change))
+                for name, constant in itertools.product(self.sizes, self._some_constants):
+                    if constant <= SMALLEST_CAPACITY and (other := self._with_number(call, name, constant)):
+                        self._trace(other)
 
-    def _try_constants_as_sizes(self, call: Call) -> None:
-        for name, constant in itertools.product(self.sizes, self._some_constants):
-            if constant <= SMALLEST_CAPACITY and (sizes := self._grown(call, name, constant)):
-                self._trace(self._at(call, sizes))
+    def _try_pairs(self) -> None:
+        """Two numbers that are compared as a pair lead to no new branch alone."""
+        for pair in sorted(self.pairs)[:MOST_PAIRS]:
+            for names in itertools.permutations([*self.sizes, *self.spec.shared_scalars], 2):
+                call = self._with_number(self.plain, names[0], pair[0])
+                call = call and self._with_number(call, names[1], pair[1])
+                if call:
+                    self._trace(call)
+
+    def _with_number(self, call: Call, name: str, number: int) -> Call | None:
+        """As a size or a scalar, if the domain allows it."""
+        if name in self.spec.scalars:
+            return call.with_inputs({name: number}) if number in self.spec.scalars[name].choices else None
+        sizes = self._grown(call, name, number)
+        return self._at(call, sizes) if sizes else None
 
     def _other_scalars(self) -> Iterator[dict[str, Input]]:
         return ({name: choice} for name, scalar in self.spec.shared_scalars.items() for choice in scalar.choices[1:])

@@ -248,3 +248,26 @@ def test_values_are_not_blamed_for_a_crash_that_depends_on_what_the_worker_ran_b
         executor, findings = Executor(workers, Settings().limits), []
         Investigator(workers.subject, findings.append).investigate(case, executor.run(case), executor, is_minimal=True)
     assert [finding.conditions for finding in findings] == [("x.shape[0] is 40",)]
+
+
+def _windows_that_never_overlap(x, bins):
+    return (
+        x[:, : x.shape[1] // bins * bins].reshape(len(x), bins, -1).mean(-1)
+        if x.shape[1] >= bins
+        else x[:, :1].repeat(1, bins)
+    )
+
+
+def test_a_wrong_rule_between_a_size_and_an_argument_is_one_finding():
+    def reference(x, bins):
+        assert x.dim() == 2 and x.numel() and bins > 0
+        return torch.nn.functional.adaptive_avg_pool1d(x, bins)
+
+    report = opcheck.check(
+        _windows_that_never_overlap,
+        (torch.randn(4, 16), 4),
+        reference=reference,
+        checks=["dense"],
+        raise_exception=False,
+    )
+    assert len(report.findings) == 1, str(report)
