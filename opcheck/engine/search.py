@@ -466,6 +466,8 @@ class Search:
         if self.hangs >= MAX_HANGS:
             run.notes.append("The op hung again, so the search was cut short.")
         run.coverage.merge(self.ledger.paths)
+        if any(finding.failure.ends_the_worker for finding in run.findings):  # which took the record of its lines along
+            run.coverage.lines_seen &= run.coverage.lines_run
         if self.too_large < math.inf:
             run.left_out.append(f"calls of {self.too_large:,} elements or more")
         elif cramped := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.TOO_LARGE)]:

@@ -68,7 +68,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     if spec.unshared and spec.reference:
         left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
-        notes.append(f"Kept as in the examples, in all but a few calls: {'; '.join(phrases)}.")
+        notes.append(f"Nearly all calls kept what the examples show: {'; '.join(phrases)}.")
     if prober.out_of_time:
         notes.append("The inference ran out of time, so less is varied than could be.")
     return Inference(spec, notes, left_out, [other for other, call in zip(others, calls) if not call])

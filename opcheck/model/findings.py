@@ -162,7 +162,7 @@ class Finding:
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
         details = {
-            "scope": [self.scope.value],
+            "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],
         }

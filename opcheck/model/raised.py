@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dis
+import functools
+import linecache
 import os
 import re
 import sys
@@ -161,12 +165,23 @@ def _summary(error: BaseException) -> str:
     if lines:
         text += ": " + "\n".join(lines[:8])
     elif (frame := last_user_frame(error)) and frame.line:  # a bare `assert` says it all in its condition
-        text += f": {frame.line}"
+        text += f": {_long_asserts(frame.filename).get(frame.lineno or 0, frame.line)}"
     text = text[:1200]
     notes = getattr(error, "__notes__", ())
     if notes and len(notes[-1]) < 80:  # a check's note, such as "in the backward pass"
         text += f" ({notes[-1]})"
     return text
+
+
+@functools.lru_cache(maxsize=32)
+def _long_asserts(filename: str) -> dict[int, str]:
+    """Those that take several lines, of which a traceback has only one. By line."""
+    found: dict[int, str] = {}
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
+            if isinstance(node, ast.Assert) and (node.end_lineno or 0) > node.lineno:
+                found |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), ast.unparse(node))
+    return found
 
 
 def is_torch_or_python(filename: str) -> bool:

@@ -14,6 +14,15 @@ class Scope(StrEnum):
     EXTREME = "extreme"  # NaN, infinities, values near overflow, empty tensors, over 65,535 rows, offsets past 2^31
 
     @property
+    def meaning(self) -> str:
+        return {
+            Scope.EXAMPLE: "the example itself",
+            Scope.VALUES: "the example with other values",
+            Scope.BEYOND: "other sizes, layouts or arguments than the example's",
+            Scope.EXTREME: "an input that is empty, huge or not finite",
+        }[self]
+
+    @property
     def distance(self) -> int:
         return [*Scope].index(self)
 

@@ -49,6 +49,8 @@ def _style(report: Runs) -> str:
 def _heading(report: Runs) -> Iterator[Line]:
     run = report.runs[0]
     says = counted(len(report.findings), "finding") if report.findings else "passes" if report.ok else "no verdict"
+    if report.ok and report.assumptions:
+        says += f", with {counted(len(report.assumptions), 'assumption')}"
     yield f"{run.op} on {run.device}, seed {run.seed}: {says}", _style(report)
 
 
@@ -66,6 +68,8 @@ def _in_red(text: str) -> list[Line]:
 def _remarks(report: Runs) -> Iterator[Line]:
     for assumption in dict.fromkeys(report.assumptions):
         yield f"Assumption: {assumption.message}", "yellow"
+    if report.assumptions:
+        yield "  If callers may break that, mend the op. With strict=True it is a finding, and has a repro.", ""
     for line in limit_lines(report.limits):
         yield f"Limit: {line}", "yellow"
     for finding in report.known:

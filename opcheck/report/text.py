@@ -23,14 +23,19 @@ def headline(finding: Finding | FindingDigest) -> str:
 
 
 def limit_lines(limits: Sequence[Limit]) -> list[str]:
-    """An op's limits of one kind, such as all that are about layouts, share a line."""
-    kinds: dict[tuple[str, str], dict[str, Limit]] = {}
-    for limit in limits:
-        kinds.setdefault((limit.op, limit.family or limit.check), {}).setdefault(limit.message, limit)
-    return [
-        "; ".join([first.message, *(each.in_brief for each in others)])
-        for first, *others in (list(kind.values()) for kind in kinds.values())
-    ]
+    """An op's limits share a line if they are of one kind, such as layouts, or come from one statement."""
+    groups: list[list[Limit]] = []
+    for limit in {each.message: each for each in limits}.values():
+        if group := next((each for each in groups if _are_alike(each[0], limit)), None):
+            group.append(limit)
+        else:
+            groups.append([limit])
+    return ["; ".join([first.message, *(each.in_brief for each in others)]) for first, *others in groups]
+
+
+def _are_alike(one: Limit, other: Limit) -> bool:
+    is_same_statement = bool(one.seen and other.seen) and one.text == other.text
+    return one.op == other.op and (is_same_statement or (one.family or one.check) == (other.family or other.check))
 
 
 def audit_headings(runs: Sequence[RunDigest]) -> tuple[str, str, str, str]:
@@ -97,5 +102,5 @@ def _left_out(report: Runs | Digest) -> str:
 
 
 def sharpness_text(sharpness: Mapping[str, float]) -> str:
-    shares = ", ".join(f"{percent(share)} in {dtype}" for dtype, share in sharpness.items())
+    shares = ", ".join(f"{percent(share)} in {dtype}" for dtype, share in sorted(sharpness.items()))
     return f"would see an error of about {shares}" if shares else ""

@@ -181,3 +181,15 @@ def test_limits_are_in_every_format_and_a_known_failure_that_has_become_one_fail
     assert cli("run", "printed.py", "--max-examples", 20, "--strict")[0] == 1
     replayed = {cli("replay", case)[0] for case in project.glob(".opcheck/*.json")}
     assert replayed == {1}
+
+
+def test_an_assert_of_several_lines_is_quoted_whole_and_once():
+    def op(x):
+        assert (
+            x.is_contiguous()  # the comment keeps this on several lines
+            and x.dtype == torch.float32
+        )
+        return 2 * x
+
+    report = opcheck.check(op, (torch.randn(4, 8),), reference=lambda x: 2 * x, checks=["dense"], max_examples=30)
+    assert str(report).count("assert x.is_contiguous() and x.dtype == torch.float32") == 1, str(report)
