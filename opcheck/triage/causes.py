@@ -26,7 +26,7 @@ from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait, changes
 
 EVERY_CALL, PRECISION, WRITE = "every call", "precision", "write"
-_ORDINARY_SIZES = {Trait.SIZE_ONE, Trait.SMALL_SIZE, Trait.UNEVEN_SIZE, Trait.LARGE_SIZE}
+_OF_DECLARATIONS = ("fake", "schema")  # a mistake in one of those is one, however many inputs show it
 
 
 def plain_key(failed: Failed) -> str:
@@ -121,11 +121,12 @@ class Cause:
             return False
         if plain_key(other.failure):  # misread strides give wrong values in one layout, and an exception in another
             return bool(other.failure.place) and self.key == Trait.LAYOUT and self.key in other.traits
-        if self.key == other.key or self.key in other.traits or other.key in self.traits:
+        if self.key in other.traits or other.key in self.traits:
             return True
         if other.finding.minimal.options.keys() == {"along"}:  # a large call of drawn values holds the rare ones too
             return self.key == Trait.VALUES
-        return self._is_the_same_symptom(other)
+        is_one_declaration = self.finding.check == other.finding.check and self.finding.check in _OF_DECLARATIONS
+        return self.failure.kind == other.failure.kind and (self.key == other.key or is_one_declaration)
 
     def _ends_alike(self, other: Cause) -> bool:
         """The same exception at two lines for the same sort of input, or the same crash at the same line."""
@@ -133,18 +134,6 @@ class Cause:
         if one.place and two.place:
             return one.kind == two.kind and bool(self.traits) and self.traits == other.traits
         return one.kind == Fatal.CRASH and (one.kind, one.message) == (two.kind, two.message)
-
-    def _is_the_same_symptom(self, other: Cause) -> bool:
-        """A condition names one number, so a wrong rule between several shows under many conditions."""
-        if self.failure.kind != other.failure.kind:
-            return False
-        if self.failure.kind != Wrong.VALUES and not self.failure.fatal:  # such as a wrong shape, which says enough
-            return self.finding.check == other.finding.check
-        return self._is_about_a_number and other._is_about_a_number
-
-    @property
-    def _is_about_a_number(self) -> bool:
-        return self.key in _ORDINARY_SIZES or type(self.finding.minimal.call.inputs.get(self.key)) is int
 
     def may_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
         """Whether a case has every trait that this cause needs."""

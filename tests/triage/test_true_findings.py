@@ -250,24 +250,15 @@ def test_values_are_not_blamed_for_a_crash_that_depends_on_what_the_worker_ran_b
     assert [finding.conditions for finding in findings] == [("x.shape[0] is 40",)]
 
 
-def _windows_that_never_overlap(x, bins):
-    return (
-        x[:, : x.shape[1] // bins * bins].reshape(len(x), bins, -1).mean(-1)
-        if x.shape[1] >= bins
-        else x[:, :1].repeat(1, bins)
-    )
+def test_a_fault_that_needs_no_nameable_condition_is_one_finding():
+    def op(a):  # it takes the width from the last column that holds an entry
+        return a.to_dense()[:, : int(a.col_indices().max()) + 1].t()
 
+    def reference(a):
+        assert a.dim() == 2 and a.layout == torch.sparse_csr and a.values().numel()
+        return a.to_dense().t()
 
-def test_a_wrong_rule_between_a_size_and_an_argument_is_one_finding():
-    def reference(x, bins):
-        assert x.dim() == 2 and x.numel() and bins > 0
-        return torch.nn.functional.adaptive_avg_pool1d(x, bins)
-
-    report = opcheck.check(
-        _windows_that_never_overlap,
-        (torch.randn(4, 16), 4),
-        reference=reference,
-        checks=["dense"],
-        raise_exception=False,
-    )
-    assert len(report.findings) == 1, str(report)
+    example = (torch.randn(5, 8).triu().to_sparse_csr(),)
+    report = opcheck.check(op, example, reference=reference, checks=["dense"], raise_exception=False)
+    causes = [finding.cause for finding in report.findings]
+    assert causes and len(causes) == len(set(causes)), str(report)

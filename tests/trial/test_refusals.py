@@ -1,6 +1,7 @@
 """In an inferred domain, what the op cleanly refuses is a limit. These follow docs/guides/kernel.md."""
 
 import json
+import runpy
 from xml.etree import ElementTree
 
 import pytest
@@ -183,13 +184,11 @@ def test_limits_are_in_every_format_and_a_known_failure_that_has_become_one_fail
     assert replayed == {1}
 
 
-def test_an_assert_of_several_lines_is_quoted_whole_and_once():
-    def op(x):
-        assert (
-            x.is_contiguous()  # the comment keeps this on several lines
-            and x.dtype == torch.float32
-        )
-        return 2 * x
-
+def test_an_assert_of_several_lines_is_quoted_whole_and_once(project):
+    source = "def op(x):\n    assert (x.is_contiguous()\n        and x.itemsize == 4)\n    return 2 * x"
+    (project / "picky.py").write_text(source)  # pytest would rewrite an assert in this file
+    op = runpy.run_path(str(project / "picky.py"))["op"]
     report = opcheck.check(op, (torch.randn(4, 8),), reference=lambda x: 2 * x, checks=["dense"], max_examples=30)
-    assert str(report).count("assert x.is_contiguous() and x.dtype == torch.float32") == 1, str(report)
+    assert len(report.limits) > 1 and str(report).count("assert x.is_contiguous() and x.itemsize == 4") == 1, str(
+        report
+    )
