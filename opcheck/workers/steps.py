@@ -21,6 +21,7 @@ from opcheck.model.kinds import Fatal, Raises, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin, Raised, exception_chain, is_own_error
 from opcheck.model.spec import Spec
+from opcheck.trial.modules import buffers_restored
 from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
@@ -118,7 +119,11 @@ def _call_the_op(trial: Trial, case: Case) -> None:
 
 def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) -> Outcome:
     trial.notes, trial.left_out, trial.limits, trial.sharpness, trial.leads = [], [], [], {}, []
-    outcome = outcome_of(run, trial.device)
+    with contextlib.ExitStack() as restored:  # a check may call a module directly, and leave NaN in its buffers
+        for each in (trial.spec.op, trial.spec.reference):
+            if isinstance(each, torch.nn.Module):
+                restored.enter_context(buffers_restored(each))
+        outcome = outcome_of(run, trial.device)
     if isinstance(outcome, Passed):
         remarks = tuple(trial.notes), tuple(trial.left_out), tuple(trial.limits)
         return Passed(*remarks, tuple(trial.sharpness.items()), tuple(trial.leads))

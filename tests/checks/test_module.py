@@ -61,3 +61,8 @@ def test_the_gradient_of_what_is_written_to(holds_up):
     holds_up(finding)
     assert check(ops.double_in_place, normal(4, 8), **options).ok
     assert not check(ops.double_unseen_by_autograd, normal(4, 8), **options).findings
+
+
+def test_no_check_leaves_its_values_in_the_buffers():
+    report = opcheck.check(torch.nn.BatchNorm1d(4), (torch.randn(8, 4),), reference=torch.nn.BatchNorm1d(4))
+    assert report.runs[0].tallies["module"].passed
