@@ -12,6 +12,7 @@ from opcheck.infer.draft import Draft
 from opcheck.infer.example import Example
 from opcheck.inputs.edits import admits_inputs
 from opcheck.model.spec import Spec
+from opcheck.support.tensors import inexact
 
 
 def vary_what_differs(draft: Draft) -> None:
@@ -32,6 +33,8 @@ def vary_what_differs(draft: Draft) -> None:
 
 def _allow_dtype(draft: Draft, name: str, dtype: torch.dtype, other: Example) -> None:
     param = draft.tensors[name]
+    if inexact(dtype) != inexact(draft.example.tensors[name].dtype):  # what integers show is not true of floats
+        return
     if param.dtype:
         draft.tensors[name] = param.but(dtype=[*dict.fromkeys([*param.dtype, dtype])])
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import traceback
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -95,6 +96,9 @@ class Recording:
                     run = known.set_apart(calls.run_of(name, {}), self.project.known_failures)
                 except UsageError as error:
                     harvest.problems[name] = str(error)
+                    continue
+                except Exception:  # the other ops, and the tests' own results, are not lost with it
+                    harvest.problems[name] = f"opcheck itself failed on it\n{traceback.format_exc()}"
                     continue
                 if run.interrupted:
                     raise KeyboardInterrupt

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Iterator
 
 
@@ -11,6 +12,8 @@ def no_garbage_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     gc.freeze()  # so that even an explicit collection finds nothing to scan
+    # Hypothesis looks for the owner of a library's generator, such as trio's, and cannot see a frozen one.
+    warnings.filterwarnings("ignore", message="It looks like `register_random`")
     try:
         yield
     finally:

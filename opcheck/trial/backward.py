@@ -167,6 +167,11 @@ def slope_difference(
         left, right, claimed = (middle - low) / 1e-3, (high - middle) / 1e-3, float((gradient * direction).sum())
         error, noise = abs(claimed - (left + right) / 2), abs(left - right) + 2e-3 * (abs(middle) + 1)
         if left and right and error > 8 * noise + 0.03 * float(gradient.norm()):
+            farther = (loss(direction * 3e-3) - loss(direction * -3e-3)) / 6e-3
+            if (
+                abs(farther - (left + right) / 2) > abs(left + right) / 8 + noise
+            ):  # the step has crossed a pole or a jump
+                continue
             wrong.append(
                 f"the gradient of {name} gives a slope of {claimed:.4g}, and the op's own is {(left + right) / 2:.4g}"
             )

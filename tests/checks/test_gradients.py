@@ -1,5 +1,6 @@
 """Gradients are held to the rule for results, in half precision and for a module's parameters too."""
 
+import functools
 import importlib
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from opcheck.case import Case, Dense
 from opcheck.checks.grad import GradCheck
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.endings import Fault
-from opcheck.trial.backward import incoming_gradient, irregular_numbers
+from opcheck.trial.backward import gradients, incoming_gradient, irregular_numbers, slope_difference
 from opcheck.trial.trial import Trial
 
 BF16 = torch.bfloat16
@@ -172,3 +173,14 @@ def test_the_incoming_gradient_does_not_depend_on_the_default_device():
     irregular_numbers.cache_clear()
     with torch.device("meta"):
         assert torch.equal(incoming_gradient(output, "contiguous"), usual)
+
+
+def test_a_step_across_a_pole_is_no_slope():
+    def op(x):
+        return x.flip(-1) / (x + 1e-8)
+
+    x = torch.tensor([0.0, 1.0])
+    gradient = gradients(lambda given: op(given["x"]), {"x": x.clone()}, ["x"])[0]["gradient of x"]
+    for claimed, point, is_wrong in ((gradient, x, False), (gradient.sign(), x + 0.1, True)):
+        difference = slope_difference(lambda given: op(given["x"]), functools.partial(dict, x=point), "x", claimed, [0])
+        assert bool(difference) == is_wrong

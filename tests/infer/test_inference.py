@@ -226,3 +226,10 @@ def test_the_report_names_the_arguments_that_the_example_leaves_out():
 
     report = opcheck.check(scale, (torch.randn(4), None), {"exact": True}, max_examples=5)
     assert "left out: the argument bias" in str(report) and report.spec.unshared == ("by", "negate")
+
+
+def test_an_integer_example_and_a_float_one_get_a_search_each():
+    integers, floats = torch.randperm(200)[:32].view(4, 8).to(torch.uint8), torch.rand(4, 8)
+    options = {"examples": [((floats,), {})], "checks": ["dense"], "max_examples": 20}
+    report = opcheck.check(lambda x: x.flip(-1), (integers,), reference=lambda x: x.flip(-1), **options)
+    assert len(report.runs) == 2
