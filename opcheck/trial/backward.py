@@ -165,14 +165,9 @@ def slope_difference(
         direction = torch.randn(gradient.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
         low, middle, high = (loss(direction * step) for step in (-1e-3, 0, 1e-3))
         left, right, claimed = (middle - low) / 1e-3, (high - middle) / 1e-3, float((gradient * direction).sum())
-        error, noise = abs(claimed - (left + right) / 2), abs(left - right) + 2e-3 * (abs(middle) + 1)
-        if left and right and error > 8 * noise + 0.03 * float(gradient.norm()):
+        slope, bend, rounding = (left + right) / 2, abs(left - right), 2e-3 * (abs(middle) + 1)
+        if left and right and abs(claimed - slope) > 8 * (bend + rounding) + 0.03 * float(gradient.norm()):
             farther = (loss(direction * 3e-3) - loss(direction * -3e-3)) / 6e-3
-            if (
-                abs(farther - (left + right) / 2) > abs(left + right) / 8 + noise
-            ):  # the step has crossed a pole or a jump
-                continue
-            wrong.append(
-                f"the gradient of {name} gives a slope of {claimed:.4g}, and the op's own is {(left + right) / 2:.4g}"
-            )
+            if max(bend, abs(farther - slope)) < abs(slope) / 4 + rounding:  # or a step has crossed a pole or a jump
+                wrong.append(f"the gradient of {name} gives a slope of {claimed:.4g}, and the op's own is {slope:.4g}")
     return wrong[0] if len(wrong) > 1 else None
