@@ -13,9 +13,10 @@ from opcheck.engine import verdict
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings
 from opcheck.errors import UsageError
+from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import SkipKind
-from opcheck.model.outcome import Failed, Outcome, Skipped
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.source.targets import import_file, load_address
 from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.triage.scopes import scope_of
@@ -78,6 +79,9 @@ class _Replay:
 
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         run, case, [outcome] = self.run, self.case, outcomes
+        is_refused = isinstance(outcome, Skipped) and outcome.kind in (SkipKind.LIMIT, SkipKind.REFUSED)
+        if is_refused and (obstacle := self._obstacle(executor)):
+            outcome = obstacle
         run.tallies[case.check].add(outcome)
         run.coverage.add(case.call)
         if isinstance(outcome, Failed):
@@ -100,3 +104,15 @@ class _Replay:
         evidence = verdict.Evidence()
         evidence.add({case.check: outcome})
         verdict.conclude(run, self.subject.checks, evidence)
+
+    def _obstacle(self, executor: Executor) -> Skipped | None:
+        """A refusal mends a case only if the op still takes its usual call."""
+        spec = self.subject.spec
+        usual = executor.call_only(Case(self.case.check, (spec.example or simplest_call(spec),)))
+        if (
+            isinstance(usual, Passed)
+            or not usual.raised
+            or (isinstance(usual, Skipped) and usual.outside and spec.reference)
+        ):
+            return None
+        return Skipped("the op does not take its usual call either", SkipKind.COULD_NOT_RUN, usual.raised)

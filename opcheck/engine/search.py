@@ -474,7 +474,8 @@ class Search:
             run.left_out.append(f"the largest calls of {' and '.join(cramped)}")
         if run.cut_short:
             cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
-            run.notes.append(f"{cause}, with {self.evidence.accepted} of {self.settings.max_examples} calls.")
+            planned = max(self.settings.max_examples, self.wanted_calls, self.evidence.accepted)
+            run.notes.append(f"{cause}, with {self.evidence.accepted} of {planned} calls.")
         if self.unfinished:
             run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
             run.left_out.append(f"part of {counted(len(self.unfinished), 'check')} for lack of time")

@@ -10,6 +10,8 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from opcheck.engine import Settings
 from opcheck.infer.bounds import find_bounds
 from opcheck.infer.cut import cut_for_probing
@@ -29,6 +31,7 @@ from opcheck.infer.unshared import find_unshared, with_unshared
 from opcheck.infer.values import infer_values
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.spec import Spec
+from opcheck.support.interpreter import is_interpreted
 from opcheck.support.tensors import cpu_by_default
 
 
@@ -65,6 +68,12 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     tried = {*spec.unshared, *(name for other in others for name in other.given)}
     notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
     left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []
+    if constants := [
+        name for name in draft.constant_numbers if name not in (*overrides.fixed, *spec.params, *spec.seeds)
+    ]:
+        left_out.append(f"other values of {' and '.join(constants)}")
+    if is_interpreted() and torch.float16 in spec.dtypes and torch.bfloat16 not in spec.dtypes and not overrides.dtypes:
+        left_out.append("bfloat16, which Triton's interpreter lacks")
     if spec.unshared and spec.reference:
         left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):

@@ -146,6 +146,12 @@ class Draft:
         return [*unset, *self.example.left_out]
 
     @property
+    def constant_numbers(self) -> list[str]:
+        """The numbers that the example gives, and for which no other value was found."""
+        given = [name for name in self._unvaried if name not in self.untried]
+        return [name for name in given if type(self.example.leaves[name]) in (int, float)]
+
+    @property
     def _unvaried(self) -> list[str]:
         return [name for name in self.example.leaves if name not in self.tensors | self.scalars | self.computed]
 
@@ -158,7 +164,11 @@ class Draft:
         ]
         fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
         fixed += [name for name in self._unvaried if name not in self.untried]
-        notes = [f"Could not be varied: {', '.join(fixed)}."] if fixed else []
+        notes = (
+            [f"Could not be varied: {', '.join(fixed)}. A call in examples= that differs there is tried too."]
+            if fixed
+            else []
+        )
         if self.prober.is_own_reference:
             notes.insert(0, "The reference calls the op itself, so the op's results were held against no other.")
         return notes

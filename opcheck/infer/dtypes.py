@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,6 +10,7 @@ from opcheck.case import Call
 from opcheck.domain import Formula, Size
 from opcheck.infer.draft import Draft
 from opcheck.infer.probes import Handling
+from opcheck.support.interpreter import is_interpreted
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 HALVES = (torch.float16, torch.bfloat16)
@@ -32,7 +32,7 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     # Sums of counts overflow a narrow integer, by no fault of the op's.
     if main in INDICES and not _is_elementwise(draft):
         family = INDICES
-    if os.environ.get("TRITON_INTERPRET") == "1":  # the interpreter adds up the bits of bfloat16 as integers
+    if is_interpreted():  # the interpreter adds up the bits of bfloat16 as integers
         family = tuple(each for each in family if each != torch.bfloat16)
     dtypes = list(given) or [main, *(each for each in family if each != main and _takes(draft, shared, each))]
     for name in own:

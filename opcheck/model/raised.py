@@ -110,6 +110,11 @@ def _last_entry(error: BaseException) -> TracebackType | None:
     return entry
 
 
+def _finds_no_gpu(error: BaseException) -> bool:
+    entry = _last_entry(error)
+    return entry is not None and entry.tb_frame.f_globals.get("__name__") == "triton.runtime.driver"
+
+
 def _origin(error: BaseException, cause: BaseException) -> Origin:
     text = f"{type(error).__name__}: {error}\n{type(cause).__name__}: {cause}"
     if isinstance(cause, MemoryError) or (isinstance(cause, RuntimeError) and any(s in text for s in _NO_MEMORY)):
@@ -125,7 +130,7 @@ def _origin(error: BaseException, cause: BaseException) -> Origin:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     if dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS":
         if package == "triton":
-            return Origin.COMPILER
+            return Origin.ELSEWHERE if _finds_no_gpu(cause) else Origin.COMPILER
         if package == "torch":
             return Origin.STATEMENT if frame.f_code.co_name in CHECKING_FUNCTIONS else Origin.CALL
         is_a_tools = package in ("numpy", "opcheck") or Path(frame.f_code.co_filename).parent == _STDLIB_FOLDER
@@ -166,6 +171,8 @@ def _summary(error: BaseException) -> str:
         text += ": " + "\n".join(lines[:8])
     elif (frame := last_user_frame(error)) and frame.line:  # a bare `assert` says it all in its condition
         text += f": {_long_asserts(frame.filename).get(frame.lineno or 0, frame.line)}"
+    if _finds_no_gpu(error):
+        text += " Without a GPU, set TRITON_INTERPRET=1."
     text = text[:1200]
     notes = getattr(error, "__notes__", ())
     if notes and len(notes[-1]) < 80:  # a check's note, such as "in the backward pass"

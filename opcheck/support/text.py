@@ -4,6 +4,8 @@ import math
 import shlex
 from pathlib import Path
 
+from opcheck.support.interpreter import is_interpreted
+
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that a user's text cannot steer a terminal or end a comment."""
@@ -21,7 +23,8 @@ def shown_path(path: Path) -> str:
 
 def commands(case: Path | str | None, script: Path | str | None) -> dict[str, str]:
     """How to see a failure again."""
-    found = {"replay": ("python -m opcheck replay", case), "script": ("python", script)}
+    python = "TRITON_INTERPRET=1 python" if is_interpreted() else "python"
+    found = {"replay": (f"{python} -m opcheck replay", case), "script": (python, script)}
     return {label: f"{command} {shown_path(Path(path))}" for label, (command, path) in found.items() if path}
 
 

@@ -72,7 +72,7 @@ class _Far(Enlargement):
         except Skip:
             raise
         except Exception as error:
-            raise Skip("the op depends on where its data lie, also nearby") from error
+            raise Skip("the op goes wrong at a small offset too, so a large one would show nothing") from error
         amounts = [each for each in (_aligned(amount // part) for part in (256, 16)) if nearby < each < amount]
         with room_for(elements, what, trial.device):
             require_quick_enough(run, [nearby, *amounts, amount], what, trial.device)

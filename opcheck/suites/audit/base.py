@@ -20,7 +20,8 @@ from opcheck.model.spec import Spec
 from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw, largest_tensor, parameter_count
 from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.models import AS_BUILT, problem_forward, solution_forward
-from opcheck.suites.audit.without_gpu import NeedsGpu, is_interpreted, skipping_what_needs_a_gpu
+from opcheck.suites.audit.without_gpu import NeedsGpu, skipping_what_needs_a_gpu
+from opcheck.support.interpreter import is_interpreted
 from opcheck.workers import child
 from opcheck.workers.messages import MoreTime
 

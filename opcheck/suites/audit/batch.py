@@ -20,9 +20,9 @@ from opcheck.suites.audit import CHECKS
 from opcheck.suites.audit.files import fingerprint
 from opcheck.suites.audit.pairing import Entry, is_a_solution, version_of_the_problem
 from opcheck.suites.audit.solution import audit_solution, blank_run
-from opcheck.suites.audit.without_gpu import is_interpreted
 from opcheck.suites.sweep.batch import Batch
 from opcheck.suites.sweep.journal import version_of_sources
+from opcheck.support.interpreter import is_interpreted
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, has_accelerator
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.worker import Isolation

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,14 +15,11 @@ import torch
 
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import SkipKind
+from opcheck.support.interpreter import is_interpreted
 
 
 class NeedsGpu(BaseException):
     """It passes through a solution's own handlers, which would fall back to torch."""
-
-
-def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def as_if_on_a_gpu() -> contextlib.AbstractContextManager[Any]:
