@@ -49,6 +49,7 @@ def test_a_list_that_is_too_long_for_one_launch(holds_up):
     holds_up(finding)
 
 
+@pytest.mark.slow
 def test_a_long_list_is_run_whole():
     tensors = [normal(3) for _ in range(40)]
     [finding] = check(ops.double_a_launchful, tensors, reference=ops.double_all, **QUICK).findings

@@ -144,7 +144,7 @@ def test_classes_that_are_never_the_target_are_no_unused_pool():
     report = check(
         lambda logits, target: loss(logits, target), example, lambda x, y: op(x.double(), y), ["scale"], **options
     )
-    assert report.ok and "also nearby" in "".join(report.runs[0].tallies["scale"].skips), report
+    assert report.ok and "at a small offset too" in "".join(report.runs[0].tallies["scale"].skips), report
 
 
 @pytest.mark.slow
@@ -180,6 +180,7 @@ def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project)
     )
 
 
+@pytest.mark.slow
 def test_a_quick_run_skips_scale_unless_it_is_named(ops):
     quick = {"reference": ops.double, "effort": "quick", "raise_exception": False}
     assert "the effort is quick" in opcheck.check(ops.loses_rows_from_65536, matrix(), skip=["grad"], **quick).verbose()
@@ -252,6 +253,7 @@ def test_the_checks_that_need_a_gpu_say_so(ops):
     assert "no Triton kernel" in "".join(tallies["config"].skips)
 
 
+@pytest.mark.slow
 def test_only_a_case_with_a_recipe_needs_version_2(ops, cli):
     [finding] = check(ops.drops_the_end_of_a_vocabulary, matrix, ops.row_sums, ["scale"]).findings
     saved = json.loads(finding.case.read_text())

@@ -43,6 +43,7 @@ print([finding.check for finding in report.findings], report)
 
 
 @pytest.mark.parametrize("early", ["import library", ""], ids=["imported first", "imported by the op"])
+@pytest.mark.slow
 def test_its_configs_are_tried_and_its_cache_is_left_alone(project, cold_python, monkeypatch, early):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     (project / "library.py").write_text(LIBRARY)

@@ -29,6 +29,7 @@ def test_rounding_by_the_size_of_the_inputs_is_a_limit():
     assert report.ok and any("rounds by the size" in limit.message for limit in report.limits), str(report)
 
 
+@pytest.mark.slow
 def test_that_rounding_does_not_explain_ignored_strides():
     def op(mean, new):
         return by_a_difference(mean, new.mT.reshape(new.shape) if new.dim() > 1 and new.mT.is_contiguous() else new)[1]

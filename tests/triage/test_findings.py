@@ -31,6 +31,7 @@ def test_faults_shrink_to_their_smallest_input_on_19_of_20_seeds(name, size, fau
     assert shapes.count(size) >= 19, shapes
 
 
+@pytest.mark.slow
 def test_a_threshold_is_found_exactly(faulty):
     (finding,) = findings(faulty.drops_tail, faulty.double)
     assert finding.args[0].shape == (33,)

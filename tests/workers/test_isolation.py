@@ -211,6 +211,7 @@ check()
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_in_process_leaves_the_callers_cycles_collectable():
     def check():
         opcheck.check(lambda x: x * 2, (torch.ones(3),), checks=["dense", "leak"], max_examples=8, isolation="none")

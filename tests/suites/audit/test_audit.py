@@ -85,6 +85,7 @@ def test_two_faults_of_one_scope_are_two_findings(audit):
     assert [finding["kind"] for finding in findings] == ["parameters", "values"]
 
 
+@pytest.mark.slow
 def test_a_broken_solution_gets_a_row_that_says_so_and_harms_no_other(audit):
     audited = audit(
         *("--scope", "example", "--timeout", 3, "--jobs", 1),
@@ -293,6 +294,7 @@ if not os.path.exists("started"):
     assert "resumed" not in audit(*options, helper="EDITED = True").printed
 
 
+@pytest.mark.slow
 def test_pytest_collects_a_folder_of_solutions_under_xdist(python, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # so that it is the same whether or not we are installed
     Path("problems/level1").mkdir(parents=True)
