@@ -31,9 +31,7 @@ def verdict_seconds(*args):
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run([sys.executable, *args], cwd=folder, env=environment, capture_output=True, text=True)
     verdict, seconds = done.stdout.split()[-2:]
-    if verdict != "pass":
-        raise SystemExit(f"a correct op did not pass: {args}")
-    return float(seconds)
+    return float(seconds) if verdict == "pass" else None
 
 
 def first_verdicts(cases):
@@ -46,7 +44,10 @@ def first_verdicts(cases):
         "opcheck": lambda case: verdict_seconds("-c", WITHOUT_COMPILE, case.parent, case.stem),
     }
     # The smaller of two runs has warm compiler caches.
-    medians = {name: statistics.median(min(way(case), way(case)) for case in cases) for name, way in ways.items()}
+    runs = [{name: [way(case), way(case)] for name, way in ways.items()} for case in cases]
+    passed = [each for each in runs if all(map(all, each.values()))]  # a false alarm ends early
+    print(f"{len(passed)} of {len(runs)} correct ops pass every tester")
+    medians = {name: statistics.median(min(each[name]) for each in passed) for name in ways}
     for name, seconds in medians.items():
         print(f"{name:24} {seconds:5.1f} s  {seconds / next(iter(medians.values())):.2f}x", flush=True)
 

@@ -13,6 +13,8 @@ from opcheck.support.text import counted, labelled, printable
 
 Line = tuple[str, str]  # text and style
 
+MOST_PATHS = 4
+
 
 def show(report: Runs, console: Console, verbose: bool) -> None:
     print_lines(_lines(report, verbose), console)
@@ -87,7 +89,10 @@ def _extent(report: Runs) -> Iterator[Line]:
     left_out = [*dict.fromkeys(what for run in runs for what in run.left_out)]
     yield from _labelled("checked", [", ".join(ran)] * bool(ran))
     yield from _labelled("sharpness", [*filter(None, [sharpness_text(runs[-1].sharpness)])] * report.ok)
-    yield from _labelled("paths", report.coverage.describe_paths())
+    paths = report.coverage.describe_paths()
+    if len(paths) > MOST_PATHS:
+        paths = [*paths[: MOST_PATHS - 1], f"and {len(paths) - MOST_PATHS + 1} more, which the verbose report lists"]
+    yield from _labelled("paths", paths)
     yield from _labelled("notes", [*dict.fromkeys(note for run in runs for note in run.notes)])
     yield from _labelled("left out", ["; ".join(left_out)] * (len(left_out) > MOST_LEFT_OUT))
 
