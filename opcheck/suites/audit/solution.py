@@ -234,7 +234,8 @@ class _NearPlan:
     def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
         [case], [outcome] = step.cases, outcomes
         if case.check == FALLBACK.name and isinstance(outcome, Failed) and outcome.kind == Fatal.DEVICE_ERROR:
-            outcome = Passed()  # one of torch's ops has tripped on the spoilt values, and so depends on them
+            # One of torch's ops may have tripped on the spoilt values, which shows neither a fault nor a kernel.
+            outcome = Skipped("a device error came while values were spoilt", SkipKind.COULD_NOT_RUN)
         if isinstance(outcome, Failed):
             _, outcome = self.investigator.investigate(case, outcome, executor)
         self.run.tallies[case.check].add(outcome)
