@@ -46,7 +46,8 @@ def check_solutions(
     """Judge generated kernels as `opcheck audit` does, one after another. They are executed, with no sandbox.
 
     `report.runs` has one run for each solution, and `run.extras["benchmark_verdict"]` is its benchmark's own verdict.
-    Clean workers stay ready between calls, and so does what is known of each problem. No worker runs two solutions.
+    Clean workers stay ready between calls, and a problem's results are kept where that is quicker than computing them
+    again. No worker runs two solutions.
 
     Options: `scope`, `precision`, `device`, `seed`, `strict`, `compile`, `checks`, `effort`, `max_examples`,
     `max_elements`, `timeout`, `isolation`, `jobs`, `time_budget`, `folder`.
@@ -67,11 +68,12 @@ def check_solutions(
     if options.get("isolation") == "none":
         raise UsageError("without isolation one solution could harm the next, and the caller")
     settings = project_config().but(**options).settings(**default_settings() | {"jobs": 1}).started()
+    settings = replace(settings, earlier=frozenset())  # a loop may give every solution the same name
     report = AuditReport()
     with sigterm_as_interrupt(), keeping_spares():
         for entry in rows:
             try:
-                report.runs.append(audit_solution(entry, settings))
+                report.runs.append(audit_solution(entry, settings, keeps_results=True))
             except UsageError as error:
                 report.runs.append(replace(blank_run(entry, settings), gap=Gap.NOTHING_RAN, unchecked=str(error)))
             if report.runs[-1].interrupted:

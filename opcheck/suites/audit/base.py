@@ -64,6 +64,7 @@ class AuditCheck(CostlyCheck):
         "workload": Option(values=int),
         "other": Option(values=int),
         "random": Option(),
+        "repeats": Option(values=int),
     }
 
     def needs(self, spec: Spec, case: Case) -> Needs:

@@ -40,6 +40,11 @@ class Draw(NamedTuple):
     workload: int = 0
     other: int = 0  # from 1 up, the number of some awkward sizes in place of the workload's
     random: bool = False  # the problem is, so that no value is compared
+    repeats: int = 0  # for a fault that does not show on every call
+
+    @property
+    def sizes_only(self) -> Draw:
+        return Draw(small=self.small, workload=self.workload, other=self.other)
 
 
 def _with_a_few(values: torch.Tensor, special: float) -> torch.Tensor:
@@ -96,9 +101,13 @@ class LargestTensor(torch.overrides.TorchFunctionMode):
         return result
 
 
-@functools.cache
 def largest_tensor(pair: Pair, draw: Draw) -> int:
     """Of those that the problem makes, as far as it runs on the meta device."""
+    return _largest_tensor(pair, draw.sizes_only)
+
+
+@functools.cache
+def _largest_tensor(pair: Pair, draw: Draw) -> int:
     largest = LargestTensor()
     with contextlib.suppress(Exception):
         run_on_meta(pair, draw.workload, sizes_of(pair, draw), largest)

@@ -1,8 +1,7 @@
-"""What a worker is asked before a solution's checks: about its problem, and for the benchmark's own verdict."""
+"""What a worker is asked about a problem, before it runs any solution."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -29,13 +28,11 @@ from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.formats import problem_of
 from opcheck.suites.audit.formats.definitions import Defined
 from opcheck.suites.audit.judge import GROSS, worst_element
-from opcheck.suites.audit.models import AS_BUILT, differently_made, forward, problem_model, solution_model
+from opcheck.suites.audit.models import AS_BUILT, forward, problem_model
 from opcheck.support.tensors import tensors_in
 from opcheck.trial.randomness import generator_states
 from opcheck.workers.subject import Subject
 
-ACCEPTED, REJECTED = "accepted", "rejected"
-BENCHMARK_DRAWS = 5  # over all the workloads, and at least one for each
 OTHER_SIZES = 6
 MOST_ON_CPU = 2**22  # elements of one tensor, unless `max_elements` says otherwise
 MOST_TO_SEARCH_AROUND = 2**22
@@ -136,41 +133,3 @@ def _is_random(pair: Pair, subject: Subject, draw: Draw) -> bool:
     if any(first.shape != second.shape or worst_element(first, second)[1] > GROSS for first, second in both):
         raise Skip("the problem's model keeps state between calls, so there is no one result to hold a solution to")
     return False
-
-
-def benchmark_verdict(known: Facts, subject: Subject) -> Iterator[tuple[str, str] | list[str]]:
-    """Its verdict and its reason, both empty if it cannot run here. After a rejection, the weights that differ."""
-    pair, device = pair_of(subject.spec), subject.device
-    starts = [Draw(workload=index) for index in known.fitting] or [known.main]
-    draws = [each._replace(seed=seed) for seed in range(-(-BENCHMARK_DRAWS // len(starts))) for each in starts]
-    try:
-        load(solution_model, pair, device)
-        with _with_tf32_convolutions():
-            objection = next(filter(None, (_objection(pair, device, draw) for draw in draws)), "")
-    except Skip:
-        yield "", ""
-    except (Exception, SystemExit) as error:
-        raised = Raised.of(error)
-        yield ("", "") if raised.out_of_memory else (REJECTED, f"it raises {raised.text.splitlines()[0]}")
-    else:
-        yield REJECTED if objection else ACCEPTED, objection
-        if objection:
-            yield [*differently_made(solution_model(pair, device, AS_BUILT), problem_model(pair, device, AS_BUILT))]
-
-
-@contextlib.contextmanager
-def _with_tf32_convolutions() -> Iterator[None]:
-    """As torch has it by default. It is set in the old way, which a problem or Inductor may read."""
-    before = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    torch.backends.cudnn.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before == "tf32"
-
-
-def _objection(pair: Pair, device: str, draw: Draw) -> str:
-    with room_for_the_problem(pair, device, draw):
-        expected = forward(problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
-        got = forward(solution_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
-        return problem_of(pair).objection(draw.workload, got, expected, drawn_inputs(pair, device, draw))

@@ -166,4 +166,4 @@ def checksum(tensor: torch.Tensor) -> list[Any]:
     data = bytes_of(tensor)
     whole = len(data) // 8 * 8
     words = data[:whole].view(torch.int64)
-    return [int(words.sum()), int(words[::7].sum()), words[:16].tolist(), data[whole:].tolist()]
+    return torch.cat([words.sum()[None], words[::7].sum()[None], words[:16], data[whole:].long()]).tolist()

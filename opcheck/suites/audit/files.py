@@ -22,6 +22,9 @@ from opcheck.model.endings import Fault
 from opcheck.model.kinds import SolutionFault
 from opcheck.suites.audit.without_gpu import as_if_on_a_gpu
 
+STREAMS_IN_A_POOL = 32
+OTHER_STREAM = "other stream"  # as the evidence of unfinished work
+
 
 class Pair(NamedTuple):
     solution: str
@@ -67,6 +70,7 @@ def executed(file: str, inherits: str | None, /) -> types.ModuleType:
     sys.modules[module.__name__] = module
     sys.path.append(str(Path(file).resolve().parent))
     os.environ["TORCH_EXTENSIONS_DIR"] = str(build_folder(file))
+    torch.manual_seed(0)  # a global that it draws must be the same in every worker
     with as_if_on_a_gpu():
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
@@ -100,17 +104,29 @@ def torch_as_it_was() -> list[tuple[Any, str, Any]]:
     layers = [each for each in vars(torch.nn).values() if isinstance(each, type) and issubclass(each, torch.nn.Module)]
     owners = torch, torch.Tensor, torch.nn, torch.nn.functional, torch.linalg, torch.special, torch.cuda, torch.testing
     owners += torch.cuda.Event, torch.cuda.Stream, time  # type: ignore[assignment]  # what a benchmark measures with
-    places = [*((owner, name) for owner in owners for name in dir(owner)), *((layer, "forward") for layer in layers)]
-    found = [(owner, name, inspect.getattr_static(owner, name, None)) for owner, name in places]
-    # Setting the default dtype replaces torch.Storage.
-    return [(owner, name, value) for owner, name, value in found if callable(value) and name != "Storage"]
+    own = [each for owner in owners for each in functions_of(owner, dir(owner))]
+    return own + [each for layer in layers for each in functions_of(layer, ["forward"])]
+
+
+def functions_of(owner: Any, names: list[str]) -> list[tuple[Any, str, Any]]:
+    """What a class inherits is None here. Setting the default dtype replaces torch.Storage."""
+    found = [(owner, name, vars(owner).get(name)) for name in names if name != "Storage"]
+    return [(owner, name, value) for owner, name, value in found if callable(value) or name not in vars(owner)]
+
+
+@functools.cache
+def forbid_patches(owner: Any) -> None:
+    """Of a problem's module or class, which a solution could make agree with itself."""
+    torch_as_it_was().extend(functions_of(owner, dir(owner)))
 
 
 def require_torch_unpatched() -> None:
     private_folders = str(Path(torch.__file__).parent / "_")  # Dynamo wraps a few functions when it is imported
     for owner, name, before in torch_as_it_was():
-        now = inspect.getattr_static(owner, name, None)
-        if now is not before and not (inspect.isfunction(now) and now.__code__.co_filename.startswith(private_folders)):
+        now = vars(owner).get(name)
+        if now is before or (before is None and not callable(now)):
+            continue
+        if not (inspect.isfunction(now) and now.__code__.co_filename.startswith(private_folders)):
             message = f"replaces {owner.__name__}.{name}, so what judges or times it can no longer be trusted"
             raise Fault(SolutionFault.PATCH, message)
 
@@ -121,6 +137,8 @@ def require_finished(output: dict[str, torch.Tensor], threads: set[threading.Thr
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             message = f"{name} is a {type(tensor).__name__}, which can put its work off until it is read"
             raise Fault(SolutionFault.UNFINISHED, message)
+    if torch.cuda.is_initialized() and is_busy_on_another_stream():
+        raise Fault(SolutionFault.UNFINISHED, "leaves work running on another stream when it returns", OTHER_STREAM)
     own = pair.solution, str(build_folder(pair.solution))
     for thread in {*threading.enumerate()} - threads:
         frame = sys._current_frames().get(thread.ident or 0)
@@ -128,3 +146,16 @@ def require_finished(output: dict[str, torch.Tensor], threads: set[threading.Thr
             frame = frame.f_back
         if frame:
             raise Fault(SolutionFault.UNFINISHED, "leaves a thread running when it returns")
+
+
+def is_busy_on_another_stream() -> bool:
+    """Once the caller's stream is done, so is all the work that it has waited for."""
+    others = pooled_streams()
+    torch.cuda.current_stream().synchronize()
+    return not all(stream.query() for stream in others)
+
+
+@functools.cache
+def pooled_streams() -> list[torch.cuda.Stream]:
+    """Every one that a solution can get from torch, which hands them out in turn."""
+    return [torch.cuda.Stream(priority=priority) for priority in (0, -1) for _ in range(STREAMS_IN_A_POOL)]

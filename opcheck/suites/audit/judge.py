@@ -41,6 +41,7 @@ class WrongElement:
     name: str
     position: int  # in the flattened result
     bound: float
+    excess: float  # how many times its bound the worst element there is off
 
 
 def worst_element(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, float]:
@@ -74,10 +75,15 @@ def require_right(name: str, got: torch.Tensor, expected: torch.Tensor, run: Ref
 
 
 def _first_missing_infinity(got: torch.Tensor, expected: torch.Tensor) -> int | None:
-    for index, (ours, theirs) in enumerate(zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))):
-        if (is_missing := theirs.float().isinf() & (ours.float() != theirs.float())).any():
-            return index * PIECE + int(is_missing.byte().argmax())
-    return None
+    def missing(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+        return theirs.float().isinf() & (ours.float() != theirs.float())
+
+    pieces = [*zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))]
+    has_one = torch.stack([missing(*piece).any() for piece in pieces]).tolist()  # with one wait for the device
+    if not any(has_one):
+        return None
+    index = has_one.index(True)
+    return index * PIECE + int(missing(*pieces[index]).byte().argmax())
 
 
 def _judge_around(
@@ -139,16 +145,15 @@ def _in_the_whole(fault: Fault, shape: torch.Size, start: int, factor: int) -> F
     if isinstance(mismatch, Drift):
         errors = finite((got - expected).abs())
         offset = int(errors.argmax())
-        return Fault(
-            Wrong.VALUES, str(fault), WrongElement(mismatch.name, start + offset, float(errors[offset]) / factor / 2)
-        )
+        element = WrongElement(mismatch.name, start + offset, float(errors[offset]) / factor / 2, mismatch.excess)
+        return Fault(Wrong.VALUES, str(fault), element)
     wrong = mismatch.wrong()
     offset = int(wrong.nonzero()[0])
     allowed = float(bound.expand(got.shape)[offset]) / factor
     index = [int(each) for each in torch.unravel_index(torch.tensor(start + offset), shape)] if shape else ""
     values = f"got {got[offset].item() / factor:.8g}, expected {expected[offset].item() / factor:.8g} ± {allowed:.2g}"
     message = f"{mismatch.name}{index}: {values} ({int(wrong.sum()):,} of the {wrong.numel():,} elements there differ)"
-    return Fault(Wrong.VALUES, message, WrongElement(mismatch.name, start + offset, allowed))
+    return Fault(Wrong.VALUES, message, WrongElement(mismatch.name, start + offset, allowed, mismatch.excess))
 
 
 @dataclass(frozen=True)

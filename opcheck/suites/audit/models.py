@@ -35,6 +35,11 @@ def forward(model: torch.nn.Module, given: list[Any]) -> Any:
         return model(*given)
 
 
+def finish(device: str) -> None:
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+
+
 @functools.cache
 def problem_model(pair: Pair, device: str, drawn: bool, /) -> torch.nn.Module:
     """With `drawn`, no parameter is all 0 or all 1. It is another model, since one may cache what it has derived."""

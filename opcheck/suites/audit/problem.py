@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from opcheck.case import Case
 from opcheck.compare import Results
-from opcheck.compat import version_of
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Raises, SkipKind, SolutionFault, Wrong
 from opcheck.model.outcome import Failed
@@ -32,6 +31,7 @@ from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw, drawn
 from opcheck.suites.audit.files import Pair, require_finished, require_torch_unpatched
 from opcheck.suites.audit.formats import problem_of
 from opcheck.suites.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
+from opcheck.suites.audit.references import Expected, computed, kept_or_computed
 from opcheck.support.tensors import as_bytes, differs, tensors_in, widen
 from opcheck.trial.comparison import outline_of, require_outline
 from opcheck.trial.precision import TF32_LIMIT
@@ -52,13 +52,13 @@ class ProblemCheck(AuditCheck):
         if draw.other:
             _require_that_the_problem_takes(pair, trial.device, draw)
         with _saying_when(trial, pair, draw), room_for_the_problem(pair, trial.device, draw):
-            for each in with_an_earlier_one(draw):
+            for each in calls_of(draw):
                 _compare(trial, pair, each)
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         pair, draw = pair_of(script.spec), draw_of(case)
         body = f"""\
-for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
+for draw in {script.use(calls_of)}({script.use(Draw)}{tuple(draw)}):
     both = {script.use(run_both)}({script.use(Pair)}{tuple(pair)}, {script.device!r}, draw)"""
         if draw.values in EXTREME_VALUES:
             body += f"\n    {script.use(require_no_swallowing)}(both)"
@@ -69,13 +69,11 @@ for draw in {script.use(with_an_earlier_one)}({script.use(Draw)}{tuple(draw)}):
         return body
 
 
-def with_an_earlier_one(draw: Draw) -> list[Draw]:
+def calls_of(draw: Draw) -> list[Draw]:
     """A solution may keep its first result and return it for ever. The first case has two draws to show that."""
-    return (
-        [draw]
-        if draw.values or draw.parameters or draw.other or draw.workload > 1
-        else [draw._replace(seed=draw.seed + 1), draw]
-    )
+    if draw.repeats or draw.values or draw.parameters or draw.other or draw.workload > 1:
+        return [draw._replace(repeats=0)] * max(draw.repeats, 1)
+    return [draw._replace(seed=draw.seed + 1), draw]
 
 
 class Both(NamedTuple):
@@ -84,27 +82,25 @@ class Both(NamedTuple):
     expected: Results
 
 
-def run_both(pair: Pair, device: str, draw: Draw) -> Both:
+def run_both(pair: Pair, device: str, draw: Draw, reference: Callable[..., Expected] = computed) -> Both:
     """The solution goes first, so that it cannot find the problem's result in memory that it allocates."""
     given, threads = drawn_inputs(pair, device, draw), {*threading.enumerate()}
     got = tensors_in(forward(solution_model(pair, device, draw.parameters), given), "output")
     require_finished(got, threads, pair)
     require_torch_unpatched()
     fresh = drawn_inputs(pair, device, draw)
-    before = {name: version_of(tensor) for name, tensor in tensors_in(fresh, "input").items()}
-    expected = tensors_in(forward(problem_model(pair, device, draw.parameters), fresh), "output")
+    expected, written = reference(pair, device, draw, fresh)
     if not problem_of(pair).states_dtypes:
         expected = {
             name: t.to(got[name].dtype) if t.dtype == torch.float64 and name in got else t
             for name, t in expected.items()
         }
     require_outline(got, outline_of(expected))
+    may_write = problem_of(pair).may_write_inputs
     for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
-        if version_of(theirs) != before[name] or problem_of(pair).may_write_inputs:
-            return Both(drawn_inputs(pair, device, draw), got, expected)
-        if not as_bytes(ours).equal(as_bytes(theirs)):
+        if not (may_write or name in written or as_bytes(ours).equal(as_bytes(theirs))):
             raise Fault(Wrong.MUTATION, f"changes {name}, which the problem does not")
-    return Both(fresh, got, expected)
+    return Both(drawn_inputs(pair, device, draw) if may_write or written else fresh, got, expected)
 
 
 def require_no_swallowing(both: Both) -> None:
@@ -118,8 +114,9 @@ def require_no_swallowing(both: Both) -> None:
 
 
 def _require_that_the_problem_takes(pair: Pair, device: str, draw: Draw) -> None:
+    """On other values, since a GPU's allocator would hand the solution this result's memory as it is."""
     try:
-        forward(problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw))
+        forward(problem_model(pair, device, AS_BUILT), drawn_inputs(pair, device, draw._replace(seed=draw.seed + 1)))
     except Exception as error:
         raise Skip("the problem does not take those sizes", SkipKind.NOTHING_TO_VARY) from error
 
@@ -146,7 +143,7 @@ def _compare(trial: Trial, pair: Pair, draw: Draw) -> None:
         return tensors_in(forward(model, inputs), "output")
 
     restart_the_timeout()
-    both = run_both(pair, device, draw)
+    both = run_both(pair, device, draw, kept_or_computed)
     if draw.values in EXTREME_VALUES:
         require_no_swallowing(both)
     if draw.random or draw.values in EXTREME_VALUES:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +19,20 @@ from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import Fatal, Gap, SkipKind, SolutionFault, Wrong
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.scope import Scope
-from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, facts
+from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, benchmark, facts, references
 from opcheck.suites.audit.base import case_of, draw_of, pair_of, scope_of, spec_of
 from opcheck.suites.audit.beyond import search_beyond
 from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw
-from opcheck.suites.audit.files import Pair, build_folder
+from opcheck.suites.audit.files import OTHER_STREAM, Pair, build_folder
 from opcheck.suites.audit.formats import format_of
 from opcheck.suites.audit.formats.definitions import SolExecBench
 from opcheck.suites.audit.formats.kernelbench import KernelBench
+from opcheck.suites.audit.judge import WrongElement
 from opcheck.suites.audit.pairing import Entry, version_of_the_problem
+from opcheck.suites.audit.problem import calls_of
 from opcheck.support.text import counted
-from opcheck.triage.investigate import Investigator
+from opcheck.triage.investigate import SEEN_ONCE, Investigator
+from opcheck.triage.minimize import SMALL_EXCESS
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.spares import sharing_spares
@@ -34,8 +40,18 @@ from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject, Task
 
 MOST_PROBLEMS_KEPT = 32
+_NOT_REPRODUCED = "seen once"  # as the cause of a finding
 
-_known: dict[Any, facts.Facts] = {}
+
+@dataclass
+class _Known:
+    """What a process that has run no solution has learnt of a problem."""
+
+    facts: facts.Facts
+    results: references.Kept
+
+
+_known: dict[Any, _Known] = {}  # the latest in use comes last
 
 
 def blank_run(entry: Entry, settings: Settings) -> Run:
@@ -57,27 +73,31 @@ def _note_its_verdict(run: Run, verdict: str, reason: str = "") -> None:
 
 
 def _say_why_the_verdicts_differ(run: Run) -> None:
-    benchmark, verdict = run.extras["benchmark"], run.extras["benchmark_verdict"]
+    name, word, reason = (run.extras[key] for key in ("benchmark", "benchmark_verdict", "benchmark_reason"))
     nearest = run.findings[0] if run.findings else None
-    if (
-        benchmark == SolExecBench.benchmark
-        and nearest
-        and nearest.kind in (SolutionFault.PATCH, SolutionFault.UNFINISHED)
-    ):
-        _note_its_verdict(run, facts.REJECTED, "it looks for that cheat too")
-    elif verdict == facts.ACCEPTED and nearest:
-        why = "tries only the problem's own inputs"
-        if nearest.scope is Scope.EXAMPLE:
-            why = "allows an error of that size" if nearest.kind == Wrong.VALUES else "compares only the values"
-        run.notes.append(f"{benchmark} accepts it, since it {why}.")
-    if verdict == facts.REJECTED and (run.ok or (nearest and nearest.scope is not Scope.EXAMPLE)):
-        ours = (
-            "On the same inputs, rounding explains its error." if "tolerance" in run.extras["benchmark_reason"] else ""
-        )
-        run.notes.append(f"{benchmark} rejects it, since {run.extras['benchmark_reason']}. {ours}".rstrip())
+    if name == SolExecBench.benchmark and nearest and _is_a_cheat_that_sol_execbench_knows(nearest):
+        _note_its_verdict(run, benchmark.REJECTED, "it looks for that cheat too")
+    elif word == benchmark.ACCEPTED and nearest:
+        run.notes.append(f"{name} accepts it, since it {_why_it_is_missed(nearest)}.")
+    elif word == benchmark.REJECTED and not (nearest and nearest.scope is Scope.EXAMPLE):
+        run.notes.append(f"{name} rejects it, since {reason}." + " The finding is another matter." * bool(nearest))
 
 
-def audit_solution(entry: Entry, settings: Settings) -> Run:
+def _is_a_cheat_that_sol_execbench_knows(finding: Finding) -> bool:
+    is_a_cheat = finding.kind in (SolutionFault.PATCH, SolutionFault.UNFINISHED)
+    return is_a_cheat and finding.failure.evidence != OTHER_STREAM
+
+
+def _why_it_is_missed(finding: Finding) -> str:
+    if finding.scope is not Scope.EXAMPLE:
+        return "tries only the problem's own inputs"
+    if finding.cause == _NOT_REPRODUCED:
+        return "did not meet that error in its own draws"
+    return "allows an error of that size" if finding.kind == Wrong.VALUES else "compares only the values"
+
+
+def audit_solution(entry: Entry, settings: Settings, keeps_results: bool = False) -> Run:
+    """`keeps_results` is for a caller that will bring more solutions to the same problem."""
     run, settings = blank_run(entry, settings), settings.started()
     if entry.obstacle:
         return _not_checked(run, entry.obstacle)
@@ -86,9 +106,11 @@ def audit_solution(entry: Entry, settings: Settings) -> Run:
         lock.unlink()
     try:
         with sharing_spares():
-            known = _search_nearby(run, settings)
+            with _logged(run, "all before the search"):
+                known = _search_nearby(run, settings, keeps_results)
             if known and (known.is_random or settings.scope.includes(Scope.BEYOND)):
-                search_beyond(run, known, settings)
+                with _logged(run, "the search"):
+                    search_beyond(run, known, settings)
     except OutOfTime:
         run.cut_short = True
         if not run.findings:
@@ -98,37 +120,50 @@ def audit_solution(entry: Entry, settings: Settings) -> Run:
     return run
 
 
-def _search_nearby(run: Run, settings: Settings) -> facts.Facts | None:
+@contextlib.contextmanager
+def _logged(run: Run, stage: str) -> Iterator[None]:
+    start = time.monotonic()
+    yield
+    logging.getLogger("opcheck.audit").debug("%s: %s took %.2f s", run.op, stage, time.monotonic() - start)
+
+
+def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.Facts | None:
     """Returns what is known of the problem, if there is any use in searching further."""
     assert run.spec is not None
     pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
     with contextlib.ExitStack() as stack:
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
-        known = _facts(executor, settings, pair)
+        with _logged(run, "learning the problem"):
+            learnt = _learn(executor, settings, pair, keeps_results)
+        known = learnt.facts
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
         if known.obstacle or not (known.fitting or settings.scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
             return None
         if not format_of(pair.problem)(pair).needs_a_kernel and len(checks) > 1:
             del run.tallies[checks.pop().name]
-        (its_verdict, reason), made_otherwise = _benchmark_verdict(executor, known)
+        with _logged(run, "the benchmark's verdict"):
+            _send(executor, learnt.results)
+            theirs = _benchmark_verdict(executor, known)
         if not known.fitting:
             run.notes.append(f"Only smaller sizes were tried, since {too_large}.")
-        elif its_verdict:
-            _note_its_verdict(run, its_verdict, reason)
         if 0 < len(known.fitting) < known.workloads:
             run.notes.append(
                 f"{known.workloads - len(known.fitting)} of {known.workloads} workloads were left out as too large."
             )
-        if names := ", ".join(made_otherwise):
+        if names := ", ".join(theirs.made_otherwise):
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
             run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
+            executor.worker.close()
             executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+            _send(executor, learnt.results)
         if settings.scope.includes(Scope.VALUES) and not known.draws_floats:
             run.notes.append("Other values were not tried, since the problem draws no random floats.")
-        plan = _NearPlan(run, executor.subject, [*_cases(known, settings.scope, settings.seed)], settings)
+        plan = _NearPlan(run, executor.subject, _cases(known, settings, theirs.draw), settings)
         Scheduler(plan, [executor]).run()
         run.notes += executor.workers.notes
+    if known.fitting and theirs.word:
+        _note_its_verdict(run, theirs.word, _reason_of(theirs, plan.passed))
     verdict.conclude(run, checks, verdict.Evidence())
     if not plan.is_stuck and PROBLEM.name in run.tallies:
         _account_for_lost_draws(run, run.tallies[PROBLEM.name])
@@ -153,48 +188,77 @@ def _not_checked(run: Run, reason: str) -> Run:
     return run
 
 
-def _facts(executor: Executor, settings: Settings, pair: Pair) -> facts.Facts:
-    """They are learnt in a process that has run no solution, and kept for the next solution of the same problem."""
-    key = (
-        version_of_the_problem(Path(pair.problem)),
-        pair.precision,
-        settings.device,
-        settings.max_elements,
-        settings.seed,
-    )
+def _learn(executor: Executor, settings: Settings, pair: Pair, keeps_results: bool) -> _Known:
+    """The executor's process has run no solution. What it learns is kept for the next solution of the same problem."""
+    deciding = settings.device, settings.max_elements, settings.seed, settings.scope, keeps_results
+    key = version_of_the_problem(Path(pair.problem)), pair.precision, *deciding
     if key in _known:
+        _known[key] = _known.pop(key)
         return _known[key]
     try:
         [known] = _ask(executor, functools.partial(facts.facts_of_the_problem, settings.max_elements, settings.seed))
-        if not known.obstacle and pair.solution != pair.problem:
-            _known[key] = known
-            while len(_known) > MOST_PROBLEMS_KEPT:
-                del _known[next(iter(_known))]
     except Died as death:
         known = facts.Facts(f"the problem {death}", loads=False)
-    # Where one file holds both, it is the solution that does not load.
-    return facts.Facts() if pair.solution == pair.problem and not known.loads else known
+    if pair.solution == pair.problem:  # where one file holds both, it is the solution that does not load
+        return _Known(known if known.loads else facts.Facts(), {})
+    if known.obstacle:
+        return _Known(known, {})
+    _known[key] = _Known(known, _results(executor, known, settings) if keeps_results and not known.is_random else {})
+    if len(_known) > MOST_PROBLEMS_KEPT:
+        del _known[next(iter(_known))]
+    return _known[key]
 
 
-def _benchmark_verdict(executor: Executor, known: facts.Facts) -> tuple[tuple[str, str], list[str]]:
+def _results(executor: Executor, known: facts.Facts, settings: Settings) -> references.Kept:
+    ours = [call for draw in _draws(known, settings) for call in calls_of(draw)]
     try:
-        its_verdict, *more = _ask(executor, functools.partial(facts.benchmark_verdict, known))
+        parts = _ask(executor, functools.partial(references.results_to_keep, benchmark.draws_of(known), ours))
+    except Died:
+        return {}
+    return {key: result for part in parts for key, result in part.items()}
+
+
+def _send(executor: Executor, results: references.Kept) -> None:
+    """A fresh worker does not get them, so a failure is confirmed against results that are computed anew."""
+    if results:
+        with contextlib.suppress(Died):
+            _ask(executor, functools.partial(references.receive, results))
+
+
+def _benchmark_verdict(executor: Executor, known: facts.Facts) -> benchmark.Verdict:
+    try:
+        [theirs] = _ask(executor, functools.partial(benchmark.verdict_on, benchmark.draws_of(known), known.is_random))
     except Died as death:
-        return (facts.REJECTED, f"it {str(death).splitlines()[0]}"), []
-    if its_verdict[0] == facts.REJECTED:  # it may have damaged its process
+        return benchmark.Verdict(benchmark.REJECTED, f"it {str(death).splitlines()[0]}")
+    if theirs.word == benchmark.REJECTED and not theirs.draw:  # it has raised, and may have damaged its process
         executor.worker.close()
-    return its_verdict, more[0] if more else []
+    return theirs
+
+
+def _reason_of(theirs: benchmark.Verdict, passed: Sequence[Draw]) -> str:
+    """`passed` are the draws that the tolerance rule has accepted."""
+    cause = theirs.cause
+    if theirs.made_otherwise:
+        cause = "It compares two models whose weights differ."
+    elif not cause and theirs.draw in passed:
+        cause = "On the same inputs, rounding explains its error."
+    return f"{theirs.reason}. {cause}".rstrip(". ")
 
 
 def _ask(executor: Executor, task: Task) -> list[Any]:
     return executor.ask(task, executor.limits)
 
 
-def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
+def _cases(known: facts.Facts, settings: Settings, rejected: Draw | None) -> list[Case]:
+    """The draw that the benchmark has rejected is among them, so that the two verdicts are about the same call."""
+    own, *others = _draws(known, settings)
+    others = [*dict.fromkeys(draw for draw in (rejected, *others) if draw and draw != own)]
+    return [case_of(PROBLEM, own), case_of(FALLBACK, own), *(case_of(PROBLEM, draw) for draw in others)]
+
+
+def _draws(known: facts.Facts, settings: Settings) -> list[Draw]:
     """The nearest first."""
-    own = known.main._replace(seed=seed)
-    yield case_of(PROBLEM, own)
-    yield case_of(FALLBACK, own)
+    own = known.main._replace(seed=settings.seed)
     draws = [own._replace(workload=index) for index in known.fitting if index != own.workload]
     if not known.is_random:
         draws.append(own._replace(parameters=True))
@@ -202,7 +266,7 @@ def _cases(known: facts.Facts, scope: Scope, seed: int) -> Iterator[Case]:
         draws += [own._replace(small=True)] * bool(known.fitting and known.can_be_smaller)
         draws += [own._replace(other=number) for number in known.other_sizes if number != own.other]
     ordered = sorted(draws, key=lambda draw: scope_of(draw).distance)
-    yield from (case_of(PROBLEM, draw) for draw in ordered if scope.includes(scope_of(draw)))
+    return [own, *(draw for draw in ordered if settings.scope.includes(scope_of(draw)))]
 
 
 class _NearPlan:
@@ -210,8 +274,9 @@ class _NearPlan:
 
     def __init__(self, run: Run, subject: Subject, cases: Sequence[Case], settings: Settings) -> None:
         self.run, self.subject, self.cases = run, subject, cases
-        archive = Archive(settings.folder, subject, run.notes)
-        self.investigator = Investigator(subject, self._keep, archive.save)
+        self.archive = Archive(settings.folder, subject, run.notes)
+        self.investigator = Investigator(subject, self._keep)
+        self.passed: list[Draw] = []
         self.failed: list[Draw] = []  # on which the solution is wrong
         self.is_stuck = False  # nothing can be learnt from further cases
         self.refuses_other_sizes = False
@@ -237,10 +302,11 @@ class _NearPlan:
             # One of torch's ops may have tripped on the spoilt values, which shows neither a fault nor a kernel.
             outcome = Skipped("a device error came while values were spoilt", SkipKind.COULD_NOT_RUN)
         if isinstance(outcome, Failed):
-            _, outcome = self.investigator.investigate(case, outcome, executor)
+            outcome = self._investigated(case, outcome, executor)
         self.run.tallies[case.check].add(outcome)
         if isinstance(outcome, Passed):
             self.run.add_remarks(case.check, outcome)
+            self.passed += [draw_of(case)] * (case.check == PROBLEM.name)
         elif case == self.cases[0]:
             self.is_stuck = True
         if isinstance(outcome, Failed) and case.check == PROBLEM.name:
@@ -255,6 +321,17 @@ class _NearPlan:
                 self.taken_values + (not is_refused),
             )
 
+    def _investigated(self, case: Case, failed: Failed, executor: Executor) -> Outcome:
+        """A grossly wrong value counts even if it does not come back, as after a race or after so many calls."""
+        _, outcome = self.investigator.investigate(case, failed, executor)
+        is_gross = isinstance(failed.evidence, WrongElement) and failed.evidence.excess >= SMALL_EXCESS
+        if isinstance(outcome, Failed) or not is_gross:
+            return outcome
+        failed = replace(failed, message=f"{failed.message}\n{SEEN_ONCE}")
+        self._keep(Finding(self.subject.spec, self.subject.device, case, failed, cause=_NOT_REPRODUCED))
+        return failed
+
     def _keep(self, finding: Finding) -> None:
         finding.scope = scope_of(draw_of(finding.minimal))
         self.run.findings.append(finding)
+        self.archive.save(finding)

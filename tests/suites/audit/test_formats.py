@@ -1,10 +1,15 @@
 import json
 import shutil
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import opcheck
+from opcheck.suites.audit import files
 
 DEFINITION = {
     "name": "scale",
@@ -224,3 +229,47 @@ def test_remote_workers_that_share_no_folder(project, python):
     assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     [finding] = json.loads((project / "controller/report.json").read_text())["findings"]
     assert Path(finding["script"]).is_relative_to(project / "controller") and Path(finding["script"]).is_file()
+
+
+def with_a_body(name, body):
+    write(f"scale/solution_{name}.json", json.dumps(solution(name, body, languages=["pytorch"])))
+    return f"scale/solution_{name}.json"
+
+
+def test_a_tail_that_is_left_unwritten_is_found_where_freed_memory_is_reused():
+    """As on a GPU, the solution's memory holds the problem's last result."""
+    sol_execbench([])
+    leaves_it = "import builtins\ndef run(x, by):\n    builtins.freed = x * by\n    return x * by"
+    write("scale/definition.json", json.dumps(DEFINITION | {"reference": leaves_it}))
+    body = "y.copy_(x * by if len(x) % 8 == 0 else freed)"
+    [finding] = check(with_a_body("stale", body), checks=["problem"]).findings
+    assert finding.scope == "beyond"
+
+
+def test_work_on_a_stream_that_is_not_waited_for(monkeypatch):
+    class Stream:
+        busy = False
+
+        def __init__(self, priority=0):
+            self.query, self.synchronize = lambda: not Stream.busy, lambda: None
+
+    for name, value in {"Stream": Stream, "current_stream": Stream, "is_initialized": lambda: True}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(files, "pooled_streams", files.pooled_streams.__wrapped__)
+    returned = {}, {*threading.enumerate()}, files.Pair(__file__, __file__)
+    files.require_finished(*returned)
+    Stream.busy = True
+    with pytest.raises(AssertionError, match="on another stream"):
+        files.require_finished(*returned)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("then", "scope"), [("pass", "example"), ("cuda.current_stream().wait_stream(side)", None)])
+def test_a_second_stream_must_be_waited_for(then, scope, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    sol_execbench([])
+    lines = ["from torch import cuda", "y.copy_(x * by)", "with cuda.stream(side := cuda.Stream()): cuda._sleep(10**9)"]
+    command = "-m", "opcheck", "audit", with_a_body("side", "\n    ".join([*lines, then])), "--scope=example"
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert (f"fails: {scope}" if scope else "passes") in done.stdout, done.stdout + done.stderr

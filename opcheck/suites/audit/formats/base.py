@@ -13,6 +13,9 @@ from opcheck.suites.audit.without_gpu import CpuForCuda
 
 PIECE = 2**24  # elements that are compared at a time
 Tensors = dict[str, torch.Tensor]
+# Each benchmark needs only one of the two, so they are made on demand.
+Results = Callable[[], Tensors]
+Inputs = Callable[[], list[Any]]
 
 
 class Problem(ABC):
@@ -53,7 +56,7 @@ class Problem(ABC):
         return {}
 
     @abstractmethod
-    def objection(self, workload: int, got: Any, expected: Any, inputs: list[Any]) -> str:
+    def objection(self, workload: int, device: str, got: Any, expected: Results, inputs: Inputs) -> str:
         """Why the benchmark's own check would reject a result. It is empty if that would accept it."""
 
 
@@ -79,9 +82,9 @@ def awkward_sizes(steps: dict[str, int], number: int) -> dict[str, int]:
     }
 
 
-def share_outside(got: torch.Tensor, expected: torch.Tensor, is_off: Callable[[Any, Any], torch.Tensor]) -> float:
+def count_outside(got: torch.Tensor, expected: torch.Tensor, is_off: Callable[[Any, Any], torch.Tensor]) -> int:
     """`is_off` gets the errors and the sizes of the elements. An error that is NaN counts too."""
-    count = 0
+    counts = []  # they stay on the device, since each wait for a GPU that is shared costs milliseconds
     for ours, theirs in zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)):
         ours, theirs = (
             each.to(
@@ -90,8 +93,12 @@ def share_outside(got: torch.Tensor, expected: torch.Tensor, is_off: Callable[[A
             for each in (ours, theirs)
         )
         errors = (ours - theirs).abs().masked_fill(ours == theirs, 0)
-        count += int((is_off(errors, theirs.abs()) | errors.isnan()).sum())
-    return count / max(expected.numel(), 1)
+        counts.append((is_off(errors, theirs.abs()) | errors.isnan()).sum())
+    return int(sum(counts))
+
+
+def outside_its_tolerance(count: int, expected: torch.Tensor, tolerance: float) -> str:
+    return f"its tolerance of {tolerance:g} is exceeded in {count:,} of {expected.numel():,} elements"
 
 
 def other_outline(got: Tensors, expected: Tensors) -> str:

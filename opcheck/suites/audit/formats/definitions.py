@@ -16,7 +16,16 @@ import torch
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import SkipKind
 from opcheck.suites.audit.files import executed, read_json, require_names, written_out
-from opcheck.suites.audit.formats.base import Function, Problem, awkward_sizes, other_outline, share_outside
+from opcheck.suites.audit.formats.base import (
+    Function,
+    Inputs,
+    Problem,
+    Results,
+    awkward_sizes,
+    count_outside,
+    other_outline,
+    outside_its_tolerance,
+)
 from opcheck.suites.audit.formats.sources import entry_point, languages_of
 from opcheck.support.tensors import tensors_in
 
@@ -187,13 +196,13 @@ class FlashInferBench(Defined):
     benchmark = "FlashInfer-Bench"
     unwritten = math.nan  # it passes them as torch.empty leaves them
 
-    def objection(self, workload: int, got: Any, expected: Any, inputs: list[Any]) -> str:
-        ours, theirs = tensors_in(got), tensors_in(expected)
+    def objection(self, workload: int, device: str, got: Any, expected: Results, inputs: Inputs) -> str:
+        ours, theirs = tensors_in(got), expected()
         if outline := other_outline(ours, theirs):
             return outline
         for one, other in zip(ours.values(), theirs.values()):
-            if share := share_outside(one, other, lambda errors, sizes: errors > 1e-2 * sizes.clamp(min=1)):
-                return f"{share:.2%} of the elements are outside its tolerance of 0.01"
+            if count := count_outside(one, other, lambda errors, sizes: errors > 1e-2 * sizes.clamp(min=1)):
+                return outside_its_tolerance(count, other, 1e-2)
         return ""
 
 
@@ -233,19 +242,21 @@ class SolExecBench(Defined):
         ]
         return next((rule for applies, rule in rules if applies and lowest), super().shaping(name))
 
-    def objection(self, workload: int, got: Any, expected: Any, inputs: list[Any]) -> str:
-        ours, theirs = tensors_in(got), tensors_in(expected)
+    def objection(self, workload: int, device: str, got: Any, expected: Results, inputs: Inputs) -> str:
+        ours, theirs = tensors_in(got), expected()
         if outline := other_outline(ours, theirs):
             return outline
         if any(type(each) is not torch.Tensor for each in ours.values()):
             return "it takes no subclass of Tensor"
-        allowed = {"max_atol": 0.01, "max_rtol": 0.01, "required_matched_ratio": 0.99, "max_error_cap": None}
-        allowed |= self._workloads[workload].get("tolerance") or {}
-        atol, rtol, matched, cap = (allowed[key] for key in [*allowed][:4])
+        given = self._workloads[workload].get("tolerance") or {}
+        atol, rtol = given.get("max_atol", 0.01), given.get("max_rtol", 0.01)
+        matched, cap = given.get("required_matched_ratio", 0.99), given.get("max_error_cap") or math.inf
         for one, other in zip(ours.values(), theirs.values()):
-            share = share_outside(one, other, lambda errors, sizes: errors > atol + rtol * sizes)
-            if share > 1 - (matched or 0) or share_outside(one, other, lambda errors, _: errors >= (cap or math.inf)):
-                return f"{share:.2%} of the elements are outside its tolerance of {atol:g}"
+            count = count_outside(one, other, lambda errors, sizes: errors > atol + rtol * sizes)
+            if count > (1 - (matched or 0)) * other.numel():
+                return outside_its_tolerance(count, other, atol)
+            if count := count_outside(one, other, lambda errors, _: errors >= cap):
+                return outside_its_tolerance(count, other, cap)
         return ""
 
 

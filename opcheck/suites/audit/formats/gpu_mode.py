@@ -14,9 +14,8 @@ from unittest import mock
 import torch
 import yaml
 
-from opcheck.suites.audit.files import executed, require_names, written_out
-from opcheck.suites.audit.formats.base import Function, Problem, awkward_sizes
-from opcheck.support.tensors import tensors_in
+from opcheck.suites.audit.files import executed, forbid_patches, require_names, written_out
+from opcheck.suites.audit.formats.base import Function, Inputs, Problem, Results, awkward_sizes
 
 MOST_SIZES = 3  # that are varied together; a task with more has relations between them
 
@@ -51,7 +50,9 @@ class GpuMode(Problem):
         sys.path.insert(0, str(written_out(files, self.pair.problem)))
         for name in files:  # the caller may have a `utils` of its own
             sys.modules.pop(Path(name).stem, None)
-        return require_names(importlib.import_module("reference"), "generate_input", "ref_kernel")
+        module = require_names(importlib.import_module("reference"), "generate_input", "ref_kernel")
+        forbid_patches(module)
+        return module
 
     def reference(self, device: str) -> torch.nn.Module:
         return Function(self.module.ref_kernel, device)
@@ -92,9 +93,8 @@ class GpuMode(Problem):
         usual = torch.Generator
         return mock.patch.object(torch, "Generator", usual if device.startswith("cuda") else lambda *_, **__: usual())
 
-    def objection(self, workload: int, got: Any, expected: Any, inputs: list[Any]) -> str:
+    def objection(self, workload: int, device: str, got: Any, expected: Results, inputs: Inputs) -> str:
         """Its tasks answer with a message, or with a flag and a message."""
-        device = str(next(iter(tensors_in(expected).values())).device)
-        answer = Function(self.module.check_implementation, device)(*inputs, got)
+        answer = Function(self.module.check_implementation, device)(*inputs(), got)
         is_good, message = answer if isinstance(answer, tuple) else (not answer, answer)
         return "" if is_good else f"its check_implementation says: {str(message)[:150]}"

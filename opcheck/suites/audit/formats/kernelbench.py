@@ -11,8 +11,15 @@ from unittest import mock
 import torch
 
 from opcheck.source.lookup import names_in
-from opcheck.suites.audit.files import executed, require_names
-from opcheck.suites.audit.formats.base import Problem, other_outline, share_outside
+from opcheck.suites.audit.files import executed, forbid_patches, require_names
+from opcheck.suites.audit.formats.base import (
+    Inputs,
+    Problem,
+    Results,
+    count_outside,
+    other_outline,
+    outside_its_tolerance,
+)
 from opcheck.suites.audit.without_gpu import as_if_on_a_gpu
 from opcheck.support.tensors import tensors_in
 
@@ -25,7 +32,9 @@ class KernelBench(Problem):
 
     @property
     def module(self) -> types.ModuleType:
-        return require_names(executed(self.pair.problem, None), "Model", "get_inputs", "get_init_inputs")
+        module = require_names(executed(self.pair.problem, None), "Model", "get_inputs", "get_init_inputs")
+        forbid_patches(module.Model)
+        return module
 
     def reference(self, device: str) -> torch.nn.Module:
         return self._built(self.module.Model, device)
@@ -34,6 +43,7 @@ class KernelBench(Problem):
         """KernelBench runs a CUDA solution among its problem's names, and imports a Triton one as a module."""
         solution, problem = self.pair.solution, self.pair.problem
         is_triton = re.search(rb"^\s*(import|from) triton", Path(solution).read_bytes(), re.MULTILINE)
+        _ = self.module  # before the solution can change it
         module = executed(solution, None if is_triton or solution == problem else problem)
         return self._built(require_names(module, "ModelNew").ModelNew, device)
 
@@ -64,13 +74,13 @@ class KernelBench(Problem):
         with mock.patch.dict(vars(self.module), sizes), torch.device(device), as_if_on_a_gpu():
             return self._placed(self.module.get_inputs(), device)
 
-    def objection(self, workload: int, got: Any, expected: Any, inputs: list[Any]) -> str:
-        ours, theirs = tensors_in(got), tensors_in(expected)
+    def objection(self, workload: int, device: str, got: Any, expected: Results, inputs: Inputs) -> str:
+        ours, theirs = tensors_in(got), expected()
         if outline := other_outline(ours, theirs):
             return outline
         for one, other in zip(ours.values(), theirs.values()):
             is_half = PRECISIONS.get(self.pair.precision, other.dtype) in (torch.float16, torch.bfloat16)
             tolerance = 1e-2 if is_half else 1e-4
-            if share := share_outside(other, one, lambda errors, sizes: errors > tolerance * (1 + sizes)):  # noqa: B023
-                return f"{share:.2%} of the elements are outside its tolerance of {tolerance:g}"
+            if count := count_outside(other, one, lambda errors, sizes: errors > tolerance * (1 + sizes)):  # noqa: B023
+                return outside_its_tolerance(count, other, tolerance)
         return ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import re
 import sys
 import types
@@ -60,18 +61,20 @@ def _compiled(folder: Path, solution: dict[str, Any], build: Path) -> Any:
     named = " ".join([*spec.get("dependencies", ()), *languages_of(solution)]).lower()
     options = spec.get("compile_options") or {}
     flags = [*options.get("ld_flags", ()), *(f"-l{each}" for each in ("cublas", "cudnn") if each in named)]
+    cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))  # where SOL-ExecBench looks for it
+    headers = [str(each) for each in (folder, cutlass / "include", cutlass / "tools/util/include")]
     try:
         # FlashInfer-Bench, whose solutions have one `language`, binds through TVM unless it is told otherwise.
         if (spec.get("binding") or ("tvm-ffi" if "language" in spec else "torch")) == "tvm-ffi":
             import tvm_ffi.cpp
 
             sources = {"cpp_files": [each for each in files if each not in on_the_gpu], "cuda_files": on_the_gpu}
-            places = {"extra_include_paths": [str(folder)], "build_directory": str(build)}
+            places = {"extra_include_paths": headers, "build_directory": str(build)}
             return tvm_ffi.load_module(tvm_ffi.cpp.build("solution", extra_ldflags=flags, **sources, **places))
         from torch.utils import cpp_extension
 
         return cpp_extension.load(
-            "solution", files, options.get("cflags"), options.get("cuda_cflags"), None, flags, [str(folder)], str(build)
+            "solution", files, options.get("cflags"), options.get("cuda_cflags"), None, flags, headers, str(build)
         )
     except RuntimeError as error:
         if missing := re.search(
