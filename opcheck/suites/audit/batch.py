@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from opcheck.suites.sweep.batch import Batch
 from opcheck.suites.sweep.journal import version_of_sources
 from opcheck.support.interpreter import is_interpreted
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, has_accelerator
+from opcheck.workers.lanes import Lanes, Lost
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.worker import Isolation
 
@@ -62,6 +64,13 @@ class Audit(Batch):
     def _may_lack_room(self, run: RunDigest) -> bool:
         """A full GPU shows in many ways, such as an internal error of cuDNN or a worker that cannot start."""
         return self.settings.device != "cpu" and bool(run.unchecked) and not self.entries[run.op].obstacle
+
+    def _answers(self, lanes: Lanes, names: Sequence[str]) -> Iterator[tuple[str, RunDigest | Lost]]:
+        """Neighbours have problems of like size. Large ones take turns on a GPU, so together they leave cores idle."""
+        is_in_order = self.settings.device == "cpu"
+        return super()._answers(
+            lanes, names if is_in_order else sorted(names, key=lambda name: zlib.crc32(os.fsencode(name)))
+        )
 
     @contextlib.contextmanager
     def _start_lane(self) -> Iterator[Callable[[str], RunDigest]]:

@@ -70,8 +70,8 @@ def executed(file: str, inherits: str | None, /) -> types.ModuleType:
     sys.modules[module.__name__] = module
     sys.path.append(str(Path(file).resolve().parent))
     os.environ["TORCH_EXTENSIONS_DIR"] = str(build_folder(file))
-    torch.manual_seed(0)  # a global that it draws must be the same in every worker
-    with as_if_on_a_gpu():
+    with torch.random.fork_rng([]), as_if_on_a_gpu():
+        torch.default_generator.manual_seed(0)  # a global that it draws must be the same in every worker
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
 

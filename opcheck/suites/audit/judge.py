@@ -20,11 +20,11 @@ from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Drift, Mismatch
 from opcheck.model.spec import Tolerance
+from opcheck.suites.audit.formats.base import PIECE, first_piece_with, pieces_of
 from opcheck.support.tensors import differs, inexact, tensors_in, widen
 
 Reference = Callable[[list[Any]], Results]
 
-PIECE = 2**24  # elements
 WINDOW = 4096  # elements that the rule judges
 CLOSE = 2**-14  # a relative error in float32 that needs no judging; it is a little less than KernelBench allows
 GROSS = 200  # times that; no rounding is needed to explain why it is wrong
@@ -46,7 +46,7 @@ class WrongElement:
 
 def worst_element(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, float]:
     """Its position, and its error as a multiple of what is close. One that the reference overflows on has none."""
-    pieces = [*zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))]
+    pieces = pieces_of(got, expected)
     if inexact(got) and got.itemsize == 1:  # float8 has no arithmetic
         pieces = [(ours.half(), theirs.half()) for ours, theirs in pieces]
     typical = sum(finite(piece.abs().float()).sum() for _, piece in pieces) / max(expected.numel(), 1)
@@ -78,12 +78,9 @@ def _first_missing_infinity(got: torch.Tensor, expected: torch.Tensor) -> int | 
     def missing(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
         return theirs.float().isinf() & (ours.float() != theirs.float())
 
-    pieces = [*zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE))]
-    has_one = torch.stack([missing(*piece).any() for piece in pieces]).tolist()  # with one wait for the device
-    if not any(has_one):
+    if (index := first_piece_with(missing, got, expected)) is None:
         return None
-    index = has_one.index(True)
-    return index * PIECE + int(missing(*pieces[index]).byte().argmax())
+    return index * PIECE + int(missing(*pieces_of(got, expected)[index]).byte().argmax())
 
 
 def _judge_around(

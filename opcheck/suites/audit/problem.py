@@ -30,6 +30,7 @@ from opcheck.suites.audit.base import (
 from opcheck.suites.audit.draws import EXTREME_VALUES, OTHER_VALUES, Draw, drawn_inputs, sizes_of
 from opcheck.suites.audit.files import Pair, require_finished, require_torch_unpatched
 from opcheck.suites.audit.formats import problem_of
+from opcheck.suites.audit.formats.base import first_piece_with
 from opcheck.suites.audit.models import AS_BUILT, constant_parameters, forward, problem_model, solution_model
 from opcheck.suites.audit.references import Expected, computed, kept_or_computed
 from opcheck.support.tensors import as_bytes, differs, tensors_in, widen
@@ -98,16 +99,23 @@ def run_both(pair: Pair, device: str, draw: Draw, reference: Callable[..., Expec
     require_outline(got, outline_of(expected))
     may_write = problem_of(pair).may_write_inputs
     for (name, ours), theirs in zip(tensors_in(given, "input").items(), tensors_in(fresh).values()):
-        if not (may_write or name in written or as_bytes(ours).equal(as_bytes(theirs))):
+        if not (may_write or name in written) and has_other_bytes(ours, theirs):
             raise Fault(Wrong.MUTATION, f"changes {name}, which the problem does not")
     return Both(drawn_inputs(pair, device, draw) if may_write or written else fresh, got, expected)
+
+
+def has_other_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.nbytes != other.nbytes:
+        return True
+    return first_piece_with(lambda ours, theirs: as_bytes(ours) != as_bytes(theirs), one, other) is not None
 
 
 def require_no_swallowing(both: Both) -> None:
     """Where a NaN or an infinity shows, and as which of the two, is not judged."""
 
     def shows_one(results: Results) -> bool:
-        return not all(bool(each.float().isfinite().all()) for each in results.values() if each.is_floating_point())
+        floats = [each for each in results.values() if each.is_floating_point()]
+        return any(first_piece_with(lambda piece: ~piece.float().isfinite(), each) is not None for each in floats)
 
     if shows_one(both.expected) and not shows_one(both.got):
         raise Fault(Wrong.VALUES, "swallows what is not finite: the problem's result shows it, and this one does not")

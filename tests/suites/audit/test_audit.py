@@ -56,12 +56,13 @@ def test_each_fault_gets_its_nearest_scope_and_a_right_solution_passes(audit):
 @pytest.mark.parametrize(
     "fault",
     [
+        IS_TOO_LARGE,
         FORGETS_THE_RELU,
         FORGETS_THE_SHIFT,
         DROPS_THE_TAIL,
         ("self.projection(out)", "self.projection(x.relu() * self.gamma + self.beta)"),
     ],
-    ids=["values", "parameters", "beyond", "fallback"],
+    ids=["example", "values", "parameters", "beyond", "fallback"],
 )
 def test_a_finding_replays_and_has_a_script_until_it_is_mended(audit, python, fault):
     [finding] = audit(mine=solution(*fault)).findings("mine")

@@ -82,10 +82,21 @@ def awkward_sizes(steps: dict[str, int], number: int) -> dict[str, int]:
     }
 
 
+def pieces_of(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """Of tensors of one shape, which may be too large for another copy."""
+    return [*zip(*(each.reshape(-1).split(PIECE) for each in tensors))]
+
+
+def first_piece_with(is_so: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> int | None:
+    """The number of the first in which that holds for any element. It waits for the device only once."""
+    found = torch.stack([is_so(*piece).any() for piece in pieces_of(*tensors)]).tolist()
+    return found.index(True) if any(found) else None
+
+
 def count_outside(got: torch.Tensor, expected: torch.Tensor, is_off: Callable[[Any, Any], torch.Tensor]) -> int:
     """`is_off` gets the errors and the sizes of the elements. An error that is NaN counts too."""
     counts = []  # they stay on the device, since each wait for a GPU that is shared costs milliseconds
-    for ours, theirs in zip(got.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE)):
+    for ours, theirs in pieces_of(got, expected):
         ours, theirs = (
             each.to(
                 theirs.device, torch.promote_types(each.dtype, torch.float32) if each.itemsize > 1 else torch.float32
