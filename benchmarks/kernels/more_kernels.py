@@ -1,8 +1,8 @@
-"""Ten more public kernels, which the engine was not built on. It is run as real_kernels.py is."""
+"""Ten more public kernels, which the engine was not built on. run.py runs them."""
 
 import torch
 import torch.nn.functional as F
-from real_kernels import DEVICE, FP16, FP32, LIGER, Kernel, hidden, main, randn, rms_norm
+from real_kernels import DEVICE, FP16, FP32, LIGER, Kernel, hidden, randn, rms_norm
 
 
 def geglu(a, b):
@@ -100,8 +100,3 @@ KERNELS = {
     "torch_int_mm": Kernel(torch._int_mm, lambda: (int8(128, 256), int8(64, 256).t()), int_mm),
 }
 # fmt: on
-
-if __name__ == "__main__":
-    import more_kernels  # under its own name, as a test module would be
-
-    main(more_kernels.KERNELS)

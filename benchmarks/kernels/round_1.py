@@ -1,11 +1,10 @@
-"""Twelve public kernels, with examples and references written without sight of opcheck. It is run as real_kernels.py is.
+"""Twelve public kernels, with examples and references written without sight of opcheck. run.py runs them.
 
 Each function gives an op, its arguments, its keywords and a reference. expected.md has their faults.
 """
 
 import torch
 import torch.nn.functional as F
-from real_kernels import main
 
 DEVICE = "cuda"
 DTYPE = torch.bfloat16
@@ -228,8 +227,3 @@ KERNELS = {
     "ao_permute_indices": ao_permute_indices,
     "torch_grid_sample": torch_grid_sample,
 }
-
-if __name__ == "__main__":
-    import round_1  # under its own name, as a test module would be
-
-    main(round_1.KERNELS)
