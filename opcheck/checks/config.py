@@ -13,8 +13,8 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import CostlyCheck, Effort, Needs, Option
 from opcheck.checks.selection import raggedest, typical_calls
 from opcheck.checks.with_gradients import WITH_GRADIENTS, run_source
+from opcheck.compat.triton.ahead import compile_ahead
 from opcheck.compat.triton.autotuners import compilations_of_configs, is_passed_over_by_autotuning, triton_config_forced
-from opcheck.compat.triton.compiles import compile_ahead
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Failed, Skipped
@@ -28,7 +28,6 @@ from opcheck.trial.trial import Trial
 NO_CONFIGS = "the op launches no Triton kernel that has several configs"
 FOR_BUILDS = 20.0
 SMALLER_TILES = 16  # another config may launch so many times the programs
-SECONDS_AHEAD = 3  # in which several threads build about as much as that allows the cases of one call
 _AS_USUAL = " as with the first config"
 
 
@@ -82,7 +81,7 @@ def _cases_for_each_config(trial: Trial, most: int) -> Iterator[Case | Skipped]:
     chosen = list(filter(None, itertools.chain(*itertools.zip_longest(*by_kernel))))
     if not chosen:
         raise Skip(NO_CONFIGS)
-    compile_ahead([each for config in chosen[:most] for each in compilations.get(config, ())], SECONDS_AHEAD)
+    compile_ahead([each for config in chosen[:most] for each in compilations.get(config, ())], FOR_BUILDS)
     for kernel, index in chosen[:most]:
         options: dict[str, str | int] = {"kernel": kernel, "index": index}
         if kernel in in_the_forward:

@@ -16,8 +16,6 @@ from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.scopes import examples_of, scope_of
 
-MOST_PATH_CALLS = 48
-
 
 def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
     """The examples, and the calls that find the common faults on every seed."""
@@ -33,9 +31,9 @@ def random_calls(spec: Spec, scope: Scope, seed: int) -> Iterable[Call]:
     return _within(scope, spec, sample(spec, seed)) if scope.includes(Scope.BEYOND) else ()
 
 
-def path_calls(spec: Spec, scope: Scope, proposed: Iterable[Call]) -> Iterator[Call]:
+def path_calls(spec: Spec, scope: Scope, proposed: Iterable[Call]) -> list[Call]:
     """Of those that a survey has proposed."""
-    return itertools.islice(_within(scope, spec, iter(proposed)), MOST_PATH_CALLS)
+    return list(_within(scope, spec, iter(proposed)))
 
 
 def breaking_calls(spec: Spec, scope: Scope) -> Iterator[tuple[int, Call]]:

@@ -34,8 +34,8 @@ from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.triage.scopes import scope_of
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Deadline, OutOfTime
+from opcheck.workers.scout import Scout
 from opcheck.workers.steps import Cases, Variant
-from opcheck.workers.survey import survey
 from opcheck.workers.worker import Worker
 
 Progress = Callable[[Run, str, int, int], None]  # the run so far, its stage, steps done, steps in all
@@ -181,20 +181,24 @@ class Search:
             yield from self._later_rounds(self.waiting.popleft(), ends)
 
     def _drawn_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
-        """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
+        """At least a quarter of the calls are random, however short the run. The survey runs beside them all."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
-        fixed = draws.fixed_calls(spec, scope, seed)
+        fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
         stage.purpose = "an example or a corner"
-        yield self._drawn_steps(stage, fixed, until=max(examples - examples // 4, len(spec.examples)))
+        yield self._drawn_steps(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
+        scout = Scout(self.executor.workers, self.executor.limits)
+        goes_on = scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
+        if goes_on and not self.ledger.pace:
+            fixed, coming = itertools.tee(fixed)
+            scout.build(itertools.islice(coming, fixed_count), min(self.ledger.left, MOST_FOR_BUILDS))
+        if is_surveyed := goes_on and not (spec.stock or self.settings.quick):
+            scout.begin_survey(BUILDS_FOR_PATHS)
+        yield self._drawn_steps(stage, fixed, until=fixed_count)
         yield self._breaking_steps(stage)
-        is_surveyed = scope.includes(Scope.BEYOND) and not (spec.stock or self.settings.quick or self._is_pointless)
         stage.purpose = "a random call"
-        with contextlib.ExitStack() as beside:
-            proposed = (
-                beside.enter_context(self.executor.meanwhile(survey)) if is_surveyed and not stage.ends.passed else []
-            )
-            yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
-        on_paths = list(draws.path_calls(spec, scope, proposed))
+        yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
+        on_paths = draws.path_calls(spec, scope, scout.answers() if is_surveyed and not self._is_pointless else ())
+        scout.worker.close()
         stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):

@@ -24,7 +24,7 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline, Died
-from opcheck.workers.process import WorkerError
+from opcheck.workers.scout import Scout
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
 SHARE_OF_THE_AIM = 1 / 3
@@ -32,6 +32,7 @@ MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
 COSTLY_BUILD = 4.0  # an op whose example costs more is searched near sizes that it has been built for
+WORTH_A_SCOUT = 1.5  # the kernels of a cheaper op are built in less time than another worker takes to start
 # As multiples of the timeout.
 PATIENCE, PATIENCE_WITH_THE_OP, PATIENCE_WITH_THE_EXAMPLE = 0.25, 0.5, 5
 
@@ -51,14 +52,16 @@ class Prober:
         self._started, self._ends_for_the_op = Deadline.after(0), Deadline()
         self._hangs = 0
         self._cleanup = contextlib.ExitStack()
-        self.executor = self._executor()
+        self._start_workers()
 
-    def _executor(self) -> Executor:
+    def _start_workers(self) -> None:
         spec = self.example.open_spec(self.mutated)
         spec = Overrides(tolerance=self.overrides.tolerance, random=self.overrides.random, seeds=self.seeds).applied(
             spec
         )
-        return Executor(self._cleanup.enter_context(self.settings.workers(spec)), self.settings.limits)
+        self._cleanup.close()
+        workers = self._cleanup.enter_context(self.settings.workers(spec))
+        self.executor, self.scout = Executor(workers, self.settings.limits), Scout(workers, self.settings.limits)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -113,8 +116,7 @@ class Prober:
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if {*facts.mutated} - {*self.mutated} or (facts.seeds and not self.seeds):
             self.mutated, self.seeds = [*dict.fromkeys(self.mutated + facts.mutated)], self.seeds or facts.seeds
-            self.executor.worker.close()
-            self.executor = self._executor()
+            self._start_workers()
         self.executor.ledger.budget = self.executor.ledger.spent + allowance
 
     def try_the_cpu(self, call: Call) -> None:
@@ -179,6 +181,8 @@ class Prober:
 
     def essential_handling(self, call: Call, gradients: bool = False) -> Handling:
         """For a call whose kernels the search will need in any case."""
+        if self.executor.ledger.spent > WORTH_A_SCOUT:
+            self.scout.build([call], math.inf)
         with self.executor.ledger.extra(math.inf):
             return self.handling(call, gradients)
 
@@ -200,15 +204,7 @@ class Prober:
         return self._answers(probes.words, call, True) if self._may_run_the_op else []
 
     def path_openers(self, call: Call, name: str) -> list[int]:
-        if not self._may_run_the_op:
-            return []
-        try:
-            return self._answers(probes.path_openers, call, name)
-        except WorkerError:
-            return []
-        finally:
-            if self.settings.device != "cpu":  # a dry run may have left a device error, or garbage in the op's caches
-                self.executor.worker.close()
+        return self.scout.ask(functools.partial(probes.path_openers, call, name)) if self._may_run_the_op else []
 
     def takes(self, call: Call, name: str, value: Any) -> bool:
         """Whether the op takes a keyword that the reference lacks."""

@@ -104,11 +104,12 @@ class Investigator:
 
         self._inquiries[signature] += 1
         cause = None
-        if reproduced := self._reproduce(case, failed, executor, history):
-            if attribution.depends_on_history(reproduced[0]) and any(c.key == Trait.HISTORY for c in self.causes):
-                return reproduced[0].check, failed
-            cause = self._cause_of(*reproduced, executor, is_minimal)
-        elif _is_gross(failed) and not self.causes:  # a known fault may have damaged that process
+        with executor.fresh() as own:  # one for all the steps, since a worker on a GPU takes a second to start
+            if reproduced := self._reproduce(case, failed, own, history):
+                if attribution.depends_on_history(reproduced[0]) and any(c.key == Trait.HISTORY for c in self.causes):
+                    return reproduced[0].check, failed
+                cause = self._cause_of(*reproduced, own, is_minimal)
+        if not reproduced and _is_gross(failed) and not self.causes:  # a known fault may have damaged that process
             finding = self._finding(case, replace(failed, message=f"{failed.message}\n{SEEN_ONCE}"), executor)
             cause = Cause(replace(finding, cause="seen once"))
         if cause is None:
@@ -141,14 +142,17 @@ class Investigator:
         return case, failed
 
     def _reproduce(self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call]) -> Failure | None:
-        """The failure in a fresh process, under the check that says most about it."""
+        """The failure in a fresh process, under the check that says most about it. `executor` has run nothing."""
         if failed.was_stopped:
             return case, failed  # reaching the full limit once more, after shrinking, is enough to confirm it
+        alone = executor.run_first(case)
+        deeper = attribution.deeper_cause(executor.subject.spec, case, failed, self._if_selected(executor.run))
         run_fresh = self._if_selected(executor.run_fresh)
-        with executor.fresh() as shared:  # most failures have no deeper cause, and a worker on a GPU takes a second
-            deeper = attribution.deeper_cause(executor.subject.spec, case, failed, self._if_selected(shared.run))
-        candidates = [deeper[0]] if deeper else []
-        candidates += [case, *([attribution.after_history(history, case.call)] if history else [])]
+        if deeper and isinstance(again := run_fresh(deeper[0]), Failed):
+            return deeper[0], again
+        if isinstance(alone, Failed):
+            return case, alone
+        candidates = [attribution.after_history(history, case.call)] if history else []
         candidates += [] if self._compiles(case) else [case] * (TRIES_TO_REPRODUCE - 1)
         return next(((each, again) for each in candidates if isinstance(again := run_fresh(each), Failed)), None)
 
@@ -157,14 +161,15 @@ class Investigator:
         spec, check, as_drawn = executor.subject.spec, self.checks[case.check], case
         note_pending = functools.partial(self._note_pending, executor)
         note_pending(case, failed)
-        with executor.fresh() as own, executor.ledger.extra(FOR_BUILDS):
-            if smallest := check.shrink(spec, case, failed, own.run):  # it says itself what the failure needs
+        with executor.ledger.extra(FOR_BUILDS):
+            if smallest := check.shrink(spec, case, failed, executor.run):  # it says itself what the failure needs
                 case, failed = smallest
                 found = changes(spec, check.options, case, with_values=False)
                 needed = [each for each in found if each.family in case.options or each.trait is Trait.LARGE_SIZE]
                 return Cause(replace(self._finding(case, failed, executor), cause=key_of(failed, needed)), needed)
 
-        with Minimizer(executor, case, failed, note_pending) as minimizer, executor.ledger.extra(2 * FOR_BUILDS):
+        minimizer = Minimizer(executor, case, failed, note_pending)
+        with executor.ledger.extra(2 * FOR_BUILDS):
             if not is_minimal:
                 with executor.ledger.extra(FOR_BUILDS):
                     related = [c for c in self.causes if attribution.can_explain(c.finding.check, check, case)]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
 
 from opcheck.case import Case
 from opcheck.checks.base import Cost, Failure
@@ -35,7 +34,7 @@ GROSS_EXCESS = 6
 
 
 class Minimizer:
-    """A context manager for the worker in which one failure is shrunk, and its conditions are tried."""
+    """Shrinks one failure, and tries its conditions, in a worker that has no other work."""
 
     def __init__(
         self, executor: Executor, case: Case, failed: Failed, on_smaller: Callable[[Case, Failed], None]
@@ -45,10 +44,7 @@ class Minimizer:
         self.check = executor.subject.check(case.check)
         self.needs = self.check.needs(self.spec, case)
         self.to_avoid: list[Cause] = []
-        self._cleanup = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        self.executor = self._cleanup.enter_context(self.confirmer.fresh())
+        self.executor = copy.copy(executor)  # with limits of its own
         limits = self.executor.limits
         if self.failed.kind == Fatal.HANG:
             # Each hang costs a worker. The next may have kernels to build, which must not look like another hang.
@@ -56,10 +52,6 @@ class Minimizer:
             self.executor.limits = replace(limits, seconds=min(limits.seconds, seconds))
         if self.failed.kind == Fatal.OUT_OF_MEMORY:
             self.executor.limits = replace(limits, memory=limits.memory * LIMIT_SHARE)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     def run(self, case: Case) -> Outcome:
         return self.executor.run_fresh(case) if self.needs.fresh_worker_to_shrink else self.executor.run(case)

@@ -28,6 +28,7 @@ class Trace:
 
     def __init__(self, is_dry: bool = False) -> None:
         self.is_dry = is_dry
+        self.skipped: list[Callable[..., Any]] = []  # the launches of a dry run
         self.instructions: dict[CodeType, set[int]] = {}  # a line may hold a branch, so lines would not do
         self.launches: set[Launch] = set()
         self.constants: set[int] = set()  # the whole numbers that this code names
@@ -97,8 +98,10 @@ class Trace:
         frame: FrameType | None = sys._getframe()
         while frame := frame and frame.f_back:
             self._launchers.add(frame.f_code)
+        if self.is_dry:
+            return self.skipped.append(launch)
         with _tracer(None):  # the interpreter runs a kernel as Python
-            return None if self.is_dry else launch()
+            return launch()
 
 
 @contextlib.contextmanager

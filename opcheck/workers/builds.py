@@ -26,10 +26,7 @@ from opcheck.workers.messages import MoreTime
 from opcheck.workers.patience import patience_with_the_reference
 from opcheck.workers.subject import Subject, Task
 
-# Prices are about the seconds that a cold build takes on a server.
-KERNEL_PRICE = 0.2
-CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
-GRAPH_PRICE = 8.0
+GRAPH_PRICE = 8.0  # in about seconds, as the prices of kernels are
 # Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
 WIDEST_TILE = 256
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
@@ -73,6 +70,10 @@ class Ledger:
     def allowed(self) -> frozenset[str] | None:
         """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
         return None if self.spent + self.reserve < self.budget else self.keys
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.spent
 
     def add(self, bill: Bill) -> None:
         self.spent += sum(build.price for build in bill.built if build.key not in self.keys)
@@ -135,8 +136,7 @@ class Metered:
             try:
                 yield build
             finally:
-                size = build.length / CODE_PER_SECOND
-                self.built.append(Build(key, KERNEL_PRICE + size + size**2 / 2, build.tile))
+                self.built.append(Build(key, build.price, build.tile))
 
     def _require_narrow_enough(self, tile: int) -> None:
         if tile > self.widest_tile:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opcheck.case import Call, Case
+from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Needs
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin
-from opcheck.workers.builds import Bill, Metered
+from opcheck.workers.builds import Bill
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
-from opcheck.workers.process import WorkerError
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Workers
@@ -34,6 +34,7 @@ class Executor:
         self.ledger = workers.ledger
         self.worker = workers.new()
         self.variant = Variant()
+        self._baselines: deque[tuple[tuple[Call, Variant], dict[str, Dense]]] = deque(maxlen=4)
 
     @property
     def subject(self) -> Subject:
@@ -79,21 +80,14 @@ class Executor:
             self.ledger.add(answers.pop())
         return answers
 
-    @contextlib.contextmanager
-    def meanwhile(self, task: Task) -> Iterator[list[Any]]:
-        """Run a task that builds nothing in a fresh worker. The list gets its answers once the block has ended."""
-        answers: list[Any] = []
-        with contextlib.closing(self.workers.new()) as worker:
-            worker.send(Metered(task, self.ledger.keys), self.limits)
-            yield answers
-            with contextlib.suppress(Died, WorkerError):  # it may have damaged its device
-                *answers[:], bill = worker.receive(self.limits)
-                self.ledger.paths.merge(bill.paths)
-
     def run_fresh(self, case: Case) -> Outcome:
         with self.fresh() as executor:
-            executor.submit(self._step_of([case]), in_own_worker=True)
-            return executor.collect()[0]
+            return executor.run_first(case)
+
+    def run_first(self, case: Case) -> Outcome:
+        """For an executor that has run nothing. Its own worker then does for a case that needs a fresh one."""
+        self.submit(self._step_of([case]), in_own_worker=True)
+        return self.collect()[0]
 
     def submit(self, step: Step, in_own_worker: bool = False) -> None:
         """Begin a step. `collect` or `abandon` must follow."""
@@ -147,13 +141,13 @@ class Executor:
         return replace(self.limits, seconds=seconds * needs.patience)
 
     def _with_baseline(self, step: Cases) -> Cases:
-        with self.fresh() as other:
-            return replace(
-                step,
-                baseline=dict(
-                    other.ask(functools.partial(baseline_results, step.call, step.variant), self.limits, step.call)
-                ),
-            )
+        """Several sequences end in the same call, and each baseline costs a process."""
+        key = step.call, step.variant
+        if (baseline := next((known for other, known in self._baselines if other == key), None)) is None:
+            with self.fresh() as fresh:
+                baseline = dict(fresh.ask(functools.partial(baseline_results, *key), self.limits, step.call))
+            self._baselines.append((key, baseline))
+        return replace(step, baseline=baseline)
 
 
 def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cases:

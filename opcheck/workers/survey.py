@@ -24,7 +24,6 @@ from opcheck.trial.tracing import Trace
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
 from opcheck.workers.steps import reraise_if_users_interrupt
-from opcheck.workers.subject import Subject
 
 POWERS_OF_TWO = [2**power for power in range(17)]
 MOST_ELEMENTS = 2**17  # of one tensor; every cheap check runs on each call that is proposed
@@ -60,11 +59,6 @@ def dry_run(spec: Spec, call: Call, device: str) -> Trace | None:
     return trace
 
 
-def survey(subject: Subject) -> Iterator[Call]:
-    """A task. The calls that reach new branches come first, and then those that only launch other variants."""
-    return Survey(subject.spec, subject.device).calls()
-
-
 class Survey:
     def __init__(self, spec: Spec, device: str) -> None:
         self.spec, self.device = spec, device
@@ -79,6 +73,7 @@ class Survey:
         self.started = self.last_probe = 0.0
 
     def calls(self) -> Iterator[Call]:
+        """Those that reach new branches come first, and then those that only launch other variants."""
         dry_run(self.spec, self.plain, self.device)  # the first call has paths of its own, which fill caches
         self.started = time.process_time()
         if not (first := self._trace(self.plain)):
@@ -108,6 +103,7 @@ class Survey:
             self.traces[key] = trace = dry_run(self.spec, call, self.device)
             self.last_probe = time.process_time() - start
             if trace:
+                trace.skipped.clear()  # they hold the tensors
                 usage.add(trace.paths())
                 self.constants |= trace.constants
                 self.pairs |= trace.pairs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import Any, Self
@@ -121,6 +122,7 @@ class Workers:
         return self._launch()
 
     def _started_by(self, launch: Launcher) -> Process | InProcess:
+        logging.getLogger("opcheck").debug("a worker starts")
         process = launch()
         self._started = [*(other for other in self._started if other.alive), process]
         process.get_ready()

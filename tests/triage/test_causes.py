@@ -45,6 +45,8 @@ class Pretending:
     def run_fresh(self, case):
         return self.outcome(self.fresh_rule, case)
 
+    run_first = run_fresh
+
     def fresh(self):
         return contextlib.nullcontext(Pretending(self.settings, self.fresh_rule, None, self.log))
 

@@ -8,7 +8,7 @@ PREAMBLE = """
 import contextlib, os, pathlib, torch, triton, triton.language as tl
 from unittest import mock
 from triton.backends.compiler import GPUTarget
-from opcheck.compat.triton import autotuners, compiles
+from opcheck.compat.triton import ahead, autotuners, compiles
 
 hopper = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
 triton.runtime.driver.set_active(hopper)
@@ -32,23 +32,49 @@ def launch(index):
     with mock.patch.object(double, "configs", [double.configs[index]]):
         double.run(X, grid=(1,), warmup=True)
 
-lowered = []
-
 def refuse_wide_tiles(tile):
     assert tile < 256
-    lowered.append(tile)
 
 with watching(refuse_wide_tiles):
     with mock.patch.object(triton.runtime.Autotuner, "run"), autotuners.compilations_of_configs() as by_config:
         double[(1,)](X)
     compilations = [each for index in range(5) for each in by_config["double", index]]
-    compiles.compile_ahead(compilations, seconds=0)
     assert len(compilations) == 5 and not cached()
-    compiles.compile_ahead(compilations, seconds=600)
-    assert cached() == 3 and sorted(lowered) == [1, 2, 4]
+    assert ahead.compile_ahead(compilations, budget=0.1) == compilations[:1] and cached() == 1
+    assert ahead.compile_ahead(compilations, budget=600) == compilations and cached() == 3
     for index in (0, 1, 3):
         launch(index)
-    assert cached() == len(lowered) == 3
+    assert cached() == 3
+"""
+
+SCOUT = """
+import opcheck
+from opcheck.inputs.simplest import simplest_call
+from opcheck.workers import child, scout
+from opcheck.workers.subject import Subject
+
+@triton.autotune([triton.Config({}, num_warps=warps) for warps in (2, 4)], key=[])
+@triton.jit
+def scale(x, BY: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), BY * tl.load(x + tl.arange(0, BLOCK)))
+
+def launch(x, by, **more):
+    scale.run(x, by, triton.next_power_of_2(len(x)), grid=(1,), **{"warmup": False} | more)
+    return x
+
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: launch(x.clone(), 2))
+    backward = staticmethod(lambda ctx, incoming: launch(incoming.clone(), 3))
+
+spec = opcheck.Spec(Scale.apply, lambda x: 2 * x, args={"x": opcheck.Tensor(opcheck.Size("n"))}, dtypes=[torch.float32])
+calls, child.serving = [simplest_call(spec, {"n": n}) for n in (7, 8, 100)], True
+with watching():
+    assert not [*scout._build(calls, 600, (), Subject("cpu", spec))]
+    assert cached() == 4
+    with autotuners.first_triton_configs():
+        for length, by in [(8, 2), (8, 3), (100, 2), (100, 3)]:
+            launch(torch.ones(length), by, warmup=True)
+    assert cached() == 4
 """
 
 PRODUCT = """
@@ -89,6 +115,11 @@ def run(project, cold_python, monkeypatch):
 
 def test_configs_that_are_built_ahead_are_not_built_again_and_bad_ones_stop_no_other(run):
     done = run(CONFIGS)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_scout_builds_the_very_kernels_that_the_forward_and_the_backward_will_need(run):
+    done = run(SCOUT)
     assert done.returncode == 0, done.stderr
 
 

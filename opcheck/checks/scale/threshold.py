@@ -6,19 +6,22 @@ from collections.abc import Iterable
 
 from opcheck.case import Case
 from opcheck.checks.base import Failure, RunCase
-from opcheck.checks.scale.enlargement import Enlargement
+from opcheck.checks.scale.enlargement import INT32_LIMIT, Enlargement
 from opcheck.model.outcome import Failed, Passed
 from opcheck.model.spec import Spec
 
 # A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
 MOST_RUNS, MOST_FATAL_RUNS = 40, 7
+GRID_LIMIT = 2**16
 
 
 def threshold(spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) -> tuple[Failure, int | None] | None:
     """The failure at the least amount that was found, and the largest amount below it that passed."""
     search = _Search(spec, enlargement, case, run)
-    # Limits lie at powers of two, in the amount or in a tensor's elements, so those are tried first.
+    # Limits lie at powers of two, in the amount or in the elements, and most at the one that the case aimed past.
     units = {1, *enlargement.elements_for_each(spec, case)}
+    aims = [GRID_LIMIT, *(INT32_LIMIT // unit for unit in units)]
+    search.among(sorted(aim - 1 for aim in aims if aim <= search.high)[-1:])
     search.among(2**power // unit + extra for power in range(8, 35) for unit in units for extra in (-1, 0, 1, 2))
     for step in (128, 16, 1):  # an op may refuse all but round sizes, or need another kernel for them
         search.between_multiples_of(step)

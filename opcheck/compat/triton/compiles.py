@@ -1,22 +1,21 @@
-"""Watching Triton's compiler, and running it ahead of need."""
+"""Watching Triton's compiler, and putting off what it is asked for."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import os
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-# Triton's passes release the GIL, but its front end does not, so more threads gain little.
-MOST_THREADS = 8
+# Prices are about the seconds that a cold build takes on a server.
+KERNEL_PRICE = 0.2
+CODE_PER_SECOND = 100_000  # characters of PTX; past that, the time grows with the square
 
 
 @dataclass
@@ -27,10 +26,15 @@ class TritonBuild:
     tile: int = 0
     length: int = 0  # of the code
 
+    @property
+    def price(self) -> float:
+        size = self.length / CODE_PER_SECOND
+        return KERNEL_PRICE + size + size**2 / 2
+
 
 @dataclass(frozen=True)
 class Compilation:
-    """One call of Triton's compiler. It needs no GPU, and may run on any thread."""
+    """One call of Triton's compiler. It needs no GPU, so a fork may run it."""
 
     compile: Callable[[], Any]
     source: Any
@@ -40,16 +44,23 @@ class Compilation:
     def key(self) -> str:
         return f"{self.source.hash()} {self.warps}"
 
-    def run(self, before_lowering: Callable[[int], None]) -> Any:
+    def run(self, build: TritonBuild) -> Any:
+        """The kernel. `build` is filled in."""
         make_ir = self.source.make_ir
 
         def make_and_show(*args: Any) -> Any:
             module = make_ir(*args)
-            before_lowering(self.tile_of(str(module)))
+            build.before_lowering(self.tile_of(str(module)))
             return module
 
-        with mock.patch.object(self.source, "make_ir", make_and_show):
-            return self.compile()
+        with mock.patch.object(self.source, "make_ir", make_and_show), ThreadPoolExecutor(1) as thread:
+            thread.submit(_build_launcher, self.source)  # an error shows again at the launch
+            kernel = self.compile()
+        code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
+        build.tile, build.length = self.tile_of(kernel.asm.get("ttir", "")), len(code)
+        if re.search(r"[.:]tf32", code):  # sm_100 says kind::tf32
+            _tf32_kernels.add(self.key)
+        return kernel
 
     def tile_of(self, code: str) -> int:
         shapes = set(re.findall(r"tensor<([\dx]+)x", code))
@@ -87,14 +98,12 @@ def _compile_watched(
     if _postponed:
         _postponed[-1].append(compilation)
         raise _Postponed
-    with _triton_watchers[-1](compilation.key) as build, ThreadPoolExecutor(1) as thread:
-        thread.submit(_build_launcher, source)  # an error shows again at the launch
-        kernel = compilation.run(build.before_lowering)
-        code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
-        build.tile, build.length = compilation.tile_of(kernel.asm.get("ttir", "")), len(code)
-    if re.search(r"[.:]tf32", code):  # sm_100 says kind::tf32
-        _tf32_kernels.add(compilation.key)
-    return kernel
+    with watched(compilation.key) as build:
+        return compilation.run(build)
+
+
+def watched(key: str) -> contextlib.AbstractContextManager[TritonBuild]:
+    return _triton_watchers[-1](key)
 
 
 def _build_launcher(source: Any) -> None:
@@ -120,19 +129,3 @@ def postponing_compilations(compilations: list[Compilation]) -> Iterator[None]:
             yield
     finally:
         _postponed.pop()
-
-
-def compile_ahead(compilations: Sequence[Compilation], seconds: float) -> None:
-    """Side by side, beginning none after so many seconds. It only fills the cache on disk, so it changes no verdict."""
-    ends = time.monotonic() + seconds
-    if not compilations:
-        return
-    with _triton_watchers[-1]("ahead of need") as build:
-
-        def run(compilation: Compilation) -> None:
-            if time.monotonic() < ends:
-                compilation.run(build.before_lowering)
-
-        with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as threads:
-            for compilation in compilations:
-                threads.submit(run, compilation)  # an error shows again when the kernel is needed
