@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opcheck.case import Case
 
 SLOW_CALL = 0.1  # seconds, for one call of the op and one of the reference
+SLOW_STEP = 4.0  # seconds, for all the runs of the reference that the checks of one drawn call make
 AIM = 60.0  # seconds for the verdict on a slow op, unless the user has said how hard to search
 SHARE_FOR_THE_SEARCH = 1 / 2  # of those; the rest is for the inference, the examples and any finding
 

@@ -237,7 +237,9 @@ class Search:
                 self.run.cut_short = True
                 return
             patience = FIRST_CALL_PATIENCE if index < max(self.settings.jobs, len(self.spec.examples)) else 1
-            yield step_of(self.subject, self._cases_on(call, index), patience)
+            step = step_of(self.subject, self._cases_on(call, index), patience)
+            is_needed = index < FREE_STEPS or self.ledger.pace or call in self.spec.examples
+            yield step if is_needed or not self.settings.aim else replace(step, reference_seconds=pace.SLOW_STEP)
 
     def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
@@ -433,7 +435,8 @@ class Search:
         if elements(call) <= History.LARGEST:
             self.histories[executor.worker].add(call)
         first = next(iter(outcomes.values()))
-        is_taken = not (isinstance(first, Skipped) and (first.turned_away or first.kind is SkipKind.TOO_LARGE))
+        is_taken = not (isinstance(first, Skipped) and first.turned_away)
+        is_taken &= not any(isinstance(each, Skipped) and each.kind is SkipKind.TOO_LARGE for each in outcomes.values())
         failed = {name for name, outcome in outcomes.items() if isinstance(outcome, Failed)}
         is_taken &= self.spec.for_call(call) is self.spec  # the later cases count on the reference
         if is_taken and failed.isdisjoint(FORWARD) and len(self.taken) < KEPT_CALLS:

@@ -17,6 +17,7 @@ from opcheck.relations import counting_up
 from opcheck.support.tensors import as_bytes, inexact
 
 SEEDS = (0, 12)
+WITHOUT_A_PATTERN = ("normal", "normal", "integers")  # the last has repeats, and is no index by mere truncation
 RANGES = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))  # from the widest
 
 
@@ -87,14 +88,14 @@ def _infer_floats(draft: Draft, name: str) -> None:
         shaped = free.but(**pattern.options)
         if not pattern.sets_the_range and (ranged := _with_widest_range(draft, name, shaped, hull)):
             draft.tensors[name] = ranged
-            _keep(draft, name, pattern.predicate, {"pattern": None}, ("normal", "normal"))
+            _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN)
             _keep_the_range(draft, name, shown, hull)
             return
         if pattern.sets_the_range and _is_valid(draft, name, shaped):
             draft.tensors[name] = shaped
             if plain := _with_widest_range(draft, name, free, hull):
                 without = {"pattern": None, "low": plain.low, "high": plain.high}
-                _keep(draft, name, pattern.predicate, without, ("normal", "normal"))
+                _keep(draft, name, pattern.predicate, without, WITHOUT_A_PATTERN)
             return
     if ranged := _with_widest_range(draft, name, free, hull):
         draft.tensors[name] = ranged
@@ -157,7 +158,7 @@ def _infer_integers(draft: Draft, name: str) -> None:
             if shaped.pattern is counting_up:
                 _keep_counting(draft, name)
             elif draft.prober.has_reference and not last_write_wins:
-                _keep(draft, name, pattern.predicate, {"pattern": None}, ("normal", "normal", "integers"))
+                _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN)
             return
     if _is_valid(draft, name, plain):
         draft.tensors[name] = plain

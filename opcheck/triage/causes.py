@@ -104,7 +104,8 @@ class Cause:
         """No value is right for an input that should have been left alone."""
         advice = self.failure.advice
         names = advice.value if advice and self.failure.kind == Wrong.MUTATION else ()
-        return isinstance(failed.evidence, Mismatch) and failed.evidence.name in [f"updated {name}" for name in names]
+        overwritten = [f"updated {name}" for name in names if name not in self.finding.spec.mutated]
+        return isinstance(failed.evidence, Mismatch) and failed.evidence.name in overwritten
 
     def explains(self, check: Check, other: Cause) -> bool:
         """Whether an investigated failure has this cause. One case may need a change more than another does."""

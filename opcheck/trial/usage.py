@@ -19,6 +19,7 @@ class Usage:
     paths: Paths = field(default_factory=Paths)
     # For the op and for the reference, the two quickest calls so far.
     quickest: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    total: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # their seconds in all
 
     @property
     def seconds(self) -> float:
@@ -40,7 +41,13 @@ def begin() -> Usage:
 def timed(who: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    _current.quickest[who] = sorted([*_current.quickest[who], time.perf_counter() - start])[:2]
+    seconds = time.perf_counter() - start
+    _current.quickest[who] = sorted([*_current.quickest[who], seconds])[:2]
+    _current.total[who] += seconds
+
+
+def seconds_in(who: str) -> float:
+    return _current.total[who]
 
 
 @contextlib.contextmanager

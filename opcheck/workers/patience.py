@@ -1,11 +1,15 @@
-"""The tolerance rule may run a slow reference a hundred times for one check. That is no hang of the op."""
+"""The tolerance rule may run a slow reference a hundred times for one check. That is no hang of the op.
+
+Nor is it worth a user's wait on a drawn call, where a size may have met a reference that is quadratic in it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from opcheck.trial import usage
 from opcheck.trial.trial import reference_listeners
 from opcheck.workers import child
 from opcheck.workers.messages import MoreTime
@@ -25,8 +29,28 @@ def patience_with_the_reference() -> Iterator[None]:
             last = now
             child.tell(MoreTime(0))
 
-    reference_listeners.append(restart_the_timeout)
+    with _before_the_reference(restart_the_timeout):
+        yield
+
+
+class TooSlow(BaseException):
+    """It passes through the handlers that are meant for the reference's own errors."""
+
+
+def reference_limited_to(seconds: float) -> contextlib.AbstractContextManager[None]:
+    """For all its runs in this task together."""
+
+    def require_time_left() -> None:
+        if usage.seconds_in("reference") > seconds:
+            raise TooSlow("the reference is too slow at this size")
+
+    return _before_the_reference(require_time_left)
+
+
+@contextlib.contextmanager
+def _before_the_reference(listener: Callable[[], None]) -> Iterator[None]:
+    reference_listeners.append(listener)
     try:
         yield
     finally:
-        reference_listeners.remove(restart_the_timeout)
+        reference_listeners.remove(listener)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
 from opcheck.workers.builds import NotBuilt
+from opcheck.workers.patience import TooSlow, reference_limited_to
 from opcheck.workers.subject import Subject
 
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
@@ -72,6 +74,7 @@ class Cases:
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
     variant: Variant = Variant()
+    reference_seconds: float = math.inf  # in all
     only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
 
     @property
@@ -86,6 +89,10 @@ class Cases:
         return replace(self, cases=tuple(case.with_calls(call) for case in self.cases))
 
     def __call__(self, subject: Subject) -> Iterator[Outcome]:
+        with reference_limited_to(self.reference_seconds):
+            yield from self._outcomes(subject)
+
+    def _outcomes(self, subject: Subject) -> Iterator[Outcome]:
         baseline = None if self.baseline is None else {name: dense.tensor() for name, dense in self.baseline.items()}
         spec = self.variant.of(subject.spec)
         trial = Trial(spec, self.call, subject.device, baseline)
@@ -146,6 +153,8 @@ def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipp
         refused = is_refusal(raised, trial, case, lambda plain: check.run(plain, Case(check.name, (plain.call,))))
     except NotBuilt as error:
         return Skipped(str(error), SkipKind.NOT_BUILT)
+    except TooSlow as error:
+        return Skipped(str(error), SkipKind.TOO_LARGE)
     return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
 
 
@@ -186,6 +195,8 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
                 torch.cuda.synchronize(device)  # a kernel's error belongs to the case that launched it
     except NotBuilt as error:
         return Skipped(str(error), SkipKind.NOT_BUILT)
+    except TooSlow as error:
+        return Skipped(str(error), SkipKind.TOO_LARGE)
     except Skip as skip:
         return Skipped(str(skip), skip.kind, Raised.of(skip.__cause__) if skip.__cause__ else None)
     except Fault as fault:

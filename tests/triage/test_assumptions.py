@@ -75,6 +75,18 @@ def test_what_the_op_relies_on_is_listed_and_fails_nothing(phrase):
     assert not check(lambda *args: reference(*args), *example(), reference=reference).assumptions
 
 
+@pytest.mark.parametrize("rows", [2, 4, 10])
+def test_a_column_of_indices_among_floats_stays_one(rows):
+    def reference(table, boxes):
+        return table[boxes[:, 0].long()] * (boxes[:, 1:] > 1)
+
+    def op(table, boxes):  # where torch counts from the end, it reads before the table
+        return reference(table, boxes) * (boxes[:, :1] > -1)
+
+    boxes = torch.cat([torch.arange(rows)[:, None] % 2, 20 * torch.rand(rows, 2)], 1)
+    assert check(op, torch.randn(2, 2), boxes, reference=reference).ok
+
+
 def test_under_strict_it_is_a_finding_that_replays(cli):
     report = check(by_differences, *segments(), reference=segment_sums, strict=True)
     [finding] = [each for each in report.findings if "ends is not sorted" in each.conditions]

@@ -164,6 +164,21 @@ def test_wrong_values_on_every_call_do_not_hide_a_write():
     assert [finding.check for finding in report.findings] == ["dense", "schema"]
 
 
+def test_a_stray_write_does_not_hide_a_wrong_value_in_a_tensor_that_is_meant_to_be_written():
+    def step(p, grad):
+        p.sub_(grad if p.is_contiguous() else 2 * grad)
+        grad.zero_()
+        return torch.ones(1)
+
+    def reference(p, grad):
+        p.sub_(grad)
+        return torch.ones(1)
+
+    example = torch.randn(8, 16), torch.randn(8, 16)
+    report = check(step, *example, reference=reference, checks=["dense", "layout", "schema"], max_examples=40)
+    assert {finding.check for finding in report.findings} == {"layout", "schema"}
+
+
 def test_repeated_values_are_not_blamed_where_the_fault_is_about_something_else():
     def op(x):
         return 2 * x + (x == 1).any()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opcheck import Size, Spec, Tensor
-from opcheck.engine import Settings, run_spec
+from opcheck.engine import Settings, pace, run_spec
 
 ROWS = {"x": Tensor(Size("m"), Size("n"))}
 
@@ -36,8 +36,8 @@ def compiled(log, seconds=0):
 @pytest.mark.slow
 def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp_path):
     spec = Spec(compiled(tmp_path / "builds"), double, args=ROWS)
-    run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"]))
-    assert run.ok and run.tallies["dense"].passed >= 60
+    run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"], quick=True))  # with no survey
+    assert run.ok and run.tallies["dense"].passed == 60
     assert 2 <= len((tmp_path / "builds").read_text()) <= 6
     assert "more kernels to build" in "".join(run.left_out)
 
@@ -45,8 +45,8 @@ def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp
 @pytest.mark.slow
 def test_compiling_is_no_hang(tmp_path):
     spec = Spec(compiled(tmp_path / "builds", seconds=1.5), double, args=ROWS)
-    run = run_spec(spec, Settings(max_examples=3, checks=["dense"], timeout=0.5))
-    assert run.ok and run.tallies["dense"].passed >= 3 and not any("slow" in note for note in run.notes)
+    run = run_spec(spec, Settings(max_examples=3, checks=["dense"], timeout=0.5, quick=True))
+    assert run.ok and run.tallies["dense"].passed == 3 and not any("slow" in note for note in run.notes)
 
 
 @pytest.mark.slow
@@ -70,6 +70,19 @@ def test_many_runs_of_a_slow_reference_are_no_hang():
     spec = Spec(lambda x: 2.001 * x, slow, args={"x": Tensor(2)}, dtypes=[torch.float32])
     [finding] = run_spec(spec, Settings(max_examples=1, checks=["dense"], timeout=0.5)).findings
     assert finding.kind == "values"
+
+
+def test_a_call_on_which_the_reference_is_slow_is_given_up_and_the_report_says_so(monkeypatch):
+    def slow_when_long(x):
+        time.sleep(0.05 * (x.numel() > 2000))
+        return 2 * x
+
+    monkeypatch.setattr(pace, "SLOW_STEP", 0.01)
+    run = run_spec(
+        Spec(double, slow_when_long, args=ROWS), Settings(max_examples=60, checks=["dense", "grad"], aim=600)
+    )
+    assert run.ok and "the reference is too slow at this size" in run.tallies["grad"].skips
+    assert any("calls of" in each for each in run.left_out)
 
 
 @pytest.mark.slow
