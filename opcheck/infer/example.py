@@ -16,6 +16,7 @@ from opcheck.compat import is_custom, overloads, schema
 from opcheck.domain import OneOf, SparseTensor, Tensor
 from opcheck.errors import UsageError
 from opcheck.model.spec import Spec, Tolerance, map_arguments
+from opcheck.support.functions import class_of_apply, takes_a_context
 from opcheck.support.tensors import inexact, is_plain, parts, widen
 
 LONGEST_LIST = 8  # whose sizes are inferred; that takes time in the square of their number
@@ -210,5 +211,14 @@ def _names(op: Any, reference: Any, count: int, kwargs: Mapping[str, Any]) -> li
     for signature in filter(None, map(_signature, filter(None, (op, reference)))):
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         candidates.append([name for name, p in signature.parameters.items() if p.kind in positional])
+    candidates.append(_names_in_forward(op))
     usable = (names[:count] for names in candidates if len(names) >= count and not kwargs.keys() & names[:count])
     return next(usable, [f"arg{index}" for index in range(count)])
+
+
+def _names_in_forward(op: Any) -> list[str]:
+    if not (owner := class_of_apply(op)):
+        return []
+    parameters = inspect.signature(owner.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return names[takes_a_context(owner) :]

@@ -225,8 +225,9 @@ def _has_wrong_gradients(trial: Trial) -> bool:
     except Fault as fault:
         return fault.kind not in (Wrong.MUTATION, Wrong.PRECISION)
     except Exception as error:
-        if Raised.of(error).is_device_error:
+        if (raised := Raised.of(error)).is_device_error:
             raise
+        return raised.in_backward
     return False
 
 

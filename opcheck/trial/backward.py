@@ -81,13 +81,8 @@ def gradients(
 
     def backward(retain_graph: bool) -> tuple[torch.Tensor, ...]:
         seeds = list(map(seed, sources, layouts))
-        try:
-            with changes_noted({} if change else {str(i): each for i, each in enumerate(seeds)}) as written:
-                found = torch.autograd.grad(sources, wanted, seeds, retain_graph=retain_graph, materialize_grads=True)
-        except Exception as error:
-            error.in_backward = True  # type: ignore[attr-defined]
-            error.add_note("in the backward pass")
-            raise
+        with changes_noted({} if change else {str(i): each for i, each in enumerate(seeds)}) as written:
+            found = backward_pass(sources, wanted, seeds, retain_graph=retain_graph, materialize_grads=True)
         if written:
             message = "the backward writes to its incoming gradient, which other ops may share"
             if remarks is None:
@@ -107,6 +102,16 @@ def gradients(
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
 
 
+def backward_pass(*args: Any, **options: Any) -> tuple[torch.Tensor, ...]:
+    """`torch.autograd.grad`, whose exceptions say where they come from."""
+    try:
+        return torch.autograd.grad(*args, **options)
+    except Exception as error:
+        error.in_backward = True  # type: ignore[attr-defined]
+        error.add_note("in the backward pass")
+        raise
+
+
 def gradients_of(
     forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], leaves: Sequence[str]
 ) -> dict[str, torch.Tensor]:
@@ -121,7 +126,7 @@ def reached(forward: Callable[[dict[str, Any]], Any], inputs: dict[str, Any], le
     if not outputs or not leaves:
         return []
     seeds = [incoming_gradient(output, "contiguous") for output in outputs]
-    found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
+    found = backward_pass(outputs, wanted, seeds, allow_unused=True)
     return [name for name, gradient in zip(leaves, found) if gradient is not None]
 
 

@@ -87,6 +87,24 @@ def test_a_column_of_indices_among_floats_stays_one(rows):
     assert check(op, torch.randn(2, 2), boxes, reference=reference).ok
 
 
+class Groups(torch.autograd.Function):
+    """Only its backward minds the count."""
+
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x * count
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return incoming * torch.ones(ctx.count).sum(), None
+
+
+def test_what_only_the_backward_relies_on_is_no_finding_and_has_the_name_that_the_forward_gives_it():
+    report = opcheck.check(Groups.apply, (torch.randn(4, 8), 3), checks=["dense", "grad"], raise_exception=False)
+    assert report.ok and "count being positive" in str(report), str(report)
+
+
 def test_under_strict_it_is_a_finding_that_replays(cli):
     report = check(by_differences, *segments(), reference=segment_sums, strict=True)
     [finding] = [each for each in report.findings if "ends is not sorted" in each.conditions]

@@ -17,6 +17,7 @@ import torch
 
 from opcheck.compat import op_name, overloads, registered_ops
 from opcheck.errors import UsageError
+from opcheck.support.functions import class_of_apply, takes_a_context
 
 WHY_NOT_ATEN = (
     "aten cannot be recorded: torch.add and its like go straight to C++, past the torch.ops objects at which calls"
@@ -55,7 +56,7 @@ class Targets:
             self.names.append(target if isinstance(target, str) else target.__name__.removeprefix("torch.ops."))
         elif found := overloads(target):
             self.ops |= {op_name(each) for each in found}
-        elif function := _function_of(target := _class_of_apply(target)):
+        elif function := _function_of(target := class_of_apply(target) or target):
             self.objects[function.__code__] = target
         else:
             raise UsageError(f"{target!r} cannot be recorded: it is no package, Python function, module or custom op")
@@ -82,8 +83,8 @@ class Targets:
             is_another = isinstance(target, torch.nn.Module) and target is not first
             return None if is_another else Entry(type(first), first, args[1:], kwargs)
         if isinstance(target, type) and issubclass(target, torch.autograd.Function):
-            has_context = target.setup_context is torch.autograd.Function.setup_context
-            return Entry(target, target.apply, _arguments(function, frame, by_position=True)[0][has_context:], {})
+            given = _arguments(function, frame, by_position=True)[0]
+            return Entry(target, target.apply, given[takes_a_context(target) :], {})
         is_global = code in self.objects or "." not in code.co_qualname
         return Entry(target, target, args, kwargs) if is_global else None
 
@@ -117,11 +118,6 @@ class Targets:
 def is_transparent(code: CodeType) -> bool:
     """A decorator's wrapper, or a module's `__call__`, only leads to the op."""
     return "<locals>" in code.co_qualname or code.co_name in ("__call__", "<lambda>")
-
-
-def _class_of_apply(target: Any) -> Any:
-    owner = getattr(target, "__self__", None)
-    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else target
 
 
 def _function_of(target: Any) -> FunctionType | None:
