@@ -297,10 +297,13 @@ class _Finder:
         return is_a_width and self.prober.has_reference and slot.argument in self.prober.ask(call).written
 
     def _rest_can_grow_too(self, move: Move) -> bool:
-        """Without a reference: an op that checks nothing takes a longer tensor, but not a shorter one."""
+        """Without a reference: an op that checks nothing ignores what a tensor gains, and reads past a shorter one."""
         counts = {self.count(slot) for slot in move if slot in self.movable}
         apart = [slot for slot in self.stuck if slot not in move and self.count(slot) in counts]
-        return not apart or len(counts) > 1 or self._with_followers(self.as_move(apart), FACTOR) is not None
+        if not apart or len(counts) > 1:
+            return True
+        rest = self._with_followers(self.as_move(apart), FACTOR)
+        return rest is not None and self._gains_matter(rest, apart, FACTOR, any_is_enough=True)
 
     def _handling(self, move: Move) -> Handling:
         near = self.slots.real if self.slots.elements(self.slots.real) <= LARGE_FOR_THE_OP else self.slots.base

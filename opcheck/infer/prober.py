@@ -197,6 +197,9 @@ class Prober:
     def minds_order(self, call: Call, flipped: Call) -> bool:
         return not self.is_done and self._answers(probes.minds_order, call, flipped) != [False]
 
+    def begins_alike(self, batch: Call, first: Call) -> bool:
+        return not self.is_done and self._answers(probes.begins_alike, batch, first) != [False]
+
     def words(self, call: Call) -> list[str]:
         return [] if self.is_done else self._answers(probes.words, call, not self.has_reference)
 

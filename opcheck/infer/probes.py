@@ -155,6 +155,14 @@ def minds_order(call: Call, flipped: Call, subject: Subject) -> Iterator[bool]:
         yield not _are_alike(sorted_results(call), sorted_results(flipped))
 
 
+def begins_alike(batch: Call, first: Call, subject: Subject) -> Iterator[bool]:
+    """Whether each result that grows with a batch begins with the result for its first entry."""
+    with contextlib.suppress(Exception, NotBuilt):
+        whole, own = (_evaluate(Trial(subject.spec, call, subject.device))[0] for call in (batch, first))
+        grown = {name: result.flatten() for name, result in own.items() if whole[name].numel() > result.numel()}
+        yield _are_alike(grown, {name: whole[name].flatten()[: len(start)] for name, start in grown.items()})
+
+
 def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling]:
     """It gives no answer where the worker is damaged."""
     trial = Trial(subject.spec, call, subject.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 import traceback
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field
@@ -51,20 +52,21 @@ class Recording:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if self.config.option.collectonly:
             return (yield)
-        if self.config.pluginmanager.has_plugin("dsession"):
-            result = yield
-        else:
+        try:
+            if self.config.pluginmanager.has_plugin("dsession"):
+                return (yield)
             from opcheck.suites.record import record
 
             with record(*self.namespaces) as calls:
                 result = yield
             if not (session.shouldfail or session.shouldstop):
-                self.harvests.append(self._search(calls))
-        if hasattr(self.config, "workeroutput"):
-            self.config.workeroutput["opcheck"] = json.dumps([asdict(harvest) for harvest in self.harvests])
-        else:
-            self._report(session)
-        return result
+                self._search(calls)
+            return result
+        finally:  # after Ctrl-C too, for the ops that have been searched
+            if hasattr(self.config, "workeroutput"):
+                self.config.workeroutput["opcheck"] = json.dumps([asdict(harvest) for harvest in self.harvests])
+            elif self.harvests or not sys.exception():
+                self._report(session)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -79,7 +81,7 @@ class Recording:
             terminalreporter.section("opcheck: ops that no test called", yellow=True)
             terminalreporter.line(printable("\n".join(self.uncalled)))
 
-    def _search(self, calls: Calls) -> Harvest:
+    def _search(self, calls: Calls) -> None:
         from opcheck.compat import registered_ops
         from opcheck.project import known
         from opcheck.report.digesting import digest_of
@@ -87,9 +89,11 @@ class Recording:
         from opcheck.workers.spares import sharing_spares
 
         harvest = Harvest(sorted({name.partition("::")[0] for name in registered_ops()}), calls.public_ops, [])
+        harvest.runs = dict.fromkeys(calls.calls, "[]")
+        harvest.problems = dict.fromkeys(calls.calls, "the run was interrupted")
+        self.harvests.append(harvest)
         with hosting(Host(self.project)), sharing_spares():
             for name, recorded in calls.calls.items():
-                harvest.runs[name] = "[]"
                 if key := reference_key(name, recorded.target):
                     harvest.used_references += [key, name]
                 try:
@@ -100,13 +104,12 @@ class Recording:
                 except Exception:  # the other ops, and the tests' own results, are not lost with it
                     harvest.problems[name] = f"opcheck itself failed on it\n{traceback.format_exc()}"
                     continue
-                if run.interrupted:
-                    raise KeyboardInterrupt
                 if run.tallies:
                     harvest.runs[name] = digest.dumps([digest_of(run, "recorded calls")])
-                else:
+                elif not run.interrupted:
                     harvest.problems[name] = run.unchecked
-        return harvest
+                if run.interrupted:
+                    raise KeyboardInterrupt
 
     def _report(self, session: pytest.Session) -> None:
         """One result for each op, as if it had been a test."""

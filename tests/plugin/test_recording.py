@@ -90,6 +90,17 @@ def test_a_recorded_op_is_held_to_its_reference(project):
     assert "truth:gone cannot be loaded" in ran.output and "Did you mean 'shop::scale'?" in ran.output
 
 
+@pytest.mark.slow
+def test_an_interrupt_keeps_the_verdicts_so_far(project):
+    interrupt = "import os, signal\nCALLER = os.getpid()\n"
+    interrupt += "def stop(x):\n    os.getpid() == CALLER or os.kill(CALLER, signal.SIGINT)\n    return x + 1\n"
+    project.write("lib.py", f"{interrupt}def double(x):\n    return 2 * x\n")
+    project.write("test_lib.py", "import lib, torch\ndef test_both():\n    lib.stop(lib.double(torch.ones(4, 8)))\n")
+    ran = project.pytest("--opcheck-record=lib", "--opcheck-max-examples=5", "--opcheck-jobs=1")
+    assert ran.result.ret == 2 and ran.outcomes["opcheck-record::lib.double"] == "passed"
+    assert ran.outcomes["opcheck-record::lib.stop"] != "passed"
+
+
 def test_aten_is_not_recorded_and_the_reason_is_given(project):
     ran = project.pytest("--opcheck-record=aten")
     assert ran.result.ret == 4 and "go straight to C++" in ran.output and "opcheck sweep aten" in ran.output

@@ -105,6 +105,20 @@ def test_what_only_the_backward_relies_on_is_no_finding_and_has_the_name_that_th
     assert report.ok and "count being positive" in str(report), str(report)
 
 
+def test_with_no_reference_equal_sizes_stay_equal_where_the_op_ignores_what_one_of_them_gains():
+    def op(x, target):  # as a kernel does, which reads past the end of a copy
+        return (x - torch.cat([target, torch.ones_like(x)])[: len(x)]).square().sum()
+
+    spec = check(op, torch.randn(6, 8), torch.randn(6, 8), reference=None).runs[0].spec
+    assert spec.tensors["x"].dims == spec.tensors["target"].dims
+
+
+@pytest.mark.parametrize(("axis", "rank"), [(0, 2), (-2, 4)])
+def test_with_no_reference_dimensions_are_added_only_where_the_op_takes_them_for_a_batch(axis, rank):
+    spec = check(lambda x: x.cumsum(axis).flip(axis), torch.randn(6, 8), reference=None).runs[0].spec
+    assert len(spec.tensors["x"].dims) == rank
+
+
 def test_under_strict_it_is_a_finding_that_replays(cli):
     report = check(by_differences, *segments(), reference=segment_sums, strict=True)
     [finding] = [each for each in report.findings if "ends is not sorted" in each.conditions]
