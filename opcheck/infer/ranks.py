@@ -52,8 +52,7 @@ def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes
         call = draft.call(sizes, tensors)
         if not takes(call) or _ignores_the_last(draft, call, names):
             return False
-        # An op that counts its axes from the front takes such a call for another, and no reference would show that.
-        if not (draft.prober.has_reference or draft.prober.begins_alike(call, _first_of(call, names, count))):
+        if not (draft.prober.has_reference or _has_entries_alike(draft, sizes, tensors, count)):
             return False
     empty = draft.call({size.name: None if index else 0 for index, size in enumerate(dims)}, tensors)
     least = 0 if draft.prober.allows(empty) else 1
@@ -70,10 +69,13 @@ def _ignores_the_last(draft: Draft, call: Call, names: Sequence[str]) -> bool:
     return bool(shorter) and draft.prober.ask(call, call.with_inputs(shorter)).same == (True,)
 
 
-def _first_of(call: Call, names: Sequence[str], count: int) -> Call:
-    """The first entry of a batch that has so many dimensions."""
-    tensors = [(name, call.tensors[name]) for name in names]
-    return call.with_inputs({name: Dense.of(t.tensor()[(0,) * count]) for name, t in tensors if isinstance(t, Dense)})
+def _has_entries_alike(draft: Draft, sizes: dict[str, int | None], tensors: dict[str, Tensor], count: int) -> bool:
+    """An op that counts its axes from the front takes such a call for another, and no reference would show that."""
+    ones = {name: size.nearest(2) for name, size in draft.sizes.items() if size.plain == 1}  # which would hide it
+    call = draft.call(ones | sizes, tensors)
+    dense = {name: tensor for name in tensors if isinstance(tensor := call.tensors[name], Dense)}
+    first = call.with_inputs({name: Dense.of(tensor.tensor()[(0,) * count]) for name, tensor in dense.items()})
+    return draft.prober.begins_alike(call, first)
 
 
 def _make_the_first_optional(draft: Draft, tensors: dict[str, Tensor]) -> None:

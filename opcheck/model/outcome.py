@@ -42,7 +42,7 @@ class Mismatch:
 
     @property
     def is_finite(self) -> bool:
-        return bool(widen(self.got.tensor())[self.wrong()].isfinite().all())
+        return bool((widen(self.got.tensor()).isfinite() | ~self.wrong()).all())
 
     @property
     def relative_error(self) -> float:

@@ -47,6 +47,7 @@ class Recording:
         self.harvests: list[Harvest] = []
         self.uncalled: list[str] = []
         self.runs: list[RunDigest] = []
+        self.unsearched: dict[str, str] = {}  # with the reason
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -74,9 +75,9 @@ class Recording:
         self.harvests += [Harvest(**fields) for fields in json.loads(sent)]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self.runs:
+        if self.runs or self.unsearched:
             terminalreporter.section("opcheck: the ops that were recorded")
-            terminalreporter.line(printable("\n".join(verdict_table(self.runs))))
+            terminalreporter.line(printable("\n".join(verdict_table(self.runs, self.unsearched))))
         if self.uncalled:
             terminalreporter.section("opcheck: ops that no test called", yellow=True)
             terminalreporter.line(printable("\n".join(self.uncalled)))
@@ -152,6 +153,7 @@ class Recording:
             _log(session, name, "passed", "", runs)
         else:
             problem = next(harvest.problems[name] for harvest in self.harvests if name in harvest.problems)
+            self.unsearched[name] = problem
             # Whoever gives an op a reference counts on its being compared.
             has_reference = name in self._with_references
             _log(session, name, "failed" if has_reference else "skipped", f"{name} was not searched: {problem}")

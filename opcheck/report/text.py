@@ -58,9 +58,10 @@ def audit_row(run: RunDigest) -> tuple[str, str, str, str]:
     return run.op, run.extras["benchmark_verdict"], "not checked", reason.partition("\n")[0]
 
 
-def verdict_table(runs: Sequence[Run | RunDigest]) -> list[str]:
-    """A line for each op."""
+def verdict_table(runs: Sequence[Run | RunDigest], unsearched: Mapping[str, str] | None = None) -> list[str]:
+    """A line for each op. `unsearched` has the reason for each that has no run."""
     rows = [("op", "verdict"), *((run.op, _verdict_of(run)) for run in runs)]
+    rows += [(op, f"not checked: {why.splitlines()[0]}") for op, why in (unsearched or {}).items()]
     width = max(len(op) for op, _ in rows)
     return [f"{op:<{width}}  {text}" for op, text in rows]
 

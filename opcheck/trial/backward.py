@@ -15,18 +15,21 @@ from opcheck.support.tensors import changes_noted, densify, is_plain, parts, ten
 
 @functools.cache
 def irregular_numbers() -> bytearray:
-    """Odd ones from -63 to 63, as int8. A tensor could not be kept, since it belongs to the mode that made it."""
+    """As int32: odd ones from -63 to 63 in the high bits, and in the low bits less than any half precision holds.
+
+    A tensor could not be kept, since it belongs to the mode that made it.
+    """
     period = 65521  # a prime
     index = torch.arange(period, device="cpu")
-    numbers = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
-    return bytearray(numbers.to(torch.int8).numpy())
+    odd = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
+    return bytearray((odd * (2**17 + index * 37 % 63 - 31)).to(torch.int32).numpy())
 
 
 def incoming_gradient(output: torch.Tensor, layout: str, device: Any = None) -> torch.Tensor:
-    """Fixed, irregular values that every float dtype holds exactly, in the named layout."""
+    """Fixed, irregular values in the named layout. Both half precisions round them alike, and float32 holds them."""
     count, numbers = output.numel(), irregular_numbers()
-    whole = torch.frombuffer(numbers * (count // len(numbers) + 1), dtype=torch.int8)[:count]
-    values = (whole / 64).to(output.dtype).view(output.shape)  # simulated rounding leaves whole numbers alone
+    whole = torch.frombuffer(numbers * (4 * count // len(numbers) + 1), dtype=torch.int32)[:count]
+    values = (whole / 2**23).to(output.dtype).view(output.shape)
     values = values.to(device or output.device, non_blocking=output.is_cuda)
     if not values.dim() or not values.numel() or layout == "contiguous":
         return values

@@ -21,6 +21,7 @@ from opcheck.model.endings import Fault
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Drift, Imprecise
 from opcheck.model.spec import Spec, Tolerance
+from opcheck.support.interpreter import is_interpreted
 from opcheck.support.tensors import inexact
 from opcheck.support.text import percent
 from opcheck.trial.slices import SLICE_ELEMENTS
@@ -68,7 +69,7 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
         message = "adds up float8 products in fewer bits than float32 has, as tensor cores do"
         yield Precision(replace(tolerance, accumulator=torch.float16), message, is_limit=spec.inferred and on_gpu)
     # Triton and cuDNN multiply float32 in TF32 by default, and only the author of a written spec has promised more.
-    may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes)
+    may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes) and not is_interpreted()
     tf32 = Precision(replace(tolerance, operands=TF32), TF32_LIMIT, is_limit=True)
     # A backward may use it, and the forward not. And a sum over many products may hide it on ordinary values.
     if may_have_limit and on_gpu and (gradients or not spec.reference or has_built_a_tf32_kernel()):

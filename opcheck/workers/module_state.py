@@ -9,6 +9,7 @@ import argparse
 import dis
 import enum
 import hashlib
+import io
 import pathlib
 import sys
 import uuid
@@ -138,6 +139,8 @@ def _fingerprint(value: Any, depth: int = 0) -> str:
         return uuid.uuid4().hex  # most are drawn at random on import, so they are always sent
     if issubclass(kind, type | ModuleType):
         return value.__name__
+    if issubclass(kind, io.TextIOBase):  # each process has its own, and pytest puts others in their place
+        return "a stream"
     if depth > _DEEPEST:
         return opaque
     if issubclass(kind, _CONTAINERS):

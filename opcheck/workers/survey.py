@@ -25,8 +25,8 @@ from opcheck.trial.trial import Trial
 from opcheck.workers import child
 from opcheck.workers.steps import reraise_if_users_interrupt
 
-POWERS_OF_TWO = [2**power for power in range(17)]
-MOST_ELEMENTS = 2**17  # of one tensor; every cheap check runs on each call that is proposed
+LENGTHS = [*(2**power for power in range(17)), 2**16 + 1]  # a threshold shows only between two of them
+MOST_ELEMENTS = 2 * LENGTHS[-1]  # of one tensor; every cheap check runs on each call that is proposed
 MOST_PROBES, MOST_SECONDS = 600, 4.0
 SLOW_PROBE = 0.1  # seconds, after which a size grows no further
 MOST_CONSTANTS = 24
@@ -122,7 +122,7 @@ class Survey:
     def _thresholds(self, name: str) -> Iterator[Call]:
         """Between each two neighbouring lengths whose paths differ, the last call on one and the first on the other."""
         size = self.spec.sizes[name].at_scale
-        lengths = sorted({size.nearest(each) for each in (*POWERS_OF_TWO, *self._some_constants)})
+        lengths = sorted({size.nearest(each) for each in (*LENGTHS, *self._some_constants)})
         for low, high in itertools.pairwise(lengths):
             if not (sizes := self._grown(self.plain, name, high)):
                 return

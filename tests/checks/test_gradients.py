@@ -184,3 +184,14 @@ def test_a_step_across_a_pole_is_no_slope():
     for claimed, point, is_wrong in ((gradient, x, False), (gradient.sign(), x + 0.1, True)):
         difference = slope_difference(lambda given: op(given["x"]), functools.partial(dict, x=point), "x", claimed, [0])
         assert bool(difference) == is_wrong
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_backward_that_narrows_its_incoming_gradient_is_found(half):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, incoming: 2 * incoming.to(half).to(incoming.dtype))
+
+    options = {"checks": ["grad"], "max_examples": 5, "raise_exception": False}
+    [finding] = opcheck.check(Double.apply, (torch.randn(8, 16),), reference=lambda x: 2 * x, **options).findings
+    assert finding.check == "grad"

@@ -73,6 +73,7 @@ def test_a_namespace_in_which_nothing_is_searched_fails(project):
     ran = project.pytest("--opcheck-record=shop,shpo", "-k", "refusal", "-ra", "--junitxml=junit.xml")
     assert (ran.result.ret, ran.having("failed")) == (1, {"shop", "shpo"})
     assert "unknown namespace or package 'shpo'. Did you mean 'shop'?" in ran.output
+    ran.result.stdout.fnmatch_lines(["shop::scale *not checked: every call of it raised"])
     assert "shop::scale was not searched: every call of it raised" in ran.output
     assert 'failures="2"' in (project.path / "junit.xml").read_text()
 

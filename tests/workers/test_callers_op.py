@@ -120,6 +120,11 @@ def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
     assert run.ok and not run.notes, (run.findings, run.notes)
 
 
+def test_a_module_that_holds_the_callers_stdout_reaches_the_worker(module, capsys):
+    run = in_a_clean_process(module("from sys import stdout\ndef op(x):\n    return 2 * x\n").op, 2)
+    assert run.ok and not run.notes, run.notes
+
+
 @pytest.mark.gpu
 def test_a_pinned_tensor_is_pinned_in_the_worker_too(module):
     library = module(

@@ -26,6 +26,7 @@ def double(x, *_):
     ("op", "args", "reference"),
     [
         (ops.wrong_between_thresholds, [normal(4, 16)], double),
+        (lambda x: 2 * x if x.shape[-1] <= 2**16 else x, [normal(4, 16)], double),
         (ops.wrong_for_one_router, [normal(4, 16), 3], lambda x, k: x.topk(k).values),
         (ops.wrong_for_large_blocks, [normal(4, 16), 64], lambda x, block: 2 * x),
         (ops.largest_of_a_bufferful, [normal(4, 16)], lambda x: x.amax(-1)),
