@@ -31,7 +31,7 @@ def double(x, *_):
         (ops.wrong_for_large_blocks, [normal(4, 16), 64], lambda x, block: 2 * x),
         (ops.largest_of_a_bufferful, [normal(4, 16)], lambda x: x.amax(-1)),
     ],
-    ids=["a threshold", "two numbers at once", "an integer argument", "a capacity"],
+    ids=["a threshold", "past 65536", "two numbers at once", "an integer argument", "a capacity"],
 )
 def test_the_op_says_where_to_look(op, args, reference):
     assert check(op, *args, reference=reference, **QUICK).findings
