@@ -303,7 +303,13 @@ class _Finder:
         if not apart or len(counts) > 1:
             return True
         rest = self._with_followers(self.as_move(apart), FACTOR)
-        return rest is not None and self._gains_matter(rest, apart, FACTOR, any_is_enough=True)
+        if rest is None or not self._gains_matter(rest, apart, FACTOR, any_is_enough=True):
+            return False
+        # A forward may do without a size that its backward goes by.
+        return not self._has_wrong_gradients(rest, FACTOR) or self._has_wrong_gradients({}, 1)
+
+    def _has_wrong_gradients(self, move: Move, factor: int) -> bool:
+        return self.prober.handling(self._call(move, factor), gradients=True) in (Handling.BREAKS, Handling.WRONG)
 
     def _handling(self, move: Move) -> Handling:
         near = self.slots.real if self.slots.elements(self.slots.real) <= LARGE_FOR_THE_OP else self.slots.base

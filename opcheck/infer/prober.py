@@ -85,10 +85,10 @@ class Prober:
     def _answers(
         self, task: Callable[..., Iterator[Any]], call: Call, *args: Any, patience: float = PATIENCE
     ) -> list[Any]:
-        """There are none where the worker died."""
+        """There are none where the worker died, or where a build was refused."""
         limits = replace(self.settings.limits, seconds=patience * self.settings.timeout)
         try:
-            answers = self.executor.ask(functools.partial(task, call, *args), limits, call)
+            answers = self.executor.ask(functools.partial(probes.if_affordable, task, call, *args), limits, call)
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []

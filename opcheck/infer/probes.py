@@ -77,6 +77,11 @@ class Facts:
     seeds: list[str] = field(default_factory=list)
 
 
+def if_affordable(probe: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
+    with contextlib.suppress(NotBuilt):
+        yield from probe(*args)
+
+
 def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subject: Subject) -> Iterator[Answer]:
     device, meter = "cpu" if on_cpu else subject.device, _Meter()
     try:
@@ -93,7 +98,7 @@ def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subj
     for other in others:
         try:
             same.append(_are_alike(changes, _evaluate(Trial(subject.spec, other, device))[1]))
-        except Exception as error:
+        except (Exception, NotBuilt) as error:
             if (raised := Raised.of(error)).is_device_error:
                 yield Answer(raised)
                 return
@@ -157,7 +162,7 @@ def minds_order(call: Call, flipped: Call, subject: Subject) -> Iterator[bool]:
 
 def begins_alike(batch: Call, first: Call, subject: Subject) -> Iterator[bool]:
     """Whether each result that grows with a batch begins with the result for its first entry."""
-    with contextlib.suppress(Exception, NotBuilt):
+    with contextlib.suppress(Exception):
         whole, own = (_evaluate(Trial(subject.spec, call, subject.device))[0] for call in (batch, first))
         grown = {name: result.flatten() for name, result in own.items() if whole[name].numel() > result.numel()}
         yield _are_alike(grown, {name: whole[name].flatten()[: len(start)] for name, start in grown.items()})
@@ -375,7 +380,7 @@ def words(call: Call, of_the_op: bool, subject: Subject) -> Iterator[str]:
                 found.update(item for item in items if type(item) is str and item.isidentifier())
 
     inputs = trial.inputs()
-    with contextlib.suppress(Exception), _on_each_call(enter):
+    with contextlib.suppress(Exception, NotBuilt), _on_each_call(enter):
         (trial.invoke if of_the_op else trial.invoke_reference)(inputs)
     yield from sorted(found)
 

@@ -49,7 +49,8 @@ class CleanWorkers:
         """The subject, with whatever the caller has changed in the modules that a fresh import gives."""
         [fresh] = process.ask(functools.partial(_import_afresh, self.surroundings, self.imports))
         changes = module_state.changes(fresh, can_pack)
-        return pack((self.subject, changes), self.import_script, changes.values())
+        registering = [*filter(can_pack, module_state.registering_modules(fresh))]
+        return pack((self.subject, changes, registering), self.import_script, changes.values())
 
 
 def _import_afresh(
@@ -62,7 +63,7 @@ def _import_afresh(
 def _open(surroundings: Surroundings, pickled: Pickled, _: object) -> Iterator[Host | str]:
     surroundings.enter()
     try:
-        subject, changes = pickled.open()
+        subject, changes, _ = pickled.open()
     except Unreachable as error:
         yield str(error)
         return

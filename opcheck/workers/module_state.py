@@ -6,6 +6,7 @@ A clean process imports those modules afresh. It reports a fingerprint of each v
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import dis
 import enum
 import hashlib
@@ -54,6 +55,23 @@ def changes(theirs: Fingerprints, can_send: Callable[[Any], bool]) -> dict[Place
         if name in sys.modules:
             changed |= _changes_in(name, theirs, can_send)
     return changed
+
+
+def registering_modules(theirs: Fingerprints) -> list[ModuleType]:
+    """In the caller: the user's modules whose code a table holds. One that was imported on first use has filled it."""
+    tables = (vars(sys.modules[name]).get(key) for name, key, *rest in theirs if name in sys.modules and not rest)
+    names = {name for table in tables if type(table) in _CONTAINERS for name in _homes_of_code_in(table)}
+    missing = sorted(names - {place[0] for place in theirs})
+    return [sys.modules[name] for name in missing if is_users(sys.modules.get(name))]
+
+
+def _homes_of_code_in(value: Any, depth: int = 0) -> Iterator[str]:
+    kind = type(value)
+    if kind is FunctionType or issubclass(kind, type):
+        yield str(value.__module__)
+    elif depth < _DEEPEST and (kind in _CONTAINERS or (dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"))):
+        items = value.values() if kind is dict else value if kind in _CONTAINERS else vars(value).values()
+        yield from (name for item in items for name in _homes_of_code_in(item, depth + 1))
 
 
 def apply(changed: Mapping[Place, Any]) -> None:

@@ -113,6 +113,25 @@ def test_with_no_reference_equal_sizes_stay_equal_where_the_op_ignores_what_one_
     assert spec.tensors["x"].dims == spec.tensors["target"].dims
 
 
+class ScaledRows(torch.autograd.Function):
+    """Its forward takes any number of weights, and its backward one for each row."""
+
+    @staticmethod
+    def forward(ctx, x, weights):
+        ctx.save_for_backward(weights)
+        return x * weights.mean()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        [weights] = ctx.saved_tensors
+        return incoming * weights.mean() * len(weights) / len(incoming), None
+
+
+def test_with_no_reference_equal_sizes_stay_equal_where_the_backward_needs_that():
+    spec = check(ScaledRows.apply, torch.randn(6, 8), torch.randn(6), reference=None).runs[0].spec
+    assert spec.tensors["x"].dims[-2] == spec.tensors["weights"].dims[-1]
+
+
 @pytest.mark.parametrize(("axis", "rank"), [(0, 2), (-2, 4)])
 def test_with_no_reference_dimensions_are_added_only_where_the_op_takes_them_for_a_batch(axis, rank):
     spec = check(lambda x: x.cumsum(axis).flip(axis), torch.randn(6, 8), reference=None).runs[0].spec

@@ -6,8 +6,10 @@ import time
 import pytest
 import torch
 
+import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, pace, run_spec
+from opcheck.workers.builds import MORE_KERNELS, NotBuilt
 
 ROWS = {"x": Tensor(Size("m"), Size("n"))}
 
@@ -90,3 +92,13 @@ def test_the_memory_check_makes_an_op_compile_nothing_more(tmp_path):
     spec = Spec(compiled(tmp_path / "builds"), double, args={"x": Tensor(4, 8, grad=False)}, dtypes=[torch.float32])
     run = run_spec(spec, Settings(max_examples=1, checks=["dense", "memory"]))
     assert run.ok and run.tallies["memory"].passed == 1 and (tmp_path / "builds").read_text() == "."
+
+
+def test_an_op_whose_every_word_and_size_needs_a_build_that_is_refused_gets_a_verdict():
+    def op(x, mode):
+        if mode != "plain" or x.shape != (4, 8):
+            raise NotBuilt(MORE_KERNELS)
+        return 2 * x
+
+    report = opcheck.check(op, (torch.randn(4, 8), "plain"), checks=["layout"], max_examples=20)
+    assert report.ok

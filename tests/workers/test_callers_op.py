@@ -125,6 +125,32 @@ def test_a_module_that_holds_the_callers_stdout_reaches_the_worker(module, capsy
     assert run.ok and not run.notes, run.notes
 
 
+REGISTRY = """
+import dataclasses, importlib
+
+TABLE, IMPORTED = {}, set()
+
+@dataclasses.dataclass
+class Entry:
+    function: object
+
+def op(x):
+    if "back_end" not in IMPORTED:
+        IMPORTED.add(importlib.import_module("back_end").__name__)
+    return TABLE["op"].function(x)
+"""
+
+
+def test_a_table_that_a_late_import_has_filled_is_filled_in_the_worker_too(module, project, request):
+    back_end = "import configurable\ndef double(x):\n    return 2 * x\n"
+    (project / "back_end.py").write_text(f"{back_end}configurable.TABLE['op'] = configurable.Entry(double)\n")
+    library = module(REGISTRY)
+    library.op(torch.ones(3))
+    request.addfinalizer(lambda: sys.modules.pop("back_end"))
+    run = in_a_clean_process(library.op, 2)
+    assert run.ok and not run.notes, (run.findings, run.notes)
+
+
 @pytest.mark.gpu
 def test_a_pinned_tensor_is_pinned_in_the_worker_too(module):
     library = module(

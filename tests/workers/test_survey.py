@@ -85,7 +85,7 @@ def test_each_variant_of_a_triton_kernel(project, python, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     (project / "kernel.py").write_text(KERNEL)
     done = python("kernel.py")
-    assert "double: 17 of 17 variants ran" in done.stdout and "[8193]" in done.stdout, done.stdout + done.stderr
+    assert "double: 18 of 18 variants ran" in done.stdout and "[8193]" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_slow_op_gets_fewer_calls_and_the_report_says_so(monkeypatch):
