@@ -70,10 +70,11 @@ class _Scalar:
         return choices
 
     def _keep_the_sign(self, choices: list[Any]) -> None:
-        """An op that knows what the reference means by the other sign has its convention, and must know 0 too."""
+        """An op that knows what the reference means by -1 has its convention, and so must know what 0 means too."""
         predicate = "negative" if self.value < 0 else "positive" if self.value else "0 or more"
         zero, others = [each for each in choices if not each], [each for each in choices if each]
-        self._keep(predicate, zero + others, others)
+        self._keep(predicate, zero + others[:1], others[:1])
+        self._keep(predicate, others[1:])
         self._keep(predicate, zero)
 
     def _keep(self, predicate: str, choices: list[Any], witnesses: list[Any] | None = None) -> None:

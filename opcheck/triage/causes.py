@@ -26,6 +26,7 @@ from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait, changes
 
 EVERY_CALL, PRECISION, WRITE = "every call", "precision", "write"
+FEW_CALLS = 3  # that are looked at, of a long history
 _OF_DECLARATIONS = ("fake", "schema")  # a mistake in one of those is one, however many inputs show it
 
 
@@ -137,8 +138,10 @@ class Cause:
         return one.kind == Fatal.CRASH and (one.kind, one.message) == (two.kind, two.message)
 
     def may_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
-        """Whether a case has every trait that this cause needs."""
-        return self.traits <= _traits(self._changes_in(spec, check, case))
+        """Whether a case has every trait that this cause needs. An exception or a crash may come in an earlier call."""
+        earlier = case.calls[:-1] if self.failure.fatal or self.failure.raised else ()
+        cases = [case, *map(case.with_calls, earlier[-FEW_CALLS:])]
+        return any(self.traits <= _traits(self._changes_in(spec, check, each)) for each in cases)
 
     def avoided(self, spec: Spec, check: Check, case: Case) -> Case:
         """The case without the trait that says most, if it has them all. Another fault may need the rest."""

@@ -179,6 +179,17 @@ def test_a_stray_write_does_not_hide_a_wrong_value_in_a_tensor_that_is_meant_to_
     assert {finding.check for finding in report.findings} == {"layout", "schema"}
 
 
+@pytest.mark.slow
+def test_a_crash_is_not_found_again_as_the_earlier_call_of_a_sequence():
+    def op(x):
+        if x.dim() == 2 and x.shape[0] > 1 and x.shape[1] > 64:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return 2 * x
+
+    report = check(op, torch.randn(8, 32), reference=double, checks=["dense", "state"], max_examples=60)
+    assert [finding.check for finding in report.findings] == ["dense"]
+
+
 def test_repeated_values_are_not_blamed_where_the_fault_is_about_something_else():
     def op(x):
         return 2 * x + (x == 1).any()
