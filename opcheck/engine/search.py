@@ -181,20 +181,20 @@ class Search:
             yield from self._later_rounds(self.waiting.popleft(), ends)
 
     def _drawn_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
-        """At least a quarter of the calls are random, however short the run. The survey runs beside them all."""
+        """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
         fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
         stage.purpose = "an example or a corner"
         yield self._drawn_steps(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
         scout = Scout(self.executor.workers, self.executor.limits)
-        goes_on = scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
-        if goes_on and not self.ledger.pace:
+        if self._goes_beyond(stage) and not self.ledger.pace:
             fixed, coming = itertools.tee(fixed)
             scout.build(itertools.islice(coming, fixed_count), min(self.ledger.left, MOST_FOR_BUILDS))
-        if is_surveyed := goes_on and not (spec.stock or self.settings.quick):
-            scout.begin_survey(BUILDS_FOR_PATHS)
         yield self._drawn_steps(stage, fixed, until=fixed_count)
         yield self._breaking_steps(stage)
+        # Nobody judges the survey's calls, so it comes after those that would meet a fault that shows only once.
+        if is_surveyed := self._goes_beyond(stage) and not (spec.stock or self.settings.quick):
+            scout.begin_survey(BUILDS_FOR_PATHS)
         stage.purpose = "a random call"
         yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = draws.path_calls(spec, scope, scout.answers() if is_surveyed and not self._is_pointless else ())
@@ -203,6 +203,9 @@ class Search:
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
             yield self._drawn_steps(stage, on_paths, until=self.evidence.accepted + len(on_paths))
+
+    def _goes_beyond(self, stage: _Stage) -> bool:
+        return self.settings.scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
 
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
         spec = self._allowances.of(self.spec)

@@ -96,3 +96,14 @@ def test_a_slow_op_gets_fewer_calls_and_the_report_says_so(monkeypatch):
     monkeypatch.setattr("opcheck.engine.pace.AIM", 4)
     report = check(slow, normal(4, 8), reference=double)
     assert report.ok and report.runs[0].tallies["dense"].passed < 100 and "for lack of time" in str(report)
+
+
+def test_the_survey_does_not_use_up_a_fault_that_shows_only_once(tmp_path):
+    def op(x):
+        if x.shape[-1] > 100 and x.numel() and not (tmp_path / "seen").exists():
+            (tmp_path / "seen").touch()
+            return 2 * x + 1
+        return 2 * x
+
+    [finding] = check(op, normal(8, 16), reference=double, checks=["dense"], jobs=1).findings
+    assert finding.cause == "seen once"
