@@ -5,22 +5,7 @@ Each function gives an op, its arguments, its keywords and a reference. expected
 
 import torch
 import torch.nn.functional as F
-
-DEVICE = "cuda"
-DTYPE = torch.bfloat16
-FP32 = torch.float32
-
-
-def randn(*shape, dtype=None):
-    return torch.randn(shape, device=DEVICE).to(dtype or DTYPE)
-
-
-def rand(*shape):
-    return torch.rand(shape, device=DEVICE)
-
-
-def randint(low, high, *shape, dtype=torch.int64):
-    return torch.randint(low, high, shape, device=DEVICE, dtype=dtype)
+from tensors import FP32, rand, randint, randn
 
 
 def liger_mhc_post_res():
