@@ -137,15 +137,15 @@ for name, gradient in zip({leaves!r}, got.values()):
         return f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
 
     def options_for(self, index: int) -> Options:
-        """The periods differ, so that the options meet in many combinations."""
+        """The periods differ, so that the options meet in many combinations. A slow op gets few past the second."""
         options: dict[str, str | int | bool] = {}
         if (incoming := INCOMING[index % len(INCOMING)]) != "contiguous":
             options["incoming"] = incoming
         if index % 5 == 3:
             options["only"] = index // 5
-        if index % 6 == 4:
+        if index % 7 == 1:
             options["interleaved"] = True
-        if index % 6 == 5:
+        if index % 6 == 1:
             options["twice"] = True
         if index // len(INCOMING) % 3 == 1:
             options["last_only"] = True

@@ -60,7 +60,7 @@ def audit(
     from opcheck.suites.audit.batch import Audit, default_settings
     from opcheck.suites.audit.display import show
     from opcheck.suites.audit.pairing import entries
-    from opcheck.workers.cores import usable_cores
+    from opcheck.support.cores import usable_cores
 
     rows = entries(solutions, problem, precision or "")
     settings = settings_from(

@@ -68,7 +68,7 @@ def sweep(
     from opcheck.suites.sweep.back_end import Setup
     from opcheck.suites.sweep.display import show
     from opcheck.suites.sweep.samples import Target
-    from opcheck.workers.cores import usable_cores
+    from opcheck.support.cores import usable_cores
 
     settings = settings_from(
         started,

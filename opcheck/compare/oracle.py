@@ -32,7 +32,7 @@ RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand addition
 LARGEST_OVER_TYPICAL = 8  # among products of normal values
 SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
 SHARE_NEAR_A_THRESHOLD = 0.01  # of the elements
-PAST_A_JUMP = 1.1
+JUMP = 4  # times the bound for rounding; a shaken run that moves an element further has crossed a threshold
 PIECE = 2**20  # elements
 EITHER_ROUNDING = Advice("If either neighbour will do", "tolerance", Tolerance(either_rounding=True))
 
@@ -130,17 +130,13 @@ class Comparison:
             return
         yield self._bound(torch.maximum(reach(8), self._from_the_steps(2)))
         for runs, factor in CERTAIN_AFTER.items():
-            yield (bound := self._bound(torch.maximum(self._past_jumps(reach(RUNS)), self._from_the_steps(runs))))
+            yield (bound := self._bound(_with_jumps(self._from_the_steps(runs), reach(RUNS))))
             wrong = differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue)
             if wrong.any():
                 break
         # Only a few elements can lie near a threshold.
         if differs(self.got, self.expected, bound).double().mean() <= SHARE_NEAR_A_THRESHOLD:
             yield bound + self.trusted.jumps(self.name)
-
-    def _past_jumps(self, reach: torch.Tensor) -> torch.Tensor:
-        """The shaken runs land somewhere beyond a jump, as of an angle at 2 pi. The op may land right at its edge."""
-        return torch.where(reach > self._size / 2, PAST_A_JUMP * reach, reach)
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
         if not inexact(self.got):
@@ -366,6 +362,11 @@ class Comparison:
         margin = f" ± {allowed:.2g}" if allowed and widen(self.expected[index]).isfinite() else ""
         count = f"{int(wrong.sum())} of {self.got.numel()} {dtype_name(self.got.dtype)} elements differ"
         return f"{place}: got {got}, expected {expected}{margin}{self.source} ({count})"
+
+
+def _with_jumps(rounding: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
+    """An element that lands on the other side of a jump, as an angle does at 2 pi, is rounded there too."""
+    return torch.where(reach > JUMP * rounding, reach + rounding, torch.maximum(reach, rounding))
 
 
 def _root_mean_square(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -16,6 +16,8 @@ from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.scopes import examples_of, scope_of
 
+MOST_PATH_CALLS = 48
+
 
 def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
     """The examples, and the calls that find the common faults on every seed."""
@@ -33,7 +35,7 @@ def random_calls(spec: Spec, scope: Scope, seed: int) -> Iterable[Call]:
 
 def path_calls(spec: Spec, scope: Scope, proposed: Iterable[Call]) -> list[Call]:
     """Of those that a survey has proposed."""
-    return list(_within(scope, spec, iter(proposed)))
+    return list(itertools.islice(_within(scope, spec, iter(proposed)), MOST_PATH_CALLS))
 
 
 def breaking_calls(spec: Spec, scope: Scope) -> Iterator[tuple[int, Call]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +16,12 @@ from opcheck.errors import UsageError
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import SkipKind
-from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.source.targets import import_file, load_address
 from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.triage.scopes import scope_of
 from opcheck.workers.execute import Executor, step_of
+from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject
 
@@ -48,7 +49,7 @@ def replay(path: Path, settings: Settings, device: str | None = None) -> Run:
     plan = _Replay(executor.subject, saved.case, path, settings.seed)
     try:
         with sigterm_as_interrupt(), workers:
-            Scheduler(plan, [executor]).run()
+            Scheduler(plan, Pool(executor)).run()
     except KeyboardInterrupt:
         plan.run.interrupted = True
     plan.run.notes += workers.notes
@@ -77,8 +78,8 @@ class _Replay:
     def revised(self, step: Cases) -> Cases:
         return step
 
-    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
-        run, case, [outcome] = self.run, self.case, outcomes
+    def record(self, finished: Finished[Cases], executor: Executor) -> None:
+        run, case, [outcome] = self.run, self.case, finished.outcomes
         is_refused = isinstance(outcome, Skipped) and outcome.kind in (SkipKind.LIMIT, SkipKind.REFUSED)
         if is_refused and (obstacle := self._obstacle(executor)):
             outcome = obstacle

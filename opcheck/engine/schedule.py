@@ -7,14 +7,11 @@ of workers does not change the findings.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Generic, Protocol
 
-from opcheck.model.outcome import Outcome
 from opcheck.workers.execute import Executor
-from opcheck.workers.steps import Step
-
-S = TypeVar("S", bound=Step)
+from opcheck.workers.pool import Finished, Job, Pool, S
 
 
 class Plan(Protocol[S]):
@@ -24,38 +21,36 @@ class Plan(Protocol[S]):
     def revised(self, step: S) -> S | None:
         """The step as it should run given what has been recorded, or None. Once that is None, it stays None."""
 
-    def record(self, step: S, outcomes: Sequence[Outcome], executor: Executor) -> None:
-        """`executor` ran the step, and is free to run more."""
+    def record(self, finished: Finished[S], executor: Executor) -> None:
+        """`executor` is free to run more."""
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, plan: Plan[S], executors: Sequence[Executor]) -> None:
-        self.plan = plan
-        self.idle = deque(executors)
-        self.running: deque[tuple[S, S, Executor]] = deque()  # each step as planned and as submitted, the oldest first
+    def __init__(self, plan: Plan[S], pool: Pool) -> None:
+        self.plan, self.pool = plan, pool
+        self.ahead: deque[tuple[S, Job[S]]] = deque()  # each step as planned, with its job; the oldest first
 
     def run(self) -> None:
         for stage in self.plan.stages():
-            for step in stage:  # the next step is made while the earlier ones run
-                if not self.idle:
-                    self._finish_oldest()
-                self._start(step)
-            while self.running:
-                self._finish_oldest()
+            for planned in stage:  # the next step is made while the earlier ones run
+                while len(self.ahead) >= self.pool.capacity:
+                    self._record_oldest()
+                if (due := self.plan.revised(planned)) is not None:
+                    self.ahead.append((planned, self.pool.submit(due)))
+            while self.ahead:
+                self._record_oldest()
 
-    def _start(self, planned: S) -> None:
-        if submitted := self.plan.revised(planned):
-            executor = self.idle.popleft()
-            executor.submit(submitted)
-            self.running.append((planned, submitted, executor))
+    def _record_oldest(self) -> None:
+        planned, submitted = self.ahead.popleft()
+        job = self._up_to_date(planned, submitted)
+        if job is not submitted:  # a step before it has found something since, which may change the next ones too
+            self.ahead = deque((step, new) for step, old in self.ahead if (new := self._up_to_date(step, old)))
+        if job:
+            self.plan.record(self.pool.read(job), self.pool.executor)
 
-    def _finish_oldest(self) -> None:
-        planned, submitted, executor = self.running.popleft()
+    def _up_to_date(self, planned: S, job: Job[S]) -> Job[S] | None:
         due = self.plan.revised(planned)
-        if due != submitted or executor.is_outdated:  # a step before it has found something since
-            executor.abandon()
-            if due:
-                executor.submit(due)
-        if due:
-            self.plan.record(due, executor.collect(), executor)
-        self.idle.append(executor)
+        if due == job.step and self.pool.holds(job):
+            return job
+        self.pool.drop(job)
+        return None if due is None else self.pool.submit(due)

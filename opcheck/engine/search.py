@@ -34,6 +34,7 @@ from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.triage.scopes import scope_of
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Deadline, OutOfTime
+from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.scout import Scout
 from opcheck.workers.steps import Cases, Variant
 from opcheck.workers.worker import Worker
@@ -70,12 +71,12 @@ def run_spec(
     settings = settings.started()
     spec = settings.applied(spec)
     workers = settings.workers(spec, settings.selected_checks(spec))
-    executors = [Executor(workers, settings.limits) for _ in range(settings.jobs)]
-    search = Search(executors[0], settings, calls, progress)
+    executor = Executor(workers, settings.limits)
+    search = Search(executor, settings, calls, progress)
     try:
         with sigterm_as_interrupt(), workers, cpu_by_default():
             search.replay_saved()
-            Scheduler(search, executors).run()
+            Scheduler(search, Pool(executor, settings.jobs)).run()
     except OutOfTime:
         search.ran_out_of_time()
     except KeyboardInterrupt:
@@ -137,6 +138,7 @@ class Search:
         self.taken: list[tuple[Call, set[str]]] = []  # calls with right results, and the other checks that they failed
         self.relied_on: set[str] = set()  # the phrases of properties that the search no longer breaks
         self.histories: dict[Worker, History] = defaultdict(History)
+        self.history = History()  # of the worker whose step is being recorded
         self.hangs = 0
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
         self.stage: _Stage | None = None
@@ -187,17 +189,19 @@ class Search:
         stage.purpose = "an example or a corner"
         yield self._drawn_steps(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
         scout = Scout(self.executor.workers, self.executor.limits)
-        if self._goes_beyond(stage) and not self.ledger.pace:
+        survey = [] if spec.stock or self.settings.quick else [scout.surveying(BUILDS_FOR_PATHS)]
+        if self._goes_beyond(stage) and scout.builds_ahead and not self.ledger.pace:
             fixed, coming = itertools.tee(fixed)
-            scout.build(itertools.islice(coming, fixed_count), min(self.ledger.left, MOST_FOR_BUILDS))
+            budget = min(self.ledger.left, MOST_FOR_BUILDS)
+            scout.begin(scout.building(itertools.islice(coming, fixed_count), budget), *survey)
         yield self._drawn_steps(stage, fixed, until=fixed_count)
         yield self._breaking_steps(stage)
-        # Nobody judges the survey's calls, so it comes after those that would meet a fault that shows only once.
-        if is_surveyed := self._goes_beyond(stage) and not (spec.stock or self.settings.quick):
-            scout.begin_survey(BUILDS_FOR_PATHS)
+        # A survey that runs the op's real work comes this late, or it could use up a fault that shows only once.
+        if survey and self._goes_beyond(stage) and not scout.is_busy:
+            scout.begin(*survey)
         stage.purpose = "a random call"
         yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
-        on_paths = draws.path_calls(spec, scope, scout.answers() if is_surveyed and not self._is_pointless else ())
+        on_paths = draws.path_calls(spec, scope, () if self._is_pointless else scout.answers())
         scout.worker.close()
         stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
@@ -239,7 +243,7 @@ class Search:
             if index and stage.ends.passed:
                 self.run.cut_short = True
                 return
-            patience = FIRST_CALL_PATIENCE if index < max(self.settings.jobs, len(self.spec.examples)) else 1
+            patience = FIRST_CALL_PATIENCE if index <= max(self.settings.jobs, len(self.spec.examples)) else 1
             step = step_of(self.subject, self._cases_on(call, index), patience)
             is_needed = index < FREE_STEPS or self.ledger.pace or call in self.spec.examples
             yield step if is_needed or not self.settings.aim else replace(step, reference_seconds=pace.SLOW_STEP)
@@ -303,8 +307,9 @@ class Search:
         is_relied_on = name in FORWARD or any(name in other.blocked_by for other in self.checks)
         return always_fails and not is_relied_on and self.run.tallies[name].failed >= MAX_REPEATS
 
-    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+    def record(self, finished: Finished[Cases], executor: Executor) -> None:
         assert self.stage is not None
+        step, outcomes, self.history = finished.step, finished.outcomes, self.histories[finished.worker]
         self.steps_recorded += 1
         self._budget_builds()
         self._keep_pace(self.stage)
@@ -316,8 +321,7 @@ class Search:
         if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
             if not (detour := self._detour(step, *turned_away, executor)):
                 return
-            executor.submit(step := detour)
-            outcomes = executor.collect()
+            step, outcomes, self.history = detour, executor.run_step(detour), self.histories[executor.worker]
             log.ran("the nearest call that the op takes", step, outcomes)
         for case, outcome in zip(step.cases, outcomes):
             is_excused = step.variant.changes and isinstance(outcome, Passed) and self._has_a_finding(case.check)
@@ -326,7 +330,7 @@ class Search:
         if self.stage.check:
             self.stage.done += 1
         else:
-            self._record_drawn_call(step.call, dict(zip(step.checks, outcomes)), executor)
+            self._record_drawn_call(step.call, dict(zip(step.checks, outcomes)))
             self.stage.done = self.evidence.accepted
         if self.progress:
             name = self.stage.check.name if self.stage.check else "search"
@@ -399,9 +403,7 @@ class Search:
         if isinstance(outcome, Failed) and outcome.was_stopped and may_outgrow_limits:
             outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
-            name, outcome = self.investigator.investigate(
-                case, outcome, executor, self.histories[executor.worker].calls()
-            )
+            name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
             self._follow(name, outcome.leads)
@@ -428,7 +430,7 @@ class Search:
             else:
                 self.leads.append(lead)
 
-    def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome], executor: Executor) -> None:
+    def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome]) -> None:
         empty = any(size == 0 and self.spec.sizes[name].plain != 0 for name, size in call.sizes.items())
         is_in_the_domain = self.evidence.add(outcomes, empty)
         self.refusals.add(call, is_in_the_domain)
@@ -436,7 +438,7 @@ class Search:
             return
         self.run.coverage.add(call)
         if elements(call) <= History.LARGEST:
-            self.histories[executor.worker].add(call)
+            self.history.add(call)
         first = next(iter(outcomes.values()))
         is_taken = not (isinstance(first, Skipped) and first.turned_away)
         is_taken &= not any(isinstance(each, Skipped) and each.kind is SkipKind.TOO_LARGE for each in outcomes.values())

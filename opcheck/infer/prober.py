@@ -32,7 +32,6 @@ MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
 COSTLY_BUILD = 4.0  # an op whose example costs more is searched near sizes that it has been built for
-WORTH_A_SCOUT = 1.5  # the kernels of a cheaper op are built in less time than another worker takes to start
 # As multiples of the timeout.
 PATIENCE, PATIENCE_WITH_THE_OP, PATIENCE_WITH_THE_EXAMPLE = 0.25, 0.5, 5
 
@@ -98,9 +97,12 @@ class Prober:
     def study(self) -> None:
         """Run the example. It is the user's word that it works, so an exception here is a wrong call."""
         call = self.example.call
+        if self.scout.can_build:
+            self.scout.begin(self.scout.building([call], math.inf))
         if self.has_reference and not (answer := self._ask(call, patience=PATIENCE_WITH_THE_EXAMPLE)).accepted:
             cause = answer.raised.text if answer.raised else "it crashes or hangs"
             raise WrongExample(f"the reference fails on the example: {cause}")
+        self.scout.answers()
         answers = self._answers(probes.facts, call, patience=PATIENCE_WITH_THE_EXAMPLE)
         if not answers or (answers[0].raised and answers[0].raised.is_device_error):
             self._dies_on_the_example = True
@@ -181,8 +183,8 @@ class Prober:
 
     def essential_handling(self, call: Call, gradients: bool = False) -> Handling:
         """For a call whose kernels the search will need in any case."""
-        if self.executor.ledger.spent > WORTH_A_SCOUT:
-            self.scout.build([call], math.inf)
+        if self.scout.builds_ahead:
+            self.scout.ask(self.scout.building([call], math.inf))
         with self.executor.ledger.extra(math.inf):
             return self.handling(call, gradients)
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opcheck.case import Call, Dense
@@ -23,26 +22,24 @@ def infer_ranks(draft: Draft) -> None:
 
 
 def _add_batch_dimensions(draft: Draft, tensors: dict[str, Tensor]) -> None:
-    """For all tensors that share the first size, the reference decides. For only some, the op has to agree."""
+    """For a true batch of all tensors that share the first size, the reference decides. Else the op must agree."""
     first, rank = next(iter(tensors)), max(len(param.dims) for param in tensors.values())
     leading = tuple(name for name, param in tensors.items() if param.dims[0] == tensors[first].dims[0])
     alike = tuple(name for name in leading if len(tensors[name].dims) == len(tensors[first].dims))
     widest = tuple(name for name, param in tensors.items() if len(param.dims) == rank)
     for names in dict.fromkeys(group for group in (leading, alike, widest, (*tensors,), (first,)) if first in group):
-        takes = functools.partial(_is_a_batch, draft) if names == leading else draft.prober.is_right
-        if any(_try_batch(draft, names, batch(count), takes) for count in (2, 1) if count + rank <= MOST_DIMENSIONS):
+        counts = (count for count in (2, 1) if count + rank <= MOST_DIMENSIONS)
+        if any(_try_batch(draft, names, batch(count), is_evident=names == leading) for count in counts):
             return
 
 
-def _is_a_batch(draft: Draft, call: Call) -> bool:
+def _grows_with_it(draft: Draft, call: Call) -> bool:
     """A reference whose results do not grow, and are no loss, may take more dimensions only by chance."""
-    if not draft.prober.accepts(call):
-        return False
     usual = draft.prober.ask(draft.call()).shapes
-    return draft.prober.ask(call).shapes != usual or not any(usual) or draft.prober.is_right(call)
+    return draft.prober.ask(call).shapes != usual or not any(usual)
 
 
-def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes: Callable[[Call], bool]) -> bool:
+def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], is_evident: bool) -> bool:
     tensors = {name: draft.tensors[name].but(*dims, *draft.tensors[name].dims) for name in names}
     # Sizes unlike any in the call, so that nothing lines up by chance.
     taken = {size for tensor in draft.call().tensors.values() for size in tensor.shape}
@@ -50,9 +47,12 @@ def _try_batch(draft: Draft, names: Sequence[str], dims: tuple[Size, ...], takes
     for count in range(len(dims), 0, -1):
         sizes = {size.name: unusual[i % len(unusual)] if i < count else None for i, size in enumerate(dims)}
         call = draft.call(sizes, tensors)
-        if not takes(call) or _ignores_the_last(draft, call, names):
+        if not draft.prober.accepts(call) or _ignores_the_last(draft, call, names):
             return False
-        if not (draft.prober.has_reference or _has_entries_alike(draft, sizes, tensors, count)):
+        is_a_batch = _has_entries_alike(draft, sizes, tensors, count)
+        if not (is_a_batch or draft.prober.has_reference):
+            return False
+        if not ((is_evident and is_a_batch and _grows_with_it(draft, call)) or draft.prober.is_right(call)):
             return False
     empty = draft.call({size.name: None if index else 0 for index, size in enumerate(dims)}, tensors)
     least = 0 if draft.prober.allows(empty) else 1
@@ -70,7 +70,7 @@ def _ignores_the_last(draft: Draft, call: Call, names: Sequence[str]) -> bool:
 
 
 def _has_entries_alike(draft: Draft, sizes: dict[str, int | None], tensors: dict[str, Tensor], count: int) -> bool:
-    """An op that counts its axes from the front takes such a call for another, and no reference would show that."""
+    """An op that counts its axes from the front takes such a call for another, which need not be meant."""
     ones = {name: size.nearest(2) for name, size in draft.sizes.items() if size.plain == 1}  # which would hide it
     call = draft.call(ones | sizes, tensors)
     dense = {name: tensor for name in tensors if isinstance(tensor := call.tensors[name], Dense)}

@@ -43,3 +43,9 @@ class Outside(Skip):
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason, SkipKind.OUTSIDE)
+
+
+class GivenUp(BaseException):
+    """The run cannot afford this call. It passes through the handlers of the op, the reference and the checks."""
+
+    kind: SkipKind

@@ -8,10 +8,11 @@ from collections.abc import Generator
 
 import pytest
 
-from opcheck.plugin import collection, delivery, gpus, options, sharing
+from opcheck.plugin import collection, delivery, options, sharing
 from opcheck.plugin.recording import Recording
 from opcheck.plugin.summary import Summary
 from opcheck.support.interrupts import sigterm_as_interrupt
+from opcheck.workers import gpus
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import pytest
 
 from opcheck.errors import UsageError
-from opcheck.plugin import gpus, options
+from opcheck.plugin import options
+from opcheck.workers import gpus
 
 _SAVED_NAME = re.compile(r"\w+-\w+-[0-9a-f]{8}\.json")
 

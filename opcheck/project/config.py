@@ -73,7 +73,7 @@ class Config:
         from opcheck.checks.registry import with_their_parts
         from opcheck.engine import Settings
         from opcheck.engine.pace import AIM
-        from opcheck.workers.cores import default_jobs
+        from opcheck.workers.jobs import default_jobs
 
         given = {name: value for name, value in self.options.items() if name not in ("effort", "devices", "skip")}
         if "effort" in self.options:

@@ -13,7 +13,7 @@ from opcheck.checks.base import Failure, RunCase
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, SkipKind
-from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed, Skipped
+from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
@@ -32,6 +32,7 @@ TRIES_TO_REPRODUCE = 3  # a race needs more than one
 # What shrinking a failure may spend on kernels, in the prices of `builds.py`. Its conditions get twice that.
 FOR_BUILDS = 4.0
 
+NOT_REPRODUCED = "seen once"  # as the cause of a finding
 SEEN_ONCE = "It was seen once, and not again in a fresh process, so the op may have a race."
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 TOO_LARGE = {
@@ -111,7 +112,7 @@ class Investigator:
                 cause = self._cause_of(*reproduced, own, is_minimal)
         if not reproduced and _is_gross(failed) and not self.causes:  # a known fault may have damaged that process
             finding = self._finding(case, replace(failed, message=f"{failed.message}\n{SEEN_ONCE}"), executor)
-            cause = Cause(replace(finding, cause="seen once"))
+            cause = Cause(replace(finding, cause=NOT_REPRODUCED))
         if cause is None:
             self._unconfirmed.add(signature)
             return case.check, failed if self.causes else _not_confirmed(failed)
@@ -241,7 +242,7 @@ def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor
 
 def _is_gross(failed: Failed) -> bool:
     """A busy machine can explain a crash or a hang, but no wrong value."""
-    return isinstance(failed.evidence, Mismatch) and failed.evidence.excess >= SMALL_EXCESS
+    return getattr(failed.evidence, "excess", 0) >= SMALL_EXCESS
 
 
 def _not_confirmed(failed: Failed) -> Skipped:

@@ -43,7 +43,7 @@ def compare(trial: Trial, oracle: Oracle, name: str, got: torch.Tensor, *more: A
         return oracle.compare(name, got, *more, **options)
     except Fault as error:
         fault = error
-    for precision in precisions(trial, oracle.trusted.gradients):
+    for precision in precisions(trial, oracle.trusted.gradients and oracle.trusted.has_product):
         try:
             decided = oracle.with_tolerance(precision.tolerance).compare(name, got, *more, **options)
         except Fault:
@@ -58,7 +58,7 @@ def compare(trial: Trial, oracle: Oracle, name: str, got: torch.Tensor, *more: A
     raise fault
 
 
-def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
+def precisions(trial: Trial, is_backward_of_a_product: bool = False) -> Iterator[Precision]:
     """It is lazy, since measuring a format takes many runs of the reference."""
     spec, tolerance = trial.spec, trial.spec.tolerance
     dtypes = [tensor.dtype for tensor in trial.call.tensors.values() if inexact(tensor.dtype)]
@@ -72,7 +72,7 @@ def precisions(trial: Trial, gradients: bool = False) -> Iterator[Precision]:
     may_have_limit = spec.inferred and all(dtype.itemsize >= 4 for dtype in dtypes) and not is_interpreted()
     tf32 = Precision(replace(tolerance, operands=TF32), TF32_LIMIT, is_limit=True)
     # A backward may use it, and the forward not. And a sum over many products may hide it on ordinary values.
-    if may_have_limit and on_gpu and (gradients or not spec.reference or has_built_a_tf32_kernel()):
+    if may_have_limit and on_gpu and (is_backward_of_a_product or not spec.reference or has_built_a_tf32_kernel()):
         yield tf32
     dtype_of_each = tuple((name, tensor.dtype) for name, tensor in trial.call.tensors.items())
     coarser = _format_on_plain_calls(spec, trial.device, dtype_of_each)

@@ -38,7 +38,7 @@ class Trace:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        never_compiled(Trace._enter, Trace._step, Trace._leave_import)
+        never_compiled(Trace._enter, _note_the_instruction, Trace._leave_import)
         # Python 3.12 sends no events for instructions unless some frame has asked for them beforehand.
         sys._getframe().f_trace_opcodes = True
         with around_triton_launches(self._launch), _tracer(self._enter):
@@ -46,7 +46,8 @@ class Trace:
 
     @property
     def branches(self) -> set[Hashable]:
-        return {(code, offset) for code, offsets in self.instructions.items() for offset in offsets}
+        by_code = (itertools.product([hash(code)], offsets) for code, offsets in self.instructions.items())
+        return set(itertools.chain(*by_code))
 
     @property
     def signature(self) -> frozenset[Hashable]:
@@ -83,10 +84,7 @@ class Trace:
             self.pairs.update(pairs)
             self.constants.update(_whole_numbers(itertools.chain(named, *pairs)))
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
-        return self._step
-
-    def _step(self, frame: FrameType, event: str, _: Any) -> None:
-        self.instructions[frame.f_code].add(frame.f_lasti)
+        return functools.partial(_note_the_instruction, self.instructions[frame.f_code])  # code is slow to hash
 
     def _leave_import(self, frame: FrameType, event: str, _: Any) -> None:
         self._is_importing = event != "return"
@@ -102,6 +100,10 @@ class Trace:
             return self.skipped.append(launch)
         with _tracer(None):  # the interpreter runs a kernel as Python
             return launch()
+
+
+def _note_the_instruction(offsets: set[int], frame: FrameType, event: str, _: Any) -> None:
+    offsets.add(frame.f_lasti)
 
 
 @contextlib.contextmanager

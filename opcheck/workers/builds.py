@@ -10,15 +10,17 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
 
 from opcheck.compat import around_dynamo_compiles
 from opcheck.compat.triton.autotuners import pin_triton_autotuners
 from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
-from opcheck.compat.triton.launches import around_interpreted_grids
+from opcheck.compat.triton.launches import around_interpreted_grids, around_triton_launches
 from opcheck.model.coverage import Paths
+from opcheck.model.endings import GivenUp
+from opcheck.model.kinds import SkipKind
 from opcheck.trial import usage
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
@@ -39,11 +41,29 @@ class Build(NamedTuple):
     tile: int = 0  # the largest, in elements for each thread
 
 
-class NotBuilt(BaseException):
-    """The call needs a build, or an interpreted grid, that the run cannot afford.
+class NotBuilt(GivenUp):
+    """The call needs another build, or a larger interpreted grid."""
 
-    It passes through the op's own handlers.
-    """
+    kind = SkipKind.NOT_BUILT
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What one task may build and interpret."""
+
+    keys: frozenset[str] | None = None  # by default any; what has been built once is on disk, and stays allowed
+    widest_tile: float = math.inf
+    largest_grid: float = math.inf
+
+    def with_programs(self, multiple: float) -> Allowance:
+        return replace(self, largest_grid=self.largest_grid * multiple)
+
+    def allows(self, key: str) -> bool:
+        return self.keys is None or key in self.keys
+
+    def covers(self, bill: Bill) -> bool:
+        """Whether a task that had another allowance would have gone the same way with this one."""
+        return bill.is_complete and bill.grid <= self.largest_grid and all(self.allows(each.key) for each in bill.built)
 
 
 @dataclass
@@ -59,17 +79,15 @@ class Ledger:
     paths: Paths = field(default_factory=Paths)
     seconds: float = 0.0  # of one call of the op and one of the reference, in the last task
     pace: float = 0.0  # the same on a plain call, if that is so slow that the work must be planned by it
-
-    def metered(self, task: Task, label: str, programs: float = 1) -> Metered:
-        """No call may have a wider tile or a larger grid than is usual, or than the examples have."""
-        if self.budget == math.inf:
-            return Metered(task, self.allowed, label)
-        return Metered(task, self.allowed, label, self.widest_built, self.largest_grid * programs)
+    has_graphs: bool = False
 
     @property
-    def allowed(self) -> frozenset[str] | None:
-        """None while anything may be built. What has been built once is in a cache on disk, and stays allowed."""
-        return None if self.spent + self.reserve < self.budget else self.keys
+    def allowance(self) -> Allowance:
+        """No call may have a wider tile or a larger grid than is usual, or than the examples have."""
+        if self.budget == math.inf:
+            return Allowance()
+        keys = None if self.spent + self.reserve < self.budget else self.keys
+        return Allowance(keys, self.widest_built, self.largest_grid)
 
     @property
     def left(self) -> float:
@@ -81,6 +99,7 @@ class Ledger:
         self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
         if self.budget == math.inf:
             self.largest_grid = max(self.largest_grid, bill.grid)
+        self.has_graphs |= bill.has_graphs
         self.paths.merge(bill.paths)
         self.seconds = bill.seconds
 
@@ -99,10 +118,12 @@ class Ledger:
 class Bill:
     """The last answer of a metered task."""
 
-    built: tuple[Build, ...] = ()
+    built: tuple[Build, ...] = ()  # all that it has used, whichever task of its worker built them
     paths: Paths = field(default_factory=Paths)
     seconds: float = 0.0
     grid: int = 0  # the largest that was interpreted
+    has_graphs: bool = False
+    is_complete: bool = False  # it ran to its end, and was refused nothing
 
 
 @dataclass
@@ -110,12 +131,11 @@ class Metered:
     """A task, whose costs are reported. Outside a worker it may build anything, as the caller may."""
 
     task: Task
-    allowed: frozenset[str] | None = None
+    allowance: Allowance
     label: str = ""  # of the call, as the key of a graph; Dynamo has no key before it has compiled
-    widest_tile: float = math.inf
-    largest_grid: float = math.inf
-    built: list[Build] = field(default_factory=list)
+    built: dict[str, Build] = field(default_factory=dict)
     grid: int = 0
+    was_refused: bool = False
 
     def __call__(self, subject: Subject) -> Iterator[object]:
         used = usage.begin()
@@ -123,11 +143,13 @@ class Metered:
             if child.serving:
                 pin_triton_autotuners()
                 watchers.enter_context(around_triton_compiles(self._kernel))
+                watchers.enter_context(around_triton_launches(self._launch))
                 watchers.enter_context(around_dynamo_compiles(self._graph))
                 watchers.enter_context(around_interpreted_grids(self._require_a_small_grid))
                 watchers.enter_context(patience_with_the_reference())
             yield from self.task(subject)
-        yield Bill(tuple(self.built), used.paths, used.seconds, self.grid)
+        has_graphs = self.label in self.built
+        yield Bill((*self.built.values(),), used.paths, used.seconds, self.grid, has_graphs, not self.was_refused)
 
     @contextlib.contextmanager
     def _kernel(self, key: str) -> Iterator[TritonBuild]:
@@ -136,21 +158,32 @@ class Metered:
             try:
                 yield build
             finally:
-                self.built.append(Build(key, build.price, build.tile))
+                self.built[key] = Build(key, build.price, build.tile)
+            if build.kernel:
+                _kernels[build.kernel] = self.built[key]
+
+    def _launch(self, name: str, constants: dict[str, Any], launch: Callable[[], Any]) -> Any:
+        """A kernel that this worker has from a step that was dropped has not been paid for."""
+        kernel = launch()
+        if build := _kernels.get(kernel):
+            if not self.allowance.allows(build.key):
+                self._refuse(MORE_KERNELS)
+            self.built[build.key] = build
+        return kernel
 
     def _require_narrow_enough(self, tile: int) -> None:
-        if tile > self.widest_tile:
-            raise NotBuilt(MORE_KERNELS)
+        if tile > self.allowance.widest_tile:
+            self._refuse(MORE_KERNELS)
 
     def _require_a_small_grid(self, programs: int) -> None:
-        if programs > self.largest_grid:
-            raise NotBuilt(LARGE_GRID)
+        if programs > self.allowance.largest_grid:
+            self._refuse(LARGE_GRID)
         self.grid = max(self.grid, programs)
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:
         with self._building(self.label):
-            self.built.append(Build(self.label, GRAPH_PRICE))
+            self.built[self.label] = Build(self.label, GRAPH_PRICE)
             yield
 
     @contextlib.contextmanager
@@ -159,13 +192,18 @@ class Metered:
             yield
             return
         try:
-            if self.allowed is not None and key not in self.allowed:
-                raise NotBuilt(MORE_KERNELS)
+            if not self.allowance.allows(key):
+                self._refuse(MORE_KERNELS)
             child.tell(MoreTime(BUILD_SECONDS))
             yield
         finally:
             child.tell(MoreTime(0))
             _outermost.release()
 
+    def _refuse(self, reason: str) -> NoReturn:
+        self.was_refused = True
+        raise NotBuilt(reason)
 
+
+_kernels: dict[Any, Build] = {}  # those that this process has built
 _outermost = threading.Lock()

@@ -25,7 +25,7 @@ from opcheck.workers.messages import Answer, Done, Error, Message, MoreTime, Wai
 from opcheck.workers.subject import Host
 
 _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
-_M_PERTURB = -6  # from <malloc.h>
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -2, -3, -6  # from <malloc.h>
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 _STACK_BYTES = 256 * 2**20  # Dynamo and Inductor recurse deeply
 _WATCH_SECONDS = 0.2
@@ -93,12 +93,19 @@ def _prepare_for_the_op() -> None:
     logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
     with contextlib.suppress(OSError):  # where memory runs out all the same, Linux is to kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # Checks make and free tensors all the time. Getting their pages from the system anew takes a sixth of a run.
+    for option, mebibytes in (_M_MMAP_THRESHOLD, 4), (_M_TOP_PAD, 16), (_M_TRIM_THRESHOLD, 64):
+        _set_malloc(option, mebibytes * 2**20)
 
 
 def _fill_new_memory(is_on: bool) -> None:
     """With 0x47 in every byte, so that a read of it fails the same way each time."""
+    _set_malloc(_M_PERTURB, 0xFF ^ 0x47 if is_on else 0)
+
+
+def _set_malloc(option: int, value: int) -> None:
     if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_PERTURB, 0xFF ^ 0x47 if is_on else 0)
+        _libc.mallopt(option, value)
 
 
 def _waits_for_nobody(thread: threading.Thread) -> bool:

@@ -35,8 +35,8 @@ class CleanWorkers:
             discard_spares(self.subject.device)
             raise
         try:
-            self.spares.reserve(self.jobs - 1)
             if self.pickled is None:
+                self.spares.reserve(self.jobs + 1 if self.jobs > 1 else 0)  # for the pool and the scout
                 self.pickled = self._pack_for(process)
             if problems := process.ask(functools.partial(_open, self.surroundings, self.pickled)):
                 raise Unreachable(problems[0])

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcheck.case import Call, Case, Dense
@@ -15,15 +16,41 @@ from opcheck.checks.base import Needs
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin
-from opcheck.workers.builds import Bill
+from opcheck.workers.builds import Allowance, Bill, Metered
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
-from opcheck.workers.worker import Workers
-
-ABANDON_SECONDS = 1.0  # a step that is no longer wanted is waited for as long as a new worker would take
+from opcheck.workers.worker import Worker, Workers
 
 _HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
+
+
+@dataclass(frozen=True)
+class Running:
+    """A step that a worker has begun."""
+
+    step: Step
+    executor: Executor
+    worker: Worker  # the executor's, or one for this step alone
+    early_death: Died | None = None  # of the process that was to make its baseline
+    since: float = field(default_factory=time.monotonic)
+
+    def has_finished(self) -> bool:
+        return bool(self.early_death) or self.worker.has_finished()
+
+    def finish(self) -> tuple[list[Outcome], Bill]:
+        step, death, answers = self.step, self.early_death, list[Any]()
+        if death is None:
+            try:
+                for answer in self.worker.receive(self.executor.limits_for(step.needs)):
+                    answers.append(answer)  # one by one, to keep what came before a death
+            except Died as error:
+                death = error
+        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
+        if self.worker is not self.executor.worker or any(map(_damages_the_worker, answers)):
+            self.worker.close()
+        has_reference = isinstance(step, Cases) and bool(self.executor.subject.spec.for_call(step.call).reference)
+        return outcomes_from(answers, death, len(step.checks), has_reference), bill
 
 
 class Executor:
@@ -49,11 +76,15 @@ class Executor:
         other.variant = variant
         return other
 
+    def with_another_worker(self) -> Executor:
+        other = copy.copy(self)
+        other.worker = self.workers.new()
+        return other
+
     @contextlib.contextmanager
     def fresh(self) -> Iterator[Executor]:
         """An executor whose process has run nothing."""
-        executor = copy.copy(self)
-        executor.worker = self.workers.new()
+        executor = self.with_another_worker()
         with contextlib.closing(executor.worker):
             yield executor
 
@@ -61,20 +92,18 @@ class Executor:
         return self.run_together([case])[0]
 
     def run_together(self, cases: Sequence[Case]) -> list[Outcome]:
-        self.submit(self._step_of(cases))
-        return self.collect()
+        return self.run_step(self._step_of(cases))
 
     def call_only(self, case: Case) -> Outcome:
         """It passes if the op returns."""
-        self.submit(replace(self._step_of([case]), only_calls=True))
-        return self.collect()[0]
+        return self.run_step(replace(self._step_of([case]), only_calls=True))[0]
 
     def _step_of(self, cases: Sequence[Case]) -> Cases:
         return replace(step_of(self.subject, cases), variant=self.variant)
 
     def ask(self, task: Task, limits: Limits, call: Call | None = None) -> list[Any]:
         """The answers of a task that is no step, and may be about one call. Raises `Died`."""
-        metered = self.ledger.metered(task, str(call.describe()) if call else "")
+        metered = Metered(task, self.ledger.allowance, str(call.describe()) if call else "")
         answers = list(self.worker.run(metered, limits))
         if answers and isinstance(answers[-1], Bill):
             self.ledger.add(answers.pop())
@@ -86,57 +115,30 @@ class Executor:
 
     def run_first(self, case: Case) -> Outcome:
         """For an executor that has run nothing. Its own worker then does for a case that needs a fresh one."""
-        self.submit(self._step_of([case]), in_own_worker=True)
-        return self.collect()[0]
+        return self.run_step(self._step_of([case]), in_own_worker=True)[0]
 
-    def submit(self, step: Step, in_own_worker: bool = False) -> None:
-        """Begin a step. `collect` or `abandon` must follow."""
-        self._step, self._early_death, self._allowed = step, None, self.ledger.allowed
-        self._running = self.workers.new() if step.needs.fresh_worker and not in_own_worker else self.worker
+    def run_step(self, step: Step, in_own_worker: bool = False) -> list[Outcome]:
+        """An outcome for each of its checks."""
+        outcomes, bill = self.begin(step, self.ledger.allowance, in_own_worker).finish()
+        self.ledger.add(bill)
+        return outcomes
+
+    def begin(self, step: Step, allowance: Allowance, in_own_worker: bool = False) -> Running:
+        """The step must then be finished, or its worker closed."""
+        worker = self.workers.new() if step.needs.fresh_worker and not in_own_worker else self.worker
         if step.needs.baseline:
             assert isinstance(step, Cases)
             try:
                 step = self._with_baseline(step)
             except Died as death:
-                self._early_death = death
-                return
-        # A check that compiles is as costly as the user has asked it to be.
+                return Running(step, self, worker, death)
         label = str(step.call.describe()) if isinstance(step, Cases) else ""
-        task = step if step.needs.compiler else self.ledger.metered(step, label, step.needs.programs)
-        self._running.send(task, self._limits_for(step.needs))
+        # A check that compiles is as costly as the user has asked it to be.
+        task = step if step.needs.compiler else Metered(step, allowance.with_programs(step.needs.programs), label)
+        worker.send(task, self.limits_for(step.needs))
+        return Running(step, self, worker)
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether the submitted step was allowed other builds than it would be now."""
-        return self._allowed != self.ledger.allowed
-
-    def collect(self) -> list[Outcome]:
-        """An outcome for each check of the submitted step."""
-        outcomes, bill = self._collect(self._limits_for(self._step.needs))
-        self.ledger.add(bill)
-        return outcomes
-
-    def abandon(self) -> None:
-        _, bill = self._collect(replace(self.limits, seconds=ABANDON_SECONDS))
-        if bill.built:  # or a later step would get those kernels for nothing
-            self._running.close()
-
-    def _collect(self, limits: Limits) -> tuple[list[Outcome], Bill]:
-        answers: list[Any] = []
-        death = self._early_death
-        if death is None:
-            try:
-                for answer in self._running.receive(limits):
-                    answers.append(answer)  # one by one, to keep what came before a death
-            except Died as error:
-                death = error
-        bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
-        if self._running is not self.worker or any(map(_damages_the_worker, answers)):
-            self._running.close()
-        has_reference = isinstance(self._step, Cases) and bool(self.subject.spec.for_call(self._step.call).reference)
-        return outcomes_from(answers, death, len(self._step.checks), has_reference), bill
-
-    def _limits_for(self, needs: Needs) -> Limits:
+    def limits_for(self, needs: Needs) -> Limits:
         seconds = max(self.limits.seconds, BUILD_SECONDS) if needs.compiler else self.limits.seconds
         return replace(self.limits, seconds=seconds * needs.patience)
 

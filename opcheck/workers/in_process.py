@@ -31,7 +31,10 @@ class InProcess:
     def send(self, task: Task, limits: Limits) -> None:
         self.task = task
 
-    def answers(self, limits: Limits) -> Iterator[Any]:
+    def has_finished(self) -> bool:
+        return False  # the task runs when its answers are asked for
+
+    def answers(self, limits: Limits, others: object = None) -> Iterator[Any]:
         self.deadline.enforce()
         with caller_undisturbed(self.subject.device):
             answers = list(self.task(self.subject))

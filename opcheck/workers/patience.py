@@ -9,6 +9,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from opcheck.model.endings import GivenUp
+from opcheck.model.kinds import SkipKind
 from opcheck.trial import usage
 from opcheck.trial.trial import reference_listeners
 from opcheck.workers import child
@@ -33,8 +35,8 @@ def patience_with_the_reference() -> Iterator[None]:
         yield
 
 
-class TooSlow(BaseException):
-    """It passes through the handlers that are meant for the reference's own errors."""
+class TooSlow(GivenUp):
+    kind = SkipKind.TOO_LARGE
 
 
 def reference_limited_to(seconds: float) -> contextlib.AbstractContextManager[None]:

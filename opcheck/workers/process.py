@@ -10,6 +10,7 @@ import signal
 import socket
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import sendfds
@@ -46,16 +47,24 @@ class ChildHandle(Protocol):
         """Waits until the child is gone."""
 
 
+class Others(Protocol):
+    """Children that work while the parent waits for another."""
+
+    def tend(self) -> list[Connection]:
+        """Give more work to those that have finished. Returns the connections on which the rest will answer."""
+
+
 class Process:
     def __init__(self, launch: Callable[[Connection, int], ChildHandle], deadline: Deadline) -> None:
         """`launch` starts the child, with its end of the connection and the descriptor that it is to print to."""
         self.deadline = deadline
         self.alive = True
-        self._connection, their_connection = multiprocessing.Pipe()
+        self.connection, their_connection = multiprocessing.Pipe()
         # A pipe and not a file, so that an op that prints without end cannot fill the disk.
         self._output, their_output = multiprocessing.Pipe(duplex=False)
         os.set_blocking(self._output.fileno(), False)
         self._printed = b""
+        self._inbox: deque[Message] = deque()  # what `has_finished` has read
         self._meter: psutil.Process | None = None
         self._memory_at_start = 0
         self._memory_limit = math.inf
@@ -66,20 +75,20 @@ class Process:
     def send(self, request: Any, limits: Limits = LOADING) -> None:
         self._memory_limit = limits.memory
         with contextlib.suppress(ConnectionError):  # `answers` will find that the child is dead
-            self._connection.send(request)
+            self.connection.send(request)
 
     def send_descriptor(self, descriptor: int) -> None:
-        with contextlib.suppress(ConnectionError), socket.socket(fileno=os.dup(self._connection.fileno())) as end:
+        with contextlib.suppress(ConnectionError), socket.socket(fileno=os.dup(self.connection.fileno())) as end:
             end.setblocking(True)  # with a default timeout, the new socket object has just changed that
             sendfds(end, [descriptor])
 
-    def answers(self, limits: Limits = LOADING) -> Iterator[Any]:
+    def answers(self, limits: Limits = LOADING, others: Others | None = None) -> Iterator[Any]:
         """What the oldest unanswered task yields. Unless all of it is read, the child is ended."""
         done = False
         seconds = limits.seconds
         try:
             while not done:
-                message = self._next_message(seconds)
+                message = self._next_message(seconds, others)
                 seconds = limits.seconds
                 match message:
                     case Answer(value):
@@ -100,8 +109,15 @@ class Process:
         self.send(request)
         return list(self.answers())
 
-    def has_answered(self) -> bool:
-        return self._connection.poll()
+    def has_finished(self) -> bool:
+        """Whether `answers` would not have to wait."""
+        self._read_output()
+        try:
+            while self.connection.poll():
+                self._inbox.append(self.connection.recv())
+        except (EOFError, OSError):
+            return True
+        return any(not isinstance(message, Answer | MoreTime) for message in self._inbox)
 
     def get_ready(self) -> None:
         """Start the subject's device. From here on, the child's growth counts against its limit."""
@@ -117,22 +133,25 @@ class Process:
             _watched.discard(self)
             self._handle.kill()
             self._read_output()
-            self._connection.close()
+            self.connection.close()
             self._output.close()
 
     def join(self) -> int:
         self.kill()
         return self._handle.exit_code()
 
-    def _next_message(self, seconds: float) -> Message:
+    def _next_message(self, seconds: float, others: Others | None) -> Message:
+        if self._inbox:
+            return self._inbox.popleft()
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
         while True:
             self.deadline.enforce()
             _stop_runaways()
-            ready = wait([self._connection, self._output], min(POLL_SECONDS, seconds))
-            if self._connection in ready:
+            theirs = others.tend() if others else []
+            ready = wait([self.connection, self._output, *theirs], min(POLL_SECONDS, seconds))
+            if self.connection in ready:
                 try:
-                    return self._connection.recv()
+                    return self.connection.recv()
                 except (EOFError, OSError):
                     raise self._death() from None
             self._read_output()

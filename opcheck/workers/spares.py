@@ -92,17 +92,16 @@ class Spares:
             self._start_spare(self._source)
         process = self.waiting.popleft()
         process.deadline = self.deadline  # it may have been started for an earlier run
-        if self.taken and not process.has_answered():
-            self.reserve(min(1 + self.taken // WORKERS_FOR_EACH_SPARE, MOST_SPARES))
+        if self.taken and not process.has_finished():
+            self.wanted = min(1 + self.taken // WORKERS_FOR_EACH_SPARE, MOST_SPARES)
         self.taken += 1
         list(process.answers())
         self.reserve(self.wanted)
         return process
 
     def reserve(self, count: int) -> None:
-        """Keep at least this many spares."""
-        self.wanted = max(self.wanted, count)
-        while len(self.waiting) < self.wanted:
+        """Start more, unless so many are waiting."""
+        while len(self.waiting) < count:
             self._start_spare(self._source)
 
     def close(self) -> None:

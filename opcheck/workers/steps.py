@@ -17,7 +17,7 @@ import torch
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Check, Needs
 from opcheck.inputs.overrides import Overrides
-from opcheck.model.endings import Fault, Skip
+from opcheck.model.endings import Fault, GivenUp, Skip
 from opcheck.model.kinds import Fatal, Raises, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin, Raised, exception_chain, is_own_error
@@ -26,8 +26,7 @@ from opcheck.trial.modules import buffers_restored
 from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
-from opcheck.workers.builds import NotBuilt
-from opcheck.workers.patience import TooSlow, reference_limited_to
+from opcheck.workers.patience import reference_limited_to
 from opcheck.workers.subject import Subject
 
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
@@ -151,10 +150,8 @@ def _give_back_gpu_memory() -> None:
 def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipped | None:
     try:
         refused = is_refusal(raised, trial, case, lambda plain: check.run(plain, Case(check.name, (plain.call,))))
-    except NotBuilt as error:
-        return Skipped(str(error), SkipKind.NOT_BUILT)
-    except TooSlow as error:
-        return Skipped(str(error), SkipKind.TOO_LARGE)
+    except GivenUp as error:
+        return Skipped(str(error), error.kind)
     return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
 
 
@@ -193,10 +190,8 @@ def outcome_of(function: Callable[[], None], device: str) -> Outcome:
         finally:
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)  # a kernel's error belongs to the case that launched it
-    except NotBuilt as error:
-        return Skipped(str(error), SkipKind.NOT_BUILT)
-    except TooSlow as error:
-        return Skipped(str(error), SkipKind.TOO_LARGE)
+    except GivenUp as error:
+        return Skipped(str(error), error.kind)
     except Skip as skip:
         return Skipped(str(skip), skip.kind, Raised.of(skip.__cause__) if skip.__cause__ else None)
     except Fault as fault:

@@ -6,8 +6,10 @@ import contextlib
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from enum import StrEnum
+from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from opcheck.errors import UsageError
@@ -26,7 +28,7 @@ from opcheck.workers.fork import (
 )
 from opcheck.workers.in_process import InProcess, with_own_modules
 from opcheck.workers.limits import Deadline, Died, Limits
-from opcheck.workers.process import MissingThread, Process, WorkerError
+from opcheck.workers.process import MissingThread, Others, Process, WorkerError
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.subject import Host, Task
 
@@ -51,6 +53,7 @@ class Workers:
         self.subject, self.deadline, self.jobs, self.compiler = subject, deadline, jobs, compiler
         self.notes: list[str] = []  # for the report
         self.ledger = Ledger()
+        self.pool: Others | None = None  # it is kept busy while any of these workers is waited for
         self._ways = self._ways_to_isolate(isolation)
         self._obstacle = "isolation is off"  # why the last way did not work
         self._fork: Launcher = functools.partial(fork_worker, subject, deadline)
@@ -122,10 +125,10 @@ class Workers:
         return self._launch()
 
     def _started_by(self, launch: Launcher) -> Process | InProcess:
-        logging.getLogger("opcheck").debug("a worker starts")
-        process = launch()
+        start, process = time.monotonic(), launch()
         self._started = [*(other for other in self._started if other.alive), process]
         process.get_ready()
+        logging.getLogger("opcheck").debug("a worker starts: %.2f s", time.monotonic() - start)
         return process
 
 
@@ -146,12 +149,20 @@ class Worker:
         self._task = task
         self.start().send(task, limits)
 
+    def has_finished(self) -> bool:
+        assert self._process is not None
+        return self._process.has_finished()
+
+    @property
+    def connections(self) -> list[Connection]:
+        return [self._process.connection] if isinstance(self._process, Process) else []
+
     def receive(self, limits: Limits) -> Iterator[Any]:
         """The answers of that task. Raises `Died` where they end early."""
         assert self._process is not None
         received = 0
         try:
-            for answer in self._process.answers(limits):
+            for answer in self._process.answers(limits, self._workers.pool):
                 received += 1
                 yield answer
         except MissingThread:

@@ -117,3 +117,16 @@ def test_the_infinity_of_a_logarithm_of_zero_is_not_demanded():
         return torch.where(x > 0, x.log(), -1e4)
 
     assert check(op, reference=lambda x: x.relu().log(), checks=["dense"], values=["normal"], max_examples=20).ok
+
+
+def test_an_angle_may_land_on_either_side_of_its_wrap():
+    def reference(x):
+        return (x.double() * 2 * torch.pi).remainder(2 * torch.pi).to(x.dtype)
+
+    def op(x):
+        return ((x - 2**-22) * 2 * torch.pi).remainder(2 * torch.pi)
+
+    options = {"reference": reference, "scope": "example", "checks": ["dense"], "raise_exception": False}
+    x = torch.tensor([0.3, 0.7, 1 + 2**-23])
+    assert (op(x) - reference(x))[-1] > 6 and opcheck.check(op, (x,), **options).ok
+    assert not opcheck.check(lambda x: op(x) * torch.tensor([1, 1, 1.05]), (x,), **options).ok

@@ -1,35 +1,66 @@
 """The scheduler, with executors that only pretend to run steps."""
 
+import copy
+import time
+from types import SimpleNamespace
+
 import pytest
 
+from opcheck.checks.base import Needs
 from opcheck.engine.schedule import Scheduler
 from opcheck.model.kinds import Fatal, SkipKind, Wrong
 from opcheck.model.outcome import Failed, Passed, Skipped
+from opcheck.workers.builds import Bill, Build, Ledger
 from opcheck.workers.execute import outcomes_from
 from opcheck.workers.limits import Died
+from opcheck.workers.pool import Pool
 from opcheck.workers.steps import BLOCKED
 
 
+class Step(int):
+    needs = Needs()
+
+
 class Echo:
-    """Its outcome is the step itself."""
+    """Its outcome is the step itself. It takes one step at a time, and `slow` ones end only when waited for."""
 
-    is_outdated = False
+    def __init__(self, slow=(), bills=None):
+        self.ledger, self.workers, self.worker = Ledger(), SimpleNamespace(), SimpleNamespace(connections=[])
+        self.slow, self.bills, self.log, self.step = slow, bills or {}, [], None
 
-    def __init__(self, log):
-        self.log, self.step = log, None
+    def with_another_worker(self):
+        return copy.copy(self)
 
-    def submit(self, step):
+    def begin(self, step, allowance):
         assert self.step is None
         self.step = step
-        self.log.append(("submit", step))
+        self.log.append(("begin", step))
 
-    def collect(self):
-        step, self.step = self.step, None
-        self.log.append(("collect", step))
-        return [step]
+        def finish():
+            self.step = None
+            self.log.append(("finish", step))
+            built = tuple(Build(key, 1.0) for key in self.bills.get(step, ""))
+            if not all(allowance.allows(build.key) for build in built):
+                return ["not built"], Bill()
+            return [step], Bill(built, is_complete=True)
 
-    def abandon(self):
-        self.step = None
+        since, has_finished = time.monotonic(), lambda: step not in self.slow
+        return SimpleNamespace(executor=self, worker=self.worker, since=since, has_finished=has_finished, finish=finish)
+
+
+class Listed:
+    def __init__(self, count):
+        self.count, self.outcomes = count, []
+
+    def stages(self):
+        yield map(Step, range(self.count))
+
+    def revised(self, step):
+        return step
+
+    def record(self, finished, executor):
+        assert executor.step is None
+        self.outcomes += finished.outcomes
 
 
 class Numbers:
@@ -45,26 +76,32 @@ class Numbers:
     def revised(self, step):
         if 7 in self.recorded:
             return None
-        return 2 * step if 3 in self.recorded and step % 2 == 0 else step
+        return Step(2 * step if 3 in self.recorded and step % 2 == 0 else step)
 
-    def record(self, step, outcomes, executor):
-        assert outcomes == [step] and executor.step is None
-        self.recorded.append(step)
+    def record(self, finished, executor):
+        assert finished.outcomes == [finished.step] and executor.step is None
+        self.recorded.append(finished.step)
 
 
+@pytest.mark.parametrize("slow", [(), (3, 5), range(30)])
 @pytest.mark.parametrize("jobs", [1, 2, 3, 16])
-def test_any_number_of_workers_records_the_same_steps(jobs):
-    plan, log = Numbers(), []
-    executors = [Echo(log) for _ in range(jobs)]
-    Scheduler(plan, executors).run()
+def test_any_number_of_workers_records_the_same_steps(jobs, slow):
+    Scheduler(plan := Numbers(), Pool(Echo(slow), jobs)).run()
     assert plan.recorded == [1, 2, 3, 8, 5, 12, 7]
-    assert all(executor.step is None for executor in executors)
 
 
-def test_steps_run_side_by_side():
-    log = []
-    Scheduler(Numbers(), [Echo(log) for _ in range(3)]).run()
-    assert log[:4] == [("submit", 1), ("submit", 2), ("submit", 3), ("collect", 1)]
+def test_one_slow_step_does_not_hold_up_the_other_workers():
+    Scheduler(Listed(40), Pool(echo := Echo(slow=[10]), 2)).run()
+    assert echo.log.index(("finish", 20)) < echo.log.index(("finish", 10))
+
+
+@pytest.mark.parametrize("jobs", [1, 2, 4])
+def test_a_step_that_ran_ahead_gets_no_kernel_that_its_turn_would_have_denied_it(jobs):
+    echo, plan = Echo(bills={10: "a", 11: "b", 12: "c", 13: "a", 14: "bd"}), Listed(16)
+    echo.ledger.budget = 2
+    Scheduler(plan, Pool(echo, jobs)).run()
+    assert plan.outcomes[10:] == [10, 11, "not built", 13, "not built", 15]
+    assert echo.ledger.keys == {"a", "b"} and echo.log.count(("begin", 13)) == 1
 
 
 CRASH, CRASHED = Died(Fatal.CRASH, "dies"), Failed(Fatal.CRASH, "dies")

@@ -380,3 +380,14 @@ def test_a_table_is_not_cut_to_where_only_a_lucky_start_fits(seed):
     spec = inferred(op, torch.randn(3, 24, 96), torch.randn(256, 96), torch.randint(60, 100, (3,)))
     assert dims(spec, "starts") == dims(spec, "x")[:1] and dims(spec, "table")[1] == dims(spec, "x")[2]
     assert all(len(dim.sizes) == 1 for dim in dims(spec, "x"))
+
+
+def test_a_first_dimension_that_an_axis_argument_would_take_for_its_own_is_no_batch():
+    def reference(v, g):
+        return v * g / v.square().sum([*range(1, v.dim())], keepdim=True).sqrt()
+
+    def op(v, g):
+        return v * (g.flatten()[: len(v)] / v.flatten(1).norm(dim=1)).view(-1, *[1] * (v.dim() - 1))
+
+    spec = inferred(op, torch.randn(6, 4, 3), torch.randn(6, 1, 1), reference=reference)
+    assert len(spec.tensors["v"].dims) == 3

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.plugin import gpus
+from opcheck.workers import gpus
 
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 

@@ -1,8 +1,11 @@
 """Searching, shrinking and telling causes apart, with a rule in place of the op and of its worker."""
 
 import contextlib
+import copy
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +21,8 @@ from opcheck.engine.search import Search
 from opcheck.inputs.corners import corners
 from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
-from opcheck.workers.builds import Ledger
+from opcheck.workers.builds import Bill, Ledger
+from opcheck.workers.pool import Pool
 from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
 
@@ -30,7 +34,7 @@ class Pretending:
 
     def __init__(self, settings, rule, fresh_rule, log):
         self.subject, self.limits = Subject("cpu", SPEC, tuple(settings.selected_checks(SPEC))), settings.limits
-        self.ledger, self.is_outdated = Ledger(), False
+        self.ledger, self.workers = Ledger(), SimpleNamespace()
         self.variant, self.worker = Variant(), None
         self.settings, self.rule, self.fresh_rule, self.log = settings, rule, fresh_rule or rule, log
 
@@ -53,24 +57,22 @@ class Pretending:
     def under(self, variant):
         return self
 
-    def submit(self, step):
-        self.step = step
+    def with_another_worker(self):
+        return copy.copy(self)
 
-    def collect(self):
-        return [self.run(case) for case in self.step.cases]
-
-    def abandon(self):
-        pass
+    def begin(self, step, allowance):
+        result = [self.run(case) for case in step.cases], Bill()
+        return mock.Mock(executor=self, worker=mock.Mock(connections=[]), since=0, finish=lambda: result)
 
 
 @pytest.fixture
 def search(tmp_path):
     def run(rule, checks, fresh_rule=None, jobs=1, **settings):
         run.log, settings = [], Settings(checks=checks, folder=tmp_path, max_examples=40, **settings)
-        executors = [Pretending(settings, rule, fresh_rule, run.log) for _ in range(jobs)]
-        plan = Search(executors[0], settings, corners(SPEC, 0), None)
+        executor = Pretending(settings, rule, fresh_rule, run.log)
+        plan = Search(executor, settings, corners(SPEC, 0), None)
         plan.investigator.on_finding = []  # nothing is saved
-        Scheduler(plan, executors).run()
+        Scheduler(plan, Pool(executor, jobs)).run()
         return plan.concluded()
 
     return run

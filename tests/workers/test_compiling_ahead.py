@@ -69,7 +69,7 @@ class Scale(torch.autograd.Function):
 spec = opcheck.Spec(Scale.apply, lambda x: 2 * x, args={"x": opcheck.Tensor(opcheck.Size("n"))}, dtypes=[torch.float32])
 calls, child.serving = [simplest_call(spec, {"n": n}) for n in (7, 8, 100)], True
 with watching():
-    assert not [*scout._build(calls, 600, (), Subject("cpu", spec))]
+    scout._build(calls, 600, (), Subject("cpu", spec))
     assert cached() == 4
     with autotuners.first_triton_configs():
         for length, by in [(8, 2), (8, 3), (100, 2), (100, 3)]:

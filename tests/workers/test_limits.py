@@ -102,7 +102,9 @@ def test_jobs_run_at_the_same_time(tmp_path):
         return x * 2
 
     spec = Spec(meets_the_others, double, args={"x": Tensor(Size("n", min=1))})
-    assert run_spec(spec, Settings(checks=["dense"], max_examples=6, jobs=3)).ok
+    calls = [simplest_call(spec, {"n": n}) for n in range(1, 7)]
+    run = run_spec(spec, Settings(checks=["dense"], max_examples=6, jobs=3, timeout=3), calls=calls)
+    assert run.ok and run.tallies["dense"].passed == 6
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessP
 from dataclasses import replace
 
 from opcheck.compat.triton.compiles import KERNEL_PRICE, Compilation, TritonBuild, watched
+from opcheck.support.cores import usable_cores
 
 AHEAD = "ahead of need"  # the key under which a watcher sees all of them
 MOST_PROCESSES = 8
@@ -26,7 +26,7 @@ def compile_ahead(compilations: Sequence[Compilation], budget: float) -> Sequenc
     """In order, until their prices are likely to reach the budget. Returns those that were begun."""
     if not compilations or budget <= 0:
         return []
-    count = min(MOST_PROCESSES, os.cpu_count() or 1, len(compilations))
+    count = min(MOST_PROCESSES, usable_cores(), len(compilations))
     waiting, running, prices = deque(range(len(compilations))), set[Future[float]](), list[float]()
 
     def can_afford_more() -> bool:

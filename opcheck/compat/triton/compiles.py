@@ -25,6 +25,7 @@ class TritonBuild:
     before_lowering: Callable[[int], None]  # gets the tile before the slow part, which a kernel in the cache skips
     tile: int = 0
     length: int = 0  # of the code
+    kernel: Any = None  # which each launch of it returns
 
     @property
     def price(self) -> float:
@@ -55,7 +56,7 @@ class Compilation:
 
         with mock.patch.object(self.source, "make_ir", make_and_show), ThreadPoolExecutor(1) as thread:
             thread.submit(_build_launcher, self.source)  # an error shows again at the launch
-            kernel = self.compile()
+            kernel = build.kernel = self.compile()
         code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
         build.tile, build.length = self.tile_of(kernel.asm.get("ttir", "")), len(code)
         if re.search(r"[.:]tf32", code):  # sm_100 says kind::tf32

@@ -7,7 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from opcheck.engine.archive import Archive
 from opcheck.engine.schedule import Scheduler
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import Fatal, Gap, SkipKind, SolutionFault, Wrong
-from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.model.scope import Scope
 from opcheck.suites.audit import CHECKS, FALLBACK, PROBLEM, benchmark, facts, references
 from opcheck.suites.audit.base import case_of, draw_of, pair_of, scope_of, spec_of
@@ -27,20 +27,18 @@ from opcheck.suites.audit.files import OTHER_STREAM, Pair, build_folder
 from opcheck.suites.audit.formats import format_of
 from opcheck.suites.audit.formats.definitions import SolExecBench
 from opcheck.suites.audit.formats.kernelbench import KernelBench
-from opcheck.suites.audit.judge import WrongElement
 from opcheck.suites.audit.pairing import Entry, version_of_the_problem
 from opcheck.suites.audit.problem import calls_of
 from opcheck.support.text import counted
-from opcheck.triage.investigate import SEEN_ONCE, Investigator
-from opcheck.triage.minimize import SMALL_EXCESS
+from opcheck.triage.investigate import NOT_REPRODUCED, Investigator
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Died, OutOfTime
+from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject, Task
 
 MOST_PROBLEMS_KEPT = 32
-_NOT_REPRODUCED = "seen once"  # as the cause of a finding
 
 
 @dataclass
@@ -91,7 +89,7 @@ def _is_a_cheat_that_sol_execbench_knows(finding: Finding) -> bool:
 def _why_it_is_missed(finding: Finding) -> str:
     if finding.scope is not Scope.EXAMPLE:
         return "tries only the problem's own inputs"
-    if finding.cause == _NOT_REPRODUCED:
+    if finding.cause == NOT_REPRODUCED:
         return "did not meet that error in its own draws"
     return "allows an error of that size" if finding.kind == Wrong.VALUES else "compares only the values"
 
@@ -160,7 +158,7 @@ def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.F
         if settings.scope.includes(Scope.VALUES) and not known.draws_floats:
             run.notes.append("Other values were not tried, since the problem draws no random floats.")
         plan = _NearPlan(run, executor.subject, _cases(known, settings, theirs.draw), settings)
-        Scheduler(plan, [executor]).run()
+        Scheduler(plan, Pool(executor)).run()
         run.notes += executor.workers.notes
     if known.fitting and theirs.word:
         _note_its_verdict(run, theirs.word, _reason_of(theirs, plan.passed))
@@ -296,13 +294,13 @@ class _NearPlan:
         repeats = any(not known.parameters or not draw.values or draw.values in EXTREME_VALUES for known in self.failed)
         return None if self.is_stuck or repeats else step
 
-    def record(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
-        [case], [outcome] = step.cases, outcomes
+    def record(self, finished: Finished[Cases], executor: Executor) -> None:
+        [case], [outcome] = finished.step.cases, finished.outcomes
         if case.check == FALLBACK.name and isinstance(outcome, Failed) and outcome.kind == Fatal.DEVICE_ERROR:
             # One of torch's ops may have tripped on the spoilt values, which shows neither a fault nor a kernel.
             outcome = Skipped("a device error came while values were spoilt", SkipKind.COULD_NOT_RUN)
         if isinstance(outcome, Failed):
-            outcome = self._investigated(case, outcome, executor)
+            _, outcome = self.investigator.investigate(case, outcome, executor)
         self.run.tallies[case.check].add(outcome)
         if isinstance(outcome, Passed):
             self.run.add_remarks(case.check, outcome)
@@ -320,16 +318,6 @@ class _NearPlan:
                 self.refused_values + is_refused,
                 self.taken_values + (not is_refused),
             )
-
-    def _investigated(self, case: Case, failed: Failed, executor: Executor) -> Outcome:
-        """A grossly wrong value counts even if it does not come back, as after a race or after so many calls."""
-        _, outcome = self.investigator.investigate(case, failed, executor)
-        is_gross = isinstance(failed.evidence, WrongElement) and failed.evidence.excess >= SMALL_EXCESS
-        if isinstance(outcome, Failed) or not is_gross:
-            return outcome
-        failed = replace(failed, message=f"{failed.message}\n{SEEN_ONCE}")
-        self._keep(Finding(self.subject.spec, self.subject.device, case, failed, cause=_NOT_REPRODUCED))
-        return failed
 
     def _keep(self, finding: Finding) -> None:
         finding.scope = scope_of(draw_of(finding.minimal))

@@ -22,7 +22,7 @@ from opcheck.suites.model.call import mapped, tensors_of
 from opcheck.suites.model.capture import Visit, follow_with_the_reference, run_the_model
 from opcheck.suites.model.compiled import judge_compiled
 from opcheck.suites.model.pairing import require_pairable, unwrapped
-from opcheck.suites.model.search import search_around
+from opcheck.suites.model.search import other_inputs_of, search_around
 from opcheck.suites.model.steps import other_steps, padding_of
 from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.trial.randomness import with_fixed_draws
@@ -34,6 +34,7 @@ from opcheck.workers.subject import Subject
 _SETTINGS = ("scope", "max_examples", "timeout", "isolation", "jobs", "time_budget", "folder")
 CHECKS = ("dense", "layout", "grad")  # of the search around each module
 EXAMPLES = 30
+LARGEST_SEARCHED = 2**28  # parameters of a module, which is sent to each worker
 # Unless there is a time budget: the seconds after which no other step begins, and then no search.
 SECONDS_FOR_STEPS, SECONDS_FOR_SEARCHES = 30, 45
 
@@ -147,8 +148,8 @@ def _search(verdicts: Verdicts, settings: Settings) -> None:
             blamed = [finding.module for finding in verdicts.guilty.values()]
             if any(each.name in blamed for each in pair.visit.descendants()) or verdicts.run.interrupted:
                 continue
-            if ends.passed or pair.has_large_parameters:
-                verdicts.run.left_out.append(f"other inputs of {pair.visit.name or 'the model'}")
+            if ends.passed or pair.parameter_count > LARGEST_SEARCHED:
+                verdicts.run.left_out.append(other_inputs_of(pair))
                 continue
             share = replace(settings, deadline=ends.share(min(2 / (len(waiting) - position), 1)))
             if finding := search_around(pair, share, verdicts.run):

@@ -114,8 +114,13 @@ class Pair:
         return Trial(self.spec, self.spec.example, self.device)
 
     @property
+    def parameter_count(self) -> int:
+        return sum(each.numel() for each in self.own.module.parameters())
+
+    @property
     def has_large_parameters(self) -> bool:
-        return sum(each.numel() for each in parameters_of(self.spec.op).values()) > LARGEST_PARAMETERS
+        """Among those that are trained."""
+        return sum(each.numel() for each in parameters_of(self.own.module).values()) > LARGEST_PARAMETERS
 
     def in_float32(self) -> Pair:
         """With copies of both modules."""

@@ -20,9 +20,16 @@ from opcheck.workers.limits import OutOfTime
 VALUES = ("normal", "positive", "zeros", "integers", "counting")
 
 
+def other_inputs_of(pair: Pair) -> str:
+    return f"other inputs of {pair.visit.name or 'the model'}"
+
+
 def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
     """The worst finding. The rest of what the search has learnt goes into the run."""
-    op, reference = pair.functions(incoming=False)
+    modules = pair.functions(incoming=False)
+    # As mere functions, their weights are neither varied nor differentiated. Each further worker would need a copy.
+    op, reference = [each.forward for each in modules] if pair.has_large_parameters else modules
+    settings = replace(settings, jobs=1) if pair.has_large_parameters else settings
     dtypes = [tensor.dtype for tensor in pair.tensors.values() if inexact(tensor)][:1]
     no_grad = [name for name, param in pair.spec.tensors.items() if not param.grad]
     overrides = Overrides(
@@ -39,8 +46,10 @@ def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
     try:
         found = run_spec(infer(Example.of(op, (), pair.tensors, reference), overrides, settings).spec, settings)
     except (UsageError, OutOfTime):
-        run.left_out.append(f"other inputs of {pair.visit.name or 'the model'}")
+        run.left_out.append(other_inputs_of(pair))
         return None
+    if not found.findings and (found.cut_short or not found.ok):
+        run.left_out.append(f"some {other_inputs_of(pair)}")
     run.interrupted |= found.interrupted
     run.coverage.merge(found.coverage)
     run.assumptions += found.assumptions

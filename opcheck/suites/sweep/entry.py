@@ -29,6 +29,7 @@ from opcheck.support.files import write_atomically
 from opcheck.triage.investigate import UNCONFIRMED, Investigator
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Died
+from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.subject import Host, Task
 
 CHECKS = ("layout", "fake", "compile")
@@ -82,7 +83,7 @@ class Sweeper:
         if outline.checks and outline.coverage:
             run.coverage = outline.coverage
             plan = _EntryPlan(run, request, outline.checks, settings)
-            Scheduler(plan, [self.executor]).run()
+            Scheduler(plan, Pool(self.executor)).run()
             verdict.conclude(run, [BUILT_IN[check] for check in run.tallies], plan.evidence)
         elif outline.misses_the_back_end:
             run.gap, run.unchecked = Gap.NOT_REACHED, "none of its calls reaches the back end"
@@ -118,7 +119,8 @@ class _EntryPlan:
         checks = tuple(check for check in step.checks if check in self.wanted)
         return replace(step, checks=checks) if checks else None
 
-    def record(self, step: SampleStep, outcomes: Sequence[Outcome], executor: Executor) -> None:
+    def record(self, finished: Finished[SampleStep], executor: Executor) -> None:
+        step, outcomes = finished.step, finished.outcomes
         self.evidence.add(dict(zip(step.checks, outcomes)))
         for check, outcome in zip(step.checks, outcomes):
             if isinstance(outcome, Failed):

@@ -7,6 +7,7 @@ import opcheck
 from opcheck.report.digest import Digest
 from opcheck.report.digesting import digest_of
 from opcheck.report.html import html_text
+from opcheck.suites.model import judge
 from tests.ops import small_models as small
 
 
@@ -135,3 +136,33 @@ def test_a_backward_may_write_to_a_gradient_that_nothing_else_needs():
     model = torch.nn.Sequential(first, Applied(TripledInItsGradient.apply), last)
     reference = torch.nn.Sequential(first, Tripled(), last)
     assert opcheck.check_model(model, (torch.randn(4, 8),), reference=reference, scope="example").ok
+
+
+class SpoilsWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return ctx.saved_tensors[0].data.mul_(2 * incoming).clone()
+
+
+class Squared(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).square()
+
+
+class FusedSquared(torch.nn.Linear):
+    def forward(self, x):
+        return SpoilsWhatItSaved.apply(super().forward(x))
+
+
+def test_a_module_whose_weights_are_too_large_to_differentiate_is_searched_all_the_same(monkeypatch):
+    monkeypatch.setattr(judge, "LARGEST_PARAMETERS", 16)
+    trusted, model = torch.nn.Sequential(Squared(8, 8)), torch.nn.Sequential(FusedSquared(8, 8))
+    model.load_state_dict(trusted.state_dict())
+    [finding] = opcheck.check_model(model, (torch.randn(4, 8),), reference=trusted, raise_exception=False).findings
+    assert (finding.module, finding.conditions) == ("0", ("the backward runs a second time",))
+    assert finding.case.is_file()

@@ -1,4 +1,4 @@
-"""Sharing GPUs among xdist's workers. It asks nvidia-smi, since a process that asks CUDA keeps memory on the GPU."""
+"""Sharing GPUs among processes. It asks nvidia-smi, since a process that asks CUDA keeps memory on the GPU."""
 
 from __future__ import annotations
 
@@ -41,11 +41,16 @@ def visible() -> list[Gpu]:
     return gpus
 
 
+def room_on_each(gib_each: float) -> int | None:
+    """For how many users the fullest GPU has memory, or None if that is not known of any."""
+    free = [gpu.free_gib for gpu in visible() if gpu.free_gib is not None]
+    return int(min(free) // gib_each) if free else None
+
+
 def room_for_workers(gib_each: float) -> int | None:
-    """How many workers fit, or None if no GPU sets a limit. They are dealt out evenly, so the fullest GPU decides."""
-    gpus = visible()
-    free = [gpu.free_gib for gpu in gpus if gpu.free_gib is not None]
-    return max(len(gpus) * int(min(free) // gib_each), 1) if free else None
+    """How many of xdist's workers fit, or None if no GPU sets a limit. They are dealt out evenly."""
+    room = room_on_each(gib_each)
+    return None if room is None else max(len(visible()) * room, 1)
 
 
 @functools.cache

@@ -1,0 +1,123 @@
+"""Workers that run steps ahead of their turn. Each takes the next as soon as it is free."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Generic, TypeVar
+
+from opcheck.model.outcome import Outcome
+from opcheck.workers.builds import Allowance, Bill
+from opcheck.workers.execute import Executor, Running
+from opcheck.workers.limits import Deadline
+from opcheck.workers.steps import Step
+from opcheck.workers.worker import Worker
+
+S = TypeVar("S", bound=Step)
+
+# A slow step should leave the other workers something to do, and a plan that ends should have little left to wait for.
+MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 8, 1.0  # for each worker
+PATIENCE_WITH_A_DROPPED_STEP = 1.0  # seconds, which is about what a new worker takes
+
+
+@dataclass(eq=False)
+class Job(Generic[S]):
+    step: S
+    allowance: Allowance  # as it was when the step was handed in
+    running: Running | None = None
+    result: tuple[list[Outcome], Bill] | None = None
+    given_up: Deadline = field(default_factory=Deadline)
+
+
+@dataclass(frozen=True)
+class Finished(Generic[S]):
+    step: S
+    outcomes: list[Outcome]
+    worker: Worker
+
+
+class Pool:
+    """The caller's executor runs only a step whose turn has come, and so is free whenever a result is read."""
+
+    def __init__(self, executor: Executor, jobs: int = 1) -> None:
+        self.executor, self.ledger, self.jobs = executor, executor.ledger, jobs
+        self._seconds = deque([MOST_SECONDS_AHEAD], maxlen=9)  # of the last steps
+        self._idle = [executor.with_another_worker() for _ in range(jobs if jobs > 1 else 0)]
+        self._unread: list[Job] = []
+        self._busy: dict[Job, Running] = {}  # in the pool's own workers
+        self._is_tending = False
+        executor.workers.pool = self if self._idle else None
+
+    @property
+    def capacity(self) -> int:
+        """How many steps to hand in before the first of them is read."""
+        for_each = math.ceil(MOST_SECONDS_AHEAD / statistics.median(self._seconds))
+        return 1 if self.jobs == 1 else self.jobs * min(for_each, MOST_STEPS_AHEAD)
+
+    def submit(self, step: S) -> Job[S]:
+        job = Job(step, self.ledger.allowance)
+        if not self._unread:
+            job.running = self.executor.begin(step, job.allowance)
+        self._unread.append(job)
+        self.tend()
+        return job
+
+    def holds(self, job: Job) -> bool:
+        """Whether the job goes as it would with what may be built now."""
+        allowance = self.ledger.allowance
+        if job.running is None:
+            job.allowance = allowance
+        covers_it = job.result and allowance.with_programs(job.step.needs.programs).covers(job.result[1])
+        return job.allowance == allowance or bool(covers_it)
+
+    def drop(self, job: Job) -> None:
+        self._unread.remove(job)
+        job.given_up = Deadline.after(PATIENCE_WITH_A_DROPPED_STEP)
+        if job.running and job.running.executor is self.executor:
+            job.running.worker.close()
+
+    def read(self, job: Job[S]) -> Finished[S]:
+        self._unread.remove(job)
+        job.running = job.running or self.executor.begin(job.step, job.allowance)
+        outcomes, bill = job.result or self._finish(job, job.running)
+        self.ledger.add(bill)
+        self.tend()
+        return Finished(job.step, outcomes, job.running.executor.worker)
+
+    def tend(self) -> list[Connection]:
+        if self._is_tending:  # beginning a step may mean waiting for its baseline
+            return []
+        self._is_tending = True
+        try:
+            self._free_workers()
+            self._begin_more()
+        finally:
+            self._is_tending = False
+        return [each for running in self._busy.values() for each in running.worker.connections]
+
+    def _free_workers(self) -> None:
+        for job, running in list(self._busy.items()):
+            if running.has_finished():
+                self._finish(job, running)
+            elif job.given_up.passed:
+                running.worker.close()
+                self._idle.append(self._busy.pop(job).executor)
+
+    def _begin_more(self) -> None:
+        """Graphs are kept in memory, so each worker would have to compile an op's graphs again."""
+        for job in self._unread if not self.ledger.has_graphs else ():
+            if self._idle and job.running is None:
+                executor = self._idle.pop()  # the one that ran last, so that no worker starts without need
+                job.running = self._busy[job] = executor.begin(job.step, job.allowance)
+
+    def _finish(self, job: Job, running: Running) -> tuple[list[Outcome], Bill]:
+        self._busy.pop(job, None)
+        job.result = running.finish()
+        self._seconds.append(time.monotonic() - running.since)
+        if running.executor is not self.executor:
+            self._idle.append(running.executor)
+        return job.result
