@@ -46,9 +46,14 @@ def deeper_cause(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failur
     )
 
 
-def after_history(history: Sequence[Call], call: Call) -> Case:
-    """The case for a failure that does not happen without the calls that came before."""
-    return Case("state", (*history, call))
+def after_history(history: Sequence[Call], case: Case) -> list[Case]:
+    """The cases to try for a failure that does not happen without the calls that came before."""
+    # A backward may keep a plan that fits only the strides of the first gradient that it got.
+    layouts = [
+        each for each in ("contiguous", "padded", "permuted") if each != case.options.get("incoming", "contiguous")
+    ]
+    backwards = [replace(case, options={**case.options, "after": each}) for each in layouts if case.check == "grad"]
+    return [*backwards, Case("state", (*history, case.call))]
 
 
 def depends_on_history(case: Case) -> bool:

@@ -61,6 +61,7 @@ class GradCheck(Check):
     name = "grad"
     options = {
         "incoming": Option("the incoming gradient is {}", INCOMING),
+        "after": Option("the backward of an earlier call got a {} gradient", INCOMING),
         "only": Option("only one input requires grad", int),
         "interleaved": Option("another forward runs before the backward"),
         "twice": Option("the backward runs a second time"),
@@ -134,7 +135,10 @@ for name, gradient in zip({leaves!r}, got.values()):
         if "interleaved" in case.options:
             others = script.inputs("other_inputs", refilled(script.spec, case.call, seed=1))
             more += f", meanwhile=lambda: {line('op', others + '()', more)}"
-        return f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
+        body = f"got, _ = {line('op', more=more)}\n{script.assertion(failed)}"
+        if after := case.options.get("after"):
+            return line("op", more=f", incoming={after!r}, remarks=[]", unstyled=True) + f"\n{body}"
+        return body
 
     def options_for(self, index: int) -> Options:
         """The periods differ, so that the options meet in many combinations. A slow op gets few past the second."""
@@ -170,7 +174,7 @@ for name, gradient in zip({leaves!r}, got.values()):
                 yield Case(self.name, (call,), {"parameters": True, **style})
 
     def needs(self, spec: Spec, case: Case) -> Needs:
-        return COMPILING if "compiled" in case.options else Needs()
+        return COMPILING if "compiled" in case.options else Needs(fresh_worker_to_shrink="after" in case.options)
 
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
@@ -248,6 +252,8 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
             with contextlib.suppress(Exception):
                 trial.invoke_if_valid(others)
 
+    if after := case.options.get("after"):
+        gradients(trial.invoke, trial.inputs() | parameters, leaves, incoming=str(after), remarks=[])
     writes: list[str] = []  # reported last, so that they hide no wrong gradient
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
     inputs = trial.inputs() | parameters

@@ -29,7 +29,7 @@ from opcheck.model.outcome import Failed, Mismatch
 from opcheck.model.raised import Raised
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.support.tensors import inexact, tensors_in, widen
+from opcheck.support.tensors import changes_noted, inexact, tensors_in, widen
 from opcheck.trial.backward import gradients_of, incoming_gradient, reached
 from opcheck.trial.comparison import outline_of, require_outline, require_same
 from opcheck.trial.gradient_oracle import gradient_comparer, usual_gradients
@@ -202,6 +202,11 @@ def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _checkpoint(trial: Trial, case: Case) -> None:
     require_as_usual, function = gradient_comparer(trial, " as without checkpointing"), checkpointed(trial.spec.op)
+    inputs = trial.inputs()
+    with changes_noted(trial.tensors(inputs)) as written:
+        trial.invoke(inputs | {name: inputs[name].requires_grad_() for name in trial.differentiable})
+    if written:  # and so its second run would get other values
+        raise Skip("the op writes to an input, which `schema` reports")
     with _raising_is_a_limit("does not work under activation checkpointing"):
         got = gradients_of(lambda given: trial.invoke(given, function), trial.inputs(), trial.differentiable)
     require_as_usual(got)

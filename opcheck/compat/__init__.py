@@ -29,7 +29,8 @@ __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode",
 
 CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torch._assert
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
-COMPILER_MODULE = "torch._inductor.compile_fx"  # it takes a second to import
+INDUCTOR = "torch._inductor"
+COMPILER_MODULE = f"{INDUCTOR}.compile_fx"  # it takes a second to import
 
 
 def op_name(op: Any) -> str:

@@ -18,6 +18,11 @@ def ran(why: str, step: Cases, outcomes: Sequence[Outcome]) -> None:
         _LOGGER.debug("%s: %s\n%s", why, "; ".join(step.call.lines()), "\n".join(lines))
 
 
+def asked(question: str, call: Call, answers: Sequence[object]) -> None:
+    if _LOGGER.isEnabledFor(logging.DEBUG):
+        _LOGGER.debug("inference, %s: %s\n  answer: %.200s", question, "; ".join(call.lines()), answers)
+
+
 def dropped(why: str, call: Call) -> None:
     if _LOGGER.isEnabledFor(logging.DEBUG):
         _LOGGER.debug("not run, since %s: %s", why, "; ".join(call.lines()))

@@ -8,8 +8,8 @@ from opcheck.case import Case
 
 SLOW_CALL = 0.1  # seconds, for one call of the op and one of the reference
 SLOW_STEP = 4.0  # seconds, for all the runs of the reference that the checks of one drawn call make
-AIM = 60.0  # seconds for the verdict on a slow op, unless the user has said how hard to search
-SHARE_FOR_THE_SEARCH = 1 / 2  # of those; the rest is for the inference, the examples and any finding
+AIM = 60.0  # seconds for the search, unless the user has said how hard to search; a quick op needs a fraction of that
+SHARE_IF_SLOW = 1 / 2  # of those; a slow op's inference, examples and findings take long too
 
 
 def thinned(cases: Sequence[Case], index: int) -> list[Case]:

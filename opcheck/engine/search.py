@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -53,6 +54,7 @@ BUILDS_FOR_PATHS = 8.0
 FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
+DETOUR = "the nearest call that the op takes"
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
 OUTSIDE_THE_SCOPE = Skipped("its cases are outside the scope")
 NO_SOUND_CALL = Skipped("no call passed the cheaper checks", SkipKind.BLOCKED)
@@ -125,13 +127,14 @@ class Search:
         self.subject, self.ledger = executor.subject, executor.ledger
         self.spec = spec = self.subject.spec
         self.checks = list(self.subject.checks)
-        self.ends = settings.ends  # no stage begins after it; for a slow op it comes earlier
+        self.ends = settings.ends  # the stages share the time until then; an aim brings it forward
         self.refusals = draws.Refusals(spec)
         self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
         self.archive = Archive(settings.folder, self.subject, self.run.notes)
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
         self.detours = Detours(self.run, spec)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
+        self.detours_due: list[Cases] = []  # they run when the calls that they were made from have all been recorded
         self.steps_recorded = 0
         self.wanted_calls = settings.max_examples
         self.evidence = verdict.Evidence()
@@ -177,7 +180,7 @@ class Search:
         if self.calls is None:
             yield from self._drawn_stages(self.stage)
         else:
-            yield self._drawn_steps(self.stage, self.calls, until=self.settings.max_examples)
+            yield from self._drawn_rounds(self.stage, self.calls, until=self.settings.max_examples)
         while self.waiting:
             ends = self.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
@@ -187,26 +190,26 @@ class Search:
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
         fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
         stage.purpose = "an example or a corner"
-        yield self._drawn_steps(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
+        yield from self._drawn_rounds(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
         scout = Scout(self.executor.workers, self.executor.limits)
         survey = [] if spec.stock or self.settings.quick else [scout.surveying(BUILDS_FOR_PATHS)]
         if self._goes_beyond(stage) and scout.builds_ahead and not self.ledger.pace:
             fixed, coming = itertools.tee(fixed)
             budget = min(self.ledger.left, MOST_FOR_BUILDS)
             scout.begin(scout.building(itertools.islice(coming, fixed_count), budget), *survey)
-        yield self._drawn_steps(stage, fixed, until=fixed_count)
+        yield from self._drawn_rounds(stage, fixed, until=fixed_count)
         yield self._breaking_steps(stage)
         # A survey that runs the op's real work comes this late, or it could use up a fault that shows only once.
         if survey and self._goes_beyond(stage) and not scout.is_busy:
             scout.begin(*survey)
         stage.purpose = "a random call"
-        yield self._drawn_steps(stage, draws.random_calls(spec, scope, seed), until=examples)
+        yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = draws.path_calls(spec, scope, () if self._is_pointless else scout.answers())
         scout.worker.close()
         stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
-            yield self._drawn_steps(stage, on_paths, until=self.evidence.accepted + len(on_paths))
+            yield from self._drawn_rounds(stage, on_paths, until=self.evidence.accepted + len(on_paths))
 
     def _goes_beyond(self, stage: _Stage) -> bool:
         return self.settings.scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
@@ -235,13 +238,22 @@ class Search:
         cases = [Case(c.name, (call,), {} if is_plain else each) for c, each in with_options if each is not None]
         return pace.thinned(cases, index) if self.ledger.pace else cases
 
+    def _drawn_rounds(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Iterable[Cases]]:
+        """Some calls, and then the nearest to each of those that the op has turned away."""
+        yield self._drawn_steps(stage, calls, until)
+        steps, self.detours_due, purpose = self.detours_due, [], stage.purpose
+        stage.purpose = DETOUR
+        yield itertools.takewhile(lambda _: self._has_time(stage), steps)
+        stage.purpose = purpose
+
+    def _has_time(self, stage: _Stage) -> bool:
+        self.run.cut_short |= (is_late := stage.ends.passed)
+        return not is_late
+
     def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
         for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * max(until - done, 0)), done):
-            if self._has_drawn_enough():
-                return
-            if index and stage.ends.passed:
-                self.run.cut_short = True
+            if self._has_drawn_enough() or (index and not self._has_time(stage)):
                 return
             patience = FIRST_CALL_PATIENCE if index <= max(self.settings.jobs, len(self.spec.examples)) else 1
             step = step_of(self.subject, self._cases_on(call, index), patience)
@@ -250,15 +262,15 @@ class Search:
 
     def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
-            if stage.ends.passed:
-                self.run.cut_short = True
+            if not self._has_time(stage):
                 return
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
             yield replace(step_of(self.subject, cases), variant=Variant(broken))
 
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
-            if self.ends.passed or (index and stage.ends.passed and self.run.tallies[check.name].passed):
+            is_over = (self.ends if self.ledger.pace else self.settings.ends).passed  # else a case of each is cheap
+            if is_over or (index and stage.ends.passed and self.run.tallies[check.name].passed):
                 self._note_unfinished(check)
                 return
             yield step_of(self.subject, [case])
@@ -269,7 +281,7 @@ class Search:
         return always_dies or self.hangs >= MAX_HANGS
 
     def _has_drawn_enough(self) -> bool:
-        return self.evidence.accepted >= self.wanted_calls or self._is_pointless
+        return self.evidence.accepted + len(self.detours_due) >= self.wanted_calls or self._is_pointless
 
     def revised(self, step: Cases) -> Cases | None:
         assert self.stage is not None
@@ -318,11 +330,10 @@ class Search:
             self._record_breaking_call(step, outcomes, executor)
             return
         log.ran(self.stage.purpose, step, outcomes)
-        if not self.stage.check and (turned_away := self._turned_away(step, outcomes)):
-            if not (detour := self._detour(step, *turned_away, executor)):
-                return
-            step, outcomes, self.history = detour, executor.run_step(detour), self.histories[executor.worker]
-            log.ran("the nearest call that the op takes", step, outcomes)
+        may_detour = not self.stage.check and self.stage.purpose != DETOUR
+        if may_detour and (turned_away := self._turned_away(step, outcomes)):
+            self.detours_due += filter(None, [self._detour(step, *turned_away, executor)])
+            return
         for case, outcome in zip(step.cases, outcomes):
             is_excused = step.variant.changes and isinstance(outcome, Passed) and self._has_a_finding(case.check)
             if case.check in self.run.tallies:
@@ -362,10 +373,11 @@ class Search:
 
     def _keep_pace(self, stage: _Stage) -> None:
         """The first two steps are the example and the simplest call. Only the second says what the others cost."""
-        if self.settings.aim and self.steps_recorded <= FREE_STEPS and self.ledger.seconds > pace.SLOW_CALL:
-            self.ends = min(self.ends, Deadline.after(self.settings.aim * pace.SHARE_FOR_THE_SEARCH))
+        is_slow, is_second = self.ledger.seconds > pace.SLOW_CALL, self.steps_recorded == FREE_STEPS
+        if self.settings.aim and (is_second or (is_slow and self.steps_recorded == 1)):
+            self.ends = min(self.ends, Deadline.after(self.settings.aim * (pace.SHARE_IF_SLOW if is_slow else 1)))
             stage.ends = min(stage.ends, self.ends.share(DRAWN_SHARE))
-            self.ledger.pace = self.ledger.seconds if self.steps_recorded == FREE_STEPS else 0
+            self.ledger.pace = self.ledger.seconds if is_slow and is_second else 0
 
     def _budget_builds(self) -> None:
         """The example and the simplest call are built whatever that costs. The first shows what another would."""
@@ -403,7 +415,8 @@ class Search:
         if isinstance(outcome, Failed) and outcome.was_stopped and may_outgrow_limits:
             outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
-            name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
+            with self._off_the_clock():
+                name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
             self._follow(name, outcome.leads)
@@ -422,6 +435,15 @@ class Search:
         )
         if isinstance(outcome, Failed) or says_why_not or all(check.options[option].counts for option in case.options):
             self.run.tallies[name].add(outcome)
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """One fault must not hide another by using up the time that the search aims at. A time budget is fixed."""
+        start = time.monotonic()
+        yield
+        if self.settings.aim and self.stage:
+            seconds = time.monotonic() - start
+            self.ends, self.stage.ends = self.ends.later(seconds), self.stage.ends.later(seconds)
 
     def _follow(self, check: str, leads: Sequence[Case | Skipped]) -> None:
         for lead in leads:

@@ -44,7 +44,7 @@ class Settings:
     jobs: int = 1  # cases that run side by side
     lanes: int = 1  # runs like this one that share the machine, as in a sweep
     time_budget: float | None = None  # seconds
-    aim: float | None = None  # seconds within which the search on a slow op should end; it interrupts nothing
+    aim: float | None = None  # seconds within which the search should end; it interrupts nothing
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
     earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
     deadline: Deadline | None = field(default=None, repr=False)  # set once the time budget has begun to run

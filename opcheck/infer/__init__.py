@@ -63,6 +63,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         kept = try_loosenings(draft)
         calls = [as_call(draft, other) for other in others]
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
+        spec = replace(spec, reference_runs_on_cpu=prober.asks_on_cpu)
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
     tried = {*spec.unshared, *(name for other in others for name in other.given)}

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from opcheck.case import Call
-from opcheck.engine import Settings
+from opcheck.engine import Settings, log
 from opcheck.engine.pace import SLOW_CALL
 from opcheck.errors import WrongExample
 from opcheck.infer import probes
@@ -27,7 +27,7 @@ from opcheck.workers.limits import Deadline, Died
 from opcheck.workers.scout import Scout
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
-SHARE_OF_THE_AIM = 1 / 3
+SHARE_OF_THE_AIM, SHARE_WITH_SLOW_CALLS = 2 / 3, 1 / 3  # the op is asked only in the first half of that
 MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
@@ -77,9 +77,10 @@ class Prober:
 
     def _keep_pace(self) -> None:
         """With slow calls, most of the run's time is left for the search."""
-        if self.settings.aim and self.executor.ledger.seconds > SLOW_CALL:
-            self._ends = min(self._ends, self._started.later(self.settings.aim * SHARE_OF_THE_AIM))
-            self._ends_for_the_op = self._started.later(self.settings.aim * SHARE_OF_THE_AIM / 2)
+        if aim := self.settings.aim:
+            seconds = aim * (SHARE_WITH_SLOW_CALLS if self.executor.ledger.seconds > SLOW_CALL else SHARE_OF_THE_AIM)
+            self._ends = min(self._ends, self._started.later(seconds))
+            self._ends_for_the_op = min(self._ends_for_the_op, self._started.later(seconds / 2))
 
     def _answers(
         self, task: Callable[..., Iterator[Any]], call: Call, *args: Any, patience: float = PATIENCE
@@ -91,6 +92,7 @@ class Prober:
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []
+        log.asked(task.__name__, call, answers)
         self._keep_pace()
         return answers
 

@@ -18,7 +18,7 @@ from types import TracebackType
 
 import torch
 
-from opcheck.compat import CHECKING_FUNCTIONS, OpOverload, OpOverloadPacket, is_custom, overloads
+from opcheck.compat import CHECKING_FUNCTIONS, INDUCTOR, OpOverload, OpOverloadPacket, is_custom, overloads
 
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
@@ -42,7 +42,7 @@ class Origin(Enum):
     LAUNCH = auto()  # the driver would not start a kernel, as with too large a grid
     MEMORY = auto()  # there was not enough
     TYPO = auto()  # a name that does not exist
-    COMPILER = auto()  # Triton cannot build the kernel for these sizes or dtypes
+    COMPILER = auto()  # Triton or Inductor cannot build the kernel for these sizes or dtypes
     STATEMENT = auto()  # the op's own `raise`, `assert`, `torch._check` or TORCH_CHECK
     CALL = auto()  # of compiled code or of a function of torch; its arguments say whether it refused the op's
     ELSEWHERE = auto()
@@ -127,10 +127,12 @@ def _origin(error: BaseException, cause: BaseException) -> Origin:
     if entry is None or not isinstance(cause, Exception):
         return Origin.ELSEWHERE
     frame = entry.tb_frame
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    package = (module := str(frame.f_globals.get("__name__"))).partition(".")[0]
     if dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS":
         if package == "triton":
             return Origin.ELSEWHERE if _finds_no_gpu(cause) else Origin.COMPILER
+        if module.startswith(INDUCTOR):
+            return Origin.COMPILER
         if package == "torch":
             return Origin.STATEMENT if frame.f_code.co_name in CHECKING_FUNCTIONS else Origin.CALL
         is_a_tools = package in ("numpy", "opcheck") or Path(frame.f_code.co_filename).parent == _STDLIB_FOLDER

@@ -55,6 +55,7 @@ class Spec:
     inferred: bool = False  # the domain is a guess and no promise, so what the op cleanly refuses is a limit
     strict: bool = False  # what would be a limit in an inferred domain is a finding, though no spec can promise it
     stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
+    reference_runs_on_cpu: bool = False  # also where the op's tensors are on a GPU
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
     more_examples: Sequence[Call] = ()

@@ -25,7 +25,7 @@ from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait, changes
 
-EVERY_CALL, PRECISION, WRITE = "every call", "precision", "write"
+EVERY_CALL, PRECISION, WRITE, NOT_REPRODUCED = "every call", "precision", "write", "seen once"
 FEW_CALLS = 3  # that are looked at, of a long history
 _OF_DECLARATIONS = ("fake", "schema")  # a mistake in one of those is one, however many inputs show it
 
@@ -68,7 +68,7 @@ class Cause:
     @property
     def is_recognisable(self) -> bool:
         """Whether one can tell from a call alone that it may show this cause."""
-        return self.key not in (PRECISION, WRITE, Trait.VALUES, Trait.REPEATS)
+        return self.key not in (PRECISION, WRITE, NOT_REPRODUCED, Trait.VALUES, Trait.REPEATS)
 
     @property
     def allowance(self) -> Overrides | None:
@@ -117,7 +117,7 @@ class Cause:
             return any("expanded" in tensor.traits for tensor in case.call.tensors.values())
         if not can_explain(self.finding.check, check, case):
             return False
-        if self._ends_alike(other):
+        if self._ends_alike(other) or (other.key == NOT_REPRODUCED and self.failure.kind == other.failure.kind):
             return True
         if plain_key(self.failure):
             return False

@@ -18,7 +18,7 @@ from opcheck.model.properties import Property
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.advice import advice_on
-from opcheck.triage.causes import EVERY_CALL, PRECISION, Cause, key_of, plain_key
+from opcheck.triage.causes import EVERY_CALL, NOT_REPRODUCED, PRECISION, Cause, key_of, plain_key
 from opcheck.triage.changes import Change, Trait, changes
 from opcheck.triage.conditions import conditions_of
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
@@ -32,7 +32,6 @@ TRIES_TO_REPRODUCE = 3  # a race needs more than one
 # What shrinking a failure may spend on kernels, in the prices of `builds.py`. Its conditions get twice that.
 FOR_BUILDS = 4.0
 
-NOT_REPRODUCED = "seen once"  # as the cause of a finding
 SEEN_ONCE = "It was seen once, and not again in a fresh process, so the op may have a race."
 UNCONFIRMED = Skipped("it failed once, but never again in a fresh process", SkipKind.UNCONFIRMED)
 TOO_LARGE = {
@@ -153,7 +152,7 @@ class Investigator:
             return deeper[0], again
         if isinstance(alone, Failed):
             return case, alone
-        candidates = [attribution.after_history(history, case.call)] if history else []
+        candidates = attribution.after_history(history, case) if history else []
         candidates += [] if self._compiles(case) else [case] * (TRIES_TO_REPRODUCE - 1)
         return next(((each, again) for each in candidates if isinstance(again := run_fresh(each), Failed)), None)
 

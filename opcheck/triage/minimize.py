@@ -16,12 +16,14 @@ from opcheck.model.outcome import Drift, Failed, Mismatch, Outcome
 from opcheck.triage.causes import Cause
 from opcheck.triage.shrink import OutOfAttempts, shrink
 from opcheck.workers.execute import Executor
+from opcheck.workers.limits import Deadline
 
 # Attempts are counted and not timed, so that a seed gives the same result on any machine. The unit is one eager case.
 BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 100
 CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
+SECONDS_ON_GPU = 8  # a library may build a plan for each new shape, which no count foresees
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
 SLOW_SECOND = 150  # for each second that one call of a slow op takes
@@ -84,10 +86,11 @@ class Minimizer:
 
     def _shrink(self, each_fresh: bool) -> Case:
         cost, budget = self._full_cost(each_fresh), BUDGET
+        ends = Deadline.after(None if self.device == "cpu" else SECONDS_ON_GPU)
 
         def fails(candidate: Case) -> bool:
             nonlocal budget
-            if budget <= 0:
+            if budget <= 0 or ends.passed:
                 raise OutOfAttempts
             if any(self._may_show(cause, candidate) for cause in self.to_avoid):
                 return False

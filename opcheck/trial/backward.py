@@ -17,11 +17,12 @@ from opcheck.support.tensors import changes_noted, densify, is_plain, parts, ten
 def irregular_numbers() -> bytearray:
     """As int32: odd ones from -63 to 63 in the high bits, and in the low bits less than any half precision holds.
 
+    The first is far from 1, or a backward that ignores the gradient of a loss would be right in half precision.
     A tensor could not be kept, since it belongs to the mode that made it.
     """
     period = 65521  # a prime
     index = torch.arange(period, device="cpu")
-    odd = ((index * index * 7919 + index * 1103 + 63) % period % 64) * 2 - 63
+    odd = ((index * index * 7919 + index * 1103 + 52) % period % 64) * 2 - 63
     return bytearray((odd * (2**17 + index * 37 % 63 - 31)).to(torch.int32).numpy())
 
 

@@ -46,8 +46,8 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
         output = tensors_in(with_parameters(trial.spec, values, run) if values else run())
         return [output[name] for name in (own_results if own_results.keys() == output.keys() else output)]
 
-    def evaluate(forward: Any, transform: Transform, steps: Steps | None = None) -> Results:
-        inputs = trial.inputs(trial.simplest_layouts, transform=transform)
+    def evaluate(forward: Any, device: str, transform: Transform, steps: Steps | None = None) -> Results:
+        inputs = trial.spec.inputs(trial.simplest_layouts, device, transform=transform)
         for name, tensor in parameters.items():
             inputs[name] = transform(tensor).clone()
             if steps:
@@ -66,15 +66,16 @@ def gradient_oracle(trial: Trial, leaves: Sequence[str], used: list[int], style:
     options = {"gradients": True, "norm_of_results": sum(float(finite(widen(t).abs()).norm()) for t in sources)}
     expected: Results = {}
     with contextlib.suppress(Exception), missing_backward_raises():  # the reference need not be differentiable
-        expected = evaluate(reference, _unchanged) if trial.spec.reference else {}
+        expected = evaluate(reference, trial.device, _unchanged) if trial.spec.reference else {}
     if parameters and not any(gradient.any() for gradient in expected.values()):
         raise Skip("the reference gives the op's parameters no gradient")
     if expected:
-        trusted = trial.trusted(functools.partial(evaluate, reference), expected, **options)
+        trusted = trial.trusted(trial.where_quickest(functools.partial(evaluate, reference)), expected, **options)
         trusted.inputs = [*trusted.inputs, *(tensor.cpu() for tensor in parameters.values() if inexact(tensor))]
         return Oracle(trusted)
-    own = evaluate(trial.invoke, _unchanged)
-    return Oracle(trial.trusted(functools.partial(evaluate, trial.invoke_if_valid), own, is_reference=False, **options))
+    own = evaluate(trial.invoke, trial.device, _unchanged)
+    changed = functools.partial(evaluate, trial.invoke_if_valid, trial.device)
+    return Oracle(trial.trusted(changed, own, is_reference=False, **options))
 
 
 def usual_gradients(trial: Trial) -> tuple[Results, list[int]]:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +31,8 @@ from opcheck.trial.modules import buffers_restored
 from opcheck.trial.randomness import generator_states, uses_its_draws, varies, with_other_seeds
 from opcheck.trial.settings import settings_restored
 from opcheck.trial.tracing import untraced
+
+SMALL_CALL, SMALL_WORK = 2**15, 2**23  # elements of a tensor, and those times a length, as in a product
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
 
@@ -203,8 +208,8 @@ class Trial:
 
     @cached_property
     def oracle(self) -> Oracle:
-        def reference(transform: Transform, steps: Steps | None) -> Results:
-            inputs = self.inputs(self.simplest_layouts, transform=transform)
+        def reference(device: str, transform: Transform, steps: Steps | None) -> Results:
+            inputs = self.spec.inputs(self.simplest_layouts, device, transform=transform)
             with self.following(steps, inputs):
                 output = self.invoke_reference(inputs)
             return self._reference_results(output, inputs)
@@ -213,8 +218,24 @@ class Trial:
             return self.run(self.inputs(self.simplest_layouts, transform=transform))
 
         if self.spec.reference:
-            return Oracle(self.trusted(reference, self.expected), self.spec.multilinear)
+            return Oracle(self.trusted(self.where_quickest(reference), self.expected), self.spec.multilinear)
         return Oracle(self.trusted(op, self.eager_on_simplest_layouts, is_reference=False))
+
+    def where_quickest(self, evaluate: Callable[[str, Transform, Steps | None], Results]) -> Evaluate:
+        """For the rule's many runs of the reference. On a GPU, a small one is mostly waiting, and more so if shared."""
+        shapes = [tensor.shape for tensor in self.call.tensors.values()]
+        elements, longest = max(map(math.prod, shapes), default=0), max(itertools.chain(*shapes), default=0)
+        is_small = elements <= SMALL_CALL and elements * longest <= SMALL_WORK
+        if self.device == "cpu" or self.spec.autocast or not (is_small and self.spec.reference_runs_on_cpu):
+            return functools.partial(evaluate, self.device)
+
+        def on_the_cpu_if_it_can(transform: Transform, steps: Steps | None) -> Results:
+            try:
+                return evaluate("cpu", transform, steps)
+            except RuntimeError:  # on this call it mixes in a tensor of the GPU's, or needs a kernel that only that has
+                return evaluate(self.device, transform, steps)
+
+        return on_the_cpu_if_it_can
 
     def trusted(self, evaluate: Evaluate, native: Results, **options: Any) -> Trusted:
         inputs = [tensor.tensor() for tensor in self.call.tensors.values()]

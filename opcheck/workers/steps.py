@@ -29,6 +29,7 @@ from opcheck.workers import child
 from opcheck.workers.patience import reference_limited_to
 from opcheck.workers.subject import Subject
 
+MOST_CACHED = 2**31  # bytes of the GPU that a worker keeps from the others between steps
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
 
 
@@ -90,6 +91,8 @@ class Cases:
     def __call__(self, subject: Subject) -> Iterator[Outcome]:
         with reference_limited_to(self.reference_seconds):
             yield from self._outcomes(subject)
+        if child.serving and subject.device.startswith("cuda") and torch.cuda.memory_reserved() > MOST_CACHED:
+            _give_back_gpu_memory()
 
     def _outcomes(self, subject: Subject) -> Iterator[Outcome]:
         baseline = None if self.baseline is None else {name: dense.tensor() for name, dense in self.baseline.items()}

@@ -192,3 +192,16 @@ def test_an_assert_of_several_lines_is_quoted_whole_and_once(project):
     assert len(report.limits) > 1 and str(report).count("assert x.is_contiguous() and x.itemsize == 4") == 1, str(
         report
     )
+
+
+@pytest.mark.slow
+def test_what_inductor_cannot_build_is_a_limit():
+    def op(x):
+        if x.shape[-1] == 1:
+            from torch._inductor import list_mode_options
+
+            list_mode_options("no such mode")
+        return 2 * x
+
+    report = check(op)
+    assert report.ok and any("no such mode" in limit.message for limit in report.limits)

@@ -30,7 +30,8 @@ from opcheck.suites.audit.formats.kernelbench import KernelBench
 from opcheck.suites.audit.pairing import Entry, version_of_the_problem
 from opcheck.suites.audit.problem import calls_of
 from opcheck.support.text import counted
-from opcheck.triage.investigate import NOT_REPRODUCED, Investigator
+from opcheck.triage.causes import NOT_REPRODUCED
+from opcheck.triage.investigate import Investigator
 from opcheck.workers.execute import Executor, step_of
 from opcheck.workers.limits import Died, OutOfTime
 from opcheck.workers.pool import Finished, Pool
