@@ -79,8 +79,8 @@ class GradCheck(Check):
             raise Skip("no input is differentiable")
         if trial.call != trial.spec.example and _has_extreme_values(trial.spec, trial.call):
             raise Skip("gradients are not compared on extreme values")
-        if trial.call != trial.spec.example and _is_infinite(trial):
-            raise Skip("an infinite result has no gradient")
+        if trial.call != trial.spec.example and _is_singular(trial):
+            raise Skip("a result that is infinite or NaN has no gradient")
         if trial.random:
             _compare_with_fixed_draws(trial, case)
             return
@@ -393,9 +393,10 @@ def _require_slopes(trial: Trial, leaves: list[str], used: list[int]) -> None:
             raise Fault(GradFault.SLOPE, difference)
 
 
-def _is_infinite(trial: Trial) -> bool:
-    """As the loss of what cannot happen is. A -inf may be a mask, beside which the gradient is defined."""
-    return bool(trial.spec.reference) and any(widen(t).real.isposinf().any() for t in trial.expected.values())
+def _is_singular(trial: Trial) -> bool:
+    """As the loss of what cannot happen is, or 0 / 0. A -inf may be a mask, beside which the gradient is defined."""
+    results = (widen(result).real for result in trial.expected.values()) if trial.spec.reference else ()
+    return any((each.isposinf() | each.isnan()).any() for each in results)
 
 
 def _has_extreme_values(spec: Spec, call: Call) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Effort, Option
-from opcheck.checks.buffers import own_buffers_watched
+from opcheck.checks.buffers import buffers_watched
 from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
 from opcheck.compare import Results
 from opcheck.compat import is_refused_compilation
@@ -39,7 +39,7 @@ class MemoryFault(Kind):
     READ = "read"
     WRITE = "write"
     UNWRITTEN = "unwritten"
-    OVERRUN = "overrun"  # of a tensor that the op allocated
+    OVERRUN = "overrun"  # of a tensor that the op allocated, or under Triton's interpreter of any
 
 
 class MemoryCheck(Check):
@@ -127,8 +127,7 @@ def with_own_buffers_watched(
     """The output, or the gradients if there are leaves, and a complaint about any overrun."""
 
     def run() -> tuple[Any, list[str]]:
-        given = inputs()
-        with own_buffers_watched() as complaints:
+        with buffers_watched(inputs()) as (given, complaints):
             got = gradients_of(invoke, given, leaves) if leaves else invoke(given)
         return got, complaints
 

@@ -26,7 +26,10 @@ def require_writes_told(trial: Trial, with_grad: bool) -> None:
     if not silent:
         return
     text = f"writes to {silent[0]} without telling autograd"
-    if has_backward or silent[0] in _told_on_the_simplest_call(trial):
+    # A running statistic or a cache that the reference updates too is no activation, which an earlier op might keep.
+    shapes = {result.shape for result in tensors_in(trial.output).values()}
+    is_state = silent[0] in trial.spec.mutated and trial.call.tensors[silent[0]].shape not in shapes
+    if (has_backward and not is_state) or silent[0] in _told_on_the_simplest_call(trial):
         raise Fault(Wrong.SILENT_WRITE, f"{text}, so an earlier op that saved it gets wrong gradients")
     raise trial.limit(Wrong.SILENT_WRITE, text)  # as nearly every kernel for inference does
 

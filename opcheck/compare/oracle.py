@@ -106,7 +106,7 @@ class Comparison:
                 return not differs(self.got, self.expected).any() or bool((bound < math.inf).any())
         bound = bound + self._residue
         message, evidence = self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound))
-        if self._exact_ties[wrong].all():
+        if self._exact_ties[wrong].all() and (self.errors.abs() <= self.trusted.reach(self.name, RUNS))[wrong].all():
             raise Fault(Wrong.VALUES, f"rounds an exact tie the other way: {message}", evidence, EITHER_ROUNDING)
         raise Fault(Wrong.VALUES, message, evidence)
 

@@ -205,6 +205,7 @@ class LossWatcher(Steps):
     """Notes whether a step takes a NaN to an integer, as argmax may, or an integer to a dtype that cannot hold it."""
 
     has_lost_a_value = False
+    has_cast_a_nan = False  # to an integer, which gives what the hardware likes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = super().__torch_dispatch__(func, types, args, kwargs)
@@ -212,7 +213,8 @@ class LossWatcher(Steps):
         are_tensors = all(isinstance(each, torch.Tensor) and is_plain(each) for each in (given, made))
         if are_tensors and not inexact(made) and made.dtype != torch.bool and "_like" not in func.__name__:
             if inexact(given):
-                self.has_lost_a_value |= bool(widen(given).isnan().any())
+                self.has_lost_a_value |= (has_nan := bool(widen(given).isnan().any()))
+                self.has_cast_a_nan |= has_nan and func is torch.ops.aten._to_copy.default
             elif func is torch.ops.aten._to_copy.default and given.dtype == torch.int64 and output.itemsize == 1:
                 self.has_lost_a_value |= bool(((given > 255) | (given < -128)).any())
         return output

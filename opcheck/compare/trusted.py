@@ -111,10 +111,11 @@ class Trusted:
         results = self._try(widen, watcher) if self.is_reference and not self.gradients else None
         return bool(results and not watcher.has_overflowed and not any(t.isnan().any() for t in results.values()))
 
-    def has_arbitrary_integers(self) -> bool:
+    @functools.cached_property
+    def losses(self) -> LossWatcher:
         """Whether it makes an integer of a NaN, as of 0 / 0 in a block of zeros, or overflows an 8-bit one."""
         watcher = LossWatcher(self.tolerance)
-        return self.is_reference and bool(self._try(widen, watcher)) and watcher.has_lost_a_value
+        return watcher if self.is_reference and self._try(widen, watcher) else LossWatcher(self.tolerance)
 
     # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
 

@@ -34,6 +34,8 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
         is_open |= (own_nans & _depends_on(trusted, _is_plus_infinity, name)).any(-1, keepdim=True)
     if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
         is_open |= swallowed & ~_is_no_index(trusted, name, got)
+    if not inexact(got) and not all(map(is_finite, trusted.inputs)) and trusted.losses.has_cast_a_nan:
+        is_open |= ~_is_no_index(trusted, name, got)
     if operands and has_8_bit_operands:
         is_open |= not all(_has_a_scale(values, operands) for values in trusted.inputs)
     return is_open

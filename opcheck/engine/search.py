@@ -257,15 +257,18 @@ class Search:
                 return
             patience = FIRST_CALL_PATIENCE if index <= max(self.settings.jobs, len(self.spec.examples)) else 1
             step = step_of(self.subject, self._cases_on(call, index), patience)
-            is_needed = index < FREE_STEPS or self.ledger.pace or call in self.spec.examples
-            yield step if is_needed or not self.settings.aim else replace(step, reference_seconds=pace.SLOW_STEP)
+            yield step if index < FREE_STEPS or call in self.spec.examples else self._within_the_aim(step)
+
+    def _within_the_aim(self, step: Cases) -> Cases:
+        is_limited = self.settings.aim and not self.ledger.pace  # or every call is that slow
+        return replace(step, reference_seconds=pace.SLOW_STEP) if is_limited else step
 
     def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
             if not self._has_time(stage):
                 return
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
-            yield replace(step_of(self.subject, cases), variant=Variant(broken))
+            yield self._within_the_aim(replace(step_of(self.subject, cases), variant=Variant(broken)))
 
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
@@ -508,8 +511,8 @@ class Search:
             run.left_out.append(f"the largest calls of {' and '.join(cramped)}")
         if run.cut_short:
             cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
-            planned = max(self.settings.max_examples, self.wanted_calls, self.evidence.accepted)
-            run.notes.append(f"{cause}, with {self.evidence.accepted} of {planned} calls.")
+            done, planned = self.evidence.accepted, max(self.settings.max_examples, self.wanted_calls)
+            run.notes.append(f"{cause}, with {done} of {planned} calls." if done < planned else f"{cause}.")
         if self.unfinished:
             run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
             run.left_out.append(f"part of {counted(len(self.unfinished), 'check')} for lack of time")

@@ -36,6 +36,7 @@ def find_moves(draft: Draft, slots: Slots) -> list[Move]:
     finder.separate()
     finder.multiply()
     finder.attach_ignored()
+    finder.attach_bounds()
     return finder.moves
 
 
@@ -190,6 +191,14 @@ class _Finder:
             right = (some for some in choices if self._handling(move | self.as_move(some)) is Handling.RIGHT)
             counts = {self.count(slot) for slot in move if slot in self.movable}
             move |= self.as_move(next(right, [slot for slot in related if self.count(slot) in counts]))
+
+    def attach_bounds(self) -> None:
+        """Where the reference takes values past a size, nothing else would keep them within it once that shrinks."""
+        for slot in self.slots.of_role(Role.BOUND):
+            if self.slots.bounds[slot.argument].saturates and not any(slot in move for move in self.moves):
+                equals = {each for each in self.movable if self.slots.base[each] == self.slots.base[slot]}
+                if move := next((move for move in self.moves if equals & move.keys()), None):
+                    move[slot] = 0
 
     def _can_grow_alone(self, slot: Slot) -> bool:
         return self.prober.has_reference and self.prober.accepts(self.slots.call(_grown(self.slots.base, {slot: 0}, 2)))

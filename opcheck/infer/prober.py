@@ -15,7 +15,7 @@ from typing import Any
 
 from opcheck.case import Call
 from opcheck.engine import Settings, log
-from opcheck.engine.pace import SLOW_CALL
+from opcheck.engine.pace import SLOW_CALL, SLOW_STEP
 from opcheck.errors import WrongExample
 from opcheck.infer import probes
 from opcheck.infer.example import Example
@@ -87,11 +87,15 @@ class Prober:
     ) -> list[Any]:
         """There are none where the worker died, or where a build was refused."""
         limits = replace(self.settings.limits, seconds=patience * self.settings.timeout)
+        seconds = SLOW_STEP if self.settings.aim and task is probes.handling else math.inf
         try:
-            answers = self.executor.ask(functools.partial(probes.if_affordable, task, call, *args), limits, call)
+            answers = self.executor.ask(functools.partial(probes.guarded, task, seconds, call, *args), limits, call)
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []
+        if answers and isinstance(answers[-1], probes.Damaged):
+            self.executor.worker.close()
+            answers.pop()
         log.asked(task.__name__, call, answers)
         self._keep_pace()
         return answers
@@ -146,10 +150,7 @@ class Prober:
         [answer] = self._answers(probes.answer, call, others, on_cpu, measure, patience=patience) or [
             Answer(fatal=True)
         ]
-        if answer.raised and answer.raised.is_device_error:
-            self.executor.worker.close()
-            return replace(answer, fatal=True)
-        return answer
+        return replace(answer, fatal=True) if answer.raised and answer.raised.is_device_error else answer
 
     def accepts(self, call: Call) -> bool:
         """Whether a call is in the domain.
@@ -180,7 +181,6 @@ class Prober:
             return Handling.UNKNOWN
         if answers := self._answers(probes.handling, call, gradients, patience=PATIENCE_WITH_THE_OP):
             return answers[0]
-        self.executor.worker.close()
         return Handling.BREAKS
 
     def essential_handling(self, call: Call, gradients: bool = False) -> Handling:
@@ -217,6 +217,4 @@ class Prober:
         """Whether the op takes a keyword that the reference lacks."""
         if not self._may_run_the_op:
             return False
-        if not (answers := self._answers(probes.takes, call, name, value, patience=PATIENCE_WITH_THE_OP)):
-            self.executor.worker.close()
-        return answers == [True]
+        return self._answers(probes.takes, call, name, value, patience=PATIENCE_WITH_THE_OP) == [True]

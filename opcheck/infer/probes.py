@@ -22,20 +22,24 @@ from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overload
 from opcheck.infer.seeds import seeds_of
 from opcheck.inputs.edits import jittered
 from opcheck.inputs.overrides import Overrides
-from opcheck.model.endings import Fault, Skip
+from opcheck.model.endings import Fault, GivenUp, Skip
 from opcheck.model.kinds import SkipKind, Wrong
+from opcheck.model.outcome import Failed
 from opcheck.model.raised import Raised
 from opcheck.support.tensors import changes_noted, differs, inexact, tensors_in, widen
 from opcheck.trial.backward import reached
 from opcheck.trial.comparison import require_right
 from opcheck.trial.trial import Trial
 from opcheck.workers.builds import NotBuilt
-from opcheck.workers.steps import reraise_if_users_interrupt
+from opcheck.workers.limits import Deadline
+from opcheck.workers.patience import reference_limited_to
+from opcheck.workers.steps import outcome_of, reraise_if_users_interrupt
 from opcheck.workers.subject import Subject
 from opcheck.workers.survey import MOST_CONSTANTS, dry_run
 
 LARGEST_GUARD = 2**22  # elements
-LARGEST_ARGUMENT = 2**13  # an integer may set the size of a result
+# An integer may set the size of a result, so the larger ones are tried only while that is quick.
+LARGEST_ARGUMENT, SECONDS_FOR_OPENERS = 2**13, 2.0
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,16 @@ class Facts:
     seeds: list[str] = field(default_factory=list)
 
 
-def if_affordable(probe: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
-    with contextlib.suppress(NotBuilt):
+class Damaged:
+    """The last answer of a probe that has left the device unusable, whether or not it noticed."""
+
+
+def guarded(probe: Callable[..., Iterator[Any]], reference_seconds: float, *args: Any) -> Iterator[Any]:
+    """It gives no answer where the call is too costly. The subject comes last."""
+    with contextlib.suppress(GivenUp), reference_limited_to(reference_seconds):
         yield from probe(*args)
+    if isinstance(outcome_of(lambda: None, args[-1].device), Failed):
+        yield Damaged()
 
 
 def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subject: Subject) -> Iterator[Answer]:
@@ -178,9 +189,12 @@ def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling
         if not (skip.__cause__ and Raised.of(skip.__cause__).is_device_error):
             yield Handling.UNKNOWN
         return
+    except GivenUp:
+        yield Handling.UNKNOWN
+        return
     try:
         found = _handling(trial, gradients)
-    except NotBuilt:
+    except GivenUp:
         found = Handling.UNKNOWN
     except BaseException as error:
         reraise_if_users_interrupt(error)
@@ -350,9 +364,9 @@ def path_openers(call: Call, name: str, subject: Subject) -> Iterator[int]:
     """The op's own constants with which, as this integer argument, it takes a branch that it has not taken before."""
     if not (usual := dry_run(subject.spec, call, subject.device)):
         return
-    taken = usual.branches
+    taken, ends = usual.branches, Deadline.after(SECONDS_FOR_OPENERS)
     for constant in sorted(each for each in usual.constants if each <= LARGEST_ARGUMENT)[-MOST_CONSTANTS:]:
-        for value in (constant, constant + 1):
+        for value in () if ends.passed else (constant, constant + 1):
             other = call.with_inputs({name: value})
             trace = dry_run(subject.spec, other, subject.device) if _is_valid(other, subject) else None
             if trace and not trace.branches <= taken:

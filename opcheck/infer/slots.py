@@ -15,6 +15,7 @@ from opcheck.case.values import TOTALLING_PATTERNS
 from opcheck.domain import Tensor
 from opcheck.infer.draft import Draft
 from opcheck.relations import rows_like
+from opcheck.support.tensors import inexact
 
 
 class Role(Enum):
@@ -51,7 +52,15 @@ class Slots:
             # Integers below 2 are more likely axes or flags, and a default is no size of this call.
             if type(value) is int and value >= 2 and name not in (*draft.computed, *draft.example.implied):
                 self.real[Slot(name, Role.SCALAR)] = value
+        for name in sorted(draft.frozen):
+            self._keep_room_for(draft.example.call.tensors[name].tensor())
         self.base = dict(self.real)  # the same, cut down for probing the reference
+
+    def _keep_room_for(self, fixed: torch.Tensor) -> None:
+        """Integers that cannot be varied may point into the least size that holds them, which then stays too."""
+        if not inexact(fixed) and (top := int(fixed.max())) > 1:
+            least = min((value for value in self.real.values() if value >= top), default=None)
+            self.real = {slot: value for slot, value in self.real.items() if value != least}
 
     def add_tensor(self, name: str) -> dict[Slot, int]:
         param, shape = self.draft.tensors[name], self.draft.example.call.tensors[name].shape

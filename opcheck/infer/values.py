@@ -17,6 +17,7 @@ from opcheck.relations import counting_up
 from opcheck.support.tensors import as_bytes, inexact
 
 SEEDS = (0, 12)
+LARGEST_FOR_THE_CPU = 2**18  # elements of a tensor
 WITHOUT_A_PATTERN = ("normal", "normal", "integers")  # the last has repeats, and is no index by mere truncation
 RANGES = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))  # from the widest
 
@@ -25,6 +26,9 @@ def infer_values(draft: Draft) -> None:
     dense = {name: tensor for name, tensor in draft.example.call.tensors.items() if isinstance(tensor, Dense)}
     for name, tensor in dense.items():
         _infer_layout(draft, name, tensor)
+    has_indices = not all(inexact(tensor.dtype) for tensor in dense.values())
+    if has_indices and max(tensor.numel for tensor in dense.values()) <= LARGEST_FOR_THE_CPU:
+        draft.prober.try_the_cpu(draft.example.call)  # each bad index would cost a GPU's worker
     infer_related(draft)
     for name, tensor in dense.items():
         if (

@@ -18,7 +18,7 @@ from opcheck.triage.shrink import OutOfAttempts, shrink
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline
 
-# Attempts are counted and not timed, so that a seed gives the same result on any machine. The unit is one eager case.
+# Attempts are counted, so that a seed gives the same result on any machine. The unit is one eager case.
 BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 100

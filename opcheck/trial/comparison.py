@@ -98,7 +98,7 @@ def _skip_if_open(trial: Trial) -> None:
                 raise Skip(f"{name} names a place twice, so either of its values is right")
     trusted = trial.oracle.trusted
     has_integers = not all(map(inexact, trial.expected.values()))
-    if has_integers and all(map(is_finite, trusted.inputs)) and trusted.has_arbitrary_integers():
+    if has_integers and all(map(is_finite, trusted.inputs)) and trusted.losses.has_lost_a_value:
         raise Skip("the reference's integers come from a NaN or an overflow", SkipKind.NOTHING_TO_COMPARE)
     has_selection = any(not inexact(t) or t.dim() == 1 for t in trial.expected.values())
     if has_selection and trusted.has_unsteady_shapes():

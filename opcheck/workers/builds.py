@@ -24,13 +24,14 @@ from opcheck.model.kinds import SkipKind
 from opcheck.trial import usage
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
-from opcheck.workers.messages import MoreTime
+from opcheck.workers.messages import Building, MoreTime
 from opcheck.workers.patience import patience_with_the_reference
 from opcheck.workers.subject import Subject, Task
 
 GRAPH_PRICE = 8.0  # in about seconds, as the prices of kernels are
 # Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
 WIDEST_TILE = 256
+SLOW_BUILD = 30.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
 MORE_KERNELS, LARGE_GRID = "more kernels to build", "a grid too large for Triton's interpreter"
 
@@ -54,6 +55,7 @@ class Allowance:
     keys: frozenset[str] | None = None  # by default any; what has been built once is on disk, and stays allowed
     widest_tile: float = math.inf
     largest_grid: float = math.inf
+    seconds: float = BUILD_SECONDS  # for one build
 
     def with_programs(self, multiple: float) -> Allowance:
         return replace(self, largest_grid=self.largest_grid * multiple)
@@ -87,14 +89,14 @@ class Ledger:
         if self.budget == math.inf:
             return Allowance()
         keys = None if self.spent + self.reserve < self.budget else self.keys
-        return Allowance(keys, self.widest_built, self.largest_grid)
+        return Allowance(keys, self.widest_built, self.largest_grid, max(SLOW_BUILD, 4 * self.reserve))
 
     @property
     def left(self) -> float:
         return self.budget - self.spent
 
     def add(self, bill: Bill) -> None:
-        self.spent += sum(build.price for build in bill.built if build.key not in self.keys)
+        self.spent += bill.wasted + sum(build.price for build in bill.built if build.key not in self.keys)
         self.keys |= {build.key for build in bill.built}
         self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
         if self.budget == math.inf:
@@ -124,6 +126,7 @@ class Bill:
     grid: int = 0  # the largest that was interpreted
     has_graphs: bool = False
     is_complete: bool = False  # it ran to its end, and was refused nothing
+    wasted: float = 0.0  # the seconds of a build that was given up
 
 
 @dataclass
@@ -194,7 +197,7 @@ class Metered:
         try:
             if not self.allowance.allows(key):
                 self._refuse(MORE_KERNELS)
-            child.tell(MoreTime(BUILD_SECONDS))
+            child.tell(Building(self.allowance.seconds))
             yield
         finally:
             child.tell(MoreTime(0))

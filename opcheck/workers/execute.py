@@ -17,7 +17,7 @@ from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin
 from opcheck.workers.builds import Allowance, Bill, Metered
-from opcheck.workers.limits import BUILD_SECONDS, Died, Limits
+from opcheck.workers.limits import BUILD_SECONDS, Died, Limits, SlowBuild
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Worker, Workers
@@ -44,6 +44,9 @@ class Running:
             try:
                 for answer in self.worker.receive(self.executor.limits_for(step.needs)):
                     answers.append(answer)  # one by one, to keep what came before a death
+            except SlowBuild as slow:  # it uses up the budget, since the next such build would be no quicker
+                given_up = Skipped(str(slow), SkipKind.NOT_BUILT)
+                return [*answers[1:], *[given_up] * len(step.checks)][: len(step.checks)], Bill(wasted=slow.seconds)
             except Died as error:
                 death = error
         bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()

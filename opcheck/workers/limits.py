@@ -34,6 +34,14 @@ class Died(Exception):
         self.kind = kind
 
 
+class SlowBuild(Died):
+    """The worker was stopped while it compiled a kernel or a graph."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(Fatal.HANG, f"a kernel that takes over {seconds:g} s to build")
+        self.seconds = seconds
+
+
 class OutOfTime(BaseException):
     """The time budget is spent. Like Ctrl-C, it passes through every handler that is meant for the op's errors."""
 

@@ -21,6 +21,11 @@ class MoreTime:
 
 
 @dataclass(frozen=True)
+class Building(MoreTime):
+    """Past this time the build is given up, which is no hang of the op."""
+
+
+@dataclass(frozen=True)
 class Done:
     """The task has ended."""
 

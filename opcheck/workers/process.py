@@ -20,8 +20,8 @@ import psutil
 import torch
 
 from opcheck.model.kinds import Fatal
-from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits
-from opcheck.workers.messages import Answer, Done, Error, Message, MoreTime, WaitsForAThread
+from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild
+from opcheck.workers.messages import Answer, Building, Done, Error, Message, MoreTime, WaitsForAThread
 from opcheck.workers.subject import Host
 
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
@@ -85,11 +85,11 @@ class Process:
     def answers(self, limits: Limits = LOADING, others: Others | None = None) -> Iterator[Any]:
         """What the oldest unanswered task yields. Unless all of it is read, the child is ended."""
         done = False
-        seconds = limits.seconds
+        seconds, is_building = limits.seconds, False
         try:
             while not done:
-                message = self._next_message(seconds, others)
-                seconds = limits.seconds
+                message = self._next_message(seconds, others, is_building)
+                seconds, is_building = limits.seconds, isinstance(message, Building)
                 match message:
                     case Answer(value):
                         yield value
@@ -140,7 +140,7 @@ class Process:
         self.kill()
         return self._handle.exit_code()
 
-    def _next_message(self, seconds: float, others: Others | None) -> Message:
+    def _next_message(self, seconds: float, others: Others | None, is_building: bool) -> Message:
         if self._inbox:
             return self._inbox.popleft()
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
@@ -155,6 +155,8 @@ class Process:
                 except (EOFError, OSError):
                     raise self._death() from None
             self._read_output()
+            if timeout.passed and is_building:
+                raise SlowBuild(seconds)
             if timeout.passed and not last_timeout.passed and self._has_a_compiler_running():
                 timeout = Deadline.after(seconds)
             if timeout.passed:

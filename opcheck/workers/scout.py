@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from opcheck.compat.triton.ahead import AHEAD, compile_ahead
 from opcheck.compat.triton.compiles import KERNEL_PRICE, Compilation, postponing_compilations
 from opcheck.support.cores import usable_cores
 from opcheck.workers import child
-from opcheck.workers.builds import Allowance, Metered
+from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import Died, Limits
 from opcheck.workers.process import WorkerError
 from opcheck.workers.subject import Subject
@@ -54,20 +55,20 @@ class Scout:
         return self.answers()
 
     def begin(self, *tasks: DryTask) -> None:
-        allowance = Allowance(self.ledger.keys | {AHEAD}, self.ledger.widest_built)
+        allowance = replace(self.ledger.allowance, keys=self.ledger.keys | {AHEAD})
         self.worker.send(Metered(functools.partial(_leaving_the_device_sound, tasks), allowance), self.limits)
         self.is_busy = True
 
     def answers(self) -> list[Any]:
-        """Of the tasks that it has begun, if any. There are none where a dry run has damaged the worker."""
-        if not self.is_busy:
-            return []
+        """Of the tasks that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
+        answers: list[Any] = []
+        with contextlib.suppress(Died, WorkerError):
+            for answer in self.worker.receive(self.limits) if self.is_busy else ():
+                if isinstance(answer, Bill):
+                    self.ledger.paths.merge(answer.paths)
+                else:
+                    answers.append(answer)
         self.is_busy = False
-        try:
-            *answers, bill = self.worker.receive(self.limits)
-        except (Died, WorkerError):
-            return []
-        self.ledger.paths.merge(bill.paths)
         return answers
 
 
@@ -79,10 +80,9 @@ def _leaving_the_device_sound(tasks: Sequence[DryTask], subject: Subject) -> Ite
         torch.cuda.synchronize()
 
 
-def _survey(budget: float, built: Collection[str], subject: Subject) -> list[Call]:
-    calls = list(Survey(subject.spec, subject.device).calls())
+def _survey(budget: float, built: Collection[str], subject: Subject) -> Iterator[Call]:
+    yield from (calls := list(Survey(subject.spec, subject.device).calls()))
     _build(calls, budget, built, subject)
-    return calls
 
 
 _built_here: set[str] = set()

@@ -78,3 +78,21 @@ def test_a_write_to_an_input_is_not_found_again_under_checkpointing():
     options = {"checks": ["schema", "transforms"], "layouts": ["contiguous"]}
     report = check(LeavesItsGradientInItsInput.apply, torch.randn(4, 8), lambda x: x.square().sum(), **options)
     assert [finding.check for finding in report.findings] == ["schema"]
+
+
+class QuotientAndSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x / x, x + x
+
+    @staticmethod
+    def backward(ctx, of_the_quotient, of_the_sum):
+        [x] = ctx.saved_tensors
+        return of_the_quotient * (1 / x - x / x / x) + 2 * of_the_sum
+
+
+def test_no_gradient_is_demanded_beside_a_result_of_nan():
+    options = {"checks": ["grad"], "values": ["zeros"], "dtypes": [torch.float32], "layouts": ["contiguous"]}
+    report = check(QuotientAndSum.apply, torch.randn(4, 8), lambda x: (x / x, x + x), **options)
+    assert not report.findings and "infinite or NaN" in "".join(report.runs[0].tallies["grad"].skips)

@@ -262,3 +262,42 @@ def test_only_a_case_with_a_recipe_needs_version_2(ops, cli):
     finding.case.write_text(json.dumps(saved))
     status, printed = cli("replay", finding.case)
     assert status == 2 and "nromal" in printed
+
+
+def in_blocks(x, scales):
+    return x * scales.repeat_interleave(8, 0)[: len(x), None]
+
+
+def in_whole_blocks(x, scales):
+    return (x.unflatten(0, (len(scales), 8)) * scales[:, None, None]).flatten(0, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("right", [in_blocks, in_whole_blocks])
+def test_rows_that_share_a_scale_are_repeated_in_blocks(right, python):
+    def op(x, scales):
+        result = right(x, scales)
+        result[300_000:] = 0
+        return result
+
+    def example():
+        return torch.randn(32, 3), torch.randn(4)
+
+    assert check(right, example, right, ["scale"], max_elements=2**21).ok
+    [finding] = check(op, example, right, ["scale"], max_elements=2**21).findings
+    assert finding.check == "scale" and "which has the same inputs" in finding.message
+    assert "which has the same inputs" in python(finding.script).stderr
+
+
+def test_a_running_statistic_may_be_updated_without_a_word_to_autograd():
+    def reference(x, mean, variance):
+        spread, middle = torch.var_mean(x, 0)
+        mean.lerp_(middle.detach(), 0.1), variance.lerp_(spread.detach(), 0.1)
+        return (x - middle) / (x.var(0, correction=0) + 1e-5).sqrt()
+
+    def op(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    example = torch.randn(12, 16), torch.randn(16), torch.rand(16) + 1
+    report = opcheck.check(op, example, reference=reference, checks=["schema"], max_examples=8, raise_exception=False)
+    assert report.ok and any("without telling autograd" in limit.message for limit in report.limits)

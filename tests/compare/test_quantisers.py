@@ -49,3 +49,20 @@ def test_a_low_bit_format_as_an_input_and_as_a_result(dtype):
     options = {"reference": lambda x: flipped(x), "max_examples": 20}
     assert check(lambda x: flipped(x), x, **options).ok
     assert check(lambda x: flipped(x, 1), x, scope="example", **options).findings
+
+
+def test_the_code_of_a_nan_is_open_where_the_reference_only_casts_it():
+    def reference(x, scale):
+        return (x / scale).clamp(-128, 127).to(torch.int8)
+
+    def op(x, scale):
+        return (x / scale).nan_to_num(-128).clamp(-128, 127).to(torch.int8)
+
+    assert check(op, 50 * normal(8, 16), torch.tensor([2.1]), reference=reference, checks=["dense"]).ok
+
+
+def test_a_code_that_is_far_off_is_not_called_a_tie():
+    x = torch.tensor([[8.0, 16.0]])
+    options = {"reference": lambda x: x.to(torch.int8), "checks": ["dense"], "scope": "example"}
+    [finding] = check(lambda x: (4 * x).to(torch.int8), x, **options).findings
+    assert "tie" not in finding.message

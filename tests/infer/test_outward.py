@@ -1,21 +1,23 @@
 """The search starts at the example, and keeps what that shows unless the op does without it."""
 
 import itertools
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import opcheck
-from opcheck import Computed, ceil_div
+from opcheck import Computed, Spec, ceil_div
 from opcheck.checks import dense
 from opcheck.engine import Settings
-from opcheck.infer import infer
+from opcheck.infer import infer, probes
 from opcheck.infer.example import Example
 from opcheck.inputs.overrides import Overrides
 from opcheck.relations import lengths_of, longest_step, starts_of
 from opcheck.source.targets import load
 from opcheck.trial import slices
+from opcheck.workers.subject import Subject
 
 BF16 = torch.bfloat16
 
@@ -391,3 +393,30 @@ def test_a_first_dimension_that_an_axis_argument_would_take_for_its_own_is_no_ba
 
     spec = inferred(op, torch.randn(6, 4, 3), torch.randn(6, 1, 1), reference=reference)
     assert len(spec.tensors["v"].dims) == 3
+
+
+def test_the_starts_of_bags_stay_within_a_list_that_shrinks():
+    def sums(x, starts):
+        bag = (torch.arange(len(x))[:, None] >= starts).sum(1) - 1
+        return x.new_zeros(len(starts)).index_add(0, bag, x)
+
+    spec = inferred(sums, torch.randn(40), torch.tensor([0, 3, 11, 12, 33]))
+    assert spec.tensors["starts"].high == spec.tensors["x"].dims[0]
+
+
+def test_integers_that_cannot_be_varied_keep_the_size_that_they_point_into():
+    def picked(x, places):
+        assert places.tolist() == [3, 11, 7]
+        return x[places[places < len(x)]]
+
+    spec = inferred(picked, torch.randn(12, 9), torch.tensor([3, 11, 7]))
+    assert not spec.tensors["x"].dims[-2].sizes and spec.tensors["x"].dims[-1].sizes
+
+
+def test_a_probe_that_swallows_a_device_error_still_ends_its_worker(monkeypatch):
+    def synchronize(device):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    answer, last = probes.guarded(lambda subject: iter([True]), math.inf, Subject("cuda", Spec(torch.abs)))
+    assert answer is True and isinstance(last, probes.Damaged)

@@ -9,6 +9,8 @@ import torch
 import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, pace, run_spec
+from opcheck.inputs.simplest import simplest_call
+from opcheck.workers import builds
 from opcheck.workers.builds import MORE_KERNELS, NotBuilt
 
 ROWS = {"x": Tensor(Size("m"), Size("n"))}
@@ -102,3 +104,20 @@ def test_an_op_whose_every_word_and_size_needs_a_build_that_is_refused_gets_a_ve
 
     report = opcheck.check(op, (torch.randn(4, 8), "plain"), checks=["layout"], max_examples=20)
     assert report.ok
+
+
+@pytest.mark.slow
+def test_a_build_that_does_not_end_is_given_up_and_is_no_hang(tmp_path, monkeypatch):
+    def backend(graph, inputs):
+        time.sleep(600 * (inputs[0].numel() > 500))
+        return graph.forward
+
+    def op(x):
+        return torch.compile(lambda x: x + x, backend=backend, dynamic=False)(x)
+
+    monkeypatch.setattr(builds, "SLOW_BUILD", 2)
+    monkeypatch.setattr(builds, "GRAPH_PRICE", 0.1)
+    spec = Spec(op, double, args=ROWS)
+    calls = [simplest_call(spec, {"m": m, "n": 8}) for m in (2, 3, 100, 4)]
+    run = run_spec(spec, Settings(max_examples=4, checks=["dense"], timeout=1), calls=calls)
+    assert run.ok and "1 case with a kernel that takes over 2 s to build" in run.left_out

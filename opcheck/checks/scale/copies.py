@@ -16,7 +16,6 @@ from opcheck.checks.scale.enlargement import (
     INT32_LIMIT,
     Enlargement,
     described_at,
-    dims_of,
     plain_call,
     scalars_at,
     size_of,
@@ -24,7 +23,7 @@ from opcheck.checks.scale.enlargement import (
 )
 from opcheck.checks.scale.room import require_quick_enough, require_within_ceiling, room_for
 from opcheck.checks.scale.rows import PERIOD, Repeater, first_difference
-from opcheck.domain import Formula, Size
+from opcheck.domain import Formula, Size, ceil_div
 from opcheck.inputs.sizes import simplest_sizes
 from opcheck.model.endings import Fault, Skip
 from opcheck.model.kinds import SkipKind, Wrong
@@ -36,6 +35,7 @@ from opcheck.trial.trial import Trial, differentiable
 
 # Past the 65,535 blocks of a grid's second axis, and many times the blocks of a persistent kernel's first wave.
 FIRST_LENGTH = 2**16 + 2**10
+BLOCKS = [2**power for power in range(1, 11)]  # each divides that
 MOST_ELEMENTS_ON_CPU = 2**26  # of one tensor, unless `max_elements` says otherwise
 NOT_ROW_BY_ROW = "the op does not work row by row along that size"
 
@@ -48,31 +48,31 @@ class Copies(Enlargement):
             if size.plain is None or size.choices or size.bounds:
                 continue
             length = size.nearest(FIRST_LENGTH)
-            call = plain_call(spec, {**simplest_sizes(spec), size.name: size.nearest(2 * PERIOD)})
+            call = plain_call(spec, {**simplest_sizes(spec), size.name: size.nearest(2 * _period(spec, size))})
             is_wanted = effort.on_gpu or spec.max_elements_at_scale or not _is_drawn_in_full(spec, calls, size)
             if is_wanted and length >= FIRST_LENGTH and _repeatable_dims(spec, call, size):
                 yield Case("scale", (call,), {"along": size.name, self.option: length})
 
     def run(self, trial: Trial, case: Case) -> None:
-        size, length = size_of(trial.spec, case), self.amount(case)
-        what = f"{length:,} {self.unit(trial.spec, case)}"
+        spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)
+        what = f"{length:,} {self.unit(spec, case)}"
         if trial.random:
             raise Skip("the op is random", SkipKind.RANDOM)
-        short = _short_length(trial.spec, case)
+        short = _short_length(spec, case)
         try:
-            rows = _repeater(trial, case, trial.invoke_if_valid).find_rows(short, _step(size))
+            rows = _repeater(trial, case, trial.invoke_if_valid).find_rows(short, _step(spec, size))
         except Exception as error:
             raise Skip(NOT_ROW_BY_ROW) from error
         if not rows:
             raise Skip(NOT_ROW_BY_ROW)
         repeater = _repeater(trial, case, trial.invoke)
-        widths = {max(self.elements_for_each(trial.spec, case)), max(each.width for each in rows.values())}
+        widths = {max(self.elements_for_each(spec, case)), max(each.width for each in rows.values())}
         default = MOST_ELEMENTS_ON_CPU if trial.device == "cpu" else math.inf
         require_within_ceiling(trial, length * max(widths), what, default)
-        lengths = [each for each in (_rounded(length // part, size) for part in (64, 8)) if short < each < length]
+        lengths = [each for each in (_rounded(length // part, spec, size) for part in (64, 8)) if short < each < length]
         with room_for(length * max(widths), what, trial.device):
             require_quick_enough(repeater.results, [short, *lengths, length], what, trial.device)
-            difference = first_difference(repeater.results(length), rows, length)
+            difference = first_difference(repeater, rows, length)
         if difference:
             raise Fault(Wrong.VALUES, difference)
         if "grad" not in case.options:
@@ -80,15 +80,16 @@ class Copies(Enlargement):
 
     def _leads(self, trial: Trial, case: Case, widths: set[int]) -> Iterator[Case]:
         """The backward, and then lengths at which the largest input and the largest result pass 2^31 elements."""
-        size, ceiling = size_of(trial.spec, case), trial.spec.max_elements_at_scale
+        spec, size, ceiling = trial.spec, size_of(trial.spec, case), trial.spec.max_elements_at_scale
         if has_backward(trial):
             yield replace(case, options={**case.options, "grad": True})
         if self.amount(case) != size.nearest(FIRST_LENGTH) or not (ceiling or trial.device != "cpu"):
             return
         # A far narrower tensor would take the wider one past any memory.
-        lengths = {_rounded(INT32_LIMIT // width + 2 * PERIOD, size) for width in widths if 4 * width >= max(widths)}
+        wide = [width for width in widths if 4 * width >= max(widths)]
+        lengths = {_rounded(INT32_LIMIT // width + 2 * _period(spec, size), spec, size) for width in wide}
         if ceiling and ceiling < INT32_LIMIT:
-            lengths.add(ceiling // max(widths) // _step(size) * _step(size))
+            lengths.add(ceiling // max(widths) // _step(spec, size) * _step(spec, size))
         for length in sorted(lengths):
             if length > self.amount(case) and size.allows(length):
                 yield replace(case, options={**case.options, self.option: length})
@@ -96,14 +97,14 @@ class Copies(Enlargement):
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         spec, size, length = script.spec, size_of(script.spec, case), self.amount(case)
         short = _short_length(spec, case)
-        scalars = {n: scalars_at(spec, {**case.call.sizes, size.name: n}) for n in (short, short + _step(size), length)}
-        arguments = (
-            f"{_repeatable_dims(spec, case.call, size)!r}, {scalars!r}.get, {spec.mutated!r}, {_leaves(spec, case)!r}"
-        )
+        lengths = short, short + _step(spec, size), length
+        scalars = {each: scalars_at(spec, {**case.call.sizes, size.name: each}) for each in lengths}
+        rows = f"{_period(spec, size)}, {_repeatable_dims(spec, case.call, size)!r}"
+        arguments = f"{rows}, {scalars!r}.get, {spec.mutated!r}, {_leaves(spec, case)!r}"
         return f"""\
 repeater = {script.use(Repeater)}(inputs, lambda given: invoke(op, given), {arguments})
-rows = repeater.find_rows({short}, {_step(size)})
-difference = {script.use(first_difference)}(repeater.results({length}), rows, {length})
+rows = repeater.find_rows({short}, {_step(spec, size)})
+difference = {script.use(first_difference)}(repeater, rows, {length})
 assert not difference, difference"""
 
     def unit(self, spec: Spec, case: Case) -> str:
@@ -113,7 +114,8 @@ assert not difference, difference"""
         return described_at(spec, case, self.amount(case))
 
     def with_amount(self, spec: Spec, case: Case, amount: int) -> Case | None:
-        is_allowed = size_of(spec, case).allows(amount) and amount > 2 * PERIOD
+        size = size_of(spec, case)
+        is_allowed = size.allows(amount) and amount > 2 * _period(spec, size) and amount % _block(spec, size) == 0
         return super().with_amount(spec, case, amount) if is_allowed else None
 
 
@@ -123,16 +125,36 @@ def _is_drawn_in_full(spec: Spec, calls: Sequence[Call], size: Size) -> bool:
     return bool(spec.reference and sizes and drawn.elements_at(spec, sizes, size, longest) <= drawn.ceiling(spec))
 
 
-def _repeatable_dims(spec: Spec, call: Call, size: Size) -> dict[str, int]:
-    """Empty where repeating rows would break a pattern, or where values are bounded by the size."""
-    dims = dims_of(spec, call, size) or {}
-    for name, param in spec.tensors.items():
+def _repeatable_dims(spec: Spec, call: Call, size: Size) -> dict[str, tuple[int, int]]:
+    """As `Repeater.dims`. Empty where repeating rows would break a pattern, or where values are bounded by the size."""
+    dims = {}
+    for name in call.tensors:
+        param = spec.tensors[name]
         if any(size in bound.sizes for bound in param.formulas[len(param.dims) :]):
             return {}
-        is_whole = param.pattern in ("all_unique", *MATRIX_PATTERNS)
-        if name in dims and (is_whole or (param.pattern not in (None, "whole") and param.dims[-1] == Formula.of(size))):
-            return {}
+        if uses := [dim for dim in param.dims if size in dim.sizes]:
+            is_whole = param.pattern in ("all_unique", *MATRIX_PATTERNS)
+            breaks_a_pattern = is_whole or (param.pattern not in (None, "whole") and param.dims[-1] in uses)
+            if uses[1:] or not _block_of(uses[0], size) or breaks_a_pattern or name not in spec.plain_tensors:
+                return {}
+            rows = uses[0].value({size.name: _period(spec, size)})
+            dims[name] = param.present_dims(call.sizes).index(param.dims.index(uses[0])), rows or 0
     return dims
+
+
+def _block_of(dim: Formula, size: Size) -> int | None:
+    """How many of a size share a row, as those under one scale do. None if the rows are not in proportion to it."""
+    if dim == dim.scale * size:
+        return 1
+    return next((block for block in BLOCKS if dim == ceil_div(size, block)), None)
+
+
+def _block(spec: Spec, size: Size) -> int:
+    return max((_block_of(dim, size) or 1 for param in spec.tensors.values() for dim in param.dims), default=1)
+
+
+def _period(spec: Spec, size: Size) -> int:
+    return PERIOD * _block(spec, size)
 
 
 def _repeater(trial: Trial, case: Case, invoke: Callable[[dict[str, Any]], Any]) -> Repeater:
@@ -142,25 +164,25 @@ def _repeater(trial: Trial, case: Case, invoke: Callable[[dict[str, Any]], Any])
         return scalars_at(spec, {**case.call.sizes, size.name: length})
 
     dims = _repeatable_dims(spec, case.call, size)
-    return Repeater(trial.inputs, invoke, dims, scalars, spec.mutated, _leaves(spec, case))
+    return Repeater(trial.inputs, invoke, _period(spec, size), dims, scalars, spec.mutated, _leaves(spec, case))
 
 
 def _leaves(spec: Spec, case: Case) -> list[str]:
     return differentiable(spec, case.call) if "grad" in case.options else []
 
 
-def _step(size: Size) -> int:
+def _step(spec: Spec, size: Size) -> int:
     """Lengths are as round as the usual one, so that the op takes them and needs no other kernel."""
-    return math.lcm(size.multiple_of, math.gcd(size.plain or 1, 128))
+    return math.lcm(size.multiple_of, _block(spec, size), math.gcd(size.plain or 1, 128))
 
 
-def _rounded(length: int, size: Size) -> int:
-    return -(-length // _step(size)) * _step(size)
+def _rounded(length: int, spec: Spec, size: Size) -> int:
+    return -(-length // _step(spec, size)) * _step(spec, size)
 
 
 def _short_length(spec: Spec, case: Case) -> int:
     """Three periods or more. No other dimension has that length or the next, so that the rows can be recognised."""
     size = size_of(spec, case)
     taken = {each for tensor in case.call.tensors.values() for each in tensor.shape}
-    lengths = itertools.count(_rounded(3 * PERIOD, size), _step(size))
-    return next(length for length in lengths if taken.isdisjoint((length, length + _step(size))))
+    lengths = itertools.count(_rounded(3 * _period(spec, size), spec, size), _step(spec, size))
+    return next(length for length in lengths if taken.isdisjoint((length, length + _step(spec, size))))

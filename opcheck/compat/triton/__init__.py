@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
+import numpy
+
 
 def is_triton_kernel(value: Any) -> bool:
     """Or a function that kernels call as they are compiled."""
@@ -63,3 +65,23 @@ def before_interpreted_bfloat16(visit: Callable[[], None]) -> contextlib.Abstrac
         return run
 
     return mock.patch.multiple(builder, binary_op=visiting(builder.binary_op), create_dot=visiting(builder.create_dot))
+
+
+def before_interpreted_accesses(visit: Callable[[Any, bool], None]) -> contextlib.AbstractContextManager[Any]:
+    """Under Triton's interpreter, `visit` gets the addresses that each load or store touches, and whether it writes."""
+    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+
+    def visiting(usual: Any, pointers_at: int, mask_at: int, writes: bool) -> Any:
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            pointers, mask = numpy.broadcast_arrays(args[pointers_at].data, args[mask_at].data)
+            visit(pointers[mask.astype(bool)], writes)
+            return usual(self, *args, **kwargs)
+
+        return run
+
+    return mock.patch.multiple(
+        builder,
+        create_masked_load=visiting(builder.create_masked_load, 0, 1, writes=False),
+        create_masked_store=visiting(builder.create_masked_store, 0, 2, writes=True),
+        create_atomic_rmw=visiting(builder.create_atomic_rmw, 1, 3, writes=True),
+    )
