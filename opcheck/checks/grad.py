@@ -25,7 +25,7 @@ from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import widen
 from opcheck.trial import usage
-from opcheck.trial.backward import attached, gradients, reached, slope_difference
+from opcheck.trial.backward import attached, gradients, gradients_of, reached, slope_difference
 from opcheck.trial.comparison import outline_of, require_outline
 from opcheck.trial.gradient_oracle import (
     NO_BACKWARD,
@@ -221,7 +221,16 @@ def _compare_with_fixed_draws(trial: Trial, case: Case) -> None:
     if found := _differentiate(lambda: difference(spec.op, convert=True)):
         if spec.reference and difference(spec.reference, convert=False):
             raise Skip("the reference's gradient is not its slope either", SkipKind.RANDOM)
+        if _has_only_zero_gradients(trial):  # as torch's samplers have
+            raise trial.limit(GradFault.DRAWS, "does not differentiate through its draws")
         raise Fault(GradFault.DRAWS, found)
+
+
+def _has_only_zero_gradients(trial: Trial) -> bool:
+    """Also on the simplest call, since a few elements may all be dropped."""
+    calls = trial.call, simplest_call(trial.spec)
+    found = (gradients_of(trial.invoke, trial.inputs(call), differentiable(trial.spec, call)) for call in calls)
+    return trial.spec.inferred and not any(gradient.any() for each in found for gradient in each.values())
 
 
 def _compare_away_from_kinks(trial: Trial, case: Case, leaves: list[str]) -> None:

@@ -24,7 +24,10 @@ def random_gradient_difference(
         given = inputs() | change
         for name in leaves:  # a forward may take another path when it has nothing to save
             given[name].requires_grad_()
-        outputs = [each.detach() for each in tensors_in(forward(given)).values()]
+        try:
+            outputs = [each.detach() for each in tensors_in(forward(given)).values()]
+        except (RuntimeError, ValueError):  # a step has left the domain, and NaN decides nothing
+            return float("nan")
         return sum(float((outputs[i].double() * incoming_gradient(outputs[i], "contiguous")).sum()) for i in used)
 
     middle = loss({})

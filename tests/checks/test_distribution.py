@@ -60,3 +60,11 @@ def test_no_value_compared_is_no_pass():
 def test_the_finding_holds_up(op, holds_up):
     [finding] = check(op, normal(16, 64), reference=ops.torch_dropout, scope="example").findings
     holds_up(finding)
+
+
+def test_a_sampler_with_gradients_of_zero_has_a_limit_and_no_fault():
+    def reference(mean, std):
+        return mean + std * torch.randn_like(mean)
+
+    report = check(torch.normal, normal(8, 16), 1 + normal(8, 16).abs(), reference=reference, scope="example")
+    assert report.ok and "does not differentiate through its draws" in str(report)
