@@ -106,9 +106,15 @@ class Comparison:
                 return not differs(self.got, self.expected).any() or bool((bound < math.inf).any())
         bound = bound + self._residue
         message, evidence = self._describe(bound, wrong), Mismatch(self.label, *self._evidence(bound))
-        if self._exact_ties[wrong].all() and (self.errors.abs() <= self.trusted.reach(self.name, RUNS))[wrong].all():
+        if self.other is None and self._are_ties(wrong):
             raise Fault(Wrong.VALUES, f"rounds an exact tie the other way: {message}", evidence, EITHER_ROUNDING)
         raise Fault(Wrong.VALUES, message, evidence)
+
+    def _are_ties(self, wrong: torch.Tensor) -> bool:
+        """Whether each of these elements lies right between two codes, and has got the other."""
+        if not self._exact_ties[wrong].all():
+            return False
+        return bool((self.errors.abs() <= self.trusted.reach(self.name, RUNS))[wrong].all())
 
     @functools.cached_property
     def errors(self) -> torch.Tensor:

@@ -260,8 +260,8 @@ class Search:
             yield step if index < FREE_STEPS or call in self.spec.examples else self._within_the_aim(step)
 
     def _within_the_aim(self, step: Cases) -> Cases:
-        is_limited = self.settings.aim and not self.ledger.pace  # or every call is that slow
-        return replace(step, reference_seconds=pace.SLOW_STEP) if is_limited else step
+        seconds = max(pace.SLOW_STEP, pace.CALLS_IN_A_STEP * self.ledger.pace)
+        return replace(step, reference_seconds=seconds) if self.settings.aim else step
 
     def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
@@ -272,7 +272,7 @@ class Search:
 
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
-            is_over = (self.ends if self.ledger.pace else self.settings.ends).passed  # else a case of each is cheap
+            is_over = (self.ends if self.ledger.pace > pace.VERY_SLOW_CALL else self.settings.ends).passed
             if is_over or (index and stage.ends.passed and self.run.tallies[check.name].passed):
                 self._note_unfinished(check)
                 return

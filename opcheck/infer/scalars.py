@@ -12,6 +12,7 @@ from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Answer, Handling
 from opcheck.infer.shapes import is_a_tile
 
+NEARLY_ONE = 0.8
 MOST_WORDS = 200  # that are tried
 
 
@@ -63,6 +64,8 @@ class _Scalar:
         other_sign = [choice for choice in valid if self._changes_sign(choice)]
         self._keep_the_sign(other_sign)
         choices = [choice for choice in valid if choice not in other_sign]
+        if type(self.value) is float and NEARLY_ONE <= self.value < 1:  # a decay or a momentum
+            return [choice for choice in choices if choice < 1]
         if is_a_tile(self.value):
             uneven = [choice for choice in choices if not is_a_tile(choice)]
             self._keep("a power of two from 16 up", uneven, uneven[:1] + uneven[-2:])

@@ -25,7 +25,9 @@ def find_unshared(draft: Draft, fixed: Sequence[str]) -> dict[str, OneOf]:
     if draft.prober.is_right(odd := draft.call(odd_sizes(draft.spec()))):
         calls.append(odd)
     found = {}
-    defaults = [each for each in draft.example.left_out.items() if each[0] not in fixed]
+    paddings = {param.sentinel for param in draft.tensors.values()}  # with another, those places would be indices
+    defaults = [(name, value) for name, value in draft.example.left_out.items() if name not in fixed]
+    defaults = [(name, value) for name, value in defaults if not (type(value) is int and value in paddings)]
     for name, default in defaults[:MOST_ARGUMENTS]:
         others = dict.fromkeys(value for value in _candidates(draft, name, default) if value != default)
         if taken := [value for value in others if all(draft.prober.takes(call, name, value) for call in calls)]:

@@ -15,6 +15,7 @@ from opcheck.case.call import Sizes
 from opcheck.case.dense import Transform, dtype_name
 from opcheck.checks.attribution import depends_on_history
 from opcheck.checks.base import Option
+from opcheck.compare.noise import is_half
 from opcheck.domain import Formula, Size, SparseTensor, Tensor
 from opcheck.inputs import edits
 from opcheck.inputs.edits import Edit
@@ -26,6 +27,8 @@ from opcheck.support.tensors import inexact, widen
 
 TensorEdit = Callable[[Dense | Sparse, Sizes], Dense | Sparse]
 WIDEST_TILE = 128  # a size is uneven if it is less round than the simplest, up to this
+HUGE = 2**22  # elements of a call
+MOST_VALUES_THAT_REPEAT = 32  # among more different ones, half precision has repeats by chance
 SMALLEST_BLOCK = 16  # a smaller size is a power of two by chance
 
 
@@ -65,6 +68,7 @@ class Change:
     undo: Callable[[Case], Case]  # it suits any case of the spec
     argument: str = ""  # or size
     scope: Scope = Scope.BEYOND
+    sizes: Sizes | None = None  # that undoing it sets
 
     def is_of(self, *families: Family) -> bool:
         """By identity, since an argument may be called `size` or `values`."""
@@ -179,7 +183,8 @@ def _of_values(spec: Spec, call: Call, name: str) -> Iterator[Change]:
         shown = spec.example.tensors.get(name) if spec.example else None
         if inexact(values) and shown and (values < 0).any() and not (widen(shown.tensor()) < 0).any():
             yield change(Trait.NEGATIVE_VALUES, "negative values", _magnitudes)
-        if edits.repeats(values).any():
+        again = edits.repeats(values)
+        if again.any() and (not is_half(tensor.dtype) or (~again).sum() <= MOST_VALUES_THAT_REPEAT):
             yield change(Trait.REPEATS, "repeated values", partial(edits.without_repeats, param))
     which = "the values shown" if tensor.shown_values() else "the values in the saved case"
     yield change(Trait.VALUES, which, partial(edits.redrawn, param))
@@ -229,9 +234,9 @@ def _of_a_size(spec: Spec, call: Call, size: Size) -> Iterator[Change]:
     value, plain, phrase = call.sizes[size.name], size.plain, _size_phrase(spec, call, size)
 
     def change(trait: Trait, to: int | None, family: Family = Family.SIZE, scope: Scope = Scope.BEYOND) -> Change:
-        undo = _on_each_call(partial(edits.resized, spec, changes={size.name: to}))
+        undo = _on_each_call(partial(_resized_unless_huge, spec, {size.name: to}))
         text = _size_phrase(spec, call, size, as_rank=True) if trait is Trait.RANK else phrase
-        return Change(trait, family, text, undo, size.name, scope)
+        return Change(trait, family, text, undo, size.name, scope, {size.name: to})
 
     if value == 0:
         yield change(Trait.EMPTY, plain or size.nearest(1), Family.EMPTY, Scope.EXTREME)
@@ -245,6 +250,13 @@ def _of_a_size(spec: Spec, call: Call, size: Size) -> Iterator[Change]:
         is_extreme = value > MOST_ROWS and any(size in dim.sizes for t in spec.tensors.values() for dim in t.dims[:-1])
         trait = Trait.LARGE_SIZE if value > plain else Trait.SIZE_ONE if value == 1 and plain <= 3 else Trait.SMALL_SIZE
         yield change(trait, plain, scope=Scope.EXTREME if is_extreme else Scope.BEYOND)
+
+
+def _resized_unless_huge(spec: Spec, changes: Sizes, call: Call) -> Call:
+    """A size may be small only because another is very long."""
+    sizes = {**call.sizes, **changes}
+    elements = sum(math.prod(spec.tensors[name].shape(sizes)) for name in call.tensors)
+    return call if elements > max(HUGE, 4 * edits.elements(call)) else edits.resized(spec, call, changes)
 
 
 def _as_round_as(plain: int, value: int) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
 from opcheck.checks.base import Check, RunCase
 from opcheck.inputs.edits import resized
 from opcheck.inputs.sizes import fitted
@@ -42,7 +42,7 @@ class Detours:
                 return None
             if culprit.is_of(Family.SIZE) and outcome.kind is SkipKind.REFUSED:
                 refused_sizes[culprit.argument] = case.call.sizes[culprit.argument]
-            case = self._kept_small(culprit.undo(case))
+            case = self._without(culprit, case)
             outcome = run(case)
         if not _is_taken(outcome):
             return None
@@ -68,9 +68,8 @@ class Detours:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""
         ordered = sorted(_one_for_each_size(changes(self.spec, check.options, case)), key=self._rank)
         for suspect in ordered:
-            if (simpler := suspect.undo(case)) == case:
+            if (simpler := self._without(suspect, case)) == case:
                 continue
-            simpler = self._kept_small(simpler)
             outcome = run(simpler)
             if _is_taken(outcome):
                 # Another size may have given way too, and be the one that the op refuses.
@@ -109,12 +108,17 @@ class Detours:
                 sizes = fitted(self.spec, {**case.call.sizes, name: each}, spare=[name])
                 yield case.with_calls(resized(self.spec, case.call, sizes))
 
-    def _kept_small(self, case: Case) -> Case:
-        """A size that has gone back to its usual value may stand beside a long one, which then gives way."""
-        sizes = case.call.sizes
-        usual = [name for name, size in self.spec.sizes.items() if sizes[name] == size.plain]
-        smaller = fitted(self.spec, sizes, spare=usual)
-        return case if smaller == sizes else case.with_calls(resized(self.spec, case.call, smaller))
+    def _without(self, change: Change, case: Case) -> Case:
+        """A size that goes back to its usual value may stand beside a long one, which then gives way."""
+        if change.sizes is None:
+            return change.undo(case)
+
+        def changed(call: Call) -> Call:
+            sizes = {**call.sizes, **(change.sizes or {})}
+            usual = [name for name, size in self.spec.sizes.items() if sizes[name] == size.plain]
+            return call if sizes == call.sizes else resized(self.spec, call, fitted(self.spec, sizes, spare=usual))
+
+        return case.with_calls(*map(changed, case.calls))
 
     def _add(self, check: Check, refusal: Skipped, condition: Change | None) -> None:
         if refusal.kind is SkipKind.REFUSED and refusal.raised:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from opcheck.case import Call, Case
 from opcheck.checks import attribution
-from opcheck.checks.base import Failure, RunCase
+from opcheck.checks.base import Check, Failure, RunCase
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, SkipKind
@@ -23,6 +23,7 @@ from opcheck.triage.changes import Change, Trait, changes
 from opcheck.triage.conditions import conditions_of
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
 from opcheck.triage.scopes import nearest_scope, scope_of
+from opcheck.triage.shrink import OutOfAttempts
 from opcheck.workers.execute import Executor
 from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
@@ -108,7 +109,10 @@ class Investigator:
             if reproduced := self._reproduce(case, failed, own, history):
                 if attribution.depends_on_history(reproduced[0]) and any(c.key == Trait.HISTORY for c in self.causes):
                     return reproduced[0].check, failed
-                cause = self._cause_of(*reproduced, own, is_minimal)
+                try:
+                    cause = self._cause_of(*reproduced, own, is_minimal)
+                except OutOfAttempts:
+                    cause = Cause(replace(self._pending, cause=str(Trait.VALUES))) if self._pending else None
         if not reproduced and _is_gross(failed) and not self.causes:  # a known fault may have damaged that process
             finding = self._finding(case, replace(failed, message=f"{failed.message}\n{SEEN_ONCE}"), executor)
             cause = Cause(replace(finding, cause=NOT_REPRODUCED))
@@ -210,6 +214,7 @@ class Investigator:
     def _note_pending(self, executor: Executor, case: Case, failed: Failed) -> None:
         # A case that hit a limit may be merely large, until it is confirmed at its smallest.
         spec = Variant(executor.variant.broken).of(self.subject.spec)
+        failed = replace(failed, message=f"{failed.message}\n{_seen_with(self.checks[case.check], case)}")
         self._pending = None if failed.was_stopped else Finding(spec, self.subject.device, case, failed)
 
     def _finding(self, case: Case, failed: Failed, executor: Executor) -> Finding:
@@ -228,6 +233,13 @@ class Investigator:
 
     def _if_selected(self, run: RunCase) -> RunCase:
         return lambda case: run(case) if case.check in self.checks else _NOT_SELECTED
+
+
+def _seen_with(check: Check, case: Case) -> str:
+    """For a finding whose conditions were not tried. Its options are part of what was run."""
+    options = filter(None, (check.options[name].condition.format(value) for name, value in case.options.items()))
+    circumstances = " and ".join(options)
+    return "There was no time to find what it needs." + f" It was seen when {circumstances}." * bool(circumstances)
 
 
 def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor) -> bool:

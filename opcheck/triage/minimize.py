@@ -23,7 +23,8 @@ BUDGET = 1200
 NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 100
 CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
-SECONDS_ON_GPU = 8  # a library may build a plan for each new shape, which no count foresees
+# On a GPU a library may build a plan for each new shape, and a device error stalls the driver. No count foresees that.
+SECONDS_ON_GPU, SECONDS_IN_ALL_ON_GPU = 8, 40  # to shrink, and with the conditions
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
 SLOW_SECOND = 150  # for each second that one call of a slow op takes
@@ -46,6 +47,7 @@ class Minimizer:
         self.check = executor.subject.check(case.check)
         self.needs = self.check.needs(self.spec, case)
         self.to_avoid: list[Cause] = []
+        self.ends = Deadline.after(None if self.device == "cpu" else SECONDS_IN_ALL_ON_GPU)
         self.executor = copy.copy(executor)  # with limits of its own
         limits = self.executor.limits
         if self.failed.kind == Fatal.HANG:
@@ -56,6 +58,8 @@ class Minimizer:
             self.executor.limits = replace(limits, memory=limits.memory * LIMIT_SHARE)
 
     def run(self, case: Case) -> Outcome:
+        if self.ends.passed:
+            raise OutOfAttempts
         return self.executor.run_fresh(case) if self.needs.fresh_worker_to_shrink else self.executor.run(case)
 
     def smallest(self, known: Sequence[Cause] = ()) -> Failure | None:

@@ -420,3 +420,16 @@ def test_a_probe_that_swallows_a_device_error_still_ends_its_worker(monkeypatch)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     answer, last = probes.guarded(lambda subject: iter([True]), math.inf, Subject("cuda", Spec(torch.abs)))
     assert answer is True and isinstance(last, probes.Damaged)
+
+
+def test_a_decay_stays_below_one():
+    spec = inferred(lambda x, decay: decay * x, torch.randn(4, 8), 0.99)
+    assert 0.5 in spec.scalars["decay"].choices and max(spec.scalars["decay"].choices) < 1
+
+
+def test_an_ignored_index_is_not_varied_while_the_targets_hold_it():
+    def op(logits, target, ignore_index=-100, smoothing=0.0):
+        return F.cross_entropy(logits, target, ignore_index=ignore_index, label_smoothing=smoothing)
+
+    example = torch.randn(12, 8), torch.tensor([3, 1, 7, -100] * 3)
+    assert inferred(op, *example, reference=lambda x, target: F.cross_entropy(x, target)).unshared == ("smoothing",)

@@ -12,6 +12,7 @@ import torch
 
 import opcheck.engine
 from opcheck import Size, Spec, Tensor
+from opcheck.case import Case
 from opcheck.checks.compile import CompileFault
 from opcheck.checks.memory import MemoryFault
 from opcheck.checks.registry import BUILT_IN
@@ -19,8 +20,12 @@ from opcheck.engine import Settings
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.search import Search
 from opcheck.inputs.corners import corners
+from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
+from opcheck.triage import minimize
+from opcheck.triage.changes import Trait, changes
+from opcheck.triage.shrink import OutOfAttempts
 from opcheck.workers.builds import Bill, Ledger
 from opcheck.workers.pool import Pool
 from opcheck.workers.steps import Variant
@@ -196,3 +201,23 @@ def test_the_engine_names_no_check_and_no_option():
     names = {*BUILT_IN, *(option for check in BUILT_IN.values() for option in check.options)} - {"compile"}
     for path in Path(opcheck.engine.__file__).parent.rglob("*.py"):
         assert not names & {*re.findall(r'"(\w+)"', path.read_text())}, path
+
+
+def test_undoing_a_small_size_beside_a_long_one_makes_no_huge_call():
+    spec = Spec(torch.clone, args={"x": Tensor(Size("m"), Size("n", example=4096))})
+    case = Case("dense", (simplest_call(spec, {"m": 65_536, "n": 1}),))
+    assert max(change.undo(case).call.tensors["x"].numel for change in changes(spec, {}, case, False)) < 2**22
+
+
+def test_repeats_that_half_precision_has_by_chance_are_no_trait():
+    def traits(kind):
+        spec = Spec(torch.clone, args={"x": Tensor(64, 64)}, dtypes=[torch.bfloat16])
+        return {change.trait for change in changes(spec, {}, Case("dense", (simplest_call(spec, kind=kind),)))}
+
+    assert Trait.REPEATS in traits("integers") - traits("normal")
+
+
+def test_a_finding_whose_inquiry_runs_out_of_time_says_how_it_was_seen(search, monkeypatch):
+    monkeypatch.setattr(minimize.Minimizer, "run", mock.Mock(side_effect=OutOfAttempts))
+    [finding] = search(lambda case, x: "twice" in case.options and Wrong.VALUES, ["grad"]).findings
+    assert "It was seen when the backward runs a second time." in finding.message and not finding.conditions

@@ -84,6 +84,8 @@ class Copies:
 def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     if not (is_plain(one) and is_plain(other)) or (one.shape, one.dtype) != (other.shape, other.dtype):
         return one is other
+    if one.device != other.device:  # a cache may move a tensor of its own on the first call
+        return False
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 

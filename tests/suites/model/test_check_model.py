@@ -8,6 +8,7 @@ from opcheck.report.digest import Digest
 from opcheck.report.digesting import digest_of
 from opcheck.report.html import html_text
 from opcheck.suites.model import judge
+from opcheck.suites.model.capture import are_equal
 from tests.ops import small_models as small
 
 
@@ -166,3 +167,7 @@ def test_a_module_whose_weights_are_too_large_to_differentiate_is_searched_all_t
     [finding] = opcheck.check_model(model, (torch.randn(4, 8),), reference=trusted, raise_exception=False).findings
     assert (finding.module, finding.conditions) == ("0", ("the backward runs a second time",))
     assert finding.case.is_file()
+
+
+def test_a_tensor_that_a_cache_has_moved_to_another_device_has_changed():
+    assert not are_equal(torch.ones(2), torch.ones(2, device="meta"))
