@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs the public kernels of the existing lists and of the two rounds into site.tgz, for a GPU machine with no network.
+# Packs the public kernels of every list into site.tgz, for a GPU machine with no network.
 # Needs torch in the active environment. Of the packages that load compiled extensions on import, only the Triton
 # files are kept, under empty __init__.py files. No kernel or launcher is changed.
 set -euo pipefail
