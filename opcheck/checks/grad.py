@@ -23,7 +23,7 @@ from opcheck.model.kinds import Kind, SkipKind, Wrong
 from opcheck.model.outcome import Drift, Failed, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
-from opcheck.support.tensors import widen
+from opcheck.support.tensors import tensors_in, widen
 from opcheck.trial import usage
 from opcheck.trial.backward import attached, gradients, gradients_of, reached, slope_difference
 from opcheck.trial.comparison import outline_of, require_outline
@@ -221,16 +221,21 @@ def _compare_with_fixed_draws(trial: Trial, case: Case) -> None:
     if found := _differentiate(lambda: difference(spec.op, convert=True)):
         if spec.reference and difference(spec.reference, convert=False):
             raise Skip("the reference's gradient is not its slope either", SkipKind.RANDOM)
-        if _has_only_zero_gradients(trial):  # as torch's samplers have
+        if _has_torchs_zero_gradients(trial):
             raise trial.limit(GradFault.DRAWS, "does not differentiate through its draws")
         raise Fault(GradFault.DRAWS, found)
 
 
-def _has_only_zero_gradients(trial: Trial) -> bool:
-    """Also on the simplest call, since a few elements may all be dropped."""
-    calls = trial.call, simplest_call(trial.spec)
-    found = (gradients_of(trial.invoke, trial.inputs(call), differentiable(trial.spec, call)) for call in calls)
-    return trial.spec.inferred and not any(gradient.any() for each in found for gradient in each.values())
+def _has_torchs_zero_gradients(trial: Trial) -> bool:
+    """As its samplers have. A backward that somebody has written is held to the slope."""
+    inputs = trial.inputs()
+    output = trial.invoke(inputs | {name: inputs[name].requires_grad_() for name in trial.differentiable})
+    nodes = [result.grad_fn for result in tensors_in(output).values()]
+    for node in filter(None, nodes):  # the list grows meanwhile
+        nodes += [earlier for earlier, _ in node.next_functions if earlier not in nodes]
+    if not trial.spec.inferred or any(isinstance(node, torch.autograd.function.FunctionCtx) for node in nodes):
+        return False
+    return not any(each.any() for each in gradients_of(trial.invoke, trial.inputs(), trial.differentiable).values())
 
 
 def _compare_away_from_kinks(trial: Trial, case: Case, leaves: list[str]) -> None:

@@ -14,7 +14,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.base import Check, Effort, Option
 from opcheck.checks.buffers import buffers_watched
-from opcheck.checks.selection import has_moderate_values, raggedest, typical_calls
+from opcheck.checks.selection import has_moderate_values, largest_call, raggedest, typical_calls
 from opcheck.compare import Results
 from opcheck.compat import is_refused_compilation
 from opcheck.inputs.simplest import simplest_call
@@ -25,7 +25,7 @@ from opcheck.model.outcome import Failed, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import any_true, inexact, parts, widen
-from opcheck.trial.backward import gradients_of
+from opcheck.trial.backward import gradients
 from opcheck.trial.comparison import require_same
 from opcheck.trial.gradient_oracle import usual_gradients
 from opcheck.trial.trial import Trial, differentiable
@@ -101,10 +101,10 @@ for poison in (float("nan"), {LARGE}):
         chosen = [*raggedest(calls), *typical_calls(spec, calls, effort.examples // EXAMPLES_FOR_EACH_CASE)]
         if chosen and not effort.quick:  # an odd count of elements ends in part of any vector
             odd = {name: value and spec.sizes[name].nearest(value | 1) for name, value in simplest_sizes(spec).items()}
-            chosen.append(simplest_call(spec, fitted(spec, odd)))
-        for index, call in enumerate(chosen[: 2 if effort.quick else None]):
+            chosen += [simplest_call(spec, fitted(spec, odd)), *largest_call(spec, calls)]
+        for call in chosen[: 2 if effort.quick else None]:
             yield Case(self.name, (call,), {"own": True})
-            if index % 2 == 0 and differentiable(spec, call):
+            if differentiable(spec, call):
                 yield Case(self.name, (call,), {"own": True, "grad": True})
 
 
@@ -128,7 +128,8 @@ def with_own_buffers_watched(
 
     def run() -> tuple[Any, list[str]]:
         with buffers_watched(inputs()) as (given, complaints):
-            got = gradients_of(invoke, given, leaves) if leaves else invoke(given)
+            # As a clone, the incoming gradient has guards too.
+            got = gradients(invoke, given, leaves, change=torch.clone)[0] if leaves else invoke(given)
         return got, complaints
 
     return with_new_memory_marked(run)

@@ -54,6 +54,7 @@ BUILDS_FOR_PATHS = 8.0
 FREE_STEPS = 2
 BUILDS_OF_THE_FIRST_CALL = 3
 DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
+DETOURS_SHARE = 1 / 3  # of what is left, where the calls that led to them have used up their stage's
 DETOUR = "the nearest call that the op takes"
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
 OUTSIDE_THE_SCOPE = Skipped("its cases are outside the scope")
@@ -242,18 +243,18 @@ class Search:
         """Some calls, and then the nearest to each of those that the op has turned away."""
         yield self._drawn_steps(stage, calls, until)
         steps, self.detours_due, purpose = self.detours_due, [], stage.purpose
-        stage.purpose = DETOUR
-        yield itertools.takewhile(lambda _: self._has_time(stage), steps)
+        stage.purpose, ends = DETOUR, max(stage.ends, self.ends.share(DETOURS_SHARE))
+        yield itertools.takewhile(lambda _: self._has_time(ends), steps)
         stage.purpose = purpose
 
-    def _has_time(self, stage: _Stage) -> bool:
-        self.run.cut_short |= (is_late := stage.ends.passed)
+    def _has_time(self, ends: Deadline) -> bool:
+        self.run.cut_short |= (is_late := ends.passed)
         return not is_late
 
     def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
         for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * max(until - done, 0)), done):
-            if self._has_drawn_enough() or (index and not self._has_time(stage)):
+            if self._has_drawn_enough() or (index and not self._has_time(stage.ends)):
                 return
             patience = FIRST_CALL_PATIENCE if index <= max(self.settings.jobs, len(self.spec.examples)) else 1
             step = step_of(self.subject, self._cases_on(call, index), patience)
@@ -265,7 +266,7 @@ class Search:
 
     def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
-            if not self._has_time(stage):
+            if not self._has_time(stage.ends):
                 return
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
             yield self._within_the_aim(replace(step_of(self.subject, cases), variant=Variant(broken)))
@@ -273,15 +274,15 @@ class Search:
     def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
             is_over = (self.ends if self.ledger.pace > pace.VERY_SLOW_CALL else self.settings.ends).passed
-            if is_over or (index and stage.ends.passed and self.run.tallies[check.name].passed):
+            ends = stage.ends if self.run.tallies[check.name].passed else self.ends
+            if is_over or (index and ends.passed):
                 self._note_unfinished(check)
                 return
             yield step_of(self.subject, [case])
 
     @property
     def _is_pointless(self) -> bool:
-        always_dies = any(cause.failure.ends_the_worker and not cause.conditions for cause in self.investigator.causes)
-        return always_dies or self.hangs >= MAX_HANGS
+        return any(cause.ends_every_worker for cause in self.investigator.causes) or self.hangs >= MAX_HANGS
 
     def _has_drawn_enough(self) -> bool:
         return self.evidence.accepted + len(self.detours_due) >= self.wanted_calls or self._is_pointless
@@ -330,7 +331,7 @@ class Search:
         self._keep_pace(self.stage)
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
-            self._record_breaking_call(step, outcomes, executor)
+            self._record_breaking_call(finished, executor)
             return
         log.ran(self.stage.purpose, step, outcomes)
         may_detour = not self.stage.check and self.stage.purpose != DETOUR
@@ -350,14 +351,18 @@ class Search:
             name = self.stage.check.name if self.stage.check else "search"
             self.progress(self.run, name, self.stage.done, self.stage.steps)
 
-    def _record_breaking_call(self, step: Cases, outcomes: Sequence[Outcome], executor: Executor) -> None:
+    def _record_breaking_call(self, finished: Finished[Cases], executor: Executor) -> None:
         """A failure that does not need the broken property is one like any other."""
+        step, outcomes = finished.step, finished.outcomes
         assert step.variant.broken is not None
         broken = self.spec.properties[step.variant.broken]
         log.ran(f"a call without {broken.phrase}", step, outcomes)
         for case, outcome in zip(step.cases, outcomes):
             if not assumptions.goes_wrong(outcome) or case.check not in self.run.tallies:
                 continue
+            if finished.worker is not executor.worker and isinstance(outcome, Failed) and not outcome.fatal:
+                if not assumptions.goes_wrong(executor.run(case)):
+                    continue  # it needs that worker's earlier calls, which is for `state` to find
             kept, with_it = assumptions.with_the_property_kept(case, executor)
             if isinstance(with_it, Failed):
                 self._tally(kept, with_it, executor.under(self._allowances))

@@ -40,7 +40,7 @@ def _keep_the_end(draft: Draft, slots: Slots, name: str) -> None:
         bound
         and not bound.gap
         and param.pattern == "sorted"
-        and draft.values_shown(name)[0][..., -1].min() == param.high
+        and draft.values_shown(name)[0][..., -1].long().min() == param.high
     )
     if reach_it:
         draft.tensors[name] = param.but(pattern="ends")
@@ -58,7 +58,7 @@ def _free_lengths_of_something_else(draft: Draft, slots: Slots, name: str) -> No
     """
     computed, values = draft.computed.pop(name), draft.example.call.tensors[name].tensor()
     plain = draft.tensors[name]
-    draft.tensors[name] = plain.but(low=0, high=int(values.max()))
+    draft.tensors[name] = plain.but(low=0, high=int(values.long().max()))
     added = slots.add_tensor(name)
     [count] = [value - 1 for slot, value in slots.base.items() if slot == Slot(computed.of[0], Role.DIMENSION)]
     slots.base |= dict.fromkeys(added, count)
@@ -111,7 +111,7 @@ class _Search:
         if self.all_at_once:
             values.fill_(value)
         else:
-            values.view(-1)[values.argmax() if value >= self.most else values.argmin()] = value
+            values.view(-1)[values.long().argmax() if value >= self.most else values.long().argmin()] = value
         return self.draft.completed(self.base.with_inputs({self.name: Dense.of(values)}))
 
     def _accepts(self, value: int) -> bool:
@@ -235,7 +235,7 @@ class _Search:
     def _with_largest(self, value: int) -> Call:
         """With `value` in the place of the largest index."""
         values = self.base.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values.view(-1)[values.argmax()] = value
+        values.view(-1)[values.long().argmax()] = value
         return self.base.with_inputs({self.name: Dense.of(values)})
 
     def _bind(self, value: int, bound: Bound) -> None:

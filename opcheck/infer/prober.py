@@ -23,7 +23,7 @@ from opcheck.infer.probes import Answer, Handling
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
 from opcheck.workers.execute import Executor
-from opcheck.workers.limits import Deadline, Died
+from opcheck.workers.limits import Deadline, Died, SlowBuild
 from opcheck.workers.scout import Scout
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
@@ -90,6 +90,9 @@ class Prober:
         seconds = SLOW_STEP if self.settings.aim and task is probes.handling else math.inf
         try:
             answers = self.executor.ask(functools.partial(probes.guarded, task, seconds, call, *args), limits, call)
+        except SlowBuild:  # the next would be no quicker
+            self._ends_for_the_op = Deadline.after(0)
+            return []
         except Died as death:
             self._hangs += death.kind == Fatal.HANG
             return []
@@ -181,7 +184,7 @@ class Prober:
             return Handling.UNKNOWN
         if answers := self._answers(probes.handling, call, gradients, patience=PATIENCE_WITH_THE_OP):
             return answers[0]
-        return Handling.BREAKS
+        return Handling.UNKNOWN if self._ends_for_the_op.passed else Handling.BREAKS
 
     def essential_handling(self, call: Call, gradients: bool = False) -> Handling:
         """For a call whose kernels the search will need in any case."""

@@ -58,7 +58,7 @@ class Slots:
 
     def _keep_room_for(self, fixed: torch.Tensor) -> None:
         """Integers that cannot be varied may point into the least size that holds them, which then stays too."""
-        if not inexact(fixed) and (top := int(fixed.max())) > 1:
+        if not inexact(fixed) and (top := int(fixed.long().max())) > 1:
             least = min((value for value in self.real.values() if value >= top), default=None)
             self.real = {slot: value for slot, value in self.real.items() if value != least}
 

@@ -152,7 +152,7 @@ def _infer_integers(draft: Draft, name: str) -> None:
     for pattern in patterns:
         shaped = plain.but(**pattern.options)
         if shaped.pattern in UNIQUE_PATTERNS:
-            shaped = shaped.but(low=min(0, int(shown[0].min())) * (plain.sentinel is None))
+            shaped = shaped.but(low=min(0, int(shown[0].long().min())) * (plain.sentinel is None))
         if _is_plain_test_data(draft, name, pattern, plain):
             continue
         # A call with other offsets may be invalid for what follows from them, such as a length past a cache's.
@@ -193,8 +193,8 @@ def _keep_counting(draft: Draft, name: str) -> None:
 def _last_write_wins(draft: Draft, name: str) -> bool:
     """Whether the order of the rows matters only where they share an index. A GPU keeps no such order."""
     values, prober = draft.example.call.tensors[name].tensor(), draft.prober
-    top = int(values.max())
-    if not 1 < values.numel() <= top + 1 or values.dtype.itemsize < 4 or name in prober.mutated:
+    top = int(values.long().max())
+    if not 1 < values.numel() <= top + 1 or values.dtype not in (torch.int32, torch.int64) or name in prober.mutated:
         return False
 
     def minds_order(indices: torch.Tensor) -> bool:

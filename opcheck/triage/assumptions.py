@@ -20,7 +20,7 @@ def goes_wrong(outcome: Outcome) -> bool:
 
 
 def with_the_property_kept(case: Case, executor: Executor) -> tuple[Case, Outcome]:
-    """The nearest case that keeps every property, and what comes of it. `executor` has run the one that does not."""
+    """The nearest case that keeps every property, and what comes of it. `executor` is for the one that does not."""
     keeping = executor.under(replace(executor.variant, broken=None))
     kept = case.with_calls(conformed(keeping.subject.spec, executor.subject.spec, case.call))
     return kept, keeping.run(kept)

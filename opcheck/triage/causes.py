@@ -71,6 +71,11 @@ class Cause:
         return self.key not in (PRECISION, WRITE, NOT_REPRODUCED, Trait.VALUES, Trait.REPEATS)
 
     @property
+    def ends_every_worker(self) -> bool:
+        """A finding whose conditions were never tried has no families."""
+        return self.failure.ends_the_worker and self.finding.families is not None and not self.conditions
+
+    @property
     def allowance(self) -> Overrides | None:
         """For a cause that nearly every call would repeat, a change that lets the search look past it."""
         evidence, tolerance = self.failure.evidence, self.finding.spec.tolerance

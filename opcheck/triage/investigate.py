@@ -181,8 +181,9 @@ class Investigator:
                         return None
                 case, failed = smallest
             run = self._if_selected(minimizer.run)
+            self._pending = self._as_it_stands(executor, case, failed)
             case, failed = attribution.as_reported(spec, case, run) or (case, failed)
-            note_pending(case, failed)
+            self._pending = self._as_it_stands(executor, case, failed)
             check = self.checks[case.check]
             conditions = conditions_of(spec, case, failed, list(changes(spec, check.options, case)), run)
             conditions = [each for each in conditions if _is_proven(each, case, failed, executor)]
@@ -213,9 +214,12 @@ class Investigator:
 
     def _note_pending(self, executor: Executor, case: Case, failed: Failed) -> None:
         # A case that hit a limit may be merely large, until it is confirmed at its smallest.
+        self._pending = None if failed.was_stopped else self._as_it_stands(executor, case, failed)
+
+    def _as_it_stands(self, executor: Executor, case: Case, failed: Failed) -> Finding:
         spec = Variant(executor.variant.broken).of(self.subject.spec)
         failed = replace(failed, message=f"{failed.message}\n{_seen_with(self.checks[case.check], case)}")
-        self._pending = None if failed.was_stopped else Finding(spec, self.subject.device, case, failed)
+        return Finding(spec, self.subject.device, case, failed)
 
     def _finding(self, case: Case, failed: Failed, executor: Executor) -> Finding:
         """Its spec has none of the allowances that the search has made."""

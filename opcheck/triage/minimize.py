@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 100
 CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
 # On a GPU a library may build a plan for each new shape, and a device error stalls the driver. No count foresees that.
-SECONDS_ON_GPU, SECONDS_IN_ALL_ON_GPU = 8, 40  # to shrink, and with the conditions
+SECONDS_TO_SHRINK, SECONDS_FOR_CONDITIONS = 8, 30
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
 SLOW_SECOND = 150  # for each second that one call of a slow op takes
@@ -47,7 +48,6 @@ class Minimizer:
         self.check = executor.subject.check(case.check)
         self.needs = self.check.needs(self.spec, case)
         self.to_avoid: list[Cause] = []
-        self.ends = Deadline.after(None if self.device == "cpu" else SECONDS_IN_ALL_ON_GPU)
         self.executor = copy.copy(executor)  # with limits of its own
         limits = self.executor.limits
         if self.failed.kind == Fatal.HANG:
@@ -57,8 +57,13 @@ class Minimizer:
         if self.failed.kind == Fatal.OUT_OF_MEMORY:
             self.executor.limits = replace(limits, memory=limits.memory * LIMIT_SHARE)
 
+    @functools.cached_property
+    def _conditions_end(self) -> Deadline:
+        return Deadline.after(None if self.device == "cpu" else SECONDS_FOR_CONDITIONS)
+
     def run(self, case: Case) -> Outcome:
-        if self.ends.passed:
+        """For trying the conditions, whose time begins with the first."""
+        if self._conditions_end.passed:
             raise OutOfAttempts
         return self.executor.run_fresh(case) if self.needs.fresh_worker_to_shrink else self.executor.run(case)
 
@@ -90,7 +95,7 @@ class Minimizer:
 
     def _shrink(self, each_fresh: bool) -> Case:
         cost, budget = self._full_cost(each_fresh), BUDGET
-        ends = Deadline.after(None if self.device == "cpu" else SECONDS_ON_GPU)
+        ends = Deadline.after(None if self.device == "cpu" else SECONDS_TO_SHRINK)
 
         def fails(candidate: Case) -> bool:
             nonlocal budget

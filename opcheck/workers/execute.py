@@ -44,11 +44,11 @@ class Running:
             try:
                 for answer in self.worker.receive(self.executor.limits_for(step.needs)):
                     answers.append(answer)  # one by one, to keep what came before a death
-            except SlowBuild as slow:  # it uses up the budget, since the next such build would be no quicker
-                given_up = Skipped(str(slow), SkipKind.NOT_BUILT)
-                return [*answers[1:], *[given_up] * len(step.checks)][: len(step.checks)], Bill(wasted=slow.seconds)
             except Died as error:
                 death = error
+        if isinstance(death, SlowBuild):
+            given_up = [Skipped(str(death), SkipKind.NOT_BUILT)] * len(step.checks)
+            return [*answers[1:], *given_up][: len(step.checks)], Bill(wasted=death.seconds)
         bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
         if self.worker is not self.executor.worker or any(map(_damages_the_worker, answers)):
             self.worker.close()

@@ -22,7 +22,7 @@ class Limits:
 
 
 def memory_for_each(jobs: int) -> int:
-    """Together the workers, and one more that confirms a failure, may take half of the machine's memory."""
+    """The workers that run cases, and one more that works on a failure, may take half of the machine's memory."""
     return max(psutil.virtual_memory().total // 2 // (jobs + 1), LEAST_MEMORY)
 
 

@@ -45,7 +45,7 @@ class Pool:
 
     def __init__(self, executor: Executor, jobs: int = 1) -> None:
         self.executor, self.ledger, self.jobs = executor, executor.ledger, jobs
-        self._seconds = deque([MOST_SECONDS_AHEAD], maxlen=9)  # of the last steps
+        self._seconds = deque[float](maxlen=9)  # of the last steps
         self._idle = [executor.with_another_worker() for _ in range(jobs if jobs > 1 else 0)]
         self._unread: list[Job] = []
         self._busy: dict[Job, Running] = {}  # in the pool's own workers
@@ -55,8 +55,9 @@ class Pool:
     @property
     def capacity(self) -> int:
         """How many steps to hand in before the first of them is read."""
-        for_each = math.ceil(MOST_SECONDS_AHEAD / statistics.median(self._seconds))
-        return 1 if self.jobs == 1 else self.jobs * min(for_each, MOST_STEPS_AHEAD)
+        if self.jobs == 1 or not self._seconds:  # the first step shows whether the op compiles graphs
+            return 1
+        return self.jobs * min(math.ceil(MOST_SECONDS_AHEAD / statistics.median(self._seconds)), MOST_STEPS_AHEAD)
 
     def submit(self, step: S) -> Job[S]:
         job = Job(step, self.ledger.allowance)

@@ -35,7 +35,11 @@ class Scout:
     def __init__(self, workers: Workers, limits: Limits) -> None:
         self.worker, self.ledger, self.limits = workers.new(), workers.ledger, limits
         self.can_build = workers.subject.device != "cpu" and usable_cores() >= FEWEST_CORES
-        self.is_busy = False
+        self._tasks: Sequence[DryTask] = ()  # that it has begun
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
 
     @property
     def builds_ahead(self) -> bool:
@@ -57,18 +61,20 @@ class Scout:
     def begin(self, *tasks: DryTask) -> None:
         allowance = replace(self.ledger.allowance, keys=self.ledger.keys | {AHEAD})
         self.worker.send(Metered(functools.partial(_leaving_the_device_sound, tasks), allowance), self.limits)
-        self.is_busy = True
+        self._tasks = tasks
 
     def answers(self) -> list[Any]:
         """Of the tasks that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
-        answers: list[Any] = []
-        with contextlib.suppress(Died, WorkerError):
-            for answer in self.worker.receive(self.limits) if self.is_busy else ():
+        tasks, self._tasks, answers = self._tasks, (), list[Any]()
+        try:
+            for answer in self.worker.receive(self.limits) if tasks else ():
                 if isinstance(answer, Bill):
                     self.ledger.paths.merge(answer.paths)
                 else:
                     answers.append(answer)
-        self.is_busy = False
+        except (Died, WorkerError):
+            if tasks[1:] and not answers:  # the last may never have begun
+                return self.ask(tasks[-1])
         return answers
 
 

@@ -155,7 +155,7 @@ class Worker:
 
     @property
     def connections(self) -> list[Connection]:
-        return [self._process.connection] if isinstance(self._process, Process) else []
+        return [self._process.connection] if isinstance(self._process, Process) and self._process.alive else []
 
     def receive(self, limits: Limits) -> Iterator[Any]:
         """The answers of that task. Raises `Died` where they end early."""

@@ -68,3 +68,13 @@ def test_a_sampler_with_gradients_of_zero_has_a_limit_and_no_fault():
 
     report = check(torch.normal, normal(8, 16), 1 + normal(8, 16).abs(), reference=reference, scope="example")
     assert report.ok and "does not differentiate through its draws" in str(report)
+
+
+class DropoutWithoutGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ops.torch_dropout(x))
+    backward = staticmethod(lambda ctx, incoming: torch.zeros_like(incoming))
+
+
+def test_a_written_backward_of_zeros_is_a_fault():
+    options = {"reference": ops.torch_dropout, "scope": "example", "checks": ["grad"]}
+    assert check(lambda x: DropoutWithoutGradient.apply(x).contiguous() + 0, normal(8, 16), **options).findings

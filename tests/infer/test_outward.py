@@ -433,3 +433,13 @@ def test_an_ignored_index_is_not_varied_while_the_targets_hold_it():
 
     example = torch.randn(12, 8), torch.tensor([3, 1, 7, -100] * 3)
     assert inferred(op, *example, reference=lambda x, target: F.cross_entropy(x, target)).unshared == ("smoothing",)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_integers_that_torch_has_few_kernels_for(dtype):
+    def reference(x):
+        return x.long() + 1
+
+    x = torch.tensor([1, 5, 3, 9], dtype=dtype)
+    assert check(lambda x: 1 + x.long(), x, reference=reference).ok
+    assert check(lambda x: x.long() | 1, x, reference=reference).findings

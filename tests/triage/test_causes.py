@@ -221,3 +221,11 @@ def test_a_finding_whose_inquiry_runs_out_of_time_says_how_it_was_seen(search, m
     monkeypatch.setattr(minimize.Minimizer, "run", mock.Mock(side_effect=OutOfAttempts))
     [finding] = search(lambda case, x: "twice" in case.options and Wrong.VALUES, ["grad"]).findings
     assert "It was seen when the backward runs a second time." in finding.message and not finding.conditions
+
+
+@pytest.mark.parametrize("kind", [Fatal.CRASH, Fatal.HANG])
+def test_a_death_whose_conditions_run_out_of_time_is_a_finding_and_does_not_end_the_search(search, monkeypatch, kind):
+    monkeypatch.setattr(minimize.Minimizer, "run", mock.Mock(side_effect=OutOfAttempts))
+    monkeypatch.setattr(minimize.Minimizer, "_seconds_for_a_first_call", lambda self: 0)
+    run = search(lambda case, x: is_transposed(x) and kind, ["dense"])
+    assert {finding.kind for finding in run.findings} == {kind} and run.tallies["dense"].passed > 3

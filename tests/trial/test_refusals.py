@@ -9,7 +9,9 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor
-from opcheck.engine import Settings, run_spec
+from opcheck.engine import Settings, log, run_spec
+from opcheck.engine.search import DETOUR, Search
+from opcheck.workers.limits import Deadline
 
 BF16 = torch.bfloat16
 
@@ -205,3 +207,19 @@ def test_what_inductor_cannot_build_is_a_limit():
 
     report = check(op)
     assert report.ok and any("no such mode" in limit.message for limit in report.limits)
+
+
+def test_the_nearest_calls_run_even_if_the_refused_ones_have_used_up_their_time(monkeypatch):
+    def op(x):
+        assert x.is_contiguous()
+        return 2 * x
+
+    def detour_and_run_out_of_time(self, *args):
+        if found := detour(self, *args):
+            self.stage.ends = Deadline(0)
+        return found
+
+    detour, recorded = Search._detour, []
+    monkeypatch.setattr(Search, "_detour", detour_and_run_out_of_time)
+    monkeypatch.setattr(log, "ran", lambda why, *_: recorded.append(why))
+    assert check(op, jobs=1).runs[0].cut_short and DETOUR in recorded
