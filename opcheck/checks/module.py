@@ -59,7 +59,7 @@ class ModuleCheck(CostlyCheck):
                 if "grad" in case.options:
                     GradCheck().run(own, Case("grad", case.calls))
                 else:
-                    _require_the_same_writes(own)
+                    require_the_same_writes(own)
                     judge(own, own.eager)
             except Fault as fault:
                 fault.context = varied
@@ -133,7 +133,7 @@ def buffers_after(module: Any, call: Callable[[], Any]) -> dict[str, torch.Tenso
         return {f"the buffer {name}": each.detach().cpu().clone() for name, each in stored_buffers(module).items()}
 
 
-def _require_the_same_writes(trial: Trial) -> None:
+def require_the_same_writes(trial: Trial) -> None:
     """The change to each buffer is compared, since a running average moves only a little with each call."""
     op: Any = trial.spec.op
     reference = trial.spec.reference

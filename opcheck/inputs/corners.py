@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from opcheck.case import KINDS, Call, Layout
-from opcheck.domain import SparseTensor
+from opcheck.case import KINDS, Call, Dense, Layout
+from opcheck.case.values import TOTALLING_PATTERNS
+from opcheck.domain import Formula, Size, SparseTensor
 from opcheck.inputs.edits import resized
 from opcheck.inputs.simplest import ORDERS, SPREADS, Structure, simplest_call, tensor_input
 from opcheck.inputs.sizes import LONGEST, fitted, odd_sizes, simplest_sizes
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact
 
+EVEN_SEGMENTS = (3, 1), (3, 3), (2, 16)  # how many, and how long
 CONSTANT_ZERO = 1  # the variant of the kind "constant" whose value is 0
 
 
@@ -25,7 +27,7 @@ def corners(spec: Spec, seed: int) -> Iterator[Call]:
     yield simplest_call(spec, seed=12 * seed)
     plan = _Corners(spec, 12 * seed)
     families = plan.layouts(), plan.sizes(), plan.values(), plan.structures(), plan.choices(), plan.pairs()
-    for group in itertools.zip_longest(*families, plan.zeroed()):
+    for group in itertools.zip_longest(*families, plan.zeroed(), plan.even_segments()):
         yield from filter(None, group)
 
 
@@ -85,6 +87,20 @@ class _Corners:
         for name, param in self.spec.tensors.items():
             if inexact((param.dtype or self.spec.dtypes)[0]) and "constant" in param.values:
                 yield self.varied(self.simplest, name, kind="constant", variant=CONSTANT_ZERO)
+
+    def even_segments(self) -> Iterator[Call]:
+        """Packed sequences of one length, which an op may take for a plain batch. Drawn lengths seldom are."""
+        for (count, length), (name, param) in itertools.product(EVEN_SEGMENTS, self.spec.tensors.items()):
+            is_packed = param.pattern in TOTALLING_PATTERNS and isinstance(param.high, Size | Formula)
+            if not is_packed or len(param.dims) != 1:
+                continue
+            ends, total = length * torch.arange(count + 1), Formula.of(param.high)
+            values = {"offsets": ends, "ends": ends[1:], "lengths": ends.diff()}[param.pattern]
+            wanted = zip((param.dims[0], total), (count, count * length))
+            sizes = self.sized(self.simplest, **{size.name: value for each, value in wanted for size in each.sizes})
+            if param.shape(sizes) == values.shape and total.value(sizes) == count * length:
+                call = self.varied(sizes, name)
+                yield call.with_inputs({name: Dense.of(values.to(call.tensors[name].dtype))})
 
     def choices(self) -> Iterator[Call]:
         plain = self.call(self.simplest)

@@ -109,8 +109,7 @@ class Step:
             self.errors[visit] = Pair(visit, self.kept).error(self.with_gradients)
         worst, *others = sorted(group, key=lambda visit: -self.errors[visit].ratio)
         far_off = [visit for visit in others if self.errors[visit].ratio > FAR_OFF]
-        has_buffers = worst.own.module.training and next(worst.own.module.buffers(), None) is not None
-        suspects = [worst] * (self.errors[worst].ratio > SUSPECT or has_buffers) + far_off[: MOST_SUSPECTS - 1]
+        suspects = [worst] * (self.errors[worst].ratio > SUSPECT) + far_off[: MOST_SUSPECTS - 1]
         for _ in range(len(group) - len(suspects)):
             self.verdicts.count("dense", Passed())
         for visit in suspects:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case, Dense
+from opcheck.checks.module import require_the_same_writes
 from opcheck.checks.registry import BUILT_IN
 from opcheck.compare import Results
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
@@ -140,6 +141,8 @@ class Pair:
             errors = _errors(got, native, with_fixed_draws(lambda: trial.oracle.trusted.exact)())
         except Exception as error:
             return Error(math.inf, raised=error.with_traceback(None))
+        if self.own.module.training and _writes_other_buffers(trial):
+            return Error(math.inf)
         parameters = {name: t for name, t in parameters_of(trial.spec.op).items() if t.numel() <= QUICK_PARAMETER}
         leaves = [*trial.differentiable, *(name for name in paired_parameters(trial.spec) if name in parameters)]
         worst = max(errors, key=lambda error: error.ratio, default=Error())
@@ -175,6 +178,10 @@ class Pair:
                 if isinstance(outcome, Failed):
                     break
         return found
+
+
+def _writes_other_buffers(trial: Trial) -> bool:
+    return isinstance(outcome_of(functools.partial(require_the_same_writes, trial), trial.device), Failed)
 
 
 def _names_for(side: Side, paths: list[str]) -> dict[str, str]:

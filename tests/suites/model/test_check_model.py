@@ -171,3 +171,13 @@ def test_a_module_whose_weights_are_too_large_to_differentiate_is_searched_all_t
 
 def test_a_tensor_that_a_cache_has_moved_to_another_device_has_changed():
     assert not are_equal(torch.ones(2), torch.ones(2, device="meta"))
+
+
+def test_a_wrong_buffer_in_one_of_several_modules_of_a_class():
+    class Norm(torch.nn.BatchNorm1d):
+        pass
+
+    trusted = torch.nn.Sequential(*(torch.nn.BatchNorm1d(8) for _ in range(4)))
+    model = torch.nn.Sequential(*(Norm(8, momentum=0.12 if index == 2 else 0.1) for index in range(4)))
+    options = {"reference": trusted, "scope": "example", "raise_exception": False}
+    assert [each.module for each in opcheck.check_model(model, (3 * torch.randn(16, 8),), **options).findings] == ["2"]
