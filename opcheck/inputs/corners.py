@@ -95,7 +95,7 @@ class _Corners:
             if not is_packed or len(param.dims) != 1:
                 continue
             ends, total = length * torch.arange(count + 1), Formula.of(param.high)
-            values = {"offsets": ends, "ends": ends[1:], "lengths": ends.diff()}[param.pattern]
+            values = {"offsets": ends, "ends": ends[1:], "lengths": ends.diff()}[str(param.pattern)]
             wanted = zip((param.dims[0], total), (count, count * length))
             sizes = self.sized(self.simplest, **{size.name: value for each, value in wanted for size in each.sizes})
             if param.shape(sizes) == values.shape and total.value(sizes) == count * length:

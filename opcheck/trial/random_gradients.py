@@ -17,7 +17,7 @@ ALLOWED_SHARE = 0.05  # of the gradient's norm
 def random_gradient_difference(
     forward: Callable[[dict[str, Any]], Any], inputs: Callable[[], dict[str, Any]], leaves: Sequence[str]
 ) -> str | None:
-    """`forward` must draw the same numbers at each call. Rounding, curvature and jumps all show as a bend."""
+    """`forward` must draw the same numbers at each call. Curvature and jumps show as a bend."""
     found, used = gradients(forward, inputs(), leaves, remarks=[])
 
     def loss(change: dict[str, torch.Tensor]) -> float:
@@ -30,7 +30,9 @@ def random_gradient_difference(
             return float("nan")
         return sum(float((outputs[i].double() * incoming_gradient(outputs[i], "contiguous")).sum()) for i in used)
 
-    middle = loss({})
+    results = [each.detach() for index, each in enumerate(tensors_in(forward(inputs())).values()) if index in used]
+    terms = [each.double() * incoming_gradient(each, "contiguous") * torch.finfo(each.dtype).eps for each in results]
+    middle, rounding = loss({}), sum(float(each.norm()) for each in terms) / 2
     for name, gradient in zip(leaves, found.values()) if loss({}) == middle else ():
         values, generator = inputs()[name], torch.Generator().manual_seed(0)
         if loss({name: values + 0}) != middle:  # on a GPU the draws may depend on the layout, which a sum loses
@@ -48,7 +50,7 @@ def random_gradient_difference(
             allowed = ALLOWED_SHARE * max(float(slope), step * float(gradient.double().norm()))
             if direction and not error > allowed:
                 break
-        if slope and error > allowed + 2 * bend:
+        if slope and error > allowed + 2 * bend + rounding:
             share = f"{float(error / slope):.0%}"
             return f"the gradient of {name} is {share} off the slope of the op, with the same random numbers in both"
     return None

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import opcheck
+from opcheck.trial.random_gradients import random_gradient_difference
 from tests.ops import everyday_ops as ops
 
 
@@ -78,3 +79,10 @@ class DropoutWithoutGradient(torch.autograd.Function):
 def test_a_written_backward_of_zeros_is_a_fault():
     options = {"reference": ops.torch_dropout, "scope": "example", "checks": ["grad"]}
     assert check(lambda x: DropoutWithoutGradient.apply(x).contiguous() + 0, normal(8, 16), **options).findings
+
+
+def test_a_slope_below_the_rounding_of_the_result_decides_nothing():
+    def forward(given):
+        return (given["x"].float() * 0.5 + 1.5).bfloat16()
+
+    assert not random_gradient_difference(forward, lambda: {"x": torch.tensor([0.625]).bfloat16()}, ["x"])
