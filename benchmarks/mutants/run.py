@@ -7,7 +7,7 @@
 It needs what ../kernels/make_site.sh packs on PYTHONPATH. Rows that --out already has are kept, so delete the file
 for a fresh run. opcheck gets one example, a reference and no options, and is stopped at its first finding.
 A mutant on which it reaches --limit has no verdict, and counts as a survivor. The stored table was made on the CPU
-with limits of 6 to 45 s; a whole run of opcheck takes the interpreter 20 to 180 s.
+with limits of up to 120 s; a whole run of opcheck takes the interpreter 20 to 180 s.
 """
 
 import argparse

@@ -23,7 +23,7 @@ class Input:
 
 
 def mapped(visit: Visit, tree: Any, path: str = "", into_objects: bool = True) -> Any:
-    """A copy with `visit(path, leaf)` for each tensor or `Input`. An object that holds none is not copied."""
+    """A copy with `visit(path, leaf)` for each tensor or `Input`. Objects that cannot hold one are shared."""
     if isinstance(tree, torch.Tensor | Input):
         return visit(path, tree)
     if isinstance(tree, tuple | list):
@@ -39,7 +39,11 @@ def mapped(visit: Visit, tree: Any, path: str = "", into_objects: bool = True) -
     is_code = callable(tree) or isinstance(tree, type(torch))
     if is_code or not hasattr(tree, "__dict__") or not (into_objects or dataclasses.is_dataclass(tree)):
         return tree
-    if path.count(".") > 6 or not tensors_of(vars(tree), path, into_objects):  # the first ends any cycle
+    if path.count(".") > 6:  # this ends any cycle
+        return tree
+    # A cache that is still empty must be copied too, or each replay would see what the calls before it stored.
+    has_room = any(held is None or isinstance(held, list | dict) for held in vars(tree).values())
+    if not has_room and not tensors_of(vars(tree), path, into_objects):
         return tree
     changed = copy.copy(tree)
     vars(changed).update(mapped(visit, vars(tree), path or "self", into_objects))

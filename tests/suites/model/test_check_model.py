@@ -181,3 +181,35 @@ def test_a_wrong_buffer_in_one_of_several_modules_of_a_class():
     model = torch.nn.Sequential(*(Norm(8, momentum=0.12 if index == 2 else 0.1) for index in range(4)))
     options = {"reference": trusted, "scope": "example", "raise_exception": False}
     assert [each.module for each in opcheck.check_model(model, (3 * torch.randn(16, 8),), **options).findings] == ["2"]
+
+
+class Cache:
+    def __init__(self):
+        self.keys = None
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, x, cache):
+        cache.keys = x.clone() if cache.keys is None else torch.cat([cache.keys, x])
+        return x + self.scale * cache.keys
+
+
+class Prefill(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.attention = Remembering(scale)
+
+    def forward(self, x):
+        return self.attention(x, Cache())
+
+
+@pytest.mark.parametrize(("scale", "guilty"), [(1.0, []), (3.0, ["attention"])])
+def test_a_module_is_replayed_with_its_cache_as_empty_as_it_got_it(scale, guilty):
+    report = opcheck.check_model(
+        Prefill(scale), (torch.randn(5, 8),), reference=Prefill(1.0), scope="example", raise_exception=False
+    )
+    assert [each.module for each in report.findings] == guilty
