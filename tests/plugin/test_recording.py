@@ -94,6 +94,7 @@ def test_a_recorded_op_is_held_to_its_reference(project):
 @pytest.mark.slow
 def test_an_interrupt_keeps_the_verdicts_so_far(project):
     interrupt = "import os, signal\nCALLER = os.getpid()\n"
+    interrupt += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job starts deaf to it
     interrupt += "def stop(x):\n    os.getpid() == CALLER or os.kill(CALLER, signal.SIGINT)\n    return x + 1\n"
     project.write("lib.py", f"{interrupt}def double(x):\n    return 2 * x\n")
     project.write("test_lib.py", "import lib, torch\ndef test_both():\n    lib.stop(lib.double(torch.ones(4, 8)))\n")
