@@ -30,7 +30,7 @@ from opcheck.model.raised import Raised
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import changes_noted, inexact, tensors_in, widen
-from opcheck.trial.backward import gradients_of, incoming_gradient, reached
+from opcheck.trial.backward import attached, gradients_of, incoming_gradient, reached
 from opcheck.trial.comparison import outline_of, require_outline, require_same
 from opcheck.trial.gradient_oracle import gradient_comparer, usual_gradients
 from opcheck.trial.trial import Trial, differentiable
@@ -204,7 +204,7 @@ def _checkpoint(trial: Trial, case: Case) -> None:
     require_as_usual, function = gradient_comparer(trial, " as without checkpointing"), checkpointed(trial.spec.op)
     inputs = trial.inputs()
     with changes_noted(trial.tensors(inputs)) as written:
-        trial.invoke(inputs | {name: inputs[name].requires_grad_() for name in trial.differentiable})
+        attached(trial.invoke, inputs, trial.differentiable)
     if written:  # and so its second run would get other values
         raise Skip("the op writes to an input, which `schema` reports")
     with _raising_is_a_limit("does not work under activation checkpointing"):
