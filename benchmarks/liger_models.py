@@ -28,6 +28,7 @@ MODELS = {
     "gemma2": ("gemma2", sizes(26, 2304, 9216, 8, 4, 256000)),  # Gemma 2 2B
     "phi3": ("phi3", sizes(8, 3072, 8192, 32, 32, 32064)),  # a quarter of Phi-3 mini
     "mistral": ("mistral", sizes(4, 4096, 14336, 32, 8, 32000)),  # an eighth of Mistral 7B
+    "olmo2": ("olmo2", sizes(16, 2048, 8192, 16, 16, 100352)),  # OLMo 2 1B
 }
 
 

@@ -92,9 +92,13 @@ class OtherValues(torch.overrides.TorchFunctionMode):
 
 
 class LargestTensor(torch.overrides.TorchFunctionMode):
+    """It watches a run on the meta device."""
+
     elements = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr:  # it would be 0, and the problem's own kernel would ruin the process
+            raise NotImplementedError("a meta tensor has no memory for a kernel")
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
             self.elements = max(self.elements, result.numel())

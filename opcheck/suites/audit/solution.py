@@ -92,7 +92,9 @@ def _why_it_is_missed(finding: Finding) -> str:
         return "tries only the problem's own inputs"
     if finding.cause == NOT_REPRODUCED:
         return "did not meet that error in its own draws"
-    return "allows an error of that size" if finding.kind == Wrong.VALUES else "compares only the values"
+    if finding.kind != Wrong.VALUES:
+        return "compares only the values"
+    return "allows an error of that size" if finding.check == PROBLEM.name else f"has no check like {finding.check}"
 
 
 def audit_solution(entry: Entry, settings: Settings, keeps_results: bool = False) -> Run:

@@ -54,7 +54,8 @@ def skipping_what_needs_a_gpu(device: str) -> Iterator[None]:
     except NeedsGpu as error:
         raise Skip(str(error), SkipKind.COULD_NOT_RUN) from None
     except ModuleNotFoundError as error:
-        if not error.name or error.name.partition(".")[0] in sys.modules:  # then it is the solution's own mistake
+        # An installed package that lacks the module shows a mistake. A namespace, such as `cuda`, has many packages.
+        if not error.name or getattr(sys.modules.get(error.name.rpartition(".")[0]), "__file__", None):
             raise
         raise Skip(f"it needs the package {error.name}, which is not installed", SkipKind.COULD_NOT_RUN) from None
 

@@ -45,8 +45,10 @@ def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
     settings = replace(settings, device=pair.device, scope=scope, compile=False)
     try:
         found = run_spec(infer(Example.of(op, (), pair.tensors, reference), overrides, settings).spec, settings)
-    except (UsageError, OutOfTime):
+    except (UsageError, OutOfTime) as error:
         run.left_out.append(other_inputs_of(pair))
+        why = str(error).partition("\n")[0] if isinstance(error, UsageError) else "its time ran out"
+        run.notes.append(f"The search around {pair.title} could not begin: {why}")
         return None
     if not found.findings and (found.cut_short or not found.ok):
         run.left_out.append(f"some {other_inputs_of(pair)}")

@@ -273,3 +273,20 @@ def test_a_second_stream_must_be_waited_for(then, scope, monkeypatch):
     command = "-m", "opcheck", "audit", with_a_body("side", "\n    ".join([*lines, then])), "--scope=example"
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert (f"fails: {scope}" if scope else "passes") in done.stdout, done.stdout + done.stderr
+
+
+def test_a_package_that_is_missing_from_a_namespace_is_no_mistake(tmp_path, monkeypatch):
+    write(tmp_path / "site/vendor/bindings/__init__.py", "")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    flashinfer([])
+    for name, module in {"needy": "vendor.tiles", "mistaken": "vendor.bindings.tiles"}.items():
+        write(f"trace/solutions/{name}.json", json.dumps(solution(name, f"import {module}", language="python")))
+    found = scopes(check("trace", scope="example"))
+    assert found["mistaken"] == "example" and "vendor.tiles, which is not installed" in found["needy"]
+
+
+def test_a_problems_own_kernel_is_never_launched_on_a_tensor_without_memory():
+    reference = "import ctypes\ndef run(x, by):\n    ctypes.string_at(x.data_ptr() + 4, 4)\n    return x * by"
+    flashinfer(["right"])
+    write("trace/definitions/norm/scale.json", json.dumps(DEFINITION | {"reference": reference}))
+    assert scopes(check("trace", scope="example")) == {"right": None}
