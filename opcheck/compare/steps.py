@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opcheck.compare.noise import disturbed, eps, finite, noise, unit_of
-from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id
+from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id, tree_map_only
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import inexact, is_plain, parts, widen
 
@@ -63,7 +63,7 @@ class Steps(TorchDispatchMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with self, _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
+        with self, _WithWideWeights(), _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -225,6 +225,20 @@ def _has_an_infinity(values: list[Any]) -> bool:
         bool(widen(parts(each)[-1]).isinf().any()) if isinstance(each, torch.Tensor) else each in (math.inf, -math.inf)
         for each in _flattened(values)
     )
+
+
+class _WithWideWeights(TorchFunctionMode):
+    """Some functions compare their operands' dtypes before they take any step, as a convolution does with its bias."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if getattr(func, "__name__", "_").endswith("_") or "out" in kwargs:  # it would write to a copy
+                raise
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: widen(t) if _is_widened(t) else t, (args, kwargs))
+        return func(*args, **kwargs)
 
 
 class _AsAWrittenBackward(TorchFunctionMode):

@@ -15,6 +15,7 @@ from opcheck.checks.registry import COMPILE, all_checks, check_names
 from opcheck.errors import UsageError, require_known, require_type
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
+from opcheck.support.cores import usable_cores
 from opcheck.support.files import default_folder
 from opcheck.workers.limits import Deadline, Limits, memory_for_each
 from opcheck.workers.subject import Host, Subject
@@ -115,7 +116,8 @@ class Settings:
         return self.workers_holding(Subject(self.device, spec, tuple(checks)))
 
     def workers_holding(self, subject: Host) -> Workers:
-        return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, compiler=self.compile)
+        cores = usable_cores() // self.lanes
+        return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, cores, self.compile)
 
 
 def _require_whole(name: str, value: object, least: int) -> None:

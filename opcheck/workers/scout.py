@@ -17,7 +17,6 @@ import torch
 from opcheck.case import Call
 from opcheck.compat.triton.ahead import AHEAD, compile_ahead
 from opcheck.compat.triton.compiles import KERNEL_PRICE, Compilation, postponing_compilations
-from opcheck.support.cores import usable_cores
 from opcheck.workers import child
 from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import Died, Limits
@@ -34,7 +33,7 @@ DryTask = Callable[[Subject], Iterable[Any] | None]
 class Scout:
     def __init__(self, workers: Workers, limits: Limits) -> None:
         self.worker, self.ledger, self.limits = workers.new(), workers.ledger, limits
-        self.can_build = workers.subject.device != "cpu" and usable_cores() >= FEWEST_CORES
+        self.can_build = workers.subject.device != "cpu" and workers.cores >= FEWEST_CORES
         self._tasks: Sequence[DryTask] = ()  # that it has begun
 
     @property

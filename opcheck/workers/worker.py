@@ -46,11 +46,13 @@ class Workers:
     """A context manager that hands out workers, and ends them all when it exits."""
 
     def __init__(
-        self, subject: Host, isolation: Isolation, deadline: Deadline, jobs: int = 1, compiler: bool = False
+        self, subject: Host, isolation: Isolation, deadline: Deadline, jobs: int, cores: int, compiler: bool
     ) -> None:
+        """`cores` is this run's share of the machine."""
         if pickling.importing:
             raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
-        self.subject, self.deadline, self.jobs, self.compiler = subject, deadline, jobs, compiler
+        self.subject, self.deadline, self.compiler = subject, deadline, compiler
+        self.jobs, self.cores = jobs, cores
         self.notes: list[str] = []  # for the report
         self.ledger = Ledger()
         self.pool: Others | None = None  # it is kept busy while any of these workers is waited for

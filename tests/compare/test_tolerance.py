@@ -125,3 +125,15 @@ def test_the_bounds_on_a_gpu_are_those_on_the_cpu(dtype):
     assert reach.any() and spread > 0
     torch.testing.assert_close(reach, reach_on_cpu)
     torch.testing.assert_close(spread, spread_on_cpu, rtol=0.5, atol=0)  # its noise is drawn on the device
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Conv1d(4, 4, 3), torch.nn.ConvTranspose1d(4, 4, 3), torch.nn.LayerNorm(8)], ids=str
+)
+def test_a_reference_that_holds_its_weights_is_run_in_float64(layer):
+    def reference(x):
+        return layer(x)[0].detach()
+
+    spec = Spec(reference, reference, args={"x": Tensor(2, 4, 8)}, dtypes=[torch.float32])
+    trusted = Trial(spec, simplest_call(spec), "cpu").oracle.trusted
+    assert trusted.exact["output"].dtype == torch.float64 and trusted.errors("output", 1)[0].any()

@@ -32,6 +32,7 @@ ORDINARY_VALUES = ("normal", "positive", "negative", "integers")
 NOT_ASKED_FOR = ("grad", "modes", "fake", "sparse", "graph", "transforms", "lists", "in_place")
 MOST_DECLARED = 2**17  # elements of a definition's tensor at small sizes; past that, only its own inputs are drawn
 MOST_PARAMETERS = 2**27  # each new worker builds both models, which past this takes seconds
+MOST_PARAMETERS_ON_CPU = 2**14
 
 
 def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
@@ -53,6 +54,8 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     try:
         if format_of(pair.problem) is KernelBench and settings.scope.includes(Scope.BEYOND):
             spec = infer(example, overrides, settings).spec
+            if known.parameters > MOST_PARAMETERS_ON_CPU:  # then a call with small inputs is no small call
+                spec = replace(spec, reference_runs_on_cpu=False)
         elif declared := _declared(pair, known, example):
             spec = overrides.applied(declared)
         elif known.is_random:

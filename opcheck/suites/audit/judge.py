@@ -100,7 +100,8 @@ def _judge_around(
     factor = _magnification(theirs) if is_ordinary else 1
     trusted = part.trusted(name, slice(window.start - first.start, window.stop - first.start), theirs, factor)
     fault = _fault(trusted, name, ours * factor if inexact(ours) else ours)
-    if fault is None and is_ordinary and excess > LOOSEST / CLOSE and got.itemsize >= 4 and inexact(got):
+    is_far_off = excess > LOOSEST / CLOSE and got.itemsize >= 4 and inexact(got)
+    if fault is None and is_ordinary and is_far_off and trusted.errors(name, 1):
         fault = _far_worse_than_the_reference(trusted, name, ours * factor)
     if fault is None:
         return False

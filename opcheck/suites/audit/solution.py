@@ -7,7 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject, Task
 
 MOST_PROBLEMS_KEPT = 32
+WEIGHT_BYTES = 4
 
 
 @dataclass
@@ -137,6 +138,8 @@ def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.F
         with _logged(run, "learning the problem"):
             learnt = _learn(executor, settings, pair, keeps_results)
         known = learnt.facts
+        # A model is built in the worker's own memory, whatever the device.
+        executor.limits = replace(executor.limits, memory=executor.limits.memory + WEIGHT_BYTES * known.parameters)
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
         if known.obstacle or not (known.fitting or settings.scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
@@ -156,7 +159,7 @@ def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.F
             run.notes.append(f"The same seed gives it other values of {names}, so it got the problem's.")
             run.spec = spec_of(pair._replace(copies_parameters=True), run.op, settings.strict)
             executor.worker.close()
-            executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+            executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), executor.limits)
             _send(executor, learnt.results)
         if settings.scope.includes(Scope.VALUES) and not known.draws_floats:
             run.notes.append("Other values were not tried, since the problem draws no random floats.")
@@ -230,6 +233,8 @@ def _benchmark_verdict(executor: Executor, known: facts.Facts) -> benchmark.Verd
     try:
         [theirs] = _ask(executor, functools.partial(benchmark.verdict_on, benchmark.draws_of(known), known.is_random))
     except Died as death:
+        if death.kind == Fatal.OUT_OF_MEMORY:  # that limit is not the benchmark's
+            return benchmark.Verdict()
         return benchmark.Verdict(benchmark.REJECTED, f"it {str(death).splitlines()[0]}")
     if theirs.word == benchmark.REJECTED and not theirs.draw:  # it has raised, and may have damaged its process
         executor.worker.close()
