@@ -24,11 +24,11 @@ Problem = Annotated[
 Scope = Annotated[str | None, typer.Option(help="How far to search: example, values, beyond or extreme.")]
 Precision = Annotated[str | None, typer.Option(help="Cast a KernelBench problem to fp32, fp16 or bf16.")]
 Device = Annotated[str | None, typer.Option(help="Default: cuda if there is a GPU, and otherwise cpu.")]
-Jobs = Annotated[int | None, typer.Option(help="Solutions to audit at once. Default: one for each core, up to 8.")]
+Jobs = Annotated[
+    int | None, typer.Option(help="Solutions to audit at once. Default: one for each core that has memory.")
+]
 MaxExamples = Annotated[int | None, typer.Option(help="Calls to draw for each solution. Default: 50.")]
 Effort = Annotated[str | None, typer.Option(help="As many calls for each solution as quick, ci or nightly gives.")]
-
-MOST_JOBS = 8  # by default; each holds a few CUDA contexts and a problem's tensors
 
 
 def audit(
@@ -60,12 +60,12 @@ def audit(
     from opcheck.suites.audit.batch import Audit, default_settings
     from opcheck.suites.audit.display import show
     from opcheck.suites.audit.pairing import entries
-    from opcheck.support.cores import usable_cores
+    from opcheck.workers.jobs import default_lanes
 
     rows = entries(solutions, problem, precision or "")
     settings = settings_from(
         started,
-        default_settings() | {"jobs": min(usable_cores(), MOST_JOBS)},
+        default_settings() | {"jobs": default_lanes(device or default_settings()["device"])},
         scope=scope,
         jobs=jobs,
         compile=compile,

@@ -388,3 +388,8 @@ def counting_gpus_as(count: int) -> contextlib.AbstractContextManager[Any]:
     if not hasattr(torch._C, "_cuda_getDeviceCount"):
         return contextlib.nullcontext()
     return mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count)
+
+
+def without_nvml() -> contextlib.AbstractContextManager[Any]:
+    """Torch then has the driver count the GPUs. Starting NVML holds up every process that uses them."""
+    return mock.patch.object(torch.cuda, "_device_count_nvml", lambda: -1)

@@ -60,7 +60,9 @@ class Prober:
         )
         self._cleanup.close()
         workers = self._cleanup.enter_context(self.settings.workers(spec))
-        self.executor, self.scout = Executor(workers, self.settings.limits), Scout(workers, self.settings.limits)
+        self.executor = Executor(workers, self.settings.limits)
+        self.executor.worker = workers.for_exploring()
+        self.scout = Scout(workers, self.settings.limits)
 
     def close(self) -> None:
         self._cleanup.close()

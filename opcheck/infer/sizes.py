@@ -163,7 +163,7 @@ def _must_be_even(draft: Draft, size: Size) -> bool:
 
 def _affordable(draft: Draft, size: Size) -> Size:
     """With a cap, if the reference's work is quadratic in the size, or is a Python loop."""
-    on_cpu = draft.example.device == "cpu"
+    on_cpu = draft.prober.settings.device == "cpu"
     if size.choices or not (draft.prober.has_reference or on_cpu):
         return size
     low, high = size.nearest(64), size.nearest(128)

@@ -19,12 +19,12 @@ class CleanWorkers:
     """Calling it gives a worker. With `import_script`, the worker imports the caller's script and is not sent it."""
 
     def __init__(
-        self, subject: Host, jobs: int, deadline: Deadline, compiler: bool, import_script: bool = False
+        self, subject: Host, jobs: int, cores: int, deadline: Deadline, compiler: bool, import_script: bool = False
     ) -> None:
         self.subject, self.jobs, self.import_script = subject, jobs, import_script
         self.imports = pack(subject, import_script).imports
         ahead = [*self.imports, Import(COMPILER_MODULE)] if compiler else self.imports
-        self.spares = shared_spares(ahead, subject.device, deadline)
+        self.spares = shared_spares(ahead, subject.device, deadline, cores)
         self.surroundings = Surroundings.here()
         self.pickled: Pickled | None = None
 
@@ -51,6 +51,12 @@ class CleanWorkers:
         changes = module_state.changes(fresh, can_pack)
         registering = [*filter(can_pack, module_state.registering_modules(fresh))]
         return pack((self.subject, changes, registering), self.import_script, changes.values())
+
+
+def give_subject(used: Process, subject: Host) -> None:
+    """To a worker that has had another subject of the same op, and so has the caller's changes to its modules."""
+    if problems := used.ask(functools.partial(_open, Surroundings.here(), pack((subject, {}, [])))):
+        raise Unreachable(problems[0])
 
 
 def _import_afresh(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import multiprocessing
 import os
@@ -18,14 +17,13 @@ from multiprocessing.reduction import sendfds
 from typing import Any, Protocol
 
 import psutil
-import torch
 
 from opcheck.model.kinds import Fatal
+from opcheck.workers.device import start_device
 from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild
 from opcheck.workers.messages import Answer, Building, Done, Error, Message, MoreTime, WaitsForAThread
 from opcheck.workers.subject import Host
 
-_CU_CTX_SCHED_YIELD = 2  # from <cuda.h>
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
 LOOKS = 10  # for a compiler, which may be waiting for the disk at any one moment
 KEPT_OUTPUT = 20_000  # bytes; enough for Python's stack after a crash, and the lines before it
@@ -211,21 +209,6 @@ def _stop_runaways() -> None:
 def _start_device(subject: Host) -> Iterator[int]:
     start_device(subject.device)
     yield os.getpid()
-
-
-def start_device(device: str) -> None:
-    if device.startswith("cuda") and torch.version.cuda:
-        _yield_while_waiting(torch.device(device).index or 0)
-    if device.startswith("cuda:"):
-        torch.cuda.set_device(device)
-    torch.zeros(1, device=device)  # this creates a GPU's context
-
-
-def _yield_while_waiting(gpu: int) -> None:
-    """By default a wait for the GPU keeps its core. On a GPU that is shared, the waits are most of a worker's time."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuInit(0)
-    driver.cuDevicePrimaryCtxSetFlags_v2(gpu, _CU_CTX_SCHED_YIELD)
 
 
 def kill_group(pid: int) -> None:

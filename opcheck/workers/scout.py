@@ -32,7 +32,7 @@ DryTask = Callable[[Subject], Iterable[Any] | None]
 
 class Scout:
     def __init__(self, workers: Workers, limits: Limits) -> None:
-        self.worker, self.ledger, self.limits = workers.new(), workers.ledger, limits
+        self.worker, self.ledger, self.limits = workers.for_exploring(), workers.ledger, limits
         self.can_build = workers.subject.device != "cpu" and workers.cores >= FEWEST_CORES
         self._tasks: Sequence[DryTask] = ()  # that it has begun
 

@@ -26,16 +26,18 @@ import torch
 from opcheck.support.garbage import no_garbage_collection
 from opcheck.trial.settings import Tf32Settings
 from opcheck.workers import child
+from opcheck.workers.device import start_device
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
 from opcheck.workers.messages import Answer, Done
 from opcheck.workers.pickling import Import
-from opcheck.workers.process import Process, start_device
+from opcheck.workers.process import Process
 from opcheck.workers.template import Template, base_template, serve_forks
 
 MOST_SPARES = 4  # each holds a CUDA context of about 0.5 GiB
 # The driver makes one context at a time, for all processes. So spares are added only for a run that uses up workers.
 WORKERS_FOR_EACH_SPARE = 3
+CORES_FOR_EACH_SPARE = 2
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,10 @@ class Surroundings:
 
 
 class Spares:
-    def __init__(self, imports: Sequence[Import], device: str, deadline: Deadline) -> None:
+    def __init__(self, imports: Sequence[Import], device: str, deadline: Deadline, cores: int) -> None:
+        """A run that has few cores shares the machine, and so the driver too."""
         self.imports, self.device, self.deadline = imports, device, deadline
+        self.most = min(max(cores // CORES_FOR_EACH_SPARE, 1), MOST_SPARES)
         self.surroundings = Surroundings.here()
         self.wanted = 1
         self.base = base_template(os.getpid())
@@ -78,7 +82,7 @@ class Spares:
         self.started: list[Process] = []
         self.taken = 0
         # The workers for inference and for the search do not wait for the second template, which may be of no use.
-        for _ in range(2):
+        for _ in range(min(2, self.most)):
             self._start_spare(self.base)
         self.second = Template()
         self.second_process = self.base.fork(deadline)
@@ -93,7 +97,7 @@ class Spares:
         process = self.waiting.popleft()
         process.deadline = self.deadline  # it may have been started for an earlier run
         if self.taken and not process.has_finished():
-            self.wanted = min(1 + self.taken // WORKERS_FOR_EACH_SPARE, MOST_SPARES)
+            self.wanted = min(1 + self.taken // WORKERS_FOR_EACH_SPARE, self.most)
         self.taken += 1
         list(process.answers())
         self.reserve(self.wanted)
@@ -193,12 +197,12 @@ def _kept_spares(owner: int) -> dict[str, Spares]:
     return by_device
 
 
-def shared_spares(imports: Sequence[Import], device: str, deadline: Deadline) -> Spares:
+def shared_spares(imports: Sequence[Import], device: str, deadline: Deadline, cores: int) -> Spares:
     """The first subject's imports are the ones done ahead. Later subjects in the same block mostly have the same."""
     by_device = _shared.get()
     assert by_device is not None, "outside sharing_spares()"
     if device not in by_device:
-        by_device[device] = Spares(imports, device, deadline)
+        by_device[device] = Spares(imports, device, deadline, cores)
     by_device[device].deadline = deadline
     return by_device[device]
 

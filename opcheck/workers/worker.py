@@ -16,9 +16,9 @@ from opcheck.errors import UsageError
 from opcheck.model.raised import lines_of
 from opcheck.source import lookup
 from opcheck.source.namespace import Unreachable
-from opcheck.workers import pickling
+from opcheck.workers import pickling, used
 from opcheck.workers.builds import Ledger
-from opcheck.workers.clean import CleanWorkers
+from opcheck.workers.clean import CleanWorkers, give_subject
 from opcheck.workers.fork import (
     accelerator_started,
     fork_worker,
@@ -76,6 +76,24 @@ class Workers:
         """A worker that has run nothing. Its process starts with its first task."""
         return Worker(self)
 
+    def for_exploring(self) -> Worker:
+        """A worker whose answers are no verdict. It may have served an earlier run of the op."""
+        if process := used.take():
+            process.deadline = self.deadline
+            self._started.append(process)
+            try:
+                give_subject(process, self.subject)
+            except (Unreachable, Died, WorkerError):
+                process.kill()
+        return Worker(self, process)
+
+    def hand_on(self, process: Process | InProcess) -> None:
+        """A fork costs next to nothing, and is not kept."""
+        if isinstance(process, Process) and process.alive and self._launch is not self._fork and used.offer(process):
+            self._started.remove(process)
+        else:
+            process.kill()
+
     def start_process(self) -> Process | InProcess:
         if self._launch is None:
             return self._start_first()
@@ -97,7 +115,7 @@ class Workers:
         fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
         if fork_first:
             yield self._forker
-        clean = functools.partial(CleanWorkers, self.subject, self.jobs, self.deadline, self.compiler)
+        clean = functools.partial(CleanWorkers, self.subject, self.jobs, self.cores, self.deadline, self.compiler)
         yield clean
         if lookup.is_under_main_guard():
             yield functools.partial(clean, import_script=True)
@@ -137,9 +155,9 @@ class Workers:
 class Worker:
     """Runs one task at a time. When its process has died, the next task starts another."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, process: Process | None = None) -> None:
         self._workers = workers
-        self._process: Process | InProcess | None = None
+        self._process: Process | InProcess | None = process
 
     def start(self) -> Process | InProcess:
         if self._process is None or not self._process.alive:
@@ -174,6 +192,12 @@ class Worker:
     def run(self, task: Task, limits: Limits) -> Iterator[Any]:
         self.send(task, limits)
         return self.receive(limits)
+
+    def retire(self) -> None:
+        """As `close`, for one that has answered its last task."""
+        if self._process is not None:
+            self._workers.hand_on(self._process)
+            self._process = None
 
     def close(self) -> None:
         if self._process is not None:

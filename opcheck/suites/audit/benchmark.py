@@ -12,7 +12,7 @@ import torch
 from opcheck.model.endings import Skip
 from opcheck.model.raised import Raised
 from opcheck.suites.audit.base import load, pair_of, restart_the_timeout, room_for_the_problem
-from opcheck.suites.audit.draws import Draw, drawn_inputs
+from opcheck.suites.audit.draws import Draw, drawn_inputs, largest_tensor
 from opcheck.suites.audit.facts import Facts
 from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.formats import problem_of
@@ -52,7 +52,8 @@ def verdict_on(draws: Sequence[Draw], is_random: bool, subject: Subject) -> Iter
     pair, device = pair_of(subject.spec), subject.device
     try:
         load(solution_model, pair, device)
-        with tf32_convolutions(True):  # as torch has it by default
+        largest = max(draws, key=functools.partial(largest_tensor, pair))
+        with room_for_the_problem(pair, device, largest), tf32_convolutions(True):  # as torch has it by default
             rejection = next(filter(None, (_rejection(pair, device, draw, is_random) for draw in draws)), None)
         if rejection:
             names = differently_made(solution_model(pair, device, AS_BUILT), problem_model(pair, device, AS_BUILT))
@@ -79,20 +80,19 @@ def _rejection(pair: Pair, device: str, draw: Draw, is_random: bool) -> Verdict 
         restart_the_timeout()
         return kept_or_computed(pair, device, draw, inputs()).results
 
-    with room_for_the_problem(pair, device, draw):
-        got = solved()
-        objection = functools.partial(problem_of(pair).objection, draw.workload, device, got, expected, inputs)
-        if not (reason := objection()):
-            return None
-        if is_random:
-            return Verdict(REJECTED, reason, RANDOM, draw._replace(random=True))
-        with tf32_convolutions(False):
-            if not objection():
-                return Verdict(REJECTED, reason, PROBLEM_IN_TF32, draw)
-        first = {name: each.clone() for name, each in tensors_in(got).items()}  # it may use its buffer again
-        if _differ(first, tensors_in(solved())):
-            return Verdict(REJECTED, reason, VARIES, draw._replace(repeats=REPEATS))
-        return Verdict(REJECTED, reason, "", draw)
+    got = solved()
+    objection = functools.partial(problem_of(pair).objection, draw.workload, device, got, expected, inputs)
+    if not (reason := objection()):
+        return None
+    if is_random:
+        return Verdict(REJECTED, reason, RANDOM, draw._replace(random=True))
+    with tf32_convolutions(False):
+        if not objection():
+            return Verdict(REJECTED, reason, PROBLEM_IN_TF32, draw)
+    first = {name: each.clone() for name, each in tensors_in(got).items()}  # it may use its buffer again
+    if _differ(first, tensors_in(solved())):
+        return Verdict(REJECTED, reason, VARIES, draw._replace(repeats=REPEATS))
+    return Verdict(REJECTED, reason, "", draw)
 
 
 def _differ(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> bool:

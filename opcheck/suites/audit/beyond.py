@@ -39,7 +39,6 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     """Add what the search finds to a solution's run."""
     assert run.spec is not None
     skip = (*NOT_ASKED_FOR, "scale") if known.can_be_smaller else NOT_ASKED_FOR
-    overrides = Overrides(values=ORDINARY_VALUES, min_size=1, skip=skip, name=run.op)
     pair = pair_of(run.spec)
     if {*settings.checks} <= {*skip} or (format_of(pair.problem) is GpuMode and not known.is_random):
         return
@@ -49,8 +48,9 @@ def search_beyond(run: Run, known: Facts, settings: Settings) -> None:
     if known.parameters > MOST_PARAMETERS:
         run.notes.append(f"Other shapes were not searched, since the model has {known.parameters:,} parameters.")
         return
-    inputs = tree_map_only(Dense, lambda each: each.build(run.device), known.example)
+    inputs = tree_map_only(Dense, lambda each: each.build("cpu"), known.example)  # so that no lane starts a GPU
     example = Example.of(run.spec.op, (), inputs, run.spec.reference)
+    overrides = Overrides(values=ORDINARY_VALUES, min_size=1, no_grad=[*example.tensors], skip=skip, name=run.op)
     try:
         if format_of(pair.problem) is KernelBench and settings.scope.includes(Scope.BEYOND):
             spec = infer(example, overrides, settings).spec

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from opcheck.suites.audit.files import Pair
 from opcheck.suites.audit.formats import problem_of
+from opcheck.support.tensors import tensors_in
 
 # Each turns normal values into its kind, in place. The words say what a finding needs.
 OTHER_VALUES = {
@@ -125,13 +126,13 @@ def operations(pair: Pair, workload: int) -> int:
     return counter.get_total_flops()
 
 
-def run_on_meta(pair: Pair, workload: int, sizes: dict[str, Any], largest: LargestTensor) -> None:
+def run_on_meta(pair: Pair, workload: int, sizes: dict[str, Any], largest: LargestTensor) -> Any:
     """`largest` sees the inputs and what the forward makes, but not the parameters being built."""
     with largest:
         given = problem_of(pair).inputs(workload, sizes, "meta")
     model = model_on_meta(pair)
     with largest, torch.device("meta"):
-        model(*given)
+        return model(*given)
 
 
 def parameter_count(pair: Pair) -> int:
@@ -158,8 +159,9 @@ def small_sizes(pair: Pair, workload: int = 0) -> dict[str, Any]:
     def elements_at(changed: dict[str, Any]) -> int | None:
         """Results count too: a product of two thin inputs, or a transposed convolution, is far larger than they are."""
         with contextlib.suppress(Exception):
-            run_on_meta(pair, workload, changed, largest := LargestTensor())
-            return largest.elements
+            output = run_on_meta(pair, workload, changed, largest := LargestTensor())
+            # On the meta device, a convolution may give an empty result where a real one refuses its input.
+            return largest.elements if all(each.numel() for each in tensors_in(output).values()) else None
         return None
 
     for number in sorted({n for value in original.values() for n in numbers_in(value)}, reverse=True):

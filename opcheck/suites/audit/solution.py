@@ -33,11 +33,12 @@ from opcheck.support.text import counted
 from opcheck.triage.causes import NOT_REPRODUCED
 from opcheck.triage.investigate import Investigator
 from opcheck.workers.execute import Executor, step_of
-from opcheck.workers.limits import Died, OutOfTime
+from opcheck.workers.limits import Died, OutOfTime, memory_for_each
 from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.spares import sharing_spares
 from opcheck.workers.steps import Cases
 from opcheck.workers.subject import Subject, Task
+from opcheck.workers.used import reusing_workers
 
 MOST_PROBLEMS_KEPT = 32
 WEIGHT_BYTES = 4
@@ -107,7 +108,7 @@ def audit_solution(entry: Entry, settings: Settings, keeps_results: bool = False
     for lock in build_folder(str(entry.solution)).glob("*/lock"):
         lock.unlink()
     try:
-        with sharing_spares():
+        with sharing_spares(), reusing_workers():
             with _logged(run, "all before the search"):
                 known = _search_nearby(run, settings, keeps_results)
             if known and (known.is_random or settings.scope.includes(Scope.BEYOND)):
@@ -135,11 +136,12 @@ def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.F
     pair, checks = pair_of(run.spec), [check for check in CHECKS if check.name in run.tallies]
     with contextlib.ExitStack() as stack:
         executor = Executor(stack.enter_context(settings.workers(run.spec, checks)), settings.limits)
+        executor.limits = replace(settings.limits, memory=memory_for_each(1))  # its weights may be large
         with _logged(run, "learning the problem"):
             learnt = _learn(executor, settings, pair, keeps_results)
         known = learnt.facts
         # A model is built in the worker's own memory, whatever the device.
-        executor.limits = replace(executor.limits, memory=executor.limits.memory + WEIGHT_BYTES * known.parameters)
+        executor.limits = replace(settings.limits, memory=settings.limits.memory + WEIGHT_BYTES * known.parameters)
         too_large = f"the problem has a tensor of {known.elements:,} elements, which is past max_elements"
         if known.obstacle or not (known.fitting or settings.scope.includes(Scope.BEYOND)):
             _not_checked(run, known.obstacle or too_large)
@@ -166,6 +168,7 @@ def _search_nearby(run: Run, settings: Settings, keeps_results: bool) -> facts.F
         plan = _NearPlan(run, executor.subject, _cases(known, settings, theirs.draw), settings)
         Scheduler(plan, Pool(executor)).run()
         run.notes += executor.workers.notes
+        executor.worker.retire()
     if known.fitting and theirs.word:
         _note_its_verdict(run, theirs.word, _reason_of(theirs, plan.passed))
     verdict.conclude(run, checks, verdict.Evidence())

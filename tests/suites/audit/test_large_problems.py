@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+import opcheck
 from opcheck.engine import Settings
 from opcheck.suites.audit.batch import Audit
 from opcheck.suites.audit.formats import base
@@ -31,3 +32,12 @@ def test_on_a_gpu_neighbours_do_not_run_together(monkeypatch):
     lanes = mock.Mock(count=1, map=lambda requests: ((each, None) for each in requests))
     order = [name for name, _ in audit._answers(lanes, names)]
     assert sorted(order) == sorted(names) and {name[:7] for name in order[:8]} == {"level_1", "level_2"}
+
+
+def test_a_right_solution_needs_two_clean_workers(caplog):
+    Path("relu.py").write_text(
+        "import torch; Model = ModelNew = torch.nn.ReLU; get_init_inputs, get_inputs = list, lambda: [torch.rand(4, 8)]"
+    )
+    with caplog.at_level("DEBUG", "opcheck"):
+        report = opcheck.check_solutions("relu.py", isolation="template", checks=["problem", "dense", "state"])
+    assert report.runs[0].tallies["dense"].passed and caplog.text.count("a worker starts") == 2
