@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, runs_on_every_call
 from opcheck.checks.registry import DENSE
-from opcheck.engine import draws, log, pace, verdict
+from opcheck.engine import draws, log, verdict
 from opcheck.engine.archive import Archive
+from opcheck.engine.pace import DRAWN_SHARE, FREE_STEPS, MOST_FOR_BUILDS, Pace, Stage
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
 from opcheck.inputs.edits import admits_inputs, elements, with_simplest_layouts
@@ -47,13 +47,7 @@ MAX_REPEATS = 20  # of a fault that is on every call; they leave room for the co
 MAX_HANGS = 2  # each costs a whole timeout
 FIRST_CALL_PATIENCE = 5  # a worker's first call may build the op's kernels
 DRAWS_FOR_EACH_EXAMPLE = 4  # calls that are outside the domain, or refused, do not use up the examples
-# What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
-LEAST_FOR_BUILDS = 8.0
-MOST_FOR_BUILDS = 40.0
-BUILDS_FOR_PATHS = 8.0
-FREE_STEPS = 2
-BUILDS_OF_THE_FIRST_CALL = 3
-DRAWN_SHARE = 2 / 3  # of a time budget; the later cases get the rest
+BUILDS_FOR_PATHS = 8.0  # in the prices of `workers/builds.py`
 DETOURS_SHARE = 1 / 3  # of what is left, where the calls that led to them have used up their stage's
 DETOUR = "the nearest call that the op takes"
 OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
@@ -106,17 +100,6 @@ class History:
         return [*self.first, *self.last]
 
 
-@dataclass
-class _Stage:
-    """The drawn calls, or the later cases of one check."""
-
-    check: Check | None
-    steps: int
-    ends: Deadline  # no step begins after it, except a stage's first
-    done: int = 0
-    purpose: str = "a given call"  # of its present steps, for the log
-
-
 class Search:
     """The `Plan` for one spec."""
 
@@ -128,7 +111,7 @@ class Search:
         self.subject, self.ledger = executor.subject, executor.ledger
         self.spec = spec = self.subject.spec
         self.checks = list(self.subject.checks)
-        self.ends = settings.ends  # the stages share the time until then; an aim brings it forward
+        self.pace = Pace(settings, self.ledger)
         self.refusals = draws.Refusals(spec)
         self.run = Run(spec, settings.device, settings.seed, {check.name: Tally() for check in self.checks})
         self.archive = Archive(settings.folder, self.subject, self.run.notes)
@@ -136,7 +119,6 @@ class Search:
         self.detours = Detours(self.run, spec)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
         self.detours_due: list[Cases] = []  # they run when the calls that they were made from have all been recorded
-        self.steps_recorded = 0
         self.wanted_calls = settings.max_examples
         self.evidence = verdict.Evidence()
         self.taken: list[tuple[Call, set[str]]] = []  # calls with right results, and the other checks that they failed
@@ -145,7 +127,7 @@ class Search:
         self.history = History()  # of the worker whose step is being recorded
         self.hangs = 0
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
-        self.stage: _Stage | None = None
+        self.stage: Stage | None = None
         # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
         # theirs may make the later cases of a cheap check a mere repeat.
         self.waiting = deque(sorted(filter(self._applies, self.checks), key=runs_on_every_call))
@@ -177,16 +159,16 @@ class Search:
                     self.investigator.investigate(case, outcome, self.executor, is_minimal=True)
 
     def stages(self) -> Iterator[Iterable[Cases]]:
-        self.stage = _Stage(None, self.settings.max_examples, self.ends.share(DRAWN_SHARE))
+        self.stage = Stage(None, self.settings.max_examples, self.pace.ends.share(DRAWN_SHARE))
         if self.calls is None:
             yield from self._drawn_stages(self.stage)
         else:
             yield from self._drawn_rounds(self.stage, self.calls, until=self.settings.max_examples)
         while self.waiting:
-            ends = self.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
+            ends = self.pace.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
 
-    def _drawn_stages(self, stage: _Stage) -> Iterator[Iterable[Cases]]:
+    def _drawn_stages(self, stage: Stage) -> Iterator[Iterable[Cases]]:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
         fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
@@ -207,19 +189,19 @@ class Search:
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = draws.path_calls(spec, scope, () if self._is_pointless else scout.answers())
         scout.worker.close()
-        stage.steps, stage.ends = stage.steps + len(on_paths), self.ends.share(1 / 2)
+        stage.steps, stage.ends = stage.steps + len(on_paths), self.pace.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
             yield from self._drawn_rounds(stage, on_paths, until=self.evidence.accepted + len(on_paths))
 
-    def _goes_beyond(self, stage: _Stage) -> bool:
+    def _goes_beyond(self, stage: Stage) -> bool:
         return self.settings.scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
 
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
         spec = self._allowances.of(self.spec)
         sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
         cases = planned = list(check.later_cases(spec, sound, self.settings.effort))
-        self.stage = _Stage(check, 0, ends, purpose=f"a call that {check.name} chose")
+        self.stage = Stage(check, 0, ends, purpose=f"a call that {check.name} chose")
         while (cases := [*filter(self._is_in_scope, cases)]) and check.name not in self.unfinished:
             self.stage.steps += len(cases)
             self.leads = []
@@ -237,45 +219,36 @@ class Search:
         is_plain = not self.settings.scope.includes(Scope.BEYOND)  # the options are other layouts and modes
         with_options = ((check, check.options_for(index)) for check in checks)
         cases = [Case(c.name, (call,), {} if is_plain else each) for c, each in with_options if each is not None]
-        return pace.thinned(cases, index) if self.ledger.pace else cases
+        return self.pace.thinned(cases, index)
 
-    def _drawn_rounds(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Iterable[Cases]]:
+    def _drawn_rounds(self, stage: Stage, calls: Iterable[Call], until: int) -> Iterator[Iterable[Cases]]:
         """Some calls, and then the nearest to each of those that the op has turned away."""
         yield self._drawn_steps(stage, calls, until)
         steps, self.detours_due, purpose = self.detours_due, [], stage.purpose
-        stage.purpose, ends = DETOUR, max(stage.ends, self.ends.share(DETOURS_SHARE))
-        yield itertools.takewhile(lambda _: self._has_time(ends), steps)
+        stage.purpose, ends = DETOUR, max(stage.ends, self.pace.ends.share(DETOURS_SHARE))
+        yield itertools.takewhile(lambda _: self.pace.allows(ends), steps)
         stage.purpose = purpose
 
-    def _has_time(self, ends: Deadline) -> bool:
-        self.run.cut_short |= (is_late := ends.passed)
-        return not is_late
-
-    def _drawn_steps(self, stage: _Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
+    def _drawn_steps(self, stage: Stage, calls: Iterable[Call], until: int) -> Iterator[Cases]:
         self.wanted_calls, done = until, self.evidence.accepted
         for index, call in enumerate(itertools.islice(calls, DRAWS_FOR_EACH_EXAMPLE * max(until - done, 0)), done):
-            if self._has_drawn_enough() or (index and not self._has_time(stage.ends)):
+            if self._has_drawn_enough() or (index and not self.pace.allows(stage.ends)):
                 return
             patience = FIRST_CALL_PATIENCE if index <= max(self.settings.jobs, len(self.spec.examples)) else 1
             step = step_of(self.subject, self._cases_on(call, index), patience)
-            yield step if index < FREE_STEPS or call in self.spec.examples else self._within_the_aim(step)
+            yield step if index < FREE_STEPS or call in self.spec.examples else self.pace.limited(step)
 
-    def _within_the_aim(self, step: Cases) -> Cases:
-        seconds = max(pace.SLOW_STEP, pace.CALLS_IN_A_STEP * self.ledger.pace)
-        return replace(step, reference_seconds=seconds) if self.settings.aim else step
-
-    def _breaking_steps(self, stage: _Stage) -> Iterator[Cases]:
+    def _breaking_steps(self, stage: Stage) -> Iterator[Cases]:
         for broken, call in draws.breaking_calls(self.spec, self.settings.scope):
-            if not self._has_time(stage.ends):
+            if not self.pace.allows(stage.ends):
                 return
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
-            yield self._within_the_aim(replace(step_of(self.subject, cases), variant=Variant(broken)))
+            yield self.pace.limited(replace(step_of(self.subject, cases), variant=Variant(broken)))
 
-    def _later_steps(self, stage: _Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
+    def _later_steps(self, stage: Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
         for index, case in enumerate(cases):
-            is_over = (self.ends if self.ledger.pace > pace.VERY_SLOW_CALL else self.settings.ends).passed
-            ends = stage.ends if self.run.tallies[check.name].passed else self.ends
-            if is_over or (index and ends.passed):
+            ends = stage.ends if self.run.tallies[check.name].passed else self.pace.ends
+            if self.pace.is_over or (index and ends.passed):
                 self._note_unfinished(check)
                 return
             yield step_of(self.subject, [case])
@@ -326,9 +299,7 @@ class Search:
     def record(self, finished: Finished[Cases], executor: Executor) -> None:
         assert self.stage is not None
         step, outcomes, self.history = finished.step, finished.outcomes, self.histories[finished.worker]
-        self.steps_recorded += 1
-        self._budget_builds()
-        self._keep_pace(self.stage)
+        self.pace.note_a_step(self.stage)
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
             self._record_breaking_call(finished, executor)
@@ -379,23 +350,6 @@ class Search:
     def _has_a_finding(self, check: str) -> bool:
         return any(finding.check == check for finding in self.run.findings)
 
-    def _keep_pace(self, stage: _Stage) -> None:
-        """The first two steps are the example and the simplest call. Only the second says what the others cost."""
-        is_slow, is_second = self.ledger.seconds > pace.SLOW_CALL, self.steps_recorded == FREE_STEPS
-        if self.settings.aim and (is_second or (is_slow and self.steps_recorded == 1)):
-            self.ends = min(self.ends, Deadline.after(self.settings.aim * (pace.SHARE_IF_SLOW if is_slow else 1)))
-            stage.ends = min(stage.ends, self.ends.share(DRAWN_SHARE))
-            self.ledger.pace = self.ledger.seconds if is_slow and is_second else 0
-
-    def _budget_builds(self) -> None:
-        """The example and the simplest call are built whatever that costs. The first shows what another would."""
-        ledger = self.ledger
-        if self.steps_recorded == 1:
-            ledger.reserve = ledger.spent
-        if self.steps_recorded == FREE_STEPS:
-            share = min(max(LEAST_FOR_BUILDS, BUILDS_OF_THE_FIRST_CALL * ledger.reserve), MOST_FOR_BUILDS)
-            ledger.budget = ledger.spent + share * max(self.settings.max_examples / 100, 1)
-
     def _turned_away(self, step: Cases, outcomes: Sequence[Outcome]) -> tuple[Case, Skipped] | None:
         """The case that ended a step because the op did not take the call."""
         for case, outcome in zip(step.cases, outcomes):
@@ -423,7 +377,7 @@ class Search:
         if isinstance(outcome, Failed) and outcome.was_stopped and may_outgrow_limits:
             outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
-            with self._off_the_clock():
+            with self.pace.paused(self.stage):
                 name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
@@ -443,15 +397,6 @@ class Search:
         )
         if isinstance(outcome, Failed) or says_why_not or all(check.options[option].counts for option in case.options):
             self.run.tallies[name].add(outcome)
-
-    @contextlib.contextmanager
-    def _off_the_clock(self) -> Iterator[None]:
-        """One fault must not hide another by using up the time that the search aims at. A time budget is fixed."""
-        start = time.monotonic()
-        yield
-        if self.settings.aim and self.stage:
-            seconds = time.monotonic() - start
-            self.ends, self.stage.ends = self.ends.later(seconds), self.stage.ends.later(seconds)
 
     def _follow(self, check: str, leads: Sequence[Case | Skipped]) -> None:
         for lead in leads:
@@ -499,6 +444,7 @@ class Search:
 
     def concluded(self) -> Run:
         run = self.run
+        run.cut_short |= self.pace.has_been_late
         self.investigator.keep_pending()
         run.findings = sorted(
             self.investigator.distinct_findings(), key=lambda each: (each.order, [*run.tallies].index(each.check))

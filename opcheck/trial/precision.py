@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -24,10 +24,13 @@ from opcheck.model.spec import Spec, Tolerance
 from opcheck.support.interpreter import is_interpreted
 from opcheck.support.tensors import inexact
 from opcheck.support.text import percent
+from opcheck.trial import usage
 from opcheck.trial.slices import SLICE_ELEMENTS
 from opcheck.trial.trial import Trial
 
 TF32_LIMIT = "float32 is right only to about the precision of TF32"
+
+_known_to_use_tf32: weakref.WeakSet[Spec] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -37,25 +40,52 @@ class Precision:
     is_limit: bool = False
 
 
-def compare(trial: Trial, oracle: Oracle, name: str, got: torch.Tensor, *more: Any, **options: Any) -> bool:
+def compare(
+    trial: Trial,
+    oracle: Oracle,
+    name: str,
+    got: torch.Tensor,
+    other: torch.Tensor | None = None,
+    label: str = "",
+    source: str = "",
+) -> bool:
     """As `Oracle.compare`, but an error that a coarser precision explains is named for what it is."""
-    try:
-        return oracle.compare(name, got, *more, **options)
-    except Fault as error:
-        fault = error
-    for precision in precisions(trial, oracle.trusted.gradients and oracle.trusted.has_product):
-        try:
-            decided = oracle.with_tolerance(precision.tolerance).compare(name, got, *more, **options)
-        except Fault:
-            continue
-        if precision.is_limit:
+
+    def require_right(precision: Precision | None) -> bool:
+        judge = oracle.with_tolerance(precision.tolerance) if precision else oracle
+        decided = Comparison(judge, name, got, other, label or name, source).require_right()
+        if precision and precision.is_limit:
             trial.limits.append(precision.message)
-            return decided
-        mismatch = fault.evidence
-        evidence = Imprecise(mismatch.name, mismatch.got, mismatch.expected, mismatch.bound, precision.tolerance)
-        if not isinstance(mismatch, Drift):
-            raise Fault(Wrong.PRECISION, f"{precision.message}\n{fault}", evidence)
-    raise fault
+        if precision and precision.message == TF32_LIMIT:
+            _known_to_use_tf32.add(trial.spec)
+        return decided
+
+    def coarser() -> Iterator[Precision]:
+        return precisions(trial, oracle.trusted.gradients and oracle.trusted.has_product)
+
+    if oracle.is_plainly_right(name, got, other):
+        return True
+    with usage.judging():
+        # Failing by the dtypes' own precision takes dozens of runs, and would only show the same limit again.
+        if trial.spec in _known_to_use_tf32 and (first := next(coarser(), None)) and first.message == TF32_LIMIT:
+            with contextlib.suppress(Fault):
+                return require_right(first)
+        try:
+            return require_right(None)
+        except Fault as error:
+            fault = error
+        for precision in coarser():
+            try:
+                decided = require_right(precision)
+            except Fault:
+                continue
+            if precision.is_limit:
+                return decided
+            mismatch = fault.evidence
+            evidence = Imprecise(mismatch.name, mismatch.got, mismatch.expected, mismatch.bound, precision.tolerance)
+            if not isinstance(mismatch, Drift):
+                raise Fault(Wrong.PRECISION, f"{precision.message}\n{fault}", evidence)
+        raise fault
 
 
 def precisions(trial: Trial, is_backward_of_a_product: bool = False) -> Iterator[Precision]:
@@ -115,6 +145,8 @@ def _format_shown(trial: Trial) -> Coarser | None:
     spec, call = trial.spec, trial.call
     floats = [name for name, tensor in call.tensors.items() if tensor.dtype.is_floating_point]
     with contextlib.suppress(Exception):  # then the call shows nothing, and the failure at hand stands
+        if spec.reference and any(result.numel() > SLICE_ELEMENTS for result in trial.expected.values()):
+            return None
         nearby = Trial(spec, jittered(spec, call, floats, seed=0), trial.device)
         for name in trial.expected if spec.reference else ():
             if formats := coarser_formats(_comparison(trial, name), functools.partial(_comparison, nearby, name)):

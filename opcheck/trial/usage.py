@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +20,7 @@ class Usage:
     # For the op and for the reference, the two quickest calls so far.
     quickest: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     total: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # their seconds in all
+    on_judging: Callable[[bool], None] | None = None  # told when the tolerance rule begins and ends
 
     @property
     def seconds(self) -> float:
@@ -30,10 +31,10 @@ class Usage:
 _current = Usage()
 
 
-def begin() -> Usage:
+def begin(on_judging: Callable[[bool], None] | None = None) -> Usage:
     """The account that the trials from now on add to."""
     global _current
-    _current = Usage()
+    _current = Usage(on_judging=on_judging)
     return _current
 
 
@@ -44,6 +45,16 @@ def timed(who: str) -> Iterator[None]:
     seconds = time.perf_counter() - start
     _current.quickest[who] = sorted([*_current.quickest[who], seconds])[:2]
     _current.total[who] += seconds
+
+
+@contextlib.contextmanager
+def judging() -> Iterator[None]:
+    tell = _current.on_judging or (lambda _: None)
+    tell(True)
+    try:
+        yield
+    finally:
+        tell(False)
 
 
 def seconds_in(who: str) -> float:

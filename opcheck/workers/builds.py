@@ -24,7 +24,7 @@ from opcheck.model.kinds import SkipKind
 from opcheck.trial import usage
 from opcheck.workers import child
 from opcheck.workers.limits import BUILD_SECONDS
-from opcheck.workers.messages import Building, MoreTime
+from opcheck.workers.messages import Building, Judging, MoreTime
 from opcheck.workers.patience import patience_with_the_reference
 from opcheck.workers.subject import Subject, Task
 
@@ -141,7 +141,7 @@ class Metered:
     was_refused: bool = False
 
     def __call__(self, subject: Subject) -> Iterator[object]:
-        used = usage.begin()
+        used = usage.begin((lambda is_on: child.tell(Judging(0, is_on))) if child.serving else None)
         with contextlib.ExitStack() as watchers:
             if child.serving:
                 pin_triton_autotuners()

@@ -17,7 +17,7 @@ from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin
 from opcheck.workers.builds import Allowance, Bill, Metered
-from opcheck.workers.limits import BUILD_SECONDS, Died, Limits, SlowBuild
+from opcheck.workers.limits import BUILD_SECONDS, Died, Limits, SlowBuild, TooLargeToJudge
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Worker, Workers
@@ -47,13 +47,19 @@ class Running:
             except Died as error:
                 death = error
         if isinstance(death, SlowBuild):
-            given_up = [Skipped(str(death), SkipKind.NOT_BUILT)] * len(step.checks)
-            return [*answers[1:], *given_up][: len(step.checks)], Bill(wasted=death.seconds)
+            return self._given_up(answers, Skipped(str(death), SkipKind.NOT_BUILT)), Bill(wasted=death.seconds)
+        if isinstance(death, TooLargeToJudge):
+            return self._given_up(answers, Skipped(str(death), SkipKind.TOO_LARGE)), Bill()
         bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
         if self.worker is not self.executor.worker or any(map(_damages_the_worker, answers)):
             self.worker.close()
         has_reference = isinstance(step, Cases) and bool(self.executor.subject.spec.for_call(step.call).reference)
         return outcomes_from(answers, death, len(step.checks), has_reference), bill
+
+    def _given_up(self, answers: Sequence[Outcome], why: Skipped) -> list[Outcome]:
+        """For a death that is not the op's doing. The first answer is about the domain."""
+        count = len(self.step.checks)
+        return [*answers[1:], *[why] * count][:count]
 
 
 class Executor:

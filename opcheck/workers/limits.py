@@ -42,6 +42,13 @@ class SlowBuild(Died):
         self.seconds = seconds
 
 
+class TooLargeToJudge(Died):
+    """The worker passed its limit of memory while a compiler or the tolerance rule was at work."""
+
+    def __init__(self) -> None:
+        super().__init__(Fatal.OUT_OF_MEMORY, "checking it takes too much memory at this size")
+
+
 class OutOfTime(BaseException):
     """The time budget is spent. Like Ctrl-C, it passes through every handler that is meant for the op's errors."""
 

@@ -26,6 +26,13 @@ class Building(MoreTime):
 
 
 @dataclass(frozen=True)
+class Judging(MoreTime):
+    """While this is on, the memory that the worker takes is the tolerance rule's, and not the op's."""
+
+    is_on: bool
+
+
+@dataclass(frozen=True)
 class Done:
     """The task has ended."""
 

@@ -20,8 +20,8 @@ import psutil
 
 from opcheck.model.kinds import Fatal
 from opcheck.workers.device import start_device
-from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild
-from opcheck.workers.messages import Answer, Building, Done, Error, Message, MoreTime, WaitsForAThread
+from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild, TooLargeToJudge
+from opcheck.workers.messages import Answer, Building, Done, Error, Judging, Message, MoreTime, WaitsForAThread
 from opcheck.workers.subject import Host
 
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
@@ -85,7 +85,7 @@ class Process:
     def answers(self, limits: Limits = LOADING, others: Others | None = None) -> Iterator[Any]:
         """What the oldest unanswered task yields. Unless all of it is read, the child is ended."""
         done = False
-        seconds, is_building = limits.seconds, False
+        seconds, is_building, is_judging = limits.seconds, False, False
         try:
             while not done:
                 message = self._next_message(seconds, others, is_building)
@@ -93,6 +93,8 @@ class Process:
                 match message:
                     case Answer(value):
                         yield value
+                    case Judging(is_on=is_on):
+                        is_judging = is_on
                     case MoreTime(more):
                         seconds = max(seconds, more)
                     case Done():
@@ -101,6 +103,10 @@ class Process:
                         raise MissingThread
                     case Error(traceback):
                         raise WorkerError(f"opcheck's worker failed:\n{traceback}")
+        except Died as death:
+            if death.kind == Fatal.OUT_OF_MEMORY and (is_building or is_judging):
+                raise TooLargeToJudge from None
+            raise
         finally:
             if not done:
                 self.kill()

@@ -10,6 +10,7 @@ import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, run_spec
 from opcheck.inputs.simplest import simplest_call
+from opcheck.model.kinds import SkipKind
 
 
 def double(x):
@@ -131,3 +132,16 @@ def test_a_budget_that_is_spent_on_inference_is_no_pass():
 def test_a_wrong_value_is_refused(option):
     with pytest.raises(opcheck.UsageError, match=f"{next(iter(option))} must be"):
         opcheck.check(double, (torch.randn(4),), **option)
+
+
+def test_memory_that_the_tolerance_rule_takes_is_not_blamed_on_the_op(little_memory):
+    def reference(x):
+        kept = [torch.ones(2_500_000) for _ in range(100 if x.dtype == torch.float64 and len(x) == 3 else 0)]
+        time.sleep(0.2 * bool(kept))
+        return x * 2
+
+    spec = Spec(lambda x: x * 2.000002, reference, args={"x": Tensor(Size("n"))}, dtypes=[torch.float32])
+    call = simplest_call(spec, {"n": 3})
+    call = call.with_inputs({"x": call.tensors["x"].with_values(torch.full((3,), 1e5))})
+    run = run_spec(spec, Settings(checks=["dense"]), calls=[call])
+    assert not run.findings and run.tallies["dense"].skips_of(SkipKind.TOO_LARGE)
