@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +25,14 @@ from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import tensors_in, widen
 from opcheck.trial import usage
-from opcheck.trial.backward import attached, gradients, gradients_of, reached, slope_difference
+from opcheck.trial.backward import (
+    attached,
+    gradients,
+    gradients_of,
+    reached,
+    second_backward_difference,
+    slope_difference,
+)
 from opcheck.trial.comparison import outline_of, require_outline
 from opcheck.trial.gradient_oracle import (
     NO_BACKWARD,
@@ -53,6 +60,7 @@ T = TypeVar("T")
 class GradFault(Kind):
     SLOPE = "slope"
     DRAWS = "other draws"  # the backward of a random op does not belong to its forward
+    SECOND = "second backward"  # it differs from the first, which is sharper than any reference
     LEFT_OUT = "no gradient"  # on some calls only
     DETACHED = "detached"
 
@@ -121,6 +129,9 @@ class GradCheck(Check):
             leaves = differentiable(script.spec, case.call)
             difference = f"{script.use(random_gradient_difference)}({forward}, inputs, {leaves!r})"
             return f"difference = {difference}\nassert not difference, difference"
+        if failed.kind == GradFault.SECOND:
+            run = f"lambda twice: {line('op', more=', twice=twice, remarks=[]', unstyled=True)}[0]"
+            return f"difference = {script.use(second_backward_difference)}({run})\nassert not difference, difference"
         if failed.kind == GradFault.SLOPE:
             return f"""\
 got, used = {line("op", unstyled=True)}
@@ -307,8 +318,18 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
             trial.limits.append(f"gives {leaf} no gradient")
     if not (oracle.trusted.is_reference or "compiled" in case.options or parameters or set_aside):
         _require_slopes(trial, leaves, used)
+    if "twice" in case.options:
+        _require_the_same_again(trial, leaves, parameters)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
+
+
+def _require_the_same_again(trial: Trial, leaves: list[str], parameters: Mapping[str, torch.Tensor]) -> None:
+    def run(twice: bool) -> dict[str, torch.Tensor]:
+        return gradients(trial.invoke, {**trial.inputs(), **parameters}, leaves, twice=twice, remarks=[])[0]
+
+    if difference := second_backward_difference(run):
+        raise Fault(GradFault.SECOND, difference)
 
 
 def _account_for_the_rest(trial: Trial) -> None:

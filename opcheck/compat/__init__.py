@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from opcheck.support.functions import class_of_apply
 from opcheck.support.garbage import no_garbage_collection
 
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
@@ -42,7 +43,7 @@ def op_name(op: Any) -> str:
         return op._qualified_op_name
     if isinstance(op, functools.partial):
         return op_name(op.func)
-    return getattr(op, "__name__", type(op).__name__)
+    return getattr(class_of_apply(op) or op, "__name__", type(op).__name__)
 
 
 def overloads(op: Any) -> list[OpOverload]:

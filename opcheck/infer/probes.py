@@ -18,6 +18,7 @@ from opcheck.checks.memory import surroundings_watched
 from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.schema import undeclared_changes
 from opcheck.compare import Results
+from opcheck.compare.noise import largest
 from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overloads
 from opcheck.infer.seeds import seeds_of
 from opcheck.inputs.edits import jittered
@@ -49,6 +50,7 @@ class Answer:
     raised: Raised | None = None
     fatal: bool = False
     finite: bool = True
+    largest: float = 0.0  # of the results' finite magnitudes
     are_integers: bool = False  # all the results
     mutates: bool = False  # an input that it leaves alone on the example
     written: tuple[str, ...] = ()  # all the inputs that it writes to
@@ -116,6 +118,7 @@ def answer(call: Call, others: Sequence[Call], on_cpu: bool, measure: bool, subj
             same.append(False)
     yield Answer(
         finite=all(bool(widen(result).isfinite().all()) for result in results.values() if inexact(result)),
+        largest=max((largest(each) for each in results.values() if inexact(each) and each.numel()), default=0.0),
         are_integers=not any(map(inexact, results.values())),
         mutates=bool({*mutated} - {*subject.spec.mutated}),
         written=tuple(mutated),

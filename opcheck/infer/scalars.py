@@ -13,6 +13,7 @@ from opcheck.infer.probes import Answer, Handling
 from opcheck.infer.shapes import is_a_tile
 
 NEARLY_ONE = 0.8
+VANISHED = 1e-6  # of the usual result
 MOST_WORDS = 200  # that are tried
 
 
@@ -53,7 +54,7 @@ class _Scalar:
             return []
         if is_ignored and type(self.value) is int:
             return self._launch_parameters([*valid])
-        if is_ignored and type(self.value) is not bool:  # an option that a short reference leaves out
+        if is_ignored:  # an option that a short reference leaves out
             for choice in valid:
                 self._keep(repr(self.value), [choice])
             return []
@@ -63,7 +64,11 @@ class _Scalar:
             return [*valid]
         other_sign = [choice for choice in valid if self._changes_sign(choice)]
         self._keep_the_sign(other_sign)
-        choices = [choice for choice in valid if choice not in other_sign]
+        # Where the formula comes to nothing, as a mixture's divergence does at a weight of 1, an op may take its limit.
+        vanishing = [c for c in valid if c not in other_sign and valid[c].largest < VANISHED * self.usual.largest]
+        for choice in vanishing:
+            self._keep(f"other than {choice}", [choice])
+        choices = [choice for choice in valid if choice not in other_sign + vanishing]
         if type(self.value) is float and NEARLY_ONE <= self.value < 1:  # a decay or a momentum
             return [choice for choice in choices if choice < 1]
         if is_a_tile(self.value):

@@ -78,7 +78,8 @@ class Coverage(Paths):
             seen = list(group)
             missed = [launch.variant for launch in seen if launch not in self.variants_run]
             text = f"{kernel}: {len(seen) - len(missed)} of {counted(len(seen), 'variant')} ran"
-            named = "; ".join(missed[:MOST_NAMED] + ["..."] * (len(missed) > MOST_NAMED))
+            nearest = _nearest(missed, [launch.variant for launch in seen if launch in self.variants_run])
+            named = "; ".join(nearest[:MOST_NAMED] + ["..."] * (len(nearest) > MOST_NAMED))
             described.append(f"{text}; not {named}" if missed else text)
         for (file, function), lines in itertools.groupby(self.lines_missed, key=lambda line: line[:2]):
             numbers = [str(line.number) for line in lines]
@@ -88,3 +89,12 @@ class Coverage(Paths):
     def __str__(self) -> str:
         ran = f"{len(self.lines_seen & self.lines_run)} of {counted(len(self.lines_seen), 'line')} of the op ran"
         return "\n".join([ran, *self.describe_paths()])
+
+
+def _nearest(missed: list[str], run: list[str]) -> list[str]:
+    """Each variant by what tells it from the most similar one that ran, the shortest first."""
+    known = [{*variant.split(", ")} for variant in run] or [set()]
+    differences = (
+        min(([c for c in each.split(", ") if c not in other] for other in known), key=len) for each in missed
+    )
+    return [*dict.fromkeys(", ".join(each) for each in sorted(differences, key=len))]

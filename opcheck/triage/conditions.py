@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from opcheck.case import Case
 from opcheck.checks.base import RunCase
 from opcheck.inputs import edits
+from opcheck.inputs.sizes import fitted
 from opcheck.model.kinds import Family, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.spec import Spec
@@ -52,6 +53,14 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
     return needed
 
 
+def without_those_of_shrinking(conditions: Sequence[Change], as_drawn: Iterable[Change]) -> list[Change]:
+    """Repeated values may only make a slight error plain. They are no cause if the drawn case had none."""
+    if all(each.is_of(Family.VALUES) for each in conditions):
+        return [*conditions]
+    drawn = {each.phrase for each in as_drawn}
+    return [each for each in conditions if each.trait is not Trait.REPEATS or each.phrase in drawn]
+
+
 def _together(some: Sequence[Change]) -> Change:
     def undo(case: Case) -> Case:
         return functools.reduce(lambda simpler, change: change.undo(simpler), some, case)
@@ -81,7 +90,10 @@ def _without_incidentals(spec: Spec, case: Case, changes: Sequence[Change], fail
     """Shrinking leaves sizes and values at the edge of failing, where each alone looks needed and none is."""
     sizes = [change for change in changes if change.is_of(Family.SIZE)]
     resized = functools.reduce(lambda simpler, change: change.undo(simpler), sizes, case)
-    starts = [resized] if resized == case else [resized, case]  # a size may be needed where the values are not
+    # A size may be needed where the values are not. And among a few elements, an error may hide in their rounding.
+    usual = {name: (size and spec.sizes[name].plain) or size for name, size in resized.call.sizes.items()}
+    candidates = [resized, case, resized.with_calls(edits.resized(spec, resized.call, fitted(spec, usual)))]
+    starts = [each for index, each in enumerate(candidates) if each not in candidates[:index]]
     for start in starts if len(case.calls) == 1 else ():
         redrawn = start.with_calls(edits.refilled(spec, start.call, seed=1))
         if redrawn != case and fails(redrawn):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from opcheck.model.spec import Spec
 from opcheck.triage.advice import advice_on
 from opcheck.triage.causes import EVERY_CALL, NOT_REPRODUCED, PRECISION, Cause, key_of, plain_key
 from opcheck.triage.changes import Change, Trait, changes
-from opcheck.triage.conditions import conditions_of
+from opcheck.triage.conditions import conditions_of, without_those_of_shrinking
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
 from opcheck.triage.scopes import nearest_scope, scope_of
 from opcheck.triage.shrink import OutOfAttempts
@@ -29,6 +30,7 @@ from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
 
 MAX_INQUIRIES = 4  # for each check and kind of failure; later ones are only counted
+SECONDS_ON_A_GPU = 40  # for all inquiries; past it, and once there is a finding, each of those gets one
 TRIES_TO_REPRODUCE = 3  # a race needs more than one
 # What shrinking a failure may spend on kernels, in the prices of `builds.py`. Its conditions get twice that.
 FOR_BUILDS = 4.0
@@ -51,14 +53,16 @@ class Investigator:
         self.is_busy = False  # it stays true where an investigation is interrupted
         self._pending: Finding | None = None  # reproduced, and the smallest so far
         self._inquiries: Counter[tuple[str, str]] = Counter()
+        self._seconds = 0.0
         self._unconfirmed: set[tuple[str, str]] = set()
 
     def investigate(
         self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call] = (), is_minimal: bool = False
     ) -> tuple[str, Outcome]:
         """Report a failure if its cause is new. Returns the check and the outcome that it counts as."""
-        self.is_busy = True
+        self.is_busy, start = True, time.monotonic()
         counts_as = self._investigate(case, failed, executor, history, is_minimal)
+        self._seconds += time.monotonic() - start
         self.is_busy, self._pending = False, None
         return counts_as
 
@@ -96,7 +100,8 @@ class Investigator:
         signature = case.check, failed.kind
         if self._has_a_known_key(case, failed):
             return case.check, failed
-        if self._inquiries[signature] >= (1 if self._compiles(case) else MAX_INQUIRIES):
+        is_late = self.subject.device != "cpu" and self._seconds > SECONDS_ON_A_GPU and bool(self.causes)
+        if self._inquiries[signature] >= (1 if self._compiles(case) or is_late else MAX_INQUIRIES):
             never_confirmed = signature in self._unconfirmed and not self.causes
             return case.check, _not_confirmed(failed) if never_confirmed else failed
         if not (unexplained := self._without_known_causes(case, failed, executor)):
@@ -187,6 +192,7 @@ class Investigator:
             check = self.checks[case.check]
             conditions = conditions_of(spec, case, failed, list(changes(spec, check.options, case)), run)
             conditions = [each for each in conditions if _is_proven(each, case, failed, executor)]
+            conditions = without_those_of_shrinking(conditions, changes(spec, {}, Case(case.check, as_drawn.calls)))
             seen_on = [case, replace(as_drawn, check=case.check, options=case.options)]
             advice = advice_on(seen_on, failed, conditions, minimizer.executor)
             scope = nearest_scope(spec, check, seen_on, conditions, run)

@@ -25,7 +25,7 @@ NEW_WORKER_ON_CPU = 8
 NEW_WORKER_ON_GPU = 100
 CASE_ON_GPU = 8  # each result is a wait for the device, and a failing case has dozens
 # On a GPU a library may build a plan for each new shape, and a device error stalls the driver. No count foresees that.
-SECONDS_TO_SHRINK, SECONDS_FOR_CONDITIONS = 8, 30
+SECONDS_TO_SHRINK, SECONDS_FOR_CONDITIONS = 8, 20
 REACHING_A_LIMIT = 150
 SMALL_ERROR = 15  # it takes many simulated runs to confirm
 SLOW_SECOND = 150  # for each second that one call of a slow op takes

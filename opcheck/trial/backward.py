@@ -10,7 +10,7 @@ import torch
 
 from opcheck.model.endings import Fault
 from opcheck.model.kinds import Wrong
-from opcheck.support.tensors import changes_noted, densify, is_plain, parts, tensors_in
+from opcheck.support.tensors import changes_noted, densify, is_plain, parts, tensors_in, widen
 
 
 @functools.cache
@@ -180,3 +180,17 @@ def slope_difference(
             if max(bend, abs(farther - slope)) < abs(slope) / 4 + rounding:  # or a step has crossed a pole or a jump
                 wrong.append(f"the gradient of {name} gives a slope of {claimed:.4g}, and the op's own is {slope:.4g}")
     return wrong[0] if len(wrong) > 1 else None
+
+
+def second_backward_difference(run: Callable[[bool], dict[str, torch.Tensor]]) -> str | None:
+    """`run` takes gradients on a new graph, with or without `twice`. Two first backwards show how much they vary."""
+    first, second = run(False), run(True)
+
+    def distance(others: dict[str, torch.Tensor], name: str) -> float:
+        return float((widen(others[name]) - widen(first[name])).norm())
+
+    for name, gradient in first.items():
+        size, off = float(widen(gradient).norm()), distance(second, name)
+        if off > size / 20 > 0 and all(off > 10 * distance(run(False), name) for _ in range(3)):
+            return f"in a second backward, the {name} is {off / size:.0%} off that of the first"
+    return None

@@ -65,6 +65,7 @@ class Process:
         os.set_blocking(self._output.fileno(), False)
         self._printed = b""
         self._inbox: deque[Message] = deque()  # what `has_finished` has read
+        self._build_ends = Deadline()  # of a build that the last of those has begun
         self._meter: psutil.Process | None = None
         self._memory_at_start = 0
         self._memory_limit = math.inf
@@ -95,6 +96,8 @@ class Process:
                         yield value
                     case Judging(is_on=is_on):
                         is_judging = is_on
+                    case Building(more):
+                        seconds = more
                     case MoreTime(more):
                         seconds = max(seconds, more)
                     case Done():
@@ -120,8 +123,11 @@ class Process:
         self._read_output()
         try:
             while self.connection.poll():
-                self._inbox.append(self.connection.recv())
+                self._inbox.append(message := self.connection.recv())
+                self._build_ends = Deadline.after(message.seconds if isinstance(message, Building) else None)
         except (EOFError, OSError):
+            return True
+        if self._inbox and self._build_ends.passed:  # nobody may be waiting for it, while it keeps the GPU's memory
             return True
         return any(not isinstance(message, Answer | MoreTime) for message in self._inbox)
 
@@ -150,6 +156,7 @@ class Process:
         if self._inbox:
             return self._inbox.popleft()
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
+        timeout, self._build_ends = min(timeout, self._build_ends), Deadline()
         while True:
             self.deadline.enforce()
             _stop_runaways()

@@ -216,3 +216,21 @@ def test_attention_is_not_blamed_on_a_mask_that_nobody_makes():
     mask = torch.full((2, 1, 16, 16), torch.finfo(torch.float32).min).triu(1)
     report = opcheck.check(fused, (q, k, v, mask), reference=eager, checks=["dense"], raise_exception=False)
     assert report.ok, str(report)
+
+
+def test_a_flag_that_the_reference_ignores_is_an_assumption_where_it_changes_the_result():
+    def op(x, reverse):
+        return x.flip(-1).cumsum(-1).flip(-1) if reverse else x.cumsum(-1)
+
+    report = check(op, torch.randn(4, 8), False, reference=lambda x, reverse: x.double().cumsum(-1))
+    assert report.ok and "relies on reverse being False" in str(report)
+
+
+def test_a_value_at_which_the_reference_vanishes_is_an_assumption_where_the_op_takes_a_limit():
+    def reference(x, weight):
+        return (1 - weight) * x
+
+    report = check(
+        lambda x, weight: x.clone() if weight == 1 else reference(x, weight), torch.randn(8), 0.5, reference=reference
+    )
+    assert report.ok and "relies on weight being other than 1.0" in str(report)

@@ -288,3 +288,18 @@ def test_a_fault_that_needs_no_nameable_condition_is_one_finding():
     report = opcheck.check(op, example, reference=reference, checks=["dense"], raise_exception=False)
     causes = [finding.cause for finding in report.findings]
     assert causes and len(causes) == len(set(causes)), str(report)
+
+
+def test_values_that_shrinking_has_made_equal_are_no_condition():
+    def op(average, x):
+        assert x.dim() == 2
+        misread = x.as_strided(x.shape, (x.shape[1], 1)) if x.mT.is_contiguous() else x
+        return (average - misread) * 0.99 + misread
+
+    def reference(average, x):
+        return (0.99 * average.float() + 0.01 * x.float()).to(x.dtype)
+
+    example = torch.randn(2, 64, 128).bfloat16()
+    report = check(op, *example, reference=reference, dtypes=[torch.bfloat16], max_examples=40)
+    [finding] = report.findings
+    assert "x is transposed" in finding.conditions and "repeated" not in finding.when

@@ -10,8 +10,10 @@ import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, pace, run_spec
 from opcheck.inputs.simplest import simplest_call
-from opcheck.workers import builds
+from opcheck.workers import builds, child
 from opcheck.workers.builds import MORE_KERNELS, NotBuilt
+from opcheck.workers.limits import Deadline, Limits, SlowBuild
+from opcheck.workers.messages import Building
 
 ROWS = {"x": Tensor(Size("m"), Size("n"))}
 
@@ -121,3 +123,19 @@ def test_a_build_that_does_not_end_is_given_up_and_is_no_hang(tmp_path, monkeypa
     calls = [simplest_call(spec, {"m": m, "n": 8}) for m in (2, 3, 100, 4)]
     run = run_spec(spec, Settings(max_examples=4, checks=["dense"], timeout=1), calls=calls)
     assert run.ok and "1 case with a kernel that takes over 2 s to build" in run.left_out
+
+
+def endless_build(subject):
+    child.tell(Building(0.1))
+    time.sleep(100)
+    yield
+
+
+def test_a_slow_build_is_given_up_though_nobody_waits_and_the_step_has_patience():
+    with Settings(isolation="fork").workers(Spec(double, double, args=ROWS)) as workers:
+        worker, limits, ends = workers.new(), Limits(100), Deadline.after(50)
+        worker.send(endless_build, limits)
+        while not worker.has_finished():
+            ends.enforce()
+        with pytest.raises(SlowBuild, match=r"0\.1 s"):
+            list(worker.receive(limits))

@@ -66,8 +66,8 @@ class ScaleCheck(CostlyCheck):
         if not (found := threshold(spec, enlargement, case, run)):
             return case, replace(failed, call=enlargement.described(spec, case))
         (case, failed), passes = found
-        sentence = f"Fails from {enlargement.amount(case):,} {enlargement.unit(spec, case)}"
-        sentence += "." if passes is None else f", and passes at {passes:,}."
+        amount = f"{enlargement.amount(case):,} {enlargement.unit(spec, case)}"
+        sentence = f"Fails at {amount}." if passes is None else f"Fails from {amount}, and passes at {passes:,}."
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
