@@ -155,6 +155,9 @@ def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipp
         refused = is_refusal(raised, trial, case, lambda plain: check.run(plain, Case(check.name, (plain.call,))))
     except GivenUp as error:
         return Skipped(str(error), error.kind)
+    except BaseException as error:  # such as SystemExit, which is no refusal
+        reraise_if_users_interrupt(error)
+        return None
     return Skipped("the op refuses the call, which is a limit", SkipKind.REFUSED, raised) if refused else None
 
 

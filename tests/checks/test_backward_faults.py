@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opcheck
+from tests.ops import everyday_ops
 
 
 def check(op, x, reference, **options):
@@ -99,19 +100,9 @@ def test_no_gradient_is_demanded_beside_a_result_of_nan():
 
 
 def test_a_second_backward_is_held_against_the_first_where_the_reference_allows_much(holds_up):
-    class ShrinksWhatItSaved(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.slope = torch.ones_like(x)
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, incoming):
-            gradient = ctx.slope * incoming
-            ctx.slope *= 0.9
-            return gradient
-
-    report = check(ShrinksWhatItSaved.apply, torch.randn(4, 8), torch.clone, tolerance=opcheck.Tolerance(rtol=0.3))
+    report = check(
+        everyday_ops.ShrinksWhatItSaved.apply, torch.randn(4, 8), torch.clone, tolerance=opcheck.Tolerance(rtol=0.3)
+    )
     [finding] = report.findings
     assert finding.op == "ShrinksWhatItSaved" and "10% off that of the first" in finding.message
     holds_up(finding)

@@ -279,3 +279,16 @@ def largest_of_a_bufferful(x):
 
 def misreading_with_a_flag(x, fast=False):
     return 2 * (x.as_strided((x.numel(),), (1,)).view(x.shape) if fast and 0 not in x.stride() else x)
+
+
+class ShrinksWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = torch.ones_like(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        gradient = ctx.slope * incoming
+        ctx.slope *= 0.9
+        return gradient

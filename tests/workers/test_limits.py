@@ -1,6 +1,7 @@
 """An op cannot take the run, the disk or the machine with it. A run can be given more workers, or less time."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -145,3 +146,13 @@ def test_memory_that_the_tolerance_rule_takes_is_not_blamed_on_the_op(little_mem
     call = call.with_inputs({"x": call.tensors["x"].with_values(torch.full((3,), 1e5))})
     run = run_spec(spec, Settings(checks=["dense"]), calls=[call])
     assert not run.findings and run.tallies["dense"].skips_of(SkipKind.TOO_LARGE)
+
+
+def test_an_exit_while_a_refusal_is_looked_into_is_the_ops_own():
+    def op(x):
+        if x.dtype == torch.float16:
+            sys.exit("no halves")
+        return 2 * x
+
+    options = {"checks": ["dense"], "dtypes": [torch.float32, torch.float16], "raise_exception": False}
+    assert "no halves" in str(opcheck.check(op, (torch.randn(8),), reference=double, max_examples=20, **options))
