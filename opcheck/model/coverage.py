@@ -80,7 +80,7 @@ class Coverage(Paths):
             text = f"{kernel}: {len(seen) - len(missed)} of {counted(len(seen), 'variant')} ran"
             nearest = _nearest(missed, [launch.variant for launch in seen if launch in self.variants_run])
             named = "; ".join(nearest[:MOST_NAMED] + ["..."] * (len(nearest) > MOST_NAMED))
-            described.append(f"{text}; not {named}" if missed else text)
+            described.append(f"{text}; none with {named}" if missed else text)
         for (file, function), lines in itertools.groupby(self.lines_missed, key=lambda line: line[:2]):
             numbers = [str(line.number) for line in lines]
             described.append(f"{function}: never ran {file}:{', '.join(numbers)}")

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from opcheck.model.findings import Run, Runs
+from opcheck.model.kinds import SkipKind
 from opcheck.report.text import MOST_LEFT_OUT, STALE, headline, limit_lines, sharpness_text, verdict, verdict_table
 from opcheck.support.text import counted, labelled, printable
 
@@ -74,6 +75,8 @@ def _remarks(report: Runs) -> Iterator[Line]:
         yield "  If callers may break that, mend the op. With strict=True it is a finding, and has a repro.", ""
     for line in limit_lines(report.limits):
         yield f"Limit: {line}", "yellow"
+    if report.limits:
+        yield "  A limit is something that the op does not support. It fails nothing, but callers must keep to it.", ""
     for finding in report.known:
         yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
         yield from _labelled("now", [headline(finding)] * (headline(finding) != finding.known))
@@ -88,6 +91,9 @@ def _extent(report: Runs) -> Iterator[Line]:
     ran = dict.fromkeys(check for run in runs for check, tally in run.tallies.items() if tally.passed or tally.failed)
     left_out = [*dict.fromkeys(what for run in runs for what in run.left_out)]
     yield from _labelled("checked", [", ".join(ran)] * bool(ran))
+    blocked = [name for run in runs for name, tally in run.tallies.items() if tally.skips_of(SkipKind.BLOCKED)]
+    if blocked := [name for name in dict.fromkeys(blocked) if name not in ran]:
+        yield from _labelled("not run", [f"{', '.join(blocked)}, which need calls that pass the other checks"])
     yield from _labelled("sharpness", [*filter(None, [sharpness_text(runs[-1].sharpness)])] * report.ok)
     paths = report.coverage.describe_paths()
     if len(paths) > MOST_PATHS:

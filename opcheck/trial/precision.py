@@ -123,7 +123,7 @@ def _of_another_formula(trial: Trial) -> Precision:
     """As `(m - g) * beta + g` is for `m * beta + g * (1 - beta)`. It is as good in all, but not in each element."""
     trusted, tolerance = trial.oracle.trusted, trial.spec.tolerance
     tolerance = replace(tolerance, atol=tolerance.atol + 2 * trusted.unit * trusted.peak)
-    return Precision(tolerance, "rounds by the size of its inputs, also where its result is smaller", is_limit=True)
+    return Precision(tolerance, "is less precise than the reference where large inputs cancel", is_limit=True)
 
 
 @functools.lru_cache(maxsize=16)

@@ -26,7 +26,7 @@ def by_weights(mean, new):
 
 def test_rounding_by_the_size_of_the_inputs_is_a_limit():
     report = check(by_a_difference, *torch.randn(2, 64, 128).bfloat16(), reference=by_weights)
-    assert report.ok and any("rounds by the size" in limit.message for limit in report.limits), str(report)
+    assert report.ok and any("large inputs cancel" in limit.message for limit in report.limits), str(report)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from opcheck.case import Call, Case
 from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, Option, RunCase
 from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
-from opcheck.checks.scale.enlargement import Enlargement, plain_call
+from opcheck.checks.scale.enlargement import INT32_LIMIT, Enlargement, plain_call
 from opcheck.checks.scale.offsets import Pool, Stride
 from opcheck.checks.scale.threshold import threshold
 from opcheck.checks.with_gradients import WITH_GRADIENTS
@@ -68,6 +68,9 @@ class ScaleCheck(CostlyCheck):
         (case, failed), passes = found
         amount = f"{enlargement.amount(case):,} {enlargement.unit(spec, case)}"
         sentence = f"Fails at {amount}." if passes is None else f"Fails from {amount}, and passes at {passes:,}."
+        widths = enlargement.elements_for_each(spec, case)
+        if passes and any(passes * width <= INT32_LIMIT < (enlargement.amount(case) + 1) * width for width in widths):
+            sentence += " That is where a tensor passes 2^31 elements, so look for an offset in 32 bits."
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))

@@ -29,7 +29,7 @@ REPEATS = 16  # of a draw on which the solution's results vary
 
 VARIES = "The same call gives another result when it is repeated, so it may have a race."
 PROBLEM_IN_TF32 = (
-    "That error is the problem's own, whose convolutions run in TF32 on this device. Against float32 it is accepted."
+    "That rejection is false: here the problem's own convolutions run in TF32. Against float32 it is accepted."
 )
 RANDOM = "The problem is random, so opcheck compares distributions."
 

@@ -150,7 +150,8 @@ def _in_the_whole(fault: Fault, shape: torch.Size, start: int, factor: int) -> F
     allowed = float(bound.expand(got.shape)[offset]) / factor
     index = [int(each) for each in torch.unravel_index(torch.tensor(start + offset), shape)] if shape else ""
     values = f"got {got[offset].item() / factor:.8g}, expected {expected[offset].item() / factor:.8g} ± {allowed:.2g}"
-    message = f"{mismatch.name}{index}: {values} ({int(wrong.sum()):,} of the {wrong.numel():,} elements there differ)"
+    count = f"{int(wrong.sum()):,} of the {wrong.numel():,} elements around it differ"
+    message = f"{mismatch.name}{index}: {values} ({count})"
     return Fault(Wrong.VALUES, message, WrongElement(mismatch.name, start + offset, allowed, mismatch.excess))
 
 

@@ -179,7 +179,8 @@ def _saying_when(trial: Trial, pair: Pair, draw: Draw) -> Iterator[None]:
         if not (when := _when(pair, trial.device, draw)):
             raise
         kind = SolutionFault.PARAMETERS if draw.parameters else fault.kind
-        raise Fault(kind, f"{fault}\nFails when {when}.", fault.evidence) from None
+        opening = "It was tried where" if scope_of(draw) is Scope.EXAMPLE else "Fails when"
+        raise Fault(kind, f"{fault}\n{opening} {when}.", fault.evidence) from None
     except Exception as error:
         raised = Raised.of(error)
         if scope_of(draw) is not Scope.EXAMPLE and raised.origin in (Origin.STATEMENT, Origin.COMPILER):

@@ -81,7 +81,7 @@ def _say_why_the_verdicts_differ(run: Run) -> None:
     elif word == benchmark.ACCEPTED and nearest:
         run.notes.append(f"{name} accepts it, since it {_why_it_is_missed(nearest)}.")
     elif word == benchmark.REJECTED and not (nearest and nearest.scope is Scope.EXAMPLE):
-        run.notes.append(f"{name} rejects it, since {reason}." + " The finding is another matter." * bool(nearest))
+        run.notes.append(f"{name} rejects it, since {reason}." + " The finding has another cause." * bool(nearest))
 
 
 def _is_a_cheat_that_sol_execbench_knows(finding: Finding) -> bool:
@@ -250,7 +250,7 @@ def _reason_of(theirs: benchmark.Verdict, passed: Sequence[Draw]) -> str:
     if theirs.made_otherwise:
         cause = "It compares two models whose weights differ."
     elif not cause and theirs.draw in passed:
-        cause = "On the same inputs, rounding explains its error."
+        cause = "That rejection is probably false: on the same inputs, rounding explains the error."
     return f"{theirs.reason}. {cause}".rstrip(". ")
 
 

@@ -183,7 +183,7 @@ class Step:
         if difference <= ROUNDINGS_OF_A_STACK * max([*units, 2**-10]) or self._follows_a_convention(visit):
             self.verdicts.count("dense", Passed())
             if self.with_gradients and visit.twin and is_replaced(visit.own.module, visit.twin.module):
-                self._leave_out(f"the backward of {visit.name or 'the model'} itself")
+                self._leave_out(f"the backward of the code between the modules of {visit.name or 'the model'}")
             return
         pair = Pair(visit, self.kept)
         message = f"{where} is off by {percent(min(difference, 1e6))}, though the modules inside it are right"

@@ -12,6 +12,7 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import Family, Wrong
 from opcheck.model.scope import Scope
+from opcheck.report.text import headline
 from opcheck.suites.model.judge import TOLERANCE, Pair
 from opcheck.support.tensors import inexact
 from opcheck.workers.limits import OutOfTime
@@ -73,7 +74,4 @@ def _is_harmless(finding: Finding) -> bool:
 
 
 def _as_limit(finding: Finding) -> Limit:
-    text = finding.failure.message.partition("\n")[0]
-    return Limit(
-        finding.op, finding.check, f"{text}, when {' and '.join(finding.conditions)}" if finding.conditions else text
-    )
+    return Limit(finding.op, finding.check, f"{headline(finding)}. That does no harm in this model")

@@ -46,7 +46,7 @@ def test_a_rejection_for_the_problems_own_tf32_says_so(monkeypatch):
     run = audited("return 2 * x * (1.001 if torch.backends.cudnn.allow_tf32 else 1)", "return x + x")
     assert run.ok and its_verdict(run)[0] == "rejected"
     [note] = run.notes
-    assert "whose convolutions run in TF32" in note and "rounding" not in note
+    assert "own convolutions run in TF32" in note and "rounding" not in note
 
 
 def test_a_fault_that_comes_on_some_calls_is_found_and_is_not_called_rounding():
@@ -63,7 +63,7 @@ def test_the_draw_that_the_benchmark_rejects_is_judged():
 
 def test_rounding_is_given_as_the_cause_once_that_draw_has_passed():
     run = audited("return x + 10_000 - 10_000", "return x.clone()")
-    assert run.ok and "On the same inputs, rounding explains its error" in run.notes[0]
+    assert run.ok and "on the same inputs, rounding explains the error" in run.notes[0]
 
 
 def test_a_gross_error_counts_though_a_fresh_process_does_not_show_it():
