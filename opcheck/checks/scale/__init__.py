@@ -68,11 +68,11 @@ class ScaleCheck(CostlyCheck):
         (case, failed), passes = found
         amount = f"{enlargement.amount(case):,} {enlargement.unit(spec, case)}"
         sentence = f"Fails at {amount}." if passes is None else f"Fails from {amount}, and passes at {passes:,}."
-        widths = enlargement.elements_for_each(spec, case)
-        if passes and any(passes * width <= INT32_LIMIT < (enlargement.amount(case) + 1) * width for width in widths):
-            sentence += " That is where a tensor passes 2^31 elements, so look for an offset in 32 bits."
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
+        widths = enlargement.elements_for_each(spec, case)
+        if passes and any(passes * width <= INT32_LIMIT < (enlargement.amount(case) + 1) * width for width in widths):
+            sentence += "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
 
 
