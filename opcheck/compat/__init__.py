@@ -43,7 +43,7 @@ def op_name(op: Any) -> str:
         return op._qualified_op_name
     if isinstance(op, functools.partial):
         return op_name(op.func)
-    return getattr(class_of_apply(op) or op, "__name__", type(op).__name__)
+    return getattr(op, "__name__", type(op).__name__)  # also "apply": saved cases and known failures have that name
 
 
 def overloads(op: Any) -> list[OpOverload]:
