@@ -23,7 +23,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcheck.support.functions import class_of_apply
 from opcheck.support.garbage import no_garbage_collection
 
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_map_only"]
