@@ -9,7 +9,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
 from opcheck.checks.base import Check, Effort, Option
-from opcheck.checks.selection import example_apart, largest_plain_calls
+from opcheck.checks.selection import example_apart, largest_plain_calls, with_long_masks
 from opcheck.compare import Results
 from opcheck.compare.noise import is_half
 from opcheck.compare.oracle import Comparison
@@ -51,6 +51,7 @@ class DenseCheck(Check):
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if spec.reference and not spec.stock:
+            yield from (Case(self.name, (call,)) for call in with_long_masks(spec, calls) if not effort.quick)
             example, others = example_apart(spec, calls)
             for call in [
                 *(call for call in example if elements(call) <= LARGEST_MEASURED),

@@ -7,12 +7,13 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from opcheck.case import Call
-from opcheck.inputs.edits import elements
+from opcheck.inputs.edits import elements, refilled, with_simplest_layouts
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact, widen
 
 QUICK_CALL = 2**15  # elements
 LARGE_CALL = 2**22
+MOST_MASKED_ELEMENTS = 2**17
 
 
 def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -94,3 +95,24 @@ def _breadth(call: Call) -> float:
 def has_moderate_values(call: Call, limit: float = 64) -> bool:
     """Whether every tensor has elements, none of them NaN or past `limit`. Products of such values do not overflow."""
     return all(tensor.numel for tensor in call.tensors.values()) and call.largest_float <= limit
+
+
+def with_long_masks(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
+    """The longest rows, each beginning with -inf. A running maximum is then -inf for a whole block.
+
+    They also come with a number set to 0, since a term that is switched off by a factor makes NaN of a mask.
+    """
+    names = [name for name, param in spec.tensors.items() if "masked" in param.values and param.dims]
+
+    def length(call: Call) -> int:
+        tensors = [tensor for name, tensor in call.tensors.items() if name in names and tensor.dtype.is_floating_point]
+        return max((tensor.shape[-1] for tensor in tensors if tensor.shape and tensor.numel), default=0)
+
+    affordable = [call for call in calls if length(call) and elements(call) <= MOST_MASKED_ELEMENTS]
+    zeros = [{name: v} for name, param in spec.scalars.items() for v in param.choices[1:] if repr(v) == "0.0"]
+    for call in sorted(affordable, key=length)[-2:]:
+        plain = with_simplest_layouts(spec, call)
+        # Every index is at the end of its range, and so points past the mask.
+        ends = {name: t for name, t in refilled(spec, plain, "constant").tensors.items() if not inexact(t.dtype)}
+        for seed, scalars in itertools.product((0, 1), [{}, *zeros[:1]]):
+            yield refilled(spec, plain, "masked", seed).with_inputs(ends | scalars)

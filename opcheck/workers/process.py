@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import sendfds
+from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
@@ -27,6 +28,7 @@ from opcheck.workers.subject import Host
 POLL_SECONDS = 0.05  # an op fills memory at a few GB a second, so it gets about 0.2 GB past its limit
 LOOKS = 10  # for a compiler, which may be waiting for the disk at any one moment
 KEPT_OUTPUT = 20_000  # bytes; enough for Python's stack after a crash, and the lines before it
+_NOT_THE_OPS = "/torch/", "/triton/", "/ctypes/", f"{Path(__file__).parents[1]}/", "/threading.py", "/functools.py"
 LOADING = Limits(seconds=300)  # a slow import must not be taken for a hang
 
 
@@ -237,7 +239,7 @@ def _describe_crash(exit_code: int, output: str) -> str:
     else:
         ending = f"ends its process with status {exit_code}"
     for line in map(str.strip, stack.splitlines()):
-        if line.startswith("File ") and not any(folder in line for folder in ("/torch/", "/triton/", "/ctypes/")):
+        if line.startswith("File ") and not any(folder in line for folder in _NOT_THE_OPS):
             ending += f", at {line.removeprefix('File ')}"
             break
     return "\n".join([ending, *printed.strip().splitlines()[-2:]])[:800]

@@ -1,6 +1,7 @@
 """Faults that need more than an odd input: a kind of backward, an order of modes, a flag on a tensor."""
 
 import importlib
+import math
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,37 @@ def test_a_weight_that_starts_as_zeros_is_tried(seed):
     spec = opcheck.Spec(step_by_the_norm, args=args, reference=reference)
     [finding] = run_spec(spec, Settings(checks=["dense"], max_examples=20, seed=seed)).findings
     assert not finding.minimal.call.tensors["weight"].tensor().any()
+
+
+def online_logsumexp(x):
+    top, total = x.new_full(x.shape[:-1], -math.inf).double(), 0
+    for block in x.double().split(1024, -1):
+        new = torch.maximum(top, block.amax(-1))
+        top, total = new, total * (top - new).exp() + (block - new[..., None]).exp().sum(-1)
+    return top + total.log()
+
+
+def smoothed_by_a_factor(x, target, smoothing):
+    scores = x.double().log_softmax(-1)
+    return -(1 - smoothing) * scores.gather(-1, target[:, None])[:, 0] - smoothing * scores.mean(-1)
+
+
+def with_a_running_maximum(x, target, smoothing):
+    scores = x.double() - online_logsumexp(x)[:, None]
+    picked = -(1 - smoothing) * scores.gather(-1, target[:, None])[:, 0] if smoothing != 1 else 0
+    return picked - smoothing * scores.mean(-1) if smoothing else picked
+
+
+@pytest.mark.parametrize("loss", [smoothed_by_a_factor, with_a_running_maximum])
+def test_a_loss_meets_long_masks_with_its_smoothing_switched_off(loss):
+    def op(x, target, smoothing):
+        assert x.dim() == 2 and x.numel()
+        return loss(x, target, smoothing).to(x.dtype)
+
+    def reference(x, target, smoothing):
+        return torch.nn.functional.cross_entropy(x, target, label_smoothing=smoothing, reduction="none")
+
+    example = torch.randn(4, 50), torch.tensor([3, 0, 49, 7]), 0.1
+    options = {"checks": ["dense"], "dtypes": [torch.float32], "raise_exception": False}
+    [finding] = opcheck.check(op, example, reference=reference, **options).findings
+    assert "got nan" in finding.message and "holds an infinity" in finding.when

@@ -21,7 +21,7 @@ from opcheck.suites.model.blame import Step, Verdicts
 from opcheck.suites.model.call import mapped, tensors_of
 from opcheck.suites.model.capture import Visit, follow_with_the_reference, run_the_model
 from opcheck.suites.model.compiled import judge_compiled
-from opcheck.suites.model.pairing import require_pairable, unwrapped
+from opcheck.suites.model.pairing import code_of, require_pairable, unwrapped
 from opcheck.suites.model.search import other_inputs_of, search_around
 from opcheck.suites.model.steps import other_steps, padding_of
 from opcheck.support.interrupts import sigterm_as_interrupt
@@ -140,13 +140,14 @@ def _visits(
 
 
 def _search(verdicts: Verdicts, settings: Settings) -> None:
-    waiting = [(code, pair) for code, pair in verdicts.to_search.items() if code not in verdicts.guilty]
+    waiting = [pair for pair in verdicts.to_search.values() if code_of(pair.own.module) not in verdicts.guilty]
     ends = settings.ends if settings.time_budget else Deadline.after(SECONDS_FOR_SEARCHES)
     torch.cuda.empty_cache()  # the workers need room
     with sharing_spares():
-        for position, (code, pair) in enumerate(waiting if settings.scope.includes(Scope.VALUES) else ()):
+        for position, pair in enumerate(waiting if settings.scope.includes(Scope.VALUES) else ()):
             blamed = [finding.module for finding in verdicts.guilty.values()]
-            if any(each.name in blamed for each in pair.visit.descendants()) or verdicts.run.interrupted:
+            code, has_a_guilty_part = code_of(pair.own.module), any(v.name in blamed for v in pair.visit.descendants())
+            if code in verdicts.guilty or has_a_guilty_part or verdicts.run.interrupted:
                 continue
             if ends.passed or pair.parameter_count > LARGEST_SEARCHED:
                 verdicts.run.left_out.append(other_inputs_of(pair))

@@ -19,7 +19,7 @@ from opcheck.model.scope import Scope
 from opcheck.suites.model.call import mapped
 from opcheck.suites.model.capture import Visit
 from opcheck.suites.model.judge import Error, Pair
-from opcheck.suites.model.pairing import code_of, is_replaced, kind_of
+from opcheck.suites.model.pairing import code_of, is_replaced, kind_of, variant_of
 from opcheck.support.text import counted, percent
 from opcheck.workers.steps import outcome_of
 
@@ -38,7 +38,7 @@ class Verdicts:
 
     run: Run
     guilty: dict[Hashable, Finding] = field(default_factory=dict)  # by code
-    to_search: dict[Hashable, Pair] = field(default_factory=dict)  # a call of each piece of code that was replaced
+    to_search: dict[Hashable, Pair] = field(default_factory=dict)  # a call of each variant that was replaced
     errors: dict[str, Error] = field(default_factory=dict)  # by module, in the example's step
 
     def count(self, check: str, outcome: Any) -> None:
@@ -122,8 +122,9 @@ class Step:
                 return
             if failure:
                 return
-        if self.scope is Scope.EXAMPLE:
-            self.verdicts.to_search.setdefault(code_of(worst.own.module), Pair(worst, self.kept))
+        for visit in (worst, *others) if self.scope is Scope.EXAMPLE else ():
+            pair = Pair(visit, self.kept)
+            self.verdicts.to_search.setdefault(variant_of(pair.own.module, pair.twin.module), pair)
 
     def _failure(self, pair: Pair) -> tuple[Case, Failed] | None:
         if self.with_gradients and pair.has_large_parameters:

@@ -78,7 +78,25 @@ def settings_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def is_replaced(module: torch.nn.Module, twin: torch.nn.Module) -> bool:
-    return code_of(module) != code_of(twin) or settings_of(module) != settings_of(twin)
+    differs = code_of(module) != code_of(twin) or settings_of(module) != settings_of(twin)
+    return differs or bool(_other_integers(module, twin))
+
+
+def _other_integers(module: torch.nn.Module, twin: torch.nn.Module) -> dict[str, Any]:
+    """Where the twin has another value under the same name, as of a window's length."""
+    shared = ((name, value, vars(twin)[name]) for name, value in vars(module).items() if name in vars(twin))
+    return {
+        name: ours
+        for name, ours, theirs in shared
+        if name[0] != "_" and {type(ours), type(theirs)} <= {int, type(None)} and ours != theirs
+    }
+
+
+def variant_of(module: torch.nn.Module, twin: torch.nn.Module) -> Hashable:
+    """Each is searched on its own. A rate that the twin shares makes none, since it may differ from layer to layer."""
+    theirs = settings_of(twin)
+    own = {name: v for name, v in settings_of(module).items() if type(v) is not float or theirs.get(name) != v}
+    return code_of(module), tuple(sorted((own | _other_integers(module, twin)).items()))
 
 
 def kind_of(module: torch.nn.Module) -> Hashable:

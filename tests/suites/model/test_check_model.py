@@ -213,3 +213,19 @@ def test_a_module_is_replayed_with_its_cache_as_empty_as_it_got_it(scale, guilty
         Prefill(scale), (torch.randn(5, 8),), reference=Prefill(1.0), scope="example", raise_exception=False
     )
     assert [each.module for each in report.findings] == guilty
+
+
+class Activation(torch.nn.Module):
+    def __init__(self, approximate):
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, x):
+        return torch.nn.functional.gelu(x, approximate=self.approximate)
+
+
+def test_a_module_with_other_settings_than_the_rest_of_its_class_is_searched_too():
+    trusted = torch.nn.Sequential(*(torch.nn.GELU("tanh") for _ in range(3)))
+    model = torch.nn.Sequential(*map(Activation, ["tanh", "tanh", "none"]))
+    report = opcheck.check_model(model, (torch.randn(4, 8) / 100,), reference=trusted, raise_exception=False)
+    assert [finding.module for finding in report.findings] == ["2"]
