@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -25,6 +26,7 @@ from opcheck.trial.precision import precisions
 from opcheck.trial.trial import Trial
 
 LARGEST_MEASURED = 2**19  # elements of an example whose sharpness is measured
+EXAMPLES_FOR_FOUR_MASKS = 50
 _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
@@ -51,7 +53,8 @@ class DenseCheck(Check):
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if spec.reference and not spec.stock:
-            yield from (Case(self.name, (call,)) for call in with_long_masks(spec, calls) if not effort.quick)
+            masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
+            yield from (Case(self.name, (call,)) for call in masked)
             example, others = example_apart(spec, calls)
             for call in [
                 *(call for call in example if elements(call) <= LARGEST_MEASURED),

@@ -110,7 +110,7 @@ def with_long_masks(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
 
     affordable = [call for call in calls if length(call) and elements(call) <= MOST_MASKED_ELEMENTS]
     zeros = [{name: v} for name, param in spec.scalars.items() for v in param.choices[1:] if repr(v) == "0.0"]
-    for call in sorted(affordable, key=length)[-2:]:
+    for call in sorted(affordable, key=length)[::-1][:2]:
         plain = with_simplest_layouts(spec, call)
         # Every index is at the end of its range, and so points past the mask.
         ends = {name: t for name, t in refilled(spec, plain, "constant").tensors.items() if not inexact(t.dtype)}

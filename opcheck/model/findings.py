@@ -200,7 +200,7 @@ class Tally:
             self.skip_kinds[outcome.reason] = outcome.kind
 
     def skips_of(self, *kinds: SkipKind) -> Counter[str]:
-        return Counter({reason: count for reason, count in self.skips.items() if self.skip_kinds[reason] in kinds})
+        return Counter({reason: count for reason, count in self.skips.items() if self.skip_kinds.get(reason) in kinds})
 
     def merge(self, other: Tally) -> None:
         self.passed += other.passed
