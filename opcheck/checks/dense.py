@@ -54,7 +54,7 @@ class DenseCheck(Check):
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if spec.reference and not spec.stock:
             masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
-            yield from (Case(self.name, (call,)) for call in masked)
+            yield from (Case(self.name, (call,)) for call in masked if not effort.quick)
             example, others = example_apart(spec, calls)
             for call in [
                 *(call for call in example if elements(call) <= LARGEST_MEASURED),

@@ -1,6 +1,7 @@
 """An op cannot take the run, the disk or the machine with it. A run can be given more workers, or less time."""
 
 import os
+import re
 import sys
 import time
 
@@ -114,7 +115,8 @@ def test_a_time_budget_ends_an_endless_search_with_a_true_report():
     report = opcheck.check(double, (torch.randn(4, 8),), reference=double, max_examples=10**7, time_budget=15)
     (run,) = report.runs
     assert run.cut_short and run.tallies["leak"].passed
-    assert f"The time budget ended the run, with {run.tallies['dense'].passed} of 10000000 calls" in str(report)
+    [count] = re.findall(r"The time budget ended the run, with (\d+) of 10000000 calls", str(report))
+    assert 0 <= run.tallies["dense"].passed - int(count) <= 8  # those with masked rows come after the drawn calls
 
 
 @pytest.mark.slow
