@@ -63,9 +63,10 @@ def audit(
     from opcheck.workers.jobs import default_lanes
 
     rows = entries(solutions, problem, precision or "")
+    defaults = default_settings()
     settings = settings_from(
         started,
-        default_settings() | {"jobs": default_lanes(device or default_settings()["device"])},
+        defaults | {"jobs": default_lanes(device or defaults["device"])},
         scope=scope,
         jobs=jobs,
         compile=compile,

@@ -53,7 +53,7 @@ def compare(
 
     def require_right(precision: Precision | None) -> bool:
         judge = oracle.with_tolerance(precision.tolerance) if precision else oracle
-        decided = Comparison(judge, name, got, other, label or name, source).require_right()
+        decided = judge.compare(name, got, other, label, source)
         if precision and precision.is_limit:
             trial.limits.append(precision.message)
         if precision and precision.message == TF32_LIMIT:
@@ -63,7 +63,7 @@ def compare(
     def coarser() -> Iterator[Precision]:
         return precisions(trial, oracle.trusted.gradients and oracle.trusted.has_product)
 
-    if oracle.is_plainly_right(name, got, other):
+    if oracle.is_plainly_right(name, got, other):  # the usual case, of which the parent need not be told
         return True
     with usage.judging():
         # Failing by the dtypes' own precision takes dozens of runs, and would only show the same limit again.
