@@ -140,15 +140,9 @@ class Comparison:
             wrong = differs(self.got, self.expected, factor * self._for_these_values(bound) + self._residue)
             if wrong.any():
                 break
-        # Only a few elements can lie near a threshold, or have terms that cancel exactly in the reference alone.
+        # Only a few elements can lie near a threshold.
         if differs(self.got, self.expected, bound).double().mean() <= SHARE_NEAR_A_THRESHOLD:
-            yield bound + self.trusted.jumps(self.name) + self._rounding_of_a_typical_term
-
-    @property
-    def _rounding_of_a_typical_term(self) -> float:
-        if self.multilinear or not self.trusted.has_product:
-            return 0.0
-        return self.trusted.unit * float(self._size.median())
+            yield bound + self.trusted.jumps(self.name)
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
         if not inexact(self.got):
