@@ -28,6 +28,7 @@ from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.trial.settings import without_autocast
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
+from opcheck.workers.used import reusing_workers
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
 DEFAULT_EXAMPLES, COMPILE_EXAMPLES, GRAPHS = 110, 400, 6
@@ -106,7 +107,13 @@ def runs_around(op: Callable[..., Any], examples: Sequence[Any], options: Mappin
         require_batch_axes(axes, {name: t.dim() for each in given for name, t in each.tensors.items()})
     settings = settings_for(given[0].device, **{name: options[name] for name in _SETTINGS if name in options})
     overridden = Overrides(**{name: options[name] for name in overrides if name in options})
-    with sigterm_as_interrupt(), sharing_spares(), without_autocast(), progress_on_a_terminal() as progress:
+    with (
+        sigterm_as_interrupt(),
+        sharing_spares(),
+        reusing_workers(),
+        without_autocast(),
+        progress_on_a_terminal() as progress,
+    ):
         return _search_around(given, overridden, settings.started(), progress)
 
 

@@ -117,7 +117,7 @@ class Settings:
 
     def workers_holding(self, subject: Host) -> Workers:
         cores = usable_cores() // self.lanes
-        return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, cores, self.compile)
+        return Workers(subject, Isolation(self.isolation), self.ends, cores, self.compile)
 
 
 def _require_whole(name: str, value: object, least: int) -> None:

@@ -66,7 +66,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         spec = replace(spec, reference_runs_on_cpu=prober.asks_on_cpu)
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
-        prober.executor.worker.retire()
+        prober.retire()
     tried = {*spec.unshared, *(name for other in others for name in other.given)}
     notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
     left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []

@@ -60,9 +60,13 @@ class Prober:
         )
         self._cleanup.close()
         workers = self._cleanup.enter_context(self.settings.workers(spec))
-        self.executor = Executor(workers, self.settings.limits)
-        self.executor.worker = workers.for_exploring()
+        self.executor = Executor(workers, self.settings.limits).with_worker(workers.for_exploring())
         self.scout = Scout(workers, self.settings.limits)
+
+    def retire(self) -> None:
+        """Hand the workers on, for more exploring. The last is taken first, and it has the op's kernels."""
+        self.scout.worker.retire()
+        self.executor.worker.retire()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -129,6 +133,7 @@ class Prober:
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if {*facts.mutated} - {*self.mutated} or (facts.seeds and not self.seeds):
             self.mutated, self.seeds = [*dict.fromkeys(self.mutated + facts.mutated)], self.seeds or facts.seeds
+            self.retire()
             self._start_workers()
         self.executor.ledger.budget = self.executor.ledger.spent + allowance
 

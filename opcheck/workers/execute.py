@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_result
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Worker, Workers
 
+_LOGGER = logging.getLogger("opcheck")
 _HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
 
 
@@ -85,15 +87,15 @@ class Executor:
         other.variant = variant
         return other
 
-    def with_another_worker(self) -> Executor:
+    def with_worker(self, worker: Worker) -> Executor:
         other = copy.copy(self)
-        other.worker = self.workers.new()
+        other.worker = worker
         return other
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[Executor]:
         """An executor whose process has run nothing."""
-        executor = self.with_another_worker()
+        executor = self.with_worker(self.workers.new())
         with contextlib.closing(executor.worker):
             yield executor
 
@@ -130,6 +132,7 @@ class Executor:
         """An outcome for each of its checks."""
         outcomes, bill = self.begin(step, self.ledger.allowance, in_own_worker).finish()
         self.ledger.add(bill)
+        _LOGGER.debug("tried: %s, %s", ", ".join(step.checks), ", ".join(type(each).__name__ for each in outcomes))
         return outcomes
 
     def begin(self, step: Step, allowance: Allowance, in_own_worker: bool = False) -> Running:

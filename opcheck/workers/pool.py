@@ -22,6 +22,8 @@ S = TypeVar("S", bound=Step)
 # A slow step should leave the other workers something to do, and a plan that ends should have little left to wait for.
 MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 8, 1.0  # for each worker
 PATIENCE_WITH_A_DROPPED_STEP = 1.0  # seconds, which is about what a new worker takes
+# Seconds. With quicker steps the search is over before a worker that needs a CUDA context has paid for its start.
+STEP_WORTH_A_CONTEXT = 0.1
 
 
 @dataclass(eq=False)
@@ -46,18 +48,22 @@ class Pool:
     def __init__(self, executor: Executor, jobs: int = 1) -> None:
         self.executor, self.ledger, self.jobs = executor, executor.ledger, jobs
         self._seconds = deque[float](maxlen=9)  # of the last steps
-        self._idle = [executor.with_another_worker() for _ in range(jobs if jobs > 1 else 0)]
+        self._idle: list[Executor] = []
         self._unread: list[Job] = []
         self._busy: dict[Job, Running] = {}  # in the pool's own workers
         self._is_tending = False
-        executor.workers.pool = self if self._idle else None
+        executor.workers.pool = self if jobs > 1 else None
 
     @property
     def capacity(self) -> int:
         """How many steps to hand in before the first of them is read."""
-        if self.jobs == 1 or not self._seconds:  # the first step shows whether the op compiles graphs
+        if not self._size:
             return 1
         return self.jobs * min(math.ceil(MOST_SECONDS_AHEAD / statistics.median(self._seconds)), MOST_STEPS_AHEAD)
+
+    @property
+    def _size(self) -> int:
+        return len(self._idle) + len(self._busy)
 
     def submit(self, step: S) -> Job[S]:
         job = Job(step, self.ledger.allowance)
@@ -86,6 +92,7 @@ class Pool:
         job.running = job.running or self.executor.begin(job.step, job.allowance)
         outcomes, bill = job.result or self._finish(job, job.running)
         self.ledger.add(bill)
+        self._grow()
         self.tend()
         return Finished(job.step, outcomes, job.running.executor.worker)
 
@@ -99,6 +106,13 @@ class Pool:
         finally:
             self._is_tending = False
         return [each for running in self._busy.values() for each in running.worker.connections]
+
+    def _grow(self) -> None:
+        """The search never waits for the pool's workers to start."""
+        workers, wanted = self.executor.workers, self.jobs - self._size if self.jobs > 1 else 0
+        is_slow = len(self._seconds) == self._seconds.maxlen and statistics.median(self._seconds) > STEP_WORTH_A_CONTEXT
+        if wanted and (workers.are_cheap or is_slow) and not self.ledger.has_graphs:
+            self._idle[:0] = [self.executor.with_worker(each) for each in workers.at_hand(wanted)]
 
     def _free_workers(self) -> None:
         for job, running in list(self._busy.items()):

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -81,8 +82,8 @@ class Spares:
         self.waiting: deque[Process] = deque()
         self.started: list[Process] = []
         self.taken = 0
-        # The workers for inference and for the search do not wait for the second template, which may be of no use.
-        for _ in range(min(2, self.most)):
+        # Those for inference, the scout and the search do not wait for the second template, which may be of no use.
+        for _ in range(min(3, self.most)):
             self._start_spare(self.base)
         self.second = Template()
         self.second_process = self.base.fork(deadline)
@@ -102,6 +103,11 @@ class Spares:
         list(process.answers())
         self.reserve(self.wanted)
         return process
+
+    def ready(self, wanted: int) -> int:
+        """How many of so many could be taken at once, leaving one. The others are started."""
+        self.reserve(wanted + 1)
+        return min(len([*itertools.takewhile(Process.has_finished, self.waiting)]), wanted)
 
     def reserve(self, count: int) -> None:
         """Start more, unless so many are waiting."""

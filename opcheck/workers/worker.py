@@ -45,14 +45,12 @@ class Isolation(StrEnum):
 class Workers:
     """A context manager that hands out workers, and ends them all when it exits."""
 
-    def __init__(
-        self, subject: Host, isolation: Isolation, deadline: Deadline, jobs: int, cores: int, compiler: bool
-    ) -> None:
+    def __init__(self, subject: Host, isolation: Isolation, deadline: Deadline, cores: int, compiler: bool) -> None:
         """`cores` is this run's share of the machine."""
         if pickling.importing:
             raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
         self.subject, self.deadline, self.compiler = subject, deadline, compiler
-        self.jobs, self.cores = jobs, cores
+        self.cores = cores
         self.notes: list[str] = []  # for the report
         self.ledger = Ledger()
         self.pool: Others | None = None  # it is kept busy while any of these workers is waited for
@@ -75,6 +73,16 @@ class Workers:
     def new(self) -> Worker:
         """A worker that has run nothing. Its process starts with its first task."""
         return Worker(self)
+
+    @property
+    def are_cheap(self) -> bool:
+        return self.subject.device == "cpu"
+
+    def at_hand(self, most: int) -> list[Worker]:
+        """New workers for which nobody has to wait. The rest may be there the next time."""
+        if self.are_cheap or not isinstance(self._launch, CleanWorkers):
+            return [self.new() for _ in range(most)]
+        return [Worker(self, self.start_process()) for _ in range(self._launch.spares.ready(most))]
 
     def for_exploring(self) -> Worker:
         """A worker whose answers are no verdict. It may have served an earlier run of the op."""
@@ -115,7 +123,7 @@ class Workers:
         fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
         if fork_first:
             yield self._forker
-        clean = functools.partial(CleanWorkers, self.subject, self.jobs, self.cores, self.deadline, self.compiler)
+        clean = functools.partial(CleanWorkers, self.subject, self.cores, self.deadline, self.compiler)
         yield clean
         if lookup.is_under_main_guard():
             yield functools.partial(clean, import_script=True)
@@ -155,9 +163,9 @@ class Workers:
 class Worker:
     """Runs one task at a time. When its process has died, the next task starts another."""
 
-    def __init__(self, workers: Workers, process: Process | None = None) -> None:
+    def __init__(self, workers: Workers, process: Process | InProcess | None = None) -> None:
         self._workers = workers
-        self._process: Process | InProcess | None = process
+        self._process = process
 
     def start(self) -> Process | InProcess:
         if self._process is None or not self._process.alive:

@@ -24,11 +24,12 @@ class Step(int):
 class Echo:
     """Its outcome is the step itself. It takes one step at a time, and `slow` ones end only when waited for."""
 
-    def __init__(self, slow=(), bills=None):
-        self.ledger, self.workers, self.worker = Ledger(), SimpleNamespace(), SimpleNamespace(connections=[])
-        self.slow, self.bills, self.log, self.step = slow, bills or {}, [], None
+    def __init__(self, slow=(), bills=None, seconds=0):
+        self.ledger, self.worker = Ledger(), SimpleNamespace(connections=[])
+        self.workers = SimpleNamespace(are_cheap=True, at_hand=range)
+        self.slow, self.bills, self.log, self.step, self.seconds = slow, bills or {}, [], None, seconds
 
-    def with_another_worker(self):
+    def with_worker(self, worker):
         return copy.copy(self)
 
     def begin(self, step, allowance):
@@ -44,7 +45,7 @@ class Echo:
                 return ["not built"], Bill()
             return [step], Bill(built, is_complete=True)
 
-        since, has_finished = time.monotonic(), lambda: step not in self.slow
+        since, has_finished = time.monotonic() - self.seconds, lambda: step not in self.slow
         return SimpleNamespace(executor=self, worker=self.worker, since=since, has_finished=has_finished, finish=finish)
 
 
@@ -93,6 +94,14 @@ def test_any_number_of_workers_records_the_same_steps(jobs, slow):
 def test_one_slow_step_does_not_hold_up_the_other_workers():
     Scheduler(Listed(40), Pool(echo := Echo(slow=[10]), 2)).run()
     assert echo.log.index(("finish", 20)) < echo.log.index(("finish", 10))
+
+
+@pytest.mark.parametrize(("seconds", "wanted"), [(0.01, set()), (0.3, {4})])
+def test_workers_that_need_a_context_are_asked_for_only_if_steps_are_slow(seconds, wanted):
+    echo, asked = Echo(seconds=seconds), set()
+    echo.workers = SimpleNamespace(are_cheap=False, at_hand=lambda most: asked.add(most) or [])
+    Scheduler(plan := Listed(20), Pool(echo, 4)).run()
+    assert asked == wanted and plan.outcomes == [*range(20)]
 
 
 @pytest.mark.parametrize("jobs", [1, 2, 4])

@@ -39,7 +39,7 @@ class Pretending:
 
     def __init__(self, settings, rule, fresh_rule, log):
         self.subject, self.limits = Subject("cpu", SPEC, tuple(settings.selected_checks(SPEC))), settings.limits
-        self.ledger, self.workers = Ledger(), SimpleNamespace()
+        self.ledger, self.workers = Ledger(), SimpleNamespace(are_cheap=True, at_hand=range)
         self.variant, self.worker = Variant(), None
         self.settings, self.rule, self.fresh_rule, self.log = settings, rule, fresh_rule or rule, log
 
@@ -62,7 +62,7 @@ class Pretending:
     def under(self, variant):
         return self
 
-    def with_another_worker(self):
+    def with_worker(self, worker):
         return copy.copy(self)
 
     def begin(self, step, allowance):

@@ -61,11 +61,9 @@ class ScaleCheck(CostlyCheck):
         if "along" not in case.options:
             return None
         enlargement = _enlargement_of(case)
-        if "grad" in case.options and isinstance(run(case.without("grad")), Failed):
-            case = case.without("grad")
-        if not (found := threshold(spec, enlargement, case, run)):
-            return case, replace(failed, call=enlargement.described(spec, case))
-        (case, failed), passes = found
+        if "grad" in case.options and isinstance(forward := run(case.without("grad")), Failed):
+            case, failed = case.without("grad"), forward
+        (case, failed), passes = threshold(spec, enlargement, (case, failed), run)
         amount = f"{enlargement.amount(case):,} {enlargement.unit(spec, case)}"
         sentence = f"Fails at {amount}." if passes is None else f"Fails from {amount}, and passes at {passes:,}."
         if "grad" in case.options:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opcheck.case import Case
 from opcheck.checks.base import Failure, RunCase
 from opcheck.checks.scale.enlargement import INT32_LIMIT, Enlargement
 from opcheck.model.outcome import Failed, Passed
 from opcheck.model.spec import Spec
 
 # A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
-MOST_RUNS, MOST_FATAL_RUNS = 40, 7
+MOST_RUNS, MOST_FATAL_RUNS, NEAR_ENOUGH = 40, 7, 1e-3
 GRID_LIMIT = 2**16
 
 
-def threshold(spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) -> tuple[Failure, int | None] | None:
+def threshold(spec: Spec, enlargement: Enlargement, failure: Failure, run: RunCase) -> tuple[Failure, int | None]:
     """The failure at the least amount that was found, and the largest amount below it that passed."""
-    search = _Search(spec, enlargement, case, run)
+    case = failure[0]
+    search = _Search(spec, enlargement, failure, run)
     # Limits lie at powers of two, in the amount or in the elements, and most at the one that the case aimed past.
     units = {1, *enlargement.elements_for_each(spec, case)}
     aims = [GRID_LIMIT, *(INT32_LIMIT // unit for unit in units)]
@@ -25,16 +25,14 @@ def threshold(spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) ->
     search.among(2**power // unit + extra for power in range(8, 35) for unit in units for extra in (-1, 0, 1, 2))
     for step in (128, 16, 1):  # an op may refuse all but round sizes, or need another kernel for them
         search.between_multiples_of(step)
-    if search.failure is None and isinstance(outcome := run(case), Failed):
-        search.failure = case, outcome
-    return search.failure and (search.failure, search.low or None)
+    return search.failure, search.low or None
 
 
 class _Search:
-    def __init__(self, spec: Spec, enlargement: Enlargement, case: Case, run: RunCase) -> None:
-        self.spec, self.enlargement, self.case, self.run = spec, enlargement, case, run
-        self.low, self.high = 0, enlargement.amount(case)  # what has passed, and what has failed
-        self.failure: Failure | None = None
+    def __init__(self, spec: Spec, enlargement: Enlargement, failure: Failure, run: RunCase) -> None:
+        self.spec, self.enlargement, self.failure, self.run = spec, enlargement, failure, run
+        self.case = failure[0]
+        self.low, self.high = 0, enlargement.amount(self.case)  # what has passed, and what has failed
         self.runs = self.fatal_runs = 0
 
     def among(self, amounts: Iterable[int]) -> None:
@@ -49,7 +47,8 @@ class _Search:
                 return
 
     def _can_afford_more(self) -> bool:
-        return self.runs < MOST_RUNS and self.fatal_runs < MOST_FATAL_RUNS
+        is_near_enough = self.failure[1].fatal and self.high - self.low <= NEAR_ENOUGH * self.high
+        return self.runs < MOST_RUNS and self.fatal_runs < MOST_FATAL_RUNS and not is_near_enough
 
     def _attempt(self, amount: int) -> bool:
         """Returns whether it had a verdict."""
