@@ -28,6 +28,7 @@ class Check(ABC):
     name: str
     options: Mapping[str, Option] = MappingProxyType({})
     blocked_by: tuple[str, ...] = ()  # it leaves out a call on which one of these fails, and would only repeat that
+    builds_ahead: bool = False  # its later cases build the kernels of their leads, which can be done before their turn
 
     @abstractmethod
     def run(self, trial: Trial, case: Case) -> None:

@@ -33,6 +33,7 @@ _AS_USUAL = " as with the first config"
 
 class ConfigCheck(CostlyCheck):
     name = "config"
+    builds_ahead = True
     options = {
         "most": Option(values=int, essential=True, counts=False),  # only list the configs, and lead to so many cases
         "kernel": Option(values=str, essential=True),

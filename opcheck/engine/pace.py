@@ -18,8 +18,8 @@ SLOW_CALL = 0.1  # seconds, for one call of the op and one of the reference
 VERY_SLOW_CALL = 0.5  # up to here each check gets one of its later cases, even past the aim
 SLOW_STEP = 4.0  # seconds, for all the runs of the reference that the checks of one drawn call make
 CALLS_IN_A_STEP = 40  # or the time of so many calls, if that is more
-AIM = 60.0  # seconds for the search, unless the user has said how hard to search; a quick op needs a fraction of that
-SHARE_IF_SLOW = 1 / 2  # of those; a slow op's inference, examples and findings take long too
+AIM = 60.0  # seconds for a run, unless the user has said how hard to search; a quick op needs a fraction of that
+LEAST_SHARE = 1 / 2  # of those are left after the free steps; a slow op gets no more, since its findings take long too
 DRAWN_SHARE = 2 / 3  # of the time; the later cases get the rest
 FREE_STEPS = 2  # the example and the simplest call, which are run whatever they cost
 # What the op may spend on compiling kernels for every hundred examples, in the prices of `workers/builds.py`.
@@ -87,7 +87,9 @@ class Pace:
         """Of the free steps, only the second says what the others cost."""
         is_slow, is_second = self.ledger.seconds > SLOW_CALL, self._steps == FREE_STEPS
         if self.settings.aim and (is_second or (is_slow and self._steps == 1)):
-            self.ends = min(self.ends, Deadline.after(self.settings.aim * (SHARE_IF_SLOW if is_slow else 1)))
+            aim, used = self.settings.aim, max(time.monotonic() - self.settings.began, 0)
+            least = aim * LEAST_SHARE
+            self.ends = min(self.ends, Deadline.after(least if is_slow else max(aim - used, least)))
             stage.ends = min(stage.ends, self.ends.share(DRAWN_SHARE))
             self.ledger.pace = self.ledger.seconds if is_slow and is_second else 0
 

@@ -128,6 +128,7 @@ class Search:
         self.hangs = 0
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
         self.stage: Stage | None = None
+        self.scout = Scout(executor.workers, executor.limits)
         # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
         # theirs may make the later cases of a cheap check a mere repeat.
         self.waiting = deque(sorted(filter(self._applies, self.checks), key=runs_on_every_call))
@@ -164,6 +165,7 @@ class Search:
             yield from self._drawn_stages(self.stage)
         else:
             yield from self._drawn_rounds(self.stage, self.calls, until=self.settings.max_examples)
+        self._rehearse_later_cases()
         while self.waiting:
             ends = self.pace.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
             yield from self._later_rounds(self.waiting.popleft(), ends)
@@ -171,10 +173,10 @@ class Search:
     def _drawn_stages(self, stage: Stage) -> Iterator[Iterable[Cases]]:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
+        scout = self.scout
         fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
         stage.purpose = "an example or a corner"
         yield from self._drawn_rounds(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
-        scout = Scout(self.executor.workers, self.executor.limits)
         survey = [] if spec.stock or self.settings.quick else [scout.surveying(BUILDS_FOR_PATHS)]
         if self._goes_beyond(stage) and scout.builds_ahead and not self.ledger.pace:
             fixed, coming = itertools.tee(fixed)
@@ -188,7 +190,6 @@ class Search:
         stage.purpose = "a random call"
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
         on_paths = draws.path_calls(spec, scope, () if self._is_pointless else scout.answers())
-        scout.worker.close()
         stage.steps, stage.ends = stage.steps + len(on_paths), self.pace.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
@@ -197,10 +198,24 @@ class Search:
     def _goes_beyond(self, stage: Stage) -> bool:
         return self.settings.scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)
 
+    def _later_cases(self, check: Check) -> list[Case]:
+        sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
+        return list(check.later_cases(self._allowances.of(self.spec), sound, self.settings.effort))
+
+    def _rehearse_later_cases(self) -> None:
+        """The scout builds for the checks that have many kernels to build, while the others run."""
+        builders = [check for check in self.waiting if check.builds_ahead and self.scout.builds_ahead]
+        if steps := [step_of(self.subject, [case]) for check in builders for case in self._later_cases(check)]:
+            self.scout.begin(self.scout.rehearsing(steps))
+        else:
+            self.scout.worker.close()
+
     def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
         spec = self._allowances.of(self.spec)
-        sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
-        cases = planned = list(check.later_cases(spec, sound, self.settings.effort))
+        cases = planned = self._later_cases(check)
+        if check.builds_ahead:
+            self.scout.answers()
+            self.scout.worker.close()
         self.stage = Stage(check, 0, ends, purpose=f"a call that {check.name} chose")
         while (cases := [*filter(self._is_in_scope, cases)]) and check.name not in self.unfinished:
             self.stage.steps += len(cases)
@@ -300,6 +315,7 @@ class Search:
         assert self.stage is not None
         step, outcomes, self.history = finished.step, finished.outcomes, self.histories[finished.worker]
         self.pace.note_a_step(self.stage)
+        self.scout.listen()
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
             self._record_breaking_call(finished, executor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -49,6 +50,7 @@ class Settings:
     folder: Path = field(default_factory=default_folder)  # for saved cases and repro scripts
     earlier: frozenset[str] | None = None  # the names of the saved cases that run first; by default all
     deadline: Deadline | None = field(default=None, repr=False)  # set once the time budget has begun to run
+    began: float = field(default=math.inf, repr=False)  # and when that was, by `time.monotonic`
 
     def __post_init__(self) -> None:
         _require_whole("max_examples", self.max_examples, least=1)
@@ -77,7 +79,7 @@ class Settings:
 
     def started(self) -> Settings:
         """With the time budget running from now, unless it is running already."""
-        return self if self.deadline else replace(self, deadline=self.ends)
+        return self if self.deadline else replace(self, deadline=self.ends, began=time.monotonic())
 
     @property
     def ends(self) -> Deadline:
@@ -117,7 +119,7 @@ class Settings:
 
     def workers_holding(self, subject: Host) -> Workers:
         cores = usable_cores() // self.lanes
-        return Workers(subject, Isolation(self.isolation), self.ends, cores, self.compile)
+        return Workers(subject, Isolation(self.isolation), self.ends, self.jobs, cores, self.compile)
 
 
 def _require_whole(name: str, value: object, least: int) -> None:

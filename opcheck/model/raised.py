@@ -30,7 +30,8 @@ _TYPOS = (NameError, AttributeError, SyntaxError)
 _CUDA_ADVICE = ("Search for `cuda", "CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE")
 _DEVICE_ERRORS = ("AcceleratorError", "CUDA error", "Error [CUDA]", "CUDA_ERROR", "illegal memory access", "cudaError")
 _FAILED_LAUNCHES = ("_STATUS_EXECUTION_FAILED", "graph.execute(", "graph->execute(")  # inside cuBLAS or cuDNN
-_BAD_LAUNCHES = ("invalid argument", "invalid configuration argument", "too many resources requested")
+_DEVICE_ASSERT = "device-side assert"
+_BAD_LAUNCHES = ("invalid argument", "invalid configuration argument", "too many resources", "_STATUS_INVALID_VALUE")
 _NOTHING_LAUNCHED = "_STATUS_NOT_SUPPORTED"  # cuBLAS and its like decline a call with this status
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
@@ -77,6 +78,10 @@ class Raised:
     @property
     def is_device_error(self) -> bool:
         return self.origin in (Origin.DEVICE, Origin.LAUNCH)
+
+    @property
+    def is_device_assert(self) -> bool:
+        return self.origin is Origin.DEVICE and _DEVICE_ASSERT in self.text
 
     @property
     def out_of_memory(self) -> bool:

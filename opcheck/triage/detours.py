@@ -66,7 +66,8 @@ class Detours:
 
     def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Change | None:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""
-        ordered = sorted(_one_for_each_size(changes(self.spec, check.options, case)), key=self._rank)
+        with_values = refusal.kind is not SkipKind.NOT_BUILT
+        ordered = sorted(_one_for_each_size(changes(self.spec, check.options, case, with_values)), key=self._rank)
         for suspect in ordered:
             if (simpler := self._without(suspect, case)) == case:
                 continue

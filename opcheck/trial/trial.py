@@ -69,6 +69,7 @@ class Trial:
         args, kwargs = self.spec.arguments(inputs)
 
         def call() -> Any:
+            usage.begins("op")
             with self._surroundings(self.spec.op):
                 return self.spec.op(*args, **kwargs)
 
@@ -94,6 +95,8 @@ class Trial:
         """For inputs that a check has made up. The reference goes first, since outside its domain the op may crash."""
         if self.spec.reference:
             self.invoke_reference(tree_map_only(torch.Tensor, lambda t: t.detach().clone(), inputs))
+            if self.device.startswith("cuda"):  # or its error would seem to be the op's
+                torch.cuda.synchronize(self.device)
         return self.invoke(inputs)
 
     def results(self, output: Any, inputs: dict[str, Any]) -> Results:

@@ -20,6 +20,7 @@ class Usage:
     # For the op and for the reference, the two quickest calls so far.
     quickest: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     total: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # their seconds in all
+    latest: str = ""  # which of the two began last
     on_judging: Callable[[bool], None] | None = None  # told when the tolerance rule begins and ends
 
     @property
@@ -38,8 +39,13 @@ def begin(on_judging: Callable[[bool], None] | None = None) -> Usage:
     return _current
 
 
+def begins(who: str) -> None:
+    _current.latest = who
+
+
 @contextlib.contextmanager
 def timed(who: str) -> Iterator[None]:
+    begins(who)
     start = time.perf_counter()
     yield
     seconds = time.perf_counter() - start
@@ -55,6 +61,10 @@ def judging() -> Iterator[None]:
         yield
     finally:
         tell(False)
+
+
+def reference_ran_last() -> bool:
+    return _current.latest == "reference"
 
 
 def seconds_in(who: str) -> float:

@@ -31,7 +31,7 @@ from opcheck.workers.subject import Subject, Task
 GRAPH_PRICE = 8.0  # in about seconds, as the prices of kernels are
 # Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
 WIDEST_TILE = 256
-SLOW_BUILD = 15.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
+SLOW_BUILD = 8.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
 MORE_KERNELS, LARGE_GRID = "more kernels to build", "a grid too large for Triton's interpreter"
 

@@ -19,9 +19,9 @@ class CleanWorkers:
     """Calling it gives a worker. With `import_script`, the worker imports the caller's script and is not sent it."""
 
     def __init__(
-        self, subject: Host, cores: int, deadline: Deadline, compiler: bool, import_script: bool = False
+        self, subject: Host, jobs: int, cores: int, deadline: Deadline, compiler: bool, import_script: bool = False
     ) -> None:
-        self.subject, self.import_script = subject, import_script
+        self.subject, self.jobs, self.import_script = subject, jobs, import_script
         self.imports = pack(subject, import_script).imports
         ahead = [*self.imports, Import(COMPILER_MODULE)] if compiler else self.imports
         self.spares = shared_spares(ahead, subject.device, deadline, cores)
@@ -36,6 +36,8 @@ class CleanWorkers:
             raise
         try:
             if self.pickled is None:
+                if self.spares.taken == 1 and self.jobs > 1:  # for the scout, the search and its pool
+                    self.spares.reserve(self.jobs + 1)
                 self.pickled = self._pack_for(process)
             if problems := process.ask(functools.partial(_open, self.surroundings, self.pickled)):
                 raise Unreachable(problems[0])

@@ -2,27 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from opcheck.compat import without_nvml
+from opcheck.workers.limits import Deadline
 
-_CU_CTX_SCHED_YIELD = 2  # from <cuda.h>
+_CU_CTX_SCHED_YIELD, _OUT_OF_MEMORY = 2, 2  # from <cuda.h>
+SECONDS_TO_WAIT_FOR_MEMORY = 15  # another process may have filled the GPU for a moment
+
+
+@contextlib.contextmanager
+def starting_the_driver(device: str) -> Iterator[None]:
+    """A GPU's context takes up to a second to make, and needs no Python. So that is done beside the block."""
+    with ThreadPoolExecutor(1) as thread:
+        if _is_to_be_started(device):
+            thread.submit(_make_context, torch.device(device).index or 0)
+        yield
 
 
 def start_device(device: str) -> None:
-    if device.startswith("cuda") and torch.version.cuda and not torch.cuda.is_initialized():
-        _yield_while_waiting(torch.device(device).index or 0)
+    if _is_to_be_started(device):
+        _make_context(torch.device(device).index or 0)
         with without_nvml():
             torch.cuda.init()
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
-    torch.zeros(1, device=device)  # this creates a GPU's context
+    torch.zeros(1, device=device)
 
 
-def _yield_while_waiting(gpu: int) -> None:
-    """By default a wait for the GPU keeps its core. On a GPU that is shared, the waits are most of a worker's time."""
+def _is_to_be_started(device: str) -> bool:
+    return device.startswith("cuda") and bool(torch.version.cuda) and not torch.cuda.is_initialized()
+
+
+def _make_context(gpu: int) -> None:
+    """An error shows again when torch starts the device."""
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuInit(0)
+    # By default a wait for the GPU keeps its core. On a GPU that is shared, the waits are most of a worker's time.
     driver.cuDevicePrimaryCtxSetFlags_v2(gpu, _CU_CTX_SCHED_YIELD)
+    ends = Deadline.after(SECONDS_TO_WAIT_FOR_MEMORY)
+    while driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), gpu) == _OUT_OF_MEMORY and not ends.passed:
+        time.sleep(0.2)

@@ -16,10 +16,9 @@ from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Needs
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
-from opcheck.model.raised import Origin
 from opcheck.workers.builds import Allowance, Bill, Metered
 from opcheck.workers.limits import BUILD_SECONDS, Died, Limits, SlowBuild, TooLargeToJudge
-from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results
+from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results, damages_the_worker
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Worker, Workers
 
@@ -53,7 +52,7 @@ class Running:
         if isinstance(death, TooLargeToJudge):
             return self._given_up(answers, Skipped(str(death), SkipKind.TOO_LARGE)), Bill()
         bill = answers.pop() if answers and isinstance(answers[-1], Bill) else Bill()
-        if self.worker is not self.executor.worker or any(map(_damages_the_worker, answers)):
+        if self.worker is not self.executor.worker or any(map(damages_the_worker, answers)):
             self.worker.close()
         has_reference = isinstance(step, Cases) and bool(self.executor.subject.spec.for_call(step.call).reference)
         return outcomes_from(answers, death, len(step.checks), has_reference), bill
@@ -190,12 +189,3 @@ def outcomes_from(answers: Sequence[Outcome], death: Died | None, count: int, ha
     last = outcomes[-1] if outcomes else domain
     rest = last if not outcomes or (isinstance(last, Skipped) and (last.outside or last.turned_away)) else BLOCKED
     return outcomes + [rest] * (count - len(outcomes))
-
-
-def _damages_the_worker(outcome: Outcome) -> bool:
-    """After a device error, every later call in that process would look guilty."""
-    if isinstance(outcome, Passed):
-        return False
-    if isinstance(outcome, Failed) and outcome.ends_the_worker:
-        return True
-    return bool(outcome.raised and outcome.raised.origin is Origin.DEVICE)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Generic, TypeVar
 
-from opcheck.model.outcome import Outcome
+from opcheck.model.outcome import Failed, Outcome
 from opcheck.workers.builds import Allowance, Bill
 from opcheck.workers.execute import Executor, Running
 from opcheck.workers.limits import Deadline
@@ -22,8 +22,8 @@ S = TypeVar("S", bound=Step)
 # A slow step should leave the other workers something to do, and a plan that ends should have little left to wait for.
 MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 8, 1.0  # for each worker
 PATIENCE_WITH_A_DROPPED_STEP = 1.0  # seconds, which is about what a new worker takes
-# Seconds. With quicker steps the search is over before a worker that needs a CUDA context has paid for its start.
-STEP_WORTH_A_CONTEXT = 0.1
+# Seconds. With quicker steps the search is over before a worker that has yet to be started would have paid for that.
+STEP_WORTH_A_WORKER = 0.1
 
 
 @dataclass(eq=False)
@@ -89,8 +89,10 @@ class Pool:
 
     def read(self, job: Job[S]) -> Finished[S]:
         self._unread.remove(job)
-        job.running = job.running or self.executor.begin(job.step, job.allowance)
-        outcomes, bill = job.result or self._finish(job, job.running)
+        while not (job.result and job.running):
+            job.running = job.running or self.executor.begin(job.step, job.allowance)
+            self._finish(job, job.running)
+        outcomes, bill = job.result
         self.ledger.add(bill)
         self._grow()
         self.tend()
@@ -109,10 +111,12 @@ class Pool:
 
     def _grow(self) -> None:
         """The search never waits for the pool's workers to start."""
-        workers, wanted = self.executor.workers, self.jobs - self._size if self.jobs > 1 else 0
-        is_slow = len(self._seconds) == self._seconds.maxlen and statistics.median(self._seconds) > STEP_WORTH_A_CONTEXT
-        if wanted and (workers.are_cheap or is_slow) and not self.ledger.has_graphs:
-            self._idle[:0] = [self.executor.with_worker(each) for each in workers.at_hand(wanted)]
+        workers, wanted = self.executor.workers, self.jobs - self._size
+        if self.jobs == 1 or not wanted or self.ledger.has_graphs:
+            return
+        if len(self._seconds) == self._seconds.maxlen and statistics.median(self._seconds) > STEP_WORTH_A_WORKER:
+            workers.prepare(wanted)
+        self._idle[:0] = [self.executor.with_worker(each) for each in workers.at_hand(wanted)]
 
     def _free_workers(self) -> None:
         for job, running in list(self._busy.items()):
@@ -120,7 +124,7 @@ class Pool:
                 self._finish(job, running)
             elif job.given_up.passed:
                 running.worker.close()
-                self._idle.append(self._busy.pop(job).executor)
+                del self._busy[job]
 
     def _begin_more(self) -> None:
         """Graphs are kept in memory, so each worker would have to compile an op's graphs again."""
@@ -129,10 +133,12 @@ class Pool:
                 executor = self._idle.pop()  # the one that ran last, so that no worker starts without need
                 job.running = self._busy[job] = executor.begin(job.step, job.allowance)
 
-    def _finish(self, job: Job, running: Running) -> tuple[list[Outcome], Bill]:
+    def _finish(self, job: Job, running: Running) -> None:
         self._busy.pop(job, None)
-        job.result = running.finish()
+        job.result, worker = running.finish(), running.executor.worker
         self._seconds.append(time.monotonic() - running.since)
-        if running.executor is not self.executor:
+        if worker.has_explored and any(isinstance(outcome, Failed) for outcome in job.result[0]):
+            worker.close()  # what it ran there may be to blame, and is in no history
+            job.running = job.result = None
+        if running.executor is not self.executor and not worker.has_ended:
             self._idle.append(running.executor)
-        return job.result

@@ -1,7 +1,7 @@
-"""The worker that goes ahead of the search, and only runs the op dry.
+"""The worker that goes ahead of the search, and gives no verdict.
 
 It builds the kernels that the coming calls need, and surveys the op's thresholds. A dry run leaves garbage where
-kernels would have written, which may reach the op's caches or the device. So no case runs in this worker.
+kernels would have written, which may reach the op's caches or the device. So no failure in this worker counts.
 """
 
 from __future__ import annotations
@@ -12,20 +12,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from opcheck.case import Call
 from opcheck.compat.triton.ahead import AHEAD, compile_ahead
 from opcheck.compat.triton.compiles import KERNEL_PRICE, Compilation, postponing_compilations
+from opcheck.support.gpu_memory import taking_at_most
 from opcheck.workers import child
 from opcheck.workers.builds import Bill, Metered
 from opcheck.workers.limits import Died, Limits
 from opcheck.workers.process import WorkerError
+from opcheck.workers.steps import Step
 from opcheck.workers.subject import Subject
 from opcheck.workers.survey import Survey, dry_run
 from opcheck.workers.worker import Workers
 
 FEWEST_CORES = 3  # with fewer, the dry runs cost as much as building side by side saves
+GPU_SHARE = 1 / 8  # of the free memory; an op may allocate by a count that no kernel has written
 
 DryTask = Callable[[Subject], Iterable[Any] | None]
 
@@ -53,6 +54,10 @@ class Scout:
         """The task that proposes calls. The budget is for their kernels."""
         return functools.partial(_survey, budget if self.builds_ahead else 0, self.ledger.keys)
 
+    def rehearsing(self, steps: Sequence[Step]) -> DryTask:
+        """The task that runs steps only for the kernels that they build ahead."""
+        return functools.partial(_rehearse, steps)
+
     def ask(self, task: DryTask) -> list[Any]:
         self.begin(task)
         return self.answers()
@@ -61,6 +66,11 @@ class Scout:
         allowance = replace(self.ledger.allowance, keys=self.ledger.keys | {AHEAD})
         self.worker.send(Metered(functools.partial(_leaving_the_device_sound, tasks), allowance), self.limits)
         self._tasks = tasks
+
+    def listen(self) -> None:
+        """Read what it has said so far, or it would stop at a full pipe."""
+        if self.is_busy:
+            self.worker.has_finished()
 
     def answers(self) -> list[Any]:
         """Of the tasks that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
@@ -79,15 +89,20 @@ class Scout:
 
 def _leaving_the_device_sound(tasks: Sequence[DryTask], subject: Subject) -> Iterator[Any]:
     """Or it raises, and the next task gets another process."""
-    for task in tasks:
-        yield from task(subject) or ()
-    if subject.device.startswith("cuda") and child.serving:
-        torch.cuda.synchronize()
+    is_on_a_gpu = subject.device.startswith("cuda") and child.serving
+    with taking_at_most(GPU_SHARE, subject.device) if is_on_a_gpu else contextlib.nullcontext():
+        for task in tasks:
+            yield from task(subject) or ()
 
 
 def _survey(budget: float, built: Collection[str], subject: Subject) -> Iterator[Call]:
     yield from (calls := list(Survey(subject.spec, subject.device).calls()))
     _build(calls, budget, built, subject)
+
+
+def _rehearse(steps: Sequence[Step], subject: Subject) -> None:
+    for step in steps:
+        list(step(subject))
 
 
 _built_here: set[str] = set()

@@ -27,7 +27,7 @@ import torch
 from opcheck.support.garbage import no_garbage_collection
 from opcheck.trial.settings import Tf32Settings
 from opcheck.workers import child
-from opcheck.workers.device import start_device
+from opcheck.workers.device import start_device, starting_the_driver
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
 from opcheck.workers.messages import Answer, Done
@@ -104,10 +104,10 @@ class Spares:
         self.reserve(self.wanted)
         return process
 
-    def ready(self, wanted: int) -> int:
-        """How many of so many could be taken at once, leaving one. The others are started."""
-        self.reserve(wanted + 1)
-        return min(len([*itertools.takewhile(Process.has_finished, self.waiting)]), wanted)
+    @property
+    def to_spare(self) -> int:
+        """How many could be taken at once, leaving one for a failure."""
+        return min(len([*itertools.takewhile(Process.has_finished, self.waiting)]), max(len(self.waiting) - 1, 0))
 
     def reserve(self, count: int) -> None:
         """Start more, unless so many are waiting."""
@@ -144,7 +144,8 @@ class Spares:
 
 
 def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str, _: object) -> Iterator[None]:
-    with no_garbage_collection():
+    surroundings.enter()
+    with no_garbage_collection(), starting_the_driver(device):
         surroundings.enter(imports)
     gc.freeze()  # so that no later collection scans the libraries
     start_device(device)

@@ -22,6 +22,7 @@ from opcheck.model.kinds import Fatal, Raises, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.model.raised import Origin, Raised, exception_chain, is_own_error
 from opcheck.model.spec import Spec
+from opcheck.trial import usage
 from opcheck.trial.modules import buffers_restored
 from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
@@ -30,6 +31,7 @@ from opcheck.workers.patience import reference_limited_to
 from opcheck.workers.subject import Subject
 
 MOST_CACHED = 2**31  # bytes of the GPU that a worker keeps from the others between steps
+REFERENCE_RAISES = "the reference raises on a call that the check made"
 BLOCKED = Skipped("another check failed on this call", SkipKind.BLOCKED)
 
 
@@ -139,6 +141,9 @@ def _checked(run: Callable[[], None], trial: Trial, check: Check, case: Case) ->
     if check.needs(trial.spec, case).may_outgrow_limits and trial.device.startswith("cuda"):
         _give_back_gpu_memory()
     if isinstance(outcome, Failed) and outcome.raised:
+        # The tolerance rule changes the reference's inputs, and may so make an index of them that is out of range.
+        if outcome.raised.is_device_assert and usage.reference_ran_last():
+            return Skipped(REFERENCE_RAISES, SkipKind.COULD_NOT_RUN, outcome.raised)
         return _as_refusal(outcome.raised, trial, check, case) or outcome
     return outcome
 
@@ -162,7 +167,17 @@ def _as_refusal(raised: Raised, trial: Trial, check: Check, case: Case) -> Skipp
 
 
 def ends_the_step(outcome: Outcome) -> bool:
-    return (isinstance(outcome, Skipped) and outcome.outside) or (isinstance(outcome, Failed) and outcome.fatal)
+    is_outside = isinstance(outcome, Skipped) and outcome.outside
+    return is_outside or (isinstance(outcome, Failed) and outcome.fatal) or damages_the_worker(outcome)
+
+
+def damages_the_worker(outcome: Outcome) -> bool:
+    """After a device error, every later call in that process would look guilty."""
+    if isinstance(outcome, Passed):
+        return False
+    if isinstance(outcome, Failed) and outcome.ends_the_worker:
+        return True
+    return bool(outcome.raised and outcome.raised.origin is Origin.DEVICE)
 
 
 def baseline_results(call: Call, variant: Variant, subject: Subject) -> Iterator[tuple[str, Dense]]:
@@ -225,7 +240,7 @@ def _unexpected(error: BaseException) -> Outcome:
     if raised.out_of_memory:
         return Skipped("there is not enough memory at this size", SkipKind.TOO_LARGE)
     if any(frame.f_code is Trial.invoke_reference.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
-        return Skipped("the reference raises on a call that the check made", SkipKind.COULD_NOT_RUN, raised)
+        return Skipped(REFERENCE_RAISES, SkipKind.COULD_NOT_RUN, raised)
     if is_own_error(error):
         reason = f"there is nothing to compare, since opcheck fails on these tensors: {raised.text[:120]}"
         return Skipped(reason, SkipKind.NOTHING_TO_COMPARE)

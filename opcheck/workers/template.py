@@ -106,7 +106,7 @@ def base_template(owner: int) -> Template:
 
 
 def main(descriptor: int, gpus: int) -> NoReturn:
-    with preloading_triton(), counting_gpus_as(gpus):
+    with preloading_triton(has_gpu=gpus > 0), counting_gpus_as(gpus):
         preload(compiler=False)
     gc.enable()  # it was off for the imports
     serve_forks(descriptor)

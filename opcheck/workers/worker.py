@@ -29,7 +29,7 @@ from opcheck.workers.fork import (
 from opcheck.workers.in_process import InProcess, with_own_modules
 from opcheck.workers.limits import Deadline, Died, Limits
 from opcheck.workers.process import MissingThread, Others, Process, WorkerError
-from opcheck.workers.spares import sharing_spares
+from opcheck.workers.spares import Spares, sharing_spares
 from opcheck.workers.subject import Host, Task
 
 Launcher = Callable[[], Process | InProcess]
@@ -45,12 +45,14 @@ class Isolation(StrEnum):
 class Workers:
     """A context manager that hands out workers, and ends them all when it exits."""
 
-    def __init__(self, subject: Host, isolation: Isolation, deadline: Deadline, cores: int, compiler: bool) -> None:
+    def __init__(
+        self, subject: Host, isolation: Isolation, deadline: Deadline, jobs: int, cores: int, compiler: bool
+    ) -> None:
         """`cores` is this run's share of the machine."""
         if pickling.importing:
             raise UsageError("a module runs opcheck as it is imported; put that under if __name__ == '__main__'")
         self.subject, self.deadline, self.compiler = subject, deadline, compiler
-        self.cores = cores
+        self.jobs, self.cores = jobs, cores
         self.notes: list[str] = []  # for the report
         self.ledger = Ledger()
         self.pool: Others | None = None  # it is kept busy while any of these workers is waited for
@@ -74,26 +76,38 @@ class Workers:
         """A worker that has run nothing. Its process starts with its first task."""
         return Worker(self)
 
-    @property
-    def are_cheap(self) -> bool:
-        return self.subject.device == "cpu"
+    def prepare(self, count: int) -> None:
+        """Have so many at hand soon."""
+        if spares := self._spares:
+            spares.reserve(count + 1)
 
     def at_hand(self, most: int) -> list[Worker]:
-        """New workers for which nobody has to wait. The rest may be there the next time."""
-        if self.are_cheap or not isinstance(self._launch, CleanWorkers):
+        """Workers for which nobody has to wait. Those that have explored come first."""
+        if not (spares := self._spares):
             return [self.new() for _ in range(most)]
-        return [Worker(self, self.start_process()) for _ in range(self._launch.spares.ready(most))]
+        found = [*itertools.islice(iter(self._used, None), most)]
+        return found + [Worker(self, self.start_process()) for _ in range(min(spares.to_spare, most - len(found)))]
+
+    @property
+    def _spares(self) -> Spares | None:
+        """There are none where a worker is a fork of the caller, which takes no time."""
+        return self._launch.spares if isinstance(self._launch, CleanWorkers) else None
 
     def for_exploring(self) -> Worker:
         """A worker whose answers are no verdict. It may have served an earlier run of the op."""
-        if process := used.take():
-            process.deadline = self.deadline
-            self._started.append(process)
-            try:
-                give_subject(process, self.subject)
-            except (Unreachable, Died, WorkerError):
-                process.kill()
-        return Worker(self, process)
+        return self._used() or self.new()
+
+    def _used(self) -> Worker | None:
+        if not (process := used.take()):
+            return None
+        process.deadline = self.deadline
+        self._started.append(process)
+        try:
+            give_subject(process, self.subject)
+        except (Unreachable, Died, WorkerError):
+            process.kill()
+            return None
+        return Worker(self, process, has_explored=True)
 
     def hand_on(self, process: Process | InProcess) -> None:
         """A fork costs next to nothing, and is not kept."""
@@ -123,7 +137,7 @@ class Workers:
         fork_first = isolation is Isolation.FORK or (isolation is Isolation.AUTO and not has_accelerator())
         if fork_first:
             yield self._forker
-        clean = functools.partial(CleanWorkers, self.subject, self.cores, self.deadline, self.compiler)
+        clean = functools.partial(CleanWorkers, self.subject, self.jobs, self.cores, self.deadline, self.compiler)
         yield clean
         if lookup.is_under_main_guard():
             yield functools.partial(clean, import_script=True)
@@ -163,9 +177,16 @@ class Workers:
 class Worker:
     """Runs one task at a time. When its process has died, the next task starts another."""
 
-    def __init__(self, workers: Workers, process: Process | InProcess | None = None) -> None:
+    def __init__(
+        self, workers: Workers, process: Process | InProcess | None = None, has_explored: bool = False
+    ) -> None:
         self._workers = workers
         self._process = process
+        self.has_explored = has_explored  # its process has run calls that no search has drawn
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process is not None and not self._process.alive
 
     def start(self) -> Process | InProcess:
         if self._process is None or not self._process.alive:

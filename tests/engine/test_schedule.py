@@ -21,16 +21,24 @@ class Step(int):
     needs = Needs()
 
 
+def a_worker(has_explored=False):
+    worker = SimpleNamespace(connections=[], has_explored=has_explored, has_ended=False)
+    worker.close = lambda: setattr(worker, "has_ended", True)
+    return worker
+
+
 class Echo:
     """Its outcome is the step itself. It takes one step at a time, and `slow` ones end only when waited for."""
 
     def __init__(self, slow=(), bills=None, seconds=0):
-        self.ledger, self.worker = Ledger(), SimpleNamespace(connections=[])
-        self.workers = SimpleNamespace(are_cheap=True, at_hand=range)
+        self.ledger, self.worker = Ledger(), a_worker()
+        self.workers = SimpleNamespace(at_hand=lambda most: [a_worker() for _ in range(most)])
         self.slow, self.bills, self.log, self.step, self.seconds = slow, bills or {}, [], None, seconds
 
     def with_worker(self, worker):
-        return copy.copy(self)
+        other = copy.copy(self)
+        other.worker, other.step = worker, None
+        return other
 
     def begin(self, step, allowance):
         assert self.step is None
@@ -43,6 +51,8 @@ class Echo:
             built = tuple(Build(key, 1.0) for key in self.bills.get(step, ""))
             if not all(allowance.allows(build.key) for build in built):
                 return ["not built"], Bill()
+            if self.worker.has_explored:
+                return [WRONG], Bill()
             return [step], Bill(built, is_complete=True)
 
         since, has_finished = time.monotonic() - self.seconds, lambda: step not in self.slow
@@ -96,10 +106,19 @@ def test_one_slow_step_does_not_hold_up_the_other_workers():
     assert echo.log.index(("finish", 20)) < echo.log.index(("finish", 10))
 
 
+@pytest.mark.parametrize("slow", [(), range(30)])
+def test_a_failure_in_a_worker_that_has_explored_does_not_count(slow):
+    echo, used = Echo(slow), a_worker(has_explored=True)
+    at_hand = [used]
+    echo.workers = SimpleNamespace(at_hand=lambda most: [at_hand.pop() for _ in at_hand])
+    Scheduler(plan := Listed(20), Pool(echo, 2)).run()
+    assert used.has_ended and plan.outcomes == [*range(20)]
+
+
 @pytest.mark.parametrize(("seconds", "wanted"), [(0.01, set()), (0.3, {4})])
-def test_workers_that_need_a_context_are_asked_for_only_if_steps_are_slow(seconds, wanted):
+def test_more_workers_are_started_only_if_steps_are_slow(seconds, wanted):
     echo, asked = Echo(seconds=seconds), set()
-    echo.workers = SimpleNamespace(are_cheap=False, at_hand=lambda most: asked.add(most) or [])
+    echo.workers = SimpleNamespace(prepare=asked.add, at_hand=lambda most: [])
     Scheduler(plan := Listed(20), Pool(echo, 4)).run()
     assert asked == wanted and plan.outcomes == [*range(20)]
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import re
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -39,8 +38,8 @@ class Pretending:
 
     def __init__(self, settings, rule, fresh_rule, log):
         self.subject, self.limits = Subject("cpu", SPEC, tuple(settings.selected_checks(SPEC))), settings.limits
-        self.ledger, self.workers = Ledger(), SimpleNamespace(are_cheap=True, at_hand=range)
-        self.variant, self.worker = Variant(), None
+        self.ledger, self.workers = Ledger(), mock.Mock(at_hand=range, subject=self.subject)
+        self.variant, self.worker = Variant(), mock.Mock(has_explored=False, has_ended=False)
         self.settings, self.rule, self.fresh_rule, self.log = settings, rule, fresh_rule or rule, log
 
     def outcome(self, rule, case):

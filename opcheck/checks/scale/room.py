@@ -16,6 +16,7 @@ from opcheck.checks.scale.locks import PLACES, take_places
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import SkipKind
 from opcheck.model.raised import Raised
+from opcheck.support.gpu_memory import taking_at_most
 from opcheck.trial.trial import Trial
 
 GPU_SHARE = 2 / 3  # of the memory that is free when the case begins
@@ -56,16 +57,11 @@ def _share_of_the_gpu(elements: int, what: str, device: str) -> Iterator[None]:
         give_back = take_places(str(gpu.uuid), places, WAIT_SECONDS)
     except TimeoutError:
         raise too_large(what, "had to wait too long for the GPU's memory") from None
-    index = torch.device(device).index or 0
-    fraction, (free, total) = torch.cuda.get_per_process_memory_fraction(index), torch.cuda.mem_get_info(index)
-    allowed = (torch.cuda.memory_reserved(index) + GPU_SHARE * free) / total
-    torch.cuda.set_per_process_memory_fraction(min(allowed, fraction), index)
     try:
-        yield
+        with taking_at_most(GPU_SHARE, device):
+            yield
     finally:
-        torch.cuda.synchronize(device)
-        torch.cuda.set_per_process_memory_fraction(fraction, index)
-        torch.cuda.empty_cache()
+        torch.cuda.synchronize(device)  # after a device error this raises, and the places stay taken with the memory
         give_back()
 
 

@@ -47,7 +47,7 @@ class _Search:
                 return
 
     def _can_afford_more(self) -> bool:
-        is_near_enough = self.failure[1].fatal and self.high - self.low <= NEAR_ENOUGH * self.high
+        is_near_enough = self.failure[1].ends_the_worker and self.high - self.low <= NEAR_ENOUGH * self.high
         return self.runs < MOST_RUNS and self.fatal_runs < MOST_FATAL_RUNS and not is_near_enough
 
     def _attempt(self, amount: int) -> bool:
@@ -60,5 +60,5 @@ class _Search:
             self.low = amount
         elif isinstance(outcome, Failed) and not outcome.was_stopped:
             self.high, self.failure = amount, (case, outcome)
-            self.fatal_runs += outcome.fatal
+            self.fatal_runs += outcome.ends_the_worker
         return amount in (self.low, self.high)

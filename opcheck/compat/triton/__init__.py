@@ -30,13 +30,16 @@ def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 @contextlib.contextmanager
-def preloading_triton() -> Iterator[None]:
-    """Triton hashes its own libraries before its first kernel. That runs beside the block, and a fork inherits it."""
-    with ThreadPoolExecutor(1) as thread:
+def preloading_triton(has_gpu: bool) -> Iterator[None]:
+    """Before its first kernel, Triton hashes its own libraries and compiles some C. That runs beside the block."""
+    with ThreadPoolExecutor(2) as threads:
         with contextlib.suppress(Exception):  # it is only a saving, and Triton may be missing
+            from triton.backends.nvidia.driver import CudaUtils
             from triton.runtime.cache import triton_key
 
-            thread.submit(triton_key)
+            threads.submit(triton_key)
+            if has_gpu:
+                threads.submit(CudaUtils)  # which does not start CUDA
         yield
 
 
