@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.trial.settings import without_autocast
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.spares import sharing_spares
+from opcheck.workers.template import base_template
 from opcheck.workers.used import reusing_workers
 
 # Without `compile` a verdict should take about a second. With it, the compiler's time dwarfs a longer search.
@@ -105,6 +107,8 @@ def runs_around(op: Callable[..., Any], examples: Sequence[Any], options: Mappin
     given = [Example.of(op, args, kwargs, options.get("reference")) for args, kwargs in examples]
     if (axes := options.get("batch_invariant")) is not None:
         require_batch_axes(axes, {name: t.dim() for each in given for name, t in each.tensors.items()})
+    if given[0].device != "cpu":  # it takes seconds to start, and nothing can be done without it
+        base_template(os.getpid())
     settings = settings_for(given[0].device, **{name: options[name] for name in _SETTINGS if name in options})
     overridden = Overrides(**{name: options[name] for name in overrides if name in options})
     with (

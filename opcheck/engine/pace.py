@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from opcheck.case import Case
 from opcheck.checks.base import Check
@@ -36,6 +36,7 @@ class Stage:
     ends: Deadline  # no step begins after it, except a stage's first
     done: int = 0
     purpose: str = "a given call"  # of its present steps, for the log
+    leads: list[Case] = field(default_factory=list)  # the cases of its next round
 
 
 class Pace:

@@ -131,8 +131,8 @@ class Search:
         self.scout = Scout(executor.workers, executor.limits)
         # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
         # theirs may make the later cases of a cheap check a mere repeat.
-        self.waiting = deque(sorted(filter(self._applies, self.checks), key=runs_on_every_call))
-        self.leads: list[Case] = []  # the next round of the present check's later cases
+        self.waiting = sorted(filter(self._applies, self.checks), key=runs_on_every_call)
+        self.later: dict[str, Stage] = {}  # by check, for those of them whose later cases are running
         self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
 
     def _applies(self, check: Check) -> bool:
@@ -167,8 +167,7 @@ class Search:
             yield from self._drawn_rounds(self.stage, self.calls, until=self.settings.max_examples)
         self._rehearse_later_cases()
         while self.waiting:
-            ends = self.pace.ends.share(1 / max(sum(not runs_on_every_call(check) for check in self.waiting), 1))
-            yield from self._later_rounds(self.waiting.popleft(), ends)
+            yield from self._later_rounds(self._next_together())
 
     def _drawn_stages(self, stage: Stage) -> Iterator[Iterable[Cases]]:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
@@ -210,23 +209,41 @@ class Search:
         else:
             self.scout.worker.close()
 
-    def _later_rounds(self, check: Check, ends: Deadline) -> Iterator[Iterable[Cases]]:
-        spec = self._allowances.of(self.spec)
-        cases = planned = self._later_cases(check)
-        if check.builds_ahead:
+    def _next_together(self) -> dict[Check, list[Case]]:
+        """The later cases of the next checks. Those with no allowance for builds do not wait for each other."""
+        together: dict[Check, list[Case]] = {}
+        for check in self.waiting:
+            cases = self._later_cases(check)
+            if self._builds_for(check, cases):
+                return together or {check: cases}
+            together[check] = cases
+        return together
+
+    def _builds_for(self, check: Check, cases: Sequence[Case]) -> float:
+        return check.needs(self.spec, cases[0]).builds if cases else 0
+
+    def _later_rounds(self, planned: dict[Check, list[Case]]) -> Iterator[Iterable[Cases]]:
+        """Each round has the cases that the one before has led to."""
+        if any(check.builds_ahead for check in planned):
             self.scout.answers()
             self.scout.worker.close()
-        self.stage = Stage(check, 0, ends, purpose=f"a call that {check.name} chose")
-        while (cases := [*filter(self._is_in_scope, cases)]) and check.name not in self.unfinished:
-            self.stage.steps += len(cases)
-            self.leads = []
-            builds = check.needs(spec, cases[0]).builds
+        self.later = {check.name: Stage(check, 0, Deadline(), leads=cases) for check, cases in planned.items()}
+        self.stage = next(iter(self.later.values()))
+        while due := {check: cases for check in planned if (cases := self._take_leads(self.later[check.name]))}:
+            builds = sum(self._builds_for(check, cases) for check, cases in due.items())
             with self.ledger.extra(builds) if builds else contextlib.nullcontext():
-                yield self._later_steps(self.stage, check, cases)
-            cases = self.leads
-        if self.run.tallies[check.name] == Tally() and not runs_on_every_call(check):
-            is_outside = planned and not self.stage.steps
-            self.run.tallies[check.name].add(OUTSIDE_THE_SCOPE if is_outside else NO_SOUND_CALL)
+                yield itertools.chain(*itertools.starmap(self._later_steps, due.items()))
+        for check, cases in planned.items():
+            if self.run.tallies[check.name] == Tally() and not runs_on_every_call(check):
+                is_outside = cases and not self.later[check.name].steps
+                self.run.tallies[check.name].add(OUTSIDE_THE_SCOPE if is_outside else NO_SOUND_CALL)
+            self.waiting.remove(check)
+
+    def _take_leads(self, stage: Stage) -> list[Case]:
+        assert stage.check is not None
+        cases = [*filter(self._is_in_scope, stage.leads)] * (stage.check.name not in self.unfinished)
+        stage.leads, stage.steps = [], stage.steps + len(cases)
+        return cases
 
     def _cases_on(self, call: Call, index: int) -> list[Case]:
         # A costly check that is run alone still needs calls on which the op is right.
@@ -260,7 +277,10 @@ class Search:
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
             yield self.pace.limited(replace(step_of(self.subject, cases), variant=Variant(broken)))
 
-    def _later_steps(self, stage: Stage, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
+    def _later_steps(self, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
+        stage, coming = self.later[check.name], self.waiting[self.waiting.index(check) :]
+        if stage.steps == len(cases):  # its share of the time begins with its first round
+            stage.ends = self.pace.ends.share(1 / max(sum(not runs_on_every_call(each) for each in coming), 1))
         for index, case in enumerate(cases):
             ends = stage.ends if self.run.tallies[check.name].passed else self.pace.ends
             if self.pace.is_over or (index and ends.passed):
@@ -312,15 +332,16 @@ class Search:
         return always_fails and not is_relied_on and self.run.tallies[name].failed >= MAX_REPEATS
 
     def record(self, finished: Finished[Cases], executor: Executor) -> None:
-        assert self.stage is not None
         step, outcomes, self.history = finished.step, finished.outcomes, self.histories[finished.worker]
+        self.stage = self.later.get(step.checks[0], self.stage)
+        assert self.stage is not None
         self.pace.note_a_step(self.stage)
         self.scout.listen()
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
             self._record_breaking_call(finished, executor)
             return
-        log.ran(self.stage.purpose, step, outcomes)
+        log.ran(f"a call that {step.checks[0]} chose" if self.stage.check else self.stage.purpose, step, outcomes)
         may_detour = not self.stage.check and self.stage.purpose != DETOUR
         if may_detour and (turned_away := self._turned_away(step, outcomes)):
             self.detours_due += filter(None, [self._detour(step, *turned_away, executor)])
@@ -379,7 +400,9 @@ class Search:
         """The step on the nearest call that the op takes, unless that one has been run."""
         if case.check in self.run.tallies:
             self.run.tallies[case.check].add(skipped)
-        nearest = self.detours.around(self.subject.check(case.check), case, skipped, executor.call_only)
+        # Asking the reference takes most of an attempt's time, and is needless while it has refused nothing.
+        attempt = executor.call_only if self.evidence.refused or not self.spec.reference else executor.call_unasked
+        nearest = self.detours.around(self.subject.check(case.check), case, skipped, attempt)
         key = nearest and hash((repr(nearest.call.describe()), *(t.values for t in nearest.call.tensors.values())))
         if not nearest or not key or key in self.detoured:
             self.evidence.refused_by_the_op += skipped.kind is SkipKind.REFUSED
@@ -418,8 +441,8 @@ class Search:
         for lead in leads:
             if isinstance(lead, Skipped):
                 self.run.tallies[check].add(lead)
-            else:
-                self.leads.append(lead)
+            elif self.stage:
+                self.stage.leads.append(lead)
 
     def _record_drawn_call(self, call: Call, outcomes: dict[str, Outcome]) -> None:
         empty = any(size == 0 and self.spec.sizes[name].plain != 0 for name, size in call.sizes.items())
@@ -447,9 +470,9 @@ class Search:
             self.evidence.unanswered = "before the first call had been checked"
         elif self.stage.check is None:  # that call has then had a third of the budget to itself
             self.evidence.unanswered = "while the op was still working on a call, so it may hang"
-        interrupted = [self.stage.check] if self.stage and self.stage.check else []
-        for check in [*interrupted, *self.waiting]:
-            if check in interrupted or not runs_on_every_call(check):
+        for check in self.waiting:
+            stage = self.later.get(check.name)
+            if (stage.leads or stage.done < stage.steps) if stage else not runs_on_every_call(check):
                 self._note_unfinished(check)
 
     def _note_unfinished(self, check: Check) -> None:
@@ -465,6 +488,8 @@ class Search:
         run.findings = sorted(
             self.investigator.distinct_findings(), key=lambda each: (each.order, [*run.tallies].index(each.check))
         )
+        for limit in self.investigator.limits():
+            run.add_limit(limit)
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
         if self.hangs >= MAX_HANGS:

@@ -14,7 +14,7 @@ from opcheck.inputs.edits import resized
 from opcheck.inputs.sizes import fitted
 from opcheck.model.findings import Limit, Run
 from opcheck.model.kinds import Family, SkipKind
-from opcheck.model.outcome import Outcome, Skipped
+from opcheck.model.outcome import Failed, Outcome, Skipped
 from opcheck.model.raised import Raised
 from opcheck.model.spec import Spec
 from opcheck.triage.changes import Change, Trait, changes
@@ -32,7 +32,7 @@ class Detours:
 
     def around(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Case | None:
         """The nearest case that the op takes. Each limit on the way is added to the run."""
-        refused_sizes = {}
+        refused_sizes, run = {}, _remembering(run)
         outcome: Outcome = refusal
         for _ in range(MOST_CHANGES):
             if not isinstance(outcome, Skipped) or not outcome.turned_away:
@@ -46,6 +46,8 @@ class Detours:
             outcome = run(case)
         if not _is_taken(outcome):
             return None
+        if isinstance(outcome, Failed) and outcome.ends_the_worker:  # each further attempt may cost another
+            return case
         # A size then goes back as far as the op lets it, since a fault may lie just inside the limit.
         for name, value in refused_sizes.items():
             case = next((each for each in self._near(case, name, value) if _is_taken(run(each))), case)
@@ -126,6 +128,18 @@ class Detours:
             family = str(condition.trait if condition.trait is Trait.RANK else condition.family) if condition else ""
             seen = {condition.argument: condition.phrase} if condition else {}
             self.run.add_limit(Limit.of_refusal(self.spec.title, check.name, refusal.raised, family, seen))
+
+
+def _remembering(run: RunCase) -> RunCase:
+    """The case that has shown a culprit is mostly the next to be tried."""
+    outcomes: list[tuple[Case, Outcome]] = []
+
+    def run_once(case: Case) -> Outcome:
+        if not (known := [outcome for other, outcome in outcomes if other == case]):
+            outcomes.append((case, run(case)))
+        return known[0] if known else outcomes[-1][1]
+
+    return run_once
 
 
 def _one_for_each_size(found: Iterable[Change]) -> list[Change]:

@@ -15,6 +15,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,6 +36,7 @@ _libc = ctypes.CDLL(None)
 _inherited_streams: list[Any] = []
 _parent: Connection | None = None
 _sending = threading.Lock()
+_idle_work: Iterator[object] = iter(())
 
 
 def detach(output: int) -> None:
@@ -89,6 +91,19 @@ def tell(message: Message) -> None:
         _parent.send_bytes(pickle.dumps(message))  # `send` spends longer on setting up its pickler
 
 
+def do_when_idle(work: Iterator[object]) -> None:
+    """Piece by piece, until the next task comes. The rest is left undone."""
+    global _idle_work
+    _idle_work = work
+
+
+def _use_the_wait(connection: Connection) -> None:
+    with contextlib.suppress(Exception):  # it is only a saving
+        while not connection.poll():
+            next(_idle_work)
+    do_when_idle(iter(()))
+
+
 def _prepare_for_the_op() -> None:
     logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
     with contextlib.suppress(OSError):  # where memory runs out all the same, Linux is to kill this process first
@@ -121,6 +136,7 @@ def _run_tasks(connection: Connection, subject: Host | None) -> None:
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
+            _use_the_wait(connection)
             _fill_new_memory(False)  # each read of a huge task asks for room for all the rest
             task = connection.recv()
             _fill_new_memory(True)

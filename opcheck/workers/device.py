@@ -36,6 +36,16 @@ def start_device(device: str) -> None:
     torch.zeros(1, device=device)
 
 
+def first_uses(device: str) -> Iterator[object]:
+    """CUDA loads each of torch's kernels as it is first used. These are the ones that any check or reference needs."""
+    for dtype in (torch.bfloat16, torch.float32, torch.float64) if device.startswith("cuda") else ():
+        x = torch.ones(4, 8, dtype=dtype, device=device, requires_grad=True)
+        yield torch.stack([(x.mT.contiguous().view(torch.uint8) != 1).any()]).any().cpu()
+        yield (y := (x * x + x).exp().float().softmax(-1).mean(-1).to(dtype) / 2)
+        yield (y := y @ x @ x.mT)
+        yield y.sum().backward()
+
+
 def _is_to_be_started(device: str) -> bool:
     return device.startswith("cuda") and bool(torch.version.cuda) and not torch.cuda.is_initialized()
 

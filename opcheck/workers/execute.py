@@ -108,6 +108,10 @@ class Executor:
         """It passes if the op returns."""
         return self.run_step(replace(self._step_of([case]), only_calls=True))[0]
 
+    def call_unasked(self, case: Case) -> Outcome:
+        """As `call_only`, without asking the reference whether the call is valid."""
+        return self.run_step(replace(self._step_of([case]), only_calls=True, is_valid=True))[0]
+
     def _step_of(self, cases: Sequence[Case]) -> Cases:
         return replace(step_of(self.subject, cases), variant=self.variant)
 

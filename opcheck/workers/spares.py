@@ -27,7 +27,7 @@ import torch
 from opcheck.support.garbage import no_garbage_collection
 from opcheck.trial.settings import Tf32Settings
 from opcheck.workers import child
-from opcheck.workers.device import start_device, starting_the_driver
+from opcheck.workers.device import first_uses, start_device, starting_the_driver
 from opcheck.workers.fork import LEAVE_CUDA_ALONE, accelerator_started
 from opcheck.workers.limits import Deadline, Died
 from opcheck.workers.messages import Answer, Done
@@ -98,7 +98,7 @@ class Spares:
         process = self.waiting.popleft()
         process.deadline = self.deadline  # it may have been started for an earlier run
         if self.taken and not process.has_finished():
-            self.wanted = min(1 + self.taken // WORKERS_FOR_EACH_SPARE, self.most)
+            self.wanted = max(self.wanted, min(1 + self.taken // WORKERS_FOR_EACH_SPARE, self.most))
         self.taken += 1
         list(process.answers())
         self.reserve(self.wanted)
@@ -114,9 +114,18 @@ class Spares:
         while len(self.waiting) < count:
             self._start_spare(self._source)
 
-    def close(self) -> None:
+    def kill(self) -> None:
         for process in self.started:
             process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        if self.device == "cpu":
+            self._reap()
+        else:  # the driver takes up to a second to end their contexts
+            threading.Thread(target=self._reap).start()
+
+    def _reap(self) -> None:
         for process in self.started:
             process.join()
         self.second_process.join()  # last, since it reports the end of its children
@@ -129,6 +138,7 @@ class Spares:
             if is_fit_to_fork:
                 return self.second
         self.second_process.kill()
+        self.wanted = min(2, self.most)  # each now takes seconds, and a failure needs two
         return self.base
 
     def _start_spare(self, template: Template) -> None:
@@ -149,6 +159,7 @@ def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str,
         surroundings.enter(imports)
     gc.freeze()  # so that no later collection scans the libraries
     start_device(device)
+    child.do_when_idle(first_uses(device))
     yield
 
 
@@ -199,7 +210,7 @@ def _kept_spares(owner: int) -> dict[str, Spares]:
     @atexit.register
     def close() -> None:
         for spares in by_device.values() if os.getpid() == owner else ():
-            spares.close()
+            spares.kill()
 
     return by_device
 

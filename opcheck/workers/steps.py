@@ -78,6 +78,7 @@ class Cases:
     variant: Variant = Variant()
     reference_seconds: float = math.inf  # in all
     only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
+    is_valid: bool = False  # the reference is not asked about the call
 
     @property
     def checks(self) -> list[str]:
@@ -102,7 +103,7 @@ class Cases:
         trial = Trial(spec, self.call, subject.device, baseline)
         # A baseline already shows that the call is valid, and running it once more would prime a cache.
         first = subject.check(self.checks[0])
-        is_in_doubt = not (baseline or first.needs(spec, self.cases[0]).own_inputs)
+        is_in_doubt = not (baseline or self.is_valid or first.needs(spec, self.cases[0]).own_inputs)
         domain = _domain_outcome(trial, first, self.cases[0], not self.only_calls) if is_in_doubt else Passed()
         if isinstance(domain, Failed):  # there is no reference, so this is the op's doing
             yield from (Passed(), domain)

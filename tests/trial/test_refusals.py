@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -9,9 +10,18 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor
+from opcheck.case import Case
+from opcheck.checks.base import Needs
+from opcheck.checks.dense import DenseCheck
 from opcheck.engine import Settings, log, run_spec
 from opcheck.engine.search import DETOUR, Search
+from opcheck.inputs.simplest import simplest_call
+from opcheck.model.outcome import Failed, Skipped
+from opcheck.trial import refusals
+from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline
+from opcheck.workers.steps import Cases, damages_the_worker
+from opcheck.workers.subject import Subject
 
 BF16 = torch.bfloat16
 
@@ -223,3 +233,49 @@ def test_the_nearest_calls_run_even_if_the_refused_ones_have_used_up_their_time(
     monkeypatch.setattr(Search, "_detour", detour_and_run_out_of_time)
     monkeypatch.setattr(log, "ran", lambda why, *_: recorded.append(why))
     assert check(op, jobs=1).runs[0].cut_short and DETOUR in recorded
+
+
+DEVICE_ASSERT = "CUDA error: device-side assert triggered"
+
+
+def asserts_on_the_device(x):
+    if not x.is_contiguous():
+        raise RuntimeError(DEVICE_ASSERT)
+    return 2 * x
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_an_assert_on_the_device_is_a_limit_only_of_an_op_without_python(monkeypatch, is_compiled, tmp_path):
+    monkeypatch.setattr(refusals, "inspect", SimpleNamespace(isbuiltin=lambda op: is_compiled))
+    report = check(asserts_on_the_device, folder=tmp_path / "found")
+    limits = [limit.conditions for limit in report.limits if DEVICE_ASSERT in limit.message]
+    assert limits == [("x is transposed",)] * is_compiled
+    assert report.ok == is_compiled == (not report.findings) == (not any(tmp_path.glob("found/*.json")))
+
+
+@pytest.mark.parametrize(("last", "outcome"), [("invoke", Failed), ("invoke_reference", Skipped)])
+def test_an_assert_on_the_device_belongs_to_the_function_that_ran_last(last, outcome):
+    class Tripping(DenseCheck):
+        name = "tripping"
+
+        def run(self, trial, case):
+            getattr(trial, last)(trial.inputs())
+            raise RuntimeError(DEVICE_ASSERT)  # it shows only at the next wait
+
+    spec = Spec(double, double, args={"x": Tensor(Size("n"))})
+    step = Cases((Case("tripping", (simplest_call(spec),)),) * 2, Needs())
+    _, only = step(Subject("cpu", spec, (Tripping(),)))
+    assert isinstance(only, outcome) and damages_the_worker(only)
+
+
+def test_attempts_at_the_nearest_call_ask_the_reference_once_it_has_refused_a_call(monkeypatch):
+    def reference(x):
+        assert x.shape[-1] > 1
+        return 2 * x
+
+    attempts = []
+    for name in ("call_only", "call_unasked"):
+        usual = getattr(Executor, name)
+        monkeypatch.setattr(Executor, name, lambda *args, name=name, usual=usual: attempts.append(name) or usual(*args))
+    assert check(picky, torch.randn(8, 16, dtype=BF16), reference=reference, sizes={"x_1": {"min": 1}}).ok
+    assert attempts[0] == "call_unasked" and attempts[-1] == "call_only"
