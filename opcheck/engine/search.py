@@ -188,7 +188,9 @@ class Search:
             scout.begin(*survey)
         stage.purpose = "a random call"
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
-        on_paths = draws.path_calls(spec, scope, () if self._is_pointless else scout.answers())
+        on_paths = draws.path_calls(
+            spec, scope, () if self._is_pointless else scout.answers(self.pace.ends.share(1 / 2))
+        )
         stage.steps, stage.ends = stage.steps + len(on_paths), self.pace.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
@@ -225,7 +227,7 @@ class Search:
     def _later_rounds(self, planned: dict[Check, list[Case]]) -> Iterator[Iterable[Cases]]:
         """Each round has the cases that the one before has led to."""
         if any(check.builds_ahead for check in planned):
-            self.scout.answers()
+            self.scout.answers(self.pace.ends)
             self.scout.worker.close()
         self.later = {check.name: Stage(check, 0, Deadline(), leads=cases) for check, cases in planned.items()}
         self.stage = next(iter(self.later.values()))

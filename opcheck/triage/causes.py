@@ -130,6 +130,8 @@ class Cause:
             return bool(other.failure.place) and self.key == Trait.LAYOUT and self.key in other.traits
         if self.key in other.traits or other.key in self.traits:
             return True
+        if Trait.LARGE_SIZE in self.traits & other.traits and _are_about_one_result(self.failure, other.failure):
+            return True  # the rest of what each needs is what makes the error plain
         if other.finding.minimal.options.keys() == {"along"}:  # a large call of drawn values holds the rare ones too
             return self.key == Trait.VALUES
         is_one_declaration = self.finding.check == other.finding.check and self.finding.check in _OF_DECLARATIONS
@@ -147,6 +149,13 @@ class Cause:
         earlier = case.calls[:-1] if self.failure.fatal or self.failure.raised else ()
         cases = [case, *map(case.with_calls, earlier[-FEW_CALLS:])]
         return any(self.traits <= _traits(self._changes_in(spec, check, each)) for each in cases)
+
+    def is_sure_to_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
+        """A 0 among the indices is not the 0 among the lengths that this cause needs."""
+        if not self.may_show_on(spec, check, case):
+            return False
+        needed = {(change.trait, change.argument) for change in self.conditions if change.is_of(Family.VALUES)}
+        return needed <= {(change.trait, change.argument) for change in self._changes_in(spec, check, case)}
 
     def avoided(self, spec: Spec, check: Check, case: Case) -> Case:
         """The case without the trait that says most, if it has them all. Another fault may need the rest."""
@@ -168,6 +177,11 @@ def _traits(some: Sequence[Change]) -> set[str]:
     """Values that are special in one case may be beyond description in another, and a broadcast is a size of 1."""
     traits = {change.trait for change in some} | {Trait.SIZE_ONE for change in some if change.is_of(Family.BROADCAST)}
     return traits | {Trait.VALUES for change in some if change.is_of(Family.VALUES)}
+
+
+def _are_about_one_result(one: Failed, other: Failed) -> bool:
+    both = one.evidence, other.evidence
+    return isinstance(both[0], Mismatch) and isinstance(both[1], Mismatch) and both[0].name == both[1].name
 
 
 def _is_no_larger(failed: Failed, known: Failed) -> bool:

@@ -21,6 +21,7 @@ from opcheck.triage.changes import Change, Trait, changes
 from opcheck.workers.execute import Executor
 
 MOST_CHANGES = 12  # to one call; one that needs more would be little but the simplest call
+FOR_BUILDS = 4.0  # to find what one limit needs, in the prices of `workers/builds.py`
 _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
 
 
@@ -59,12 +60,17 @@ class Detours:
         if not raised or any(raised.place == other.place for other in self._noted):
             return
         self._noted.append(raised)
-        for call in case.calls:  # it may be no more than one of its calls that the op refuses
-            alone = Case(case.check, (call,))
-            if isinstance(outcome := executor.call_only(alone), Skipped) and outcome.kind is SkipKind.REFUSED:
-                self._culprit(check, alone, outcome, executor.call_only)
-                return
-        self._culprit(check, case, refusal, executor.run)
+        alone = (Case(case.check, (call,)) for call in case.calls)  # the op may refuse no more than one of its calls
+        with executor.ledger.extra(FOR_BUILDS):
+            for each in alone:
+                if isinstance(outcome := executor.call_only(each), Skipped) and outcome.kind is SkipKind.REFUSED:
+                    self._culprit(check, each, outcome, executor.call_only)
+                    break
+            else:
+                self._culprit(check, case, refusal, executor.run)
+            ran_out_of_builds = executor.ledger.allowance.keys is not None
+        if ran_out_of_builds and not any(each.raised and each.raised.place == raised.place for each in self.run.limits):
+            self._add(check, refusal, None)
 
     def _culprit(self, check: Check, case: Case, refusal: Skipped, run: RunCase) -> Change | None:
         """Suspects are undone one after another, and the one after which the op takes the call is at fault."""

@@ -105,7 +105,7 @@ class Investigator:
             if self._compiles(case) and self._compiles(cause.finding.minimal):
                 return True
             if cause.is_recognisable and attribution.can_explain(cause.finding.check, check, case):
-                if cause.key == Trait.HISTORY or cause.may_show_on(spec, check, case):
+                if cause.key == Trait.HISTORY or cause.is_sure_to_show_on(spec, check, case):
                     return True
         return False
 

@@ -15,10 +15,38 @@ LEAST_MEMORY = 2 * 2**30
 BUILD_SECONDS = 600.0  # a cold C++ or Triton build can take minutes on a busy machine
 
 
+@dataclass(frozen=True, order=True)
+class Deadline:
+    at: float = math.inf  # by `time.monotonic`
+
+    @classmethod
+    def after(cls, seconds: float | None) -> Deadline:
+        return cls() if seconds is None else cls(time.monotonic() + seconds)
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() >= self.at
+
+    def later(self, seconds: float) -> Deadline:
+        return Deadline(self.at + seconds)
+
+    def share(self, fraction: float) -> Deadline:
+        """An earlier deadline, after this fraction of the time that is left."""
+        return Deadline.after((self.at - time.monotonic()) * fraction)
+
+    def enforce(self) -> None:
+        if self.passed:
+            raise OutOfTime
+
+
+NEVER = Deadline()
+
+
 @dataclass(frozen=True)
 class Limits:
     seconds: float  # for each answer
     memory: float = math.inf  # the bytes by which a worker may grow
+    ends: Deadline = NEVER  # for all answers together
 
 
 def memory_for_each(jobs: int) -> int:
@@ -51,27 +79,3 @@ class TooLargeToJudge(Died):
 
 class OutOfTime(BaseException):
     """The time budget is spent. Like Ctrl-C, it passes through every handler that is meant for the op's errors."""
-
-
-@dataclass(frozen=True, order=True)
-class Deadline:
-    at: float = math.inf  # by `time.monotonic`
-
-    @classmethod
-    def after(cls, seconds: float | None) -> Deadline:
-        return cls() if seconds is None else cls(time.monotonic() + seconds)
-
-    @property
-    def passed(self) -> bool:
-        return time.monotonic() >= self.at
-
-    def later(self, seconds: float) -> Deadline:
-        return Deadline(self.at + seconds)
-
-    def share(self, fraction: float) -> Deadline:
-        """An earlier deadline, after this fraction of the time that is left."""
-        return Deadline.after((self.at - time.monotonic()) * fraction)
-
-    def enforce(self) -> None:
-        if self.passed:
-            raise OutOfTime

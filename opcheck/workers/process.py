@@ -91,7 +91,7 @@ class Process:
         seconds, is_building, is_judging = limits.seconds, False, False
         try:
             while not done:
-                message = self._next_message(seconds, others, is_building)
+                message = self._next_message(seconds, limits.ends, others, is_building)
                 seconds, is_building = limits.seconds, isinstance(message, Building)
                 match message:
                     case Answer(value):
@@ -154,7 +154,7 @@ class Process:
         self.kill()
         return self._handle.exit_code()
 
-    def _next_message(self, seconds: float, others: Others | None, is_building: bool) -> Message:
+    def _next_message(self, seconds: float, ends: Deadline, others: Others | None, is_building: bool) -> Message:
         if self._inbox:
             return self._inbox.popleft()
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
@@ -174,7 +174,7 @@ class Process:
                 raise SlowBuild(seconds)
             if timeout.passed and not last_timeout.passed and self._has_a_compiler_running():
                 timeout = Deadline.after(seconds)
-            if timeout.passed:
+            if timeout.passed or ends.passed:
                 raise Died(Fatal.HANG, f"hangs: no answer in {seconds:g} seconds")
 
     def _has_a_compiler_running(self) -> bool:

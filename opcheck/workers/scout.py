@@ -18,7 +18,7 @@ from opcheck.compat.triton.compiles import KERNEL_PRICE, Compilation, postponing
 from opcheck.support.gpu_memory import taking_at_most
 from opcheck.workers import child
 from opcheck.workers.builds import Bill, Metered
-from opcheck.workers.limits import Died, Limits
+from opcheck.workers.limits import NEVER, Deadline, Died, Limits
 from opcheck.workers.process import WorkerError
 from opcheck.workers.steps import Step
 from opcheck.workers.subject import Subject
@@ -72,17 +72,17 @@ class Scout:
         if self.is_busy:
             self.worker.has_finished()
 
-    def answers(self) -> list[Any]:
+    def answers(self, ends: Deadline = NEVER) -> list[Any]:
         """Of the tasks that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
         tasks, self._tasks, answers = self._tasks, (), list[Any]()
         try:
-            for answer in self.worker.receive(self.limits) if tasks else ():
+            for answer in self.worker.receive(replace(self.limits, ends=ends)) if tasks else ():
                 if isinstance(answer, Bill):
                     self.ledger.paths.merge(answer.paths)
                 else:
                     answers.append(answer)
         except (Died, WorkerError):
-            if tasks[1:] and not answers:  # the last may never have begun
+            if tasks[1:] and not answers and not ends.passed:  # the last may never have begun
                 return self.ask(tasks[-1])
         return answers
 
