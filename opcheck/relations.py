@@ -53,3 +53,8 @@ def rows_like(
     for column in index_columns:
         mixed[..., column] = drawn[..., column].double().round()
     return mixed.to(drawn.dtype)
+
+
+def within_the_unit_circle(drawn: torch.Tensor, *_: Any) -> torch.Tensor:
+    """A pattern for complex gates and phases."""
+    return drawn / drawn.abs().clamp(min=1)

@@ -26,6 +26,7 @@ class Check(ABC):
     """A subclass gives `name`, `run` and `repro`. The defaults suit a cheap check that runs on every drawn call."""
 
     name: str
+    rule = ""  # what it demands, for the reader of a finding
     options: Mapping[str, Option] = MappingProxyType({})
     blocked_by: tuple[str, ...] = ()  # it leaves out a call on which one of these fails, and would only repeat that
     builds_ahead: bool = False  # its later cases build the kernels of their leads, which can be done before their turn

@@ -56,6 +56,7 @@ class CompileFault(Kind):
 
 class CompileCheck(CostlyCheck):
     name = "compile"
+    rule = "the op must give the same result under torch.compile"
     blocked_by = (*FORWARD, "schema", "fake")  # the compiler plans by the schema and the fake
     options = {
         "dynamic": Option("sizes are dynamic"),

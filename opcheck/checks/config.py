@@ -33,6 +33,7 @@ _AS_USUAL = " as with the first config"
 
 class ConfigCheck(CostlyCheck):
     name = "config"
+    rule = "every autotune config must be right, since another GPU or size may pick it"
     builds_ahead = True
     options = {
         "most": Option(values=int, essential=True, counts=False),  # only list the configs, and lead to so many cases

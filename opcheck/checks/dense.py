@@ -36,6 +36,7 @@ class DenseFault(Kind):
 
 class DenseCheck(Check):
     name = "dense"
+    rule = "the result must match the reference's, up to rounding"
     options = {"sharpness": Option(essential=True, counts=False)}  # only measure how small an error would have failed
 
     def run(self, trial: Trial, case: Case) -> None:

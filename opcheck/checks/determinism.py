@@ -34,6 +34,7 @@ class DeterminismFault(Kind):
 
 class DeterminismCheck(CostlyCheck):
     name = "determinism"
+    rule = "a call must give the same bits every time"
     blocked_by = (*FORWARD, "race")
     options = {"grad": WITH_GRADIENTS}
 

@@ -43,6 +43,7 @@ class DistributionFault(Kind):
 
 class DistributionCheck(CostlyCheck):
     name = "distribution"
+    rule = "the op's random draws must be distributed as the reference's"
 
     def suits(self, spec: Spec) -> bool:
         return not spec.stock

@@ -41,6 +41,7 @@ class FakeFault(Kind):
 
 class FakeCheck(Check):
     name = "fake"
+    rule = "the fake (meta) function must promise the shapes, dtypes and strides that the op returns"
     options = {"symbolic": Option("sizes are symbolic")}
     blocked_by = ("dense", "layout", "schema")
 

@@ -36,6 +36,7 @@ class GraphFault(Kind):
 
 class GraphCheck(CostlyCheck):
     name = "graph"
+    rule = "a replay of a CUDA graph must give what a plain call gives"
     blocked_by = (*FORWARD, "stream")  # a launch on another stream is left out of the graph
 
     def run(self, trial: Trial, case: Case) -> None:

@@ -26,6 +26,7 @@ VARIED_CALLS = 4
 
 class InPlaceCheck(CostlyCheck):
     name = "in_place"
+    rule = "an op that works in place must give the reference's gradients"
     blocked_by = (*FORWARD, "schema", "grad")
 
     def suits(self, spec: Spec) -> bool:

@@ -42,6 +42,7 @@ class InvarianceFault(Kind):
 
 class InvarianceCheck(CostlyCheck):
     name = "invariance"
+    rule = "a row must get the same bits in any batch"
     options = {"grad": WITH_GRADIENTS}
 
     def suits(self, spec: Spec) -> bool:

@@ -26,6 +26,7 @@ CONJUGATED_CALLS = 8  # an op that ignores the flag is wrong on nearly any call,
 
 class LayoutCheck(Check):
     name = "layout"
+    rule = "the same values with other strides must give the same result"
     options = {
         "conjugated": Option("complex inputs are lazy conjugates"),
         "windows": Option("the rows of {} overlap, as after unfold", str, family=Family.LAYOUT),
@@ -80,7 +81,7 @@ def _compare_conjugated(trial: Trial) -> None:
     try:
         got = trial.run(lazily_conjugated(trial.inputs(), trial.spec.mutated))
     except Exception as error:  # as torch's own view_as_real and numpy do
-        raise Skip("the op refuses lazy conjugates") from error
+        raise Skip("raises on a lazy conjugate, such as z.conj()", SkipKind.LIMIT) from error
     require_same(trial, got, trial.eager, " as on resolved conjugates")
 
 

@@ -33,6 +33,7 @@ class LeakFault(Kind):
 
 class LeakCheck(CostlyCheck):
     name = "leak"
+    rule = "memory must not keep growing as a call is repeated"
     options = {"grad": Option("inputs require grad")}
 
     def run(self, trial: Trial, case: Case) -> None:

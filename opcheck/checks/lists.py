@@ -29,6 +29,7 @@ MOST_ELEMENTS = 2**20
 
 class ListsCheck(CostlyCheck):
     name = "lists"
+    rule = "the op must be right on lists of any length"
     options = {"length": Option("each list has {} entries", int)}
 
     def suits(self, spec: Spec) -> bool:

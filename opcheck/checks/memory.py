@@ -44,6 +44,7 @@ class MemoryFault(Kind):
 
 class MemoryCheck(Check):
     name = "memory"
+    rule = "the op must stay inside its tensors, and use no memory that was never written"
     options = {
         "own": Option(essential=True, counts=False),  # the buffers that the op allocates
         "grad": Option(essential=True),

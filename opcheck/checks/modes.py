@@ -48,6 +48,7 @@ _PHRASES = {
 
 class ModesCheck(Check):
     name = "modes"
+    rule = "the result must be the same with and without autograd recording"
     options = {"mode": Option("the mode is {}", tuple(mode.value for mode in Mode))}
     blocked_by = ("dense", "layout", "memory", "schema")
 

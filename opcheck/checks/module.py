@@ -34,6 +34,7 @@ class ModuleFault(Kind):
 
 class ModuleCheck(CostlyCheck):
     name = "module"
+    rule = "the module must match its reference with other parameters, in train() and in eval()"
     options = {
         "trained": Option("its parameters and buffers have other values, as after training"),
         "mode": Option("it is in {} mode", ("train", "eval")),

@@ -33,6 +33,7 @@ _AS_USUAL = " as in the first run"
 
 class RaceCheck(CostlyCheck):
     name = "race"
+    rule = "repeats of one call must agree"
     options = {
         "threads": Option("torch has several CPU threads"),
         "grad": WITH_GRADIENTS,

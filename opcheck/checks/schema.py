@@ -33,6 +33,7 @@ class SchemaFault(Kind):
 
 class SchemaCheck(Check):
     name = "schema"
+    rule = "the op may write to an input, or return a view of one, only if it says so"
     options = {
         "first": Option(values=str, essential=True, counts=False),  # two arguments that share memory
         "second": Option(values=str, essential=True),

@@ -23,6 +23,7 @@ class SparseFault(Kind):
 
 class SparseCheck(Check):
     name = "sparse"
+    rule = "a sparse result must keep the invariants of its layout"
     blocked_by = ("dense", "layout")
 
     def run(self, trial: Trial, case: Case) -> None:

@@ -38,6 +38,7 @@ class StateFault(Kind):
 
 class StateCheck(CostlyCheck):
     name = "state"
+    rule = "a result must not depend on earlier calls, nor be changed by later ones"
     options = {
         "in_place": Option("an input is updated in place between calls"),
         "after_inference": Option("the first call was under inference_mode"),

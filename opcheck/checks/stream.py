@@ -34,6 +34,7 @@ _AS_USUAL = " as on the default stream, so some work is out of order"
 
 class StreamCheck(CostlyCheck):
     name = "stream"
+    rule = "all work must be ordered on the caller's CUDA stream"
     options = {"helpers": Option("the streams that the op switches to are busy"), "grad": WITH_GRADIENTS}
 
     def run(self, trial: Trial, case: Case) -> None:

@@ -47,6 +47,7 @@ class TransformFault(Kind):
 
 class TransformsCheck(CostlyCheck):
     name = "transforms"
+    rule = "the op must stay right under autocast, checkpointing, vmap and export"
     blocked_by = (*FORWARD, "schema", "modes", "fake", "grad", "state")
     options = {
         "under": Option("", ("autocast", "checkpoint", "vmap", "second derivative", "export"), essential=True),
@@ -278,7 +279,8 @@ def _second_derivative(trial: Trial, case: Case) -> None:
     for name, value in expected.items():
         bound = SECOND_DERIVATIVE_SHARE * float(widen(value).norm()) + noise
         if (widen(got[name]) - widen(value)).norm() > bound:
-            message = "its second derivative is silently " + ("wrong" if got[name].any() else "zero")
+            gives = "wrong values" if got[name].any() else "zeros"
+            message = f"does not support a second derivative: it gives {gives}, and raises no error"
             if not trial.spec.strict:
                 raise Skip(message, SkipKind.LIMIT)
             bounds = torch.full(value.shape, bound / value.numel() ** 0.5)

@@ -140,10 +140,10 @@ class Trusted:
         return torch.where(far > 2 * FAR * near, far, 0)
 
     def has_unsteady_shapes(self) -> bool:
-        """Whether a rounding error in the inputs changes how many elements a result has, as it does for a filter."""
-        for run in range(RUNS):
+        """Whether rounding, of its steps or of the inputs, changes how many elements a result has, as in a filter."""
+        for transform in (widen, *(functools.partial(self._shake, run) for run in range(RUNS))):
             with contextlib.suppress(Exception):
-                moved = self.evaluate(functools.partial(self._shake, run), None)
+                moved = self.evaluate(transform, None)
                 if any(moved[name].shape != tensor.shape for name, tensor in self.native.items()):
                     return True
         return False

@@ -94,6 +94,7 @@ class _Replay:
                 outcome,
                 case=self.path,
                 scope=scope_of(self.subject.spec, self.subject.checks[0], case),
+                rule=self.subject.checks[0].rule,
             )
             run.findings.append(replace(finding, script=script if script.exists() else None))
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT:

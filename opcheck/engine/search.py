@@ -380,7 +380,7 @@ class Search:
                 self.relied_on.add(broken.phrase)
                 if self.spec.strict and isinstance(outcome, Failed):
                     self.run.tallies[self.investigator.investigate(case, outcome, executor)[0]].add(outcome)
-                elif isinstance(remark := assumptions.remark_on(self.run.op, case.check, broken, outcome), Limit):
+                elif isinstance(remark := assumptions.remark_on(self.run.op, case, kept, broken, outcome), Limit):
                     self.run.add_limit(remark)
                 else:
                     self.run.assumptions.append(remark)

@@ -69,7 +69,12 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         prober.retire()
     tried = {*spec.unshared, *(name for other in others for name in other.given)}
     notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
-    left_out = [f"the {'argument' if len(untried) == 1 else 'arguments'} {' and '.join(untried)}"] if untried else []
+    left_out = []
+    if untried:
+        left_out.append(f"the argument {untried[0]}" if len(untried) == 1 else f"{len(untried)} optional arguments")
+        notes.append(
+            f"Never passed: {', '.join(untried)}. To check such an argument, give a call with it in examples=."
+        )
     if constants := [
         name for name in draft.constant_numbers if name not in (*overrides.fixed, *spec.params, *spec.seeds)
     ]:
@@ -79,7 +84,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     if spec.unshared and spec.reference:
         left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
-        notes.append(f"Nearly all calls kept what the examples show: {'; '.join(phrases)}.")
+        notes.append(f"Most calls kept these traits of your example: {'; '.join(phrases)}.")
     if prober.out_of_time:
         notes.append("The inference ran out of time, so less is varied than could be.")
     return Inference(spec, notes, left_out, [other for other, call in zip(others, calls) if not call])

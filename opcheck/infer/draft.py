@@ -165,7 +165,7 @@ class Draft:
         fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
         fixed += [name for name in self._unvaried if name not in self.untried]
         notes = (
-            [f"Could not be varied: {', '.join(fixed)}. A call in examples= that differs there is tried too."]
+            [f"Could not be varied: {', '.join(fixed)}. To check another, give a call with it in examples=."]
             if fixed
             else []
         )

@@ -40,7 +40,7 @@ def infer_broadcasts(draft: Draft) -> None:
     # One that is wrong in silence is a fault only if the op reads none of the others too far.
     from_the_last = reversed(unknown)  # a user is likelier to broadcast a later argument
     if worst_first := sorted(from_the_last, key=lambda each: unknown[each] or Handling.RIGHT):
-        draft.loosenings.append(Loosening(worst_first[0][0], "of full size", apply, witnesses, Handling.WRONG))
+        draft.loosenings.append(Loosening(worst_first[0][0], "not broadcast", apply, witnesses, Handling.WRONG))
 
 
 def _sizes_above_one(draft: Draft) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opcheck.relations import counting_up, rows_like, tiled
+from opcheck.relations import counting_up, rows_like, tiled, within_the_unit_circle
 from opcheck.support.tensors import widen
 
 Options = dict[str, Any]
@@ -56,6 +56,8 @@ def some_rows(values: torch.Tensor) -> torch.Tensor:
 def float_patterns(values: torch.Tensor) -> Iterator[Pattern]:
     """The most telling first."""
     given, values = values, widen(values)
+    if values.is_complex() and values.numel() >= FEWEST_SAMPLES and values.abs().max() <= 1 + 1e-3:
+        yield Pattern("within the unit circle", {"pattern": within_the_unit_circle}, sets_the_range=True)
     if not values.dim() or values.shape[-1] < 2 or values.is_complex() or is_constant(values):
         return
     width = values.shape[-1]

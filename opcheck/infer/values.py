@@ -13,12 +13,13 @@ from opcheck.infer import table
 from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.related import infer_related
 from opcheck.infer.table import NO_REPEATS, Options, Pattern
-from opcheck.relations import counting_up
+from opcheck.relations import counting_up, within_the_unit_circle
 from opcheck.support.tensors import as_bytes, inexact
 
 SEEDS = (0, 12)
 LARGEST_FOR_THE_CPU = 2**18  # elements of a tensor
 WITHOUT_A_PATTERN = ("normal", "normal", "integers")  # the last has repeats, and is no index by mere truncation
+WITH_A_WIDER_RANGE = ("normal", "normal", "large")
 RANGES = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))  # from the widest
 
 
@@ -99,7 +100,8 @@ def _infer_floats(draft: Draft, name: str) -> None:
             draft.tensors[name] = shaped
             if plain := _with_widest_range(draft, name, free, hull):
                 without = {"pattern": None, "low": plain.low, "high": plain.high}
-                _keep(draft, name, pattern.predicate, without, WITHOUT_A_PATTERN)
+                kinds = WITH_A_WIDER_RANGE if pattern.name is within_the_unit_circle else WITHOUT_A_PATTERN
+                _keep(draft, name, pattern.predicate, without, kinds)
             return
     if ranged := _with_widest_range(draft, name, free, hull):
         draft.tensors[name] = ranged
@@ -136,7 +138,7 @@ def _keep_the_range(draft: Draft, name: str, shown: list[torch.Tensor], hull: Op
             return
     draft.tensors[name] = param.but(**hull)
     predicate = "all zeros" if is_buffer_of_zeros else f"within [{hull['low']:g}, {hull['high']:g}]"
-    _keep(draft, name, predicate, {"low": param.low, "high": param.high}, ("normal", "normal", "large"))
+    _keep(draft, name, predicate, {"low": param.low, "high": param.high}, WITH_A_WIDER_RANGE)
 
 
 # Integer tensors. `bounds.py` finds how far their values may go.

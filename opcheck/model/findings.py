@@ -70,11 +70,12 @@ class Assumption:
     op: str
     phrase: str  # such as "ends being sorted"
     consequence: str  # what went wrong without it
+    tried: str = ""  # the argument that broke it, if a few words show that
 
     @property
     def message(self) -> str:
         relies = f"relies on {self.phrase}, as in your example, and does not check it"
-        return f"{self.op}: {relies}. Otherwise: {self.consequence}"
+        return f"{self.op}: {relies}. {f'With {self.tried}' if self.tried else 'Otherwise'}: {self.consequence}"
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Finding:
     cause: str = ""
     module: str | None = None
     likely_cause: str = ""  # in a sweep, what many entries may share
+    rule: str = ""  # that its check demands
 
     @property
     def op(self) -> str:
@@ -162,6 +164,7 @@ class Finding:
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
         details = {
+            "rule": [self.rule],
             "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],

@@ -14,14 +14,14 @@ class Property:
     """A spec keeps it in every call. `Spec.without` gives the spec whose calls may break it."""
 
     subject: str  # such as "ends"
-    predicate: str  # such as "sorted"
+    predicate: str  # such as "sorted", or "not broadcast"
     params: Mapping[str, Param] = field(repr=False)  # by path; they take the place of the spec's own
     witnesses: Sequence[Call] = field(default=(), repr=False)  # a few plain calls that break it
 
     @property
     def phrase(self) -> str:
-        return f"{self.subject} being {self.predicate}"
+        return f"{self.subject} being {self.predicate}".replace(" being not ", " not being ")
 
     @property
     def negation(self) -> str:
-        return f"{self.subject} is not {self.predicate}"
+        return f"{self.subject} is not {self.predicate}".replace(" not not ", " ")

@@ -91,9 +91,10 @@ def _extent(report: Runs) -> Iterator[Line]:
     ran = dict.fromkeys(check for run in runs for check, tally in run.tallies.items() if tally.passed or tally.failed)
     left_out = [*dict.fromkeys(what for run in runs for what in run.left_out)]
     yield from _labelled("checked", [", ".join(ran)] * bool(ran))
-    blocked = [name for run in runs for name, tally in run.tallies.items() if tally.skips_of(SkipKind.BLOCKED)]
+    tallies = [each for run in runs for each in run.tallies.items() if not each[1].skips_of(SkipKind.NOT_APPLICABLE)]
+    blocked = [name for name, tally in tallies if tally.skips_of(SkipKind.BLOCKED)]
     if blocked := [name for name in dict.fromkeys(blocked) if name not in ran]:
-        yield from _labelled("not run", [f"{', '.join(blocked)}, which need calls that pass the other checks"])
+        yield from _labelled("not run", [f"{', '.join(blocked)}, which must wait until the findings are mended"])
     yield from _labelled("sharpness", [*filter(None, [sharpness_text(runs[-1].sharpness)])] * report.ok)
     paths = report.coverage.describe_paths()
     if len(paths) > MOST_PATHS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
 from opcheck.inputs.edits import conformed
 from opcheck.model.findings import Assumption, Limit
 from opcheck.model.kinds import SkipKind
@@ -30,10 +30,22 @@ def needs_the_break(kept: Outcome) -> bool:
     return isinstance(kept, Passed) or (isinstance(kept, Skipped) and kept.kind is SkipKind.NOTHING_TO_VARY)
 
 
-def remark_on(op: str, check: str, broken: Property, outcome: Outcome) -> Limit | Assumption:
+def remark_on(op: str, case: Case, kept: Case, broken: Property, outcome: Outcome) -> Limit | Assumption:
     """An op that refuses the call does check the property."""
     if isinstance(outcome, Skipped):
         assert outcome.raised is not None
-        return Limit.of_refusal(op, check, outcome.raised, broken.phrase, {broken.subject: broken.negation})
+        return Limit.of_refusal(op, case.check, outcome.raised, broken.phrase, {broken.subject: broken.negation})
     assert isinstance(outcome, Failed)
-    return Assumption(op, broken.phrase, outcome.message.partition("\n")[0][:LONGEST_CONSEQUENCE])
+    consequence = outcome.message.partition("\n")[0][:LONGEST_CONSEQUENCE]
+    return Assumption(op, broken.phrase, consequence, _what_differs(case.call, kept.call, broken))
+
+
+def _what_differs(call: Call, kept: Call, broken: Property) -> str:
+    """The first of the property's arguments that has another shape or number, or other values that are few."""
+    described, usual = call.describe(), kept.describe()
+    for name in (name for name in described if name in broken.params):
+        if described[name] != usual[name]:
+            return f"{name} = {described[name]}"
+        if name in call.tensors and (values := call.tensors[name].shown_values()) != kept.tensors[name].shown_values():
+            return f"{name} = {values}"
+    return ""

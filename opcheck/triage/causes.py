@@ -13,6 +13,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from opcheck.case import Case
 from opcheck.checks.attribution import can_explain, subject_of
 from opcheck.checks.base import Check
@@ -23,6 +25,7 @@ from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, Wrong
 from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
 from opcheck.model.spec import Spec
+from opcheck.support.tensors import widen
 from opcheck.triage.changes import Change, Trait, changes
 
 EVERY_CALL, PRECISION, WRITE, NOT_REPRODUCED = "every call", "precision", "write", "seen once"
@@ -132,6 +135,8 @@ class Cause:
             return True
         if Trait.LARGE_SIZE in self.traits & other.traits and _are_about_one_result(self.failure, other.failure):
             return True  # the rest of what each needs is what makes the error plain
+        if _leak_one_sentinel(self.failure, other.failure):
+            return True
         if other.finding.minimal.options.keys() == {"along"}:  # a large call of drawn values holds the rare ones too
             return self.key == Trait.VALUES
         is_one_declaration = self.finding.check == other.finding.check and self.finding.check in _OF_DECLARATIONS
@@ -182,6 +187,16 @@ def _traits(some: Sequence[Change]) -> set[str]:
 def _are_about_one_result(one: Failed, other: Failed) -> bool:
     both = one.evidence, other.evidence
     return isinstance(both[0], Mismatch) and isinstance(both[1], Mismatch) and both[0].name == both[1].name
+
+
+def _leak_one_sentinel(one: Failed, other: Failed) -> bool:
+    """The lowest or the highest finite number, with which a running maximum or minimum begins, is in both results."""
+
+    def leaks(mismatch: Mismatch) -> bool:
+        dtype, wrong = mismatch.got.dtype, widen(mismatch.got.tensor())[mismatch.wrong()]
+        return dtype.is_floating_point and dtype.itemsize > 1 and bool((wrong.abs() == torch.finfo(dtype).max).any())
+
+    return _are_about_one_result(one, other) and all(map(leaks, (one.evidence, other.evidence)))
 
 
 def _is_no_larger(failed: Failed, known: Failed) -> bool:

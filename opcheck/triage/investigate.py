@@ -102,6 +102,8 @@ class Investigator:
         """Whether a later case is sure to fail from a known cause, and so not worth its time."""
         check = self.checks[case.check]
         for cause in self.causes:
+            if cause.failure.place and cause.finding.check == case.check and not self._compiles(case):
+                continue  # a repeat raises at the same place, and costs nothing; a silent fault may lie beside it
             if self._compiles(case) and self._compiles(cause.finding.minimal):
                 return True
             if cause.is_recognisable and attribution.can_explain(cause.finding.check, check, case):
@@ -240,13 +242,14 @@ class Investigator:
     def _as_it_stands(self, executor: Executor, case: Case, failed: Failed) -> Finding:
         spec = Variant(executor.variant.broken).of(self.subject.spec)
         failed = replace(failed, message=f"{failed.message}\n{_seen_with(self.checks[case.check], case)}")
-        return Finding(spec, self.subject.device, case, failed)
+        return Finding(spec, self.subject.device, case, failed, rule=self.checks[case.check].rule)
 
     def _finding(self, case: Case, failed: Failed, executor: Executor) -> Finding:
         """Its spec has none of the allowances that the search has made."""
         spec = Variant(executor.variant.broken).of(self.subject.spec)
-        scope = scope_of(spec, self.checks[case.check], case)
-        return Finding(spec, self.subject.device, case, failed, families=frozenset(), scope=scope)
+        check = self.checks[case.check]
+        scope = scope_of(spec, check, case)
+        return Finding(spec, self.subject.device, case, failed, families=frozenset(), scope=scope, rule=check.rule)
 
     def _add(self, cause: Cause) -> None:
         self.causes.append(cause)

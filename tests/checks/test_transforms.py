@@ -63,7 +63,7 @@ class Square(torch.autograd.Function):
 def test_an_exception_and_a_wrong_second_derivative_are_limits():
     report = check(Square.apply, normal(4, 8), reference=torch.square, **QUICK)
     assert (
-        report.ok and "second derivative is silently zero" in str(report) and "does not work under vmap" in str(report)
+        report.ok and "second derivative: it gives zeros" in str(report) and "does not work under vmap" in str(report)
     )
     [finding] = check(Square.apply, normal(4, 8), reference=torch.square, strict=True, **QUICK).findings
     assert finding.kind == "second derivative"

@@ -303,3 +303,92 @@ def test_values_that_shrinking_has_made_equal_are_no_condition():
     report = check(op, *example, reference=reference, dtypes=[torch.bfloat16], max_examples=40)
     [finding] = report.findings
     assert "x is transposed" in finding.conditions and "repeated" not in finding.when
+
+
+def test_a_scan_is_not_blamed_for_complex_gates_outside_the_unit_circle():
+    def step_by_step(gates, inputs):
+        states = [inputs[..., 0]]
+        for gate, value in zip(gates.unbind(-1)[1:], inputs.unbind(-1)[1:]):
+            states.append(gate * states[-1] + value)
+        return torch.stack(states, -1)
+
+    def by_doubling(gates, inputs):
+        for step in (2**power for power in range(inputs.shape[-1].bit_length()) if 2**power < inputs.shape[-1]):
+            inputs = inputs + gates * F.pad(inputs[..., :-step], (step, 0))
+            gates = gates * F.pad(gates[..., :-step], (step, 0), value=1)
+        return inputs
+
+    gates = torch.polar(0.9 + torch.rand(4, 64) / 10, 3 * torch.rand(4, 64))
+    report = check(by_doubling, gates, torch.randn(4, 64, dtype=torch.cfloat), reference=step_by_step, max_examples=80)
+    assert report.ok and "gates being within the unit circle" in str(report)
+
+
+def test_a_filter_is_not_blamed_where_its_reference_underflows():
+    def nonzero_squares(x):
+        return (x * x > 0).nonzero().flatten()
+
+    def op(x):
+        return nonzero_squares(x.float())
+
+    x = torch.tensor([1, 1e-4, 0, -2], dtype=torch.float16)
+    assert len(op(x)) != len(nonzero_squares(x))
+    assert not check(op, x, reference=nonzero_squares, scope="example").findings
+
+
+def test_a_maximum_that_keeps_its_first_value_is_one_finding_for_nan_and_for_infinity():
+    def op(x):
+        lowest = torch.finfo(x.dtype).min
+        return x.nan_to_num(lowest, torch.inf, lowest).amax(-1)
+
+    [finding] = check(op, reference=lambda x: x.amax(-1), sizes={"x_1": 1}, max_examples=110).findings
+    assert finding.scope == "extreme"
+
+
+def test_a_launch_that_fails_at_scale_hides_no_wrong_value_at_scale():
+    def op(x):
+        if x.shape[0] >= 2**16:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+        return 2 * x + (x.stride(0) > 2**20)
+
+    report = check(op, torch.randn(32, 16), checks=["scale"], max_examples=4)
+    assert [finding.kind for finding in report.findings] == ["values", "device error"]
+
+
+def test_a_zero_in_one_argument_does_not_keep_the_later_cases_from_calls_with_a_zero_in_another():
+    def reference(x, lengths, flags):
+        return x / lengths.clamp(min=1)[:, None] + flags.sum()
+
+    def op(x, lengths, flags):
+        return x / lengths[:, None] + flags.sum()
+
+    domain = {
+        "lengths": opcheck.Tensor(8, dtype=torch.int64, low=0, high=9),
+        "flags": opcheck.Tensor(3, dtype=torch.int64, low=0, high=0),
+    }
+    args = torch.randn(8, 16), torch.arange(1, 9), torch.zeros(3, dtype=torch.int64)
+    options = {"checks": ["dense", "race"], "domain": domain, "sizes": {"x_0": 8}, "max_examples": 40}
+    report = check(op, *args, reference=reference, **options)
+    assert [finding.conditions for finding in report.findings] == [("lengths holds a 0",)]
+    assert report.runs[0].tallies["race"].passed
+
+
+def test_a_sum_that_saturates_is_one_finding_for_grad_and_scale():
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bias):
+            return x + bias
+
+        @staticmethod
+        def backward(ctx, grad):
+            rows = grad.reshape(-1, grad.shape[-1])
+            return grad, rows[:3000].sum(0)
+
+    options = {"checks": ["grad", "scale"], "max_examples": 110}
+    report = check(Shift.apply, torch.randn(8, 16), torch.randn(16), reference=torch.add, **options)
+    assert ["gradient of bias" in finding.message for finding in report.findings] == [True]
+
+
+def test_a_finding_says_what_its_check_demands():
+    [finding] = check(torch.abs, reference=double).findings
+    assert "rule      the result must match the reference's" in str(finding)
+    assert all(each.rule for each in BUILT_IN.values())
