@@ -141,7 +141,8 @@ class Trusted:
 
     def has_unsteady_shapes(self) -> bool:
         """Whether rounding, of its steps or of the inputs, changes how many elements a result has, as in a filter."""
-        for transform in (widen, *(functools.partial(self._shake, run) for run in range(RUNS))):
+        transforms: list[Transform] = [widen, *(functools.partial(self._shake, run) for run in range(RUNS))]
+        for transform in transforms:
             with contextlib.suppress(Exception):
                 moved = self.evaluate(transform, None)
                 if any(moved[name].shape != tensor.shape for name, tensor in self.native.items()):

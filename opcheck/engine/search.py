@@ -1,8 +1,7 @@
-"""One spec's run: saved failures, the calls of `draws.py`, and then the checks' later cases."""
+"""One spec's run: saved failures, the calls of `draws.py`, and then the cases of `later.py`."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections import defaultdict, deque
@@ -14,12 +13,12 @@ from opcheck.checks.base import FORWARD, Check, runs_on_every_call
 from opcheck.checks.registry import DENSE
 from opcheck.engine import draws, log, verdict
 from opcheck.engine.archive import Archive
+from opcheck.engine.later import LaterCases
 from opcheck.engine.pace import DRAWN_SHARE, FREE_STEPS, MOST_FOR_BUILDS, Pace, Stage
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
 from opcheck.inputs.edits import admits_inputs, elements, with_simplest_layouts
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.endings import Skip
 from opcheck.model.findings import Limit, Run, Tally
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
@@ -32,9 +31,8 @@ from opcheck.triage import assumptions
 from opcheck.triage.causes import EVERY_CALL
 from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
-from opcheck.triage.scopes import scope_of
 from opcheck.workers.execute import Executor, step_of
-from opcheck.workers.limits import Deadline, OutOfTime
+from opcheck.workers.limits import OutOfTime
 from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.scout import Scout
 from opcheck.workers.steps import Cases, Variant
@@ -50,9 +48,6 @@ DRAWS_FOR_EACH_EXAMPLE = 4  # calls that are outside the domain, or refused, do 
 BUILDS_FOR_PATHS = 8.0  # in the prices of `workers/builds.py`
 DETOURS_SHARE = 1 / 3  # of what is left, where the calls that led to them have used up their stage's
 DETOUR = "the nearest call that the op takes"
-OUT_OF_TIME = Skipped("the time budget ran out", SkipKind.OUT_OF_TIME)
-OUTSIDE_THE_SCOPE = Skipped("its cases are outside the scope")
-NO_SOUND_CALL = Skipped("no call passed the cheaper checks", SkipKind.BLOCKED)
 PAST_A_FINDING = Skipped("right if what was found is allowed", SkipKind.BLOCKED)
 
 
@@ -129,27 +124,11 @@ class Search:
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
         self.stage: Stage | None = None
         self.scout = Scout(executor.workers, executor.limits)
-        # The checks whose later cases are still to come. Those with no other cases go first, since a finding of
-        # theirs may make the later cases of a cheap check a mere repeat.
-        self.waiting = sorted(filter(self._applies, self.checks), key=runs_on_every_call)
-        self.later: dict[str, Stage] = {}  # by check, for those of them whose later cases are running
-        self.unfinished: list[str] = []  # the checks whose later cases the time budget cut short
-
-    def _applies(self, check: Check) -> bool:
-        try:
-            next(iter(check.later_cases(self.spec, [], self.settings.effort)), None)
-        except Skip as skip:
-            self.run.tallies[check.name].add(Skipped(str(skip)))
-            return False
-        return True
+        self.later = LaterCases(self.subject, self.pace, self.scout, self.run.tallies)
 
     @property
     def _allowances(self) -> Variant:
         return Variant(changes=tuple(filter(None, (cause.allowance for cause in self.investigator.causes))))
-
-    def _is_in_scope(self, case: Case) -> bool:
-        scope = self.settings.scope
-        return scope is Scope.EXTREME or scope.includes(scope_of(self.spec, self.subject.check(case.check), case))
 
     def replay_saved(self) -> None:
         """They run before anything else. One that passes now is not counted, so that a seed gives the same counts."""
@@ -165,9 +144,7 @@ class Search:
             yield from self._drawn_stages(self.stage)
         else:
             yield from self._drawn_rounds(self.stage, self.calls, until=self.settings.max_examples)
-        self._rehearse_later_cases()
-        while self.waiting:
-            yield from self._later_rounds(self._next_together())
+        yield from self.later.rounds(self._later_cases)
 
     def _drawn_stages(self, stage: Stage) -> Iterator[Iterable[Cases]]:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
@@ -188,9 +165,8 @@ class Search:
             scout.begin(*survey)
         stage.purpose = "a random call"
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
-        on_paths = draws.path_calls(
-            spec, scope, () if self._is_pointless else scout.answers(self.pace.ends.share(1 / 2))
-        )
+        proposed = () if self._is_pointless else scout.answers(self.pace.ends.share(1 / 2))
+        on_paths = draws.path_calls(spec, scope, proposed)
         stage.steps, stage.ends = stage.steps + len(on_paths), self.pace.ends.share(1 / 2)
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
@@ -202,50 +178,6 @@ class Search:
     def _later_cases(self, check: Check) -> list[Case]:
         sound = [call for call, failed in self.taken if failed.isdisjoint(check.blocked_by)]
         return list(check.later_cases(self._allowances.of(self.spec), sound, self.settings.effort))
-
-    def _rehearse_later_cases(self) -> None:
-        """The scout builds for the checks that have many kernels to build, while the others run."""
-        builders = [check for check in self.waiting if check.builds_ahead and self.scout.builds_ahead]
-        if steps := [step_of(self.subject, [case]) for check in builders for case in self._later_cases(check)]:
-            self.scout.begin(self.scout.rehearsing(steps))
-        else:
-            self.scout.worker.close()
-
-    def _next_together(self) -> dict[Check, list[Case]]:
-        """The later cases of the next checks. Those with no allowance for builds do not wait for each other."""
-        together: dict[Check, list[Case]] = {}
-        for check in self.waiting:
-            cases = self._later_cases(check)
-            if self._builds_for(check, cases):
-                return together or {check: cases}
-            together[check] = cases
-        return together
-
-    def _builds_for(self, check: Check, cases: Sequence[Case]) -> float:
-        return check.needs(self.spec, cases[0]).builds if cases else 0
-
-    def _later_rounds(self, planned: dict[Check, list[Case]]) -> Iterator[Iterable[Cases]]:
-        """Each round has the cases that the one before has led to."""
-        if any(check.builds_ahead for check in planned):
-            self.scout.answers(self.pace.ends)
-            self.scout.worker.close()
-        self.later = {check.name: Stage(check, 0, Deadline(), leads=cases) for check, cases in planned.items()}
-        self.stage = next(iter(self.later.values()))
-        while due := {check: cases for check in planned if (cases := self._take_leads(self.later[check.name]))}:
-            builds = sum(self._builds_for(check, cases) for check, cases in due.items())
-            with self.ledger.extra(builds) if builds else contextlib.nullcontext():
-                yield itertools.chain(*itertools.starmap(self._later_steps, due.items()))
-        for check, cases in planned.items():
-            if self.run.tallies[check.name] == Tally() and not runs_on_every_call(check):
-                is_outside = cases and not self.later[check.name].steps
-                self.run.tallies[check.name].add(OUTSIDE_THE_SCOPE if is_outside else NO_SOUND_CALL)
-            self.waiting.remove(check)
-
-    def _take_leads(self, stage: Stage) -> list[Case]:
-        assert stage.check is not None
-        cases = [*filter(self._is_in_scope, stage.leads)] * (stage.check.name not in self.unfinished)
-        stage.leads, stage.steps = [], stage.steps + len(cases)
-        return cases
 
     def _cases_on(self, call: Call, index: int) -> list[Case]:
         # A costly check that is run alone still needs calls on which the op is right.
@@ -279,17 +211,6 @@ class Search:
             cases = [Case(case.check, case.calls) for case in self._cases_on(call, 0)]
             yield self.pace.limited(replace(step_of(self.subject, cases), variant=Variant(broken)))
 
-    def _later_steps(self, check: Check, cases: Sequence[Case]) -> Iterator[Cases]:
-        stage, coming = self.later[check.name], self.waiting[self.waiting.index(check) :]
-        if stage.steps == len(cases):  # its share of the time begins with its first round
-            stage.ends = self.pace.ends.share(1 / max(sum(not runs_on_every_call(each) for each in coming), 1))
-        for index, case in enumerate(cases):
-            ends = stage.ends if self.run.tallies[check.name].passed else self.pace.ends
-            if self.pace.is_over or (index and ends.passed):
-                self._note_unfinished(check)
-                return
-            yield step_of(self.subject, [case])
-
     @property
     def _is_pointless(self) -> bool:
         return any(cause.ends_every_worker for cause in self.investigator.causes) or self.hangs >= MAX_HANGS
@@ -298,10 +219,9 @@ class Search:
         return self.evidence.accepted + len(self.detours_due) >= self.wanted_calls or self._is_pointless
 
     def revised(self, step: Cases) -> Cases | None:
-        assert self.stage is not None
         step = replace(step, variant=replace(self._allowances, broken=step.variant.broken))
         spec = step.variant.of(self.spec)
-        if self.stage.check:
+        if self.later.stages:
             return None if self.hangs >= MAX_HANGS or self.investigator.would_repeat(spec, step.cases[0]) else step
         if step.variant.broken is not None:
             is_known = self.spec.properties[step.variant.broken].phrase in self.relied_on
@@ -335,7 +255,7 @@ class Search:
 
     def record(self, finished: Finished[Cases], executor: Executor) -> None:
         step, outcomes, self.history = finished.step, finished.outcomes, self.histories[finished.worker]
-        self.stage = self.later.get(step.checks[0], self.stage)
+        self.stage = self.later.stages.get(step.checks[0], self.stage)
         assert self.stage is not None
         self.pace.note_a_step(self.stage)
         self.scout.listen()
@@ -468,24 +388,15 @@ class Search:
         self.run.cut_short = True
         if self.investigator.is_busy:
             self.evidence.unanswered = "before a failure could be confirmed"
-        elif self.stage is None or not (self.stage.check or self.stage.done):
+        elif not (self.later.stages or (self.stage and self.stage.done)):
             self.evidence.unanswered = "before the first call had been checked"
-        elif self.stage.check is None:  # that call has then had a third of the budget to itself
+        elif not self.later.stages:  # that call has then had a third of the budget to itself
             self.evidence.unanswered = "while the op was still working on a call, so it may hang"
-        for check in self.waiting:
-            stage = self.later.get(check.name)
-            if (stage.leads or stage.done < stage.steps) if stage else not runs_on_every_call(check):
-                self._note_unfinished(check)
-
-    def _note_unfinished(self, check: Check) -> None:
-        self.run.cut_short = True
-        if check.name not in self.unfinished:
-            self.run.tallies[check.name].add(OUT_OF_TIME)
-            self.unfinished.append(check.name)
+        self.later.ran_out_of_time()
 
     def concluded(self) -> Run:
         run = self.run
-        run.cut_short |= self.pace.has_been_late
+        run.cut_short |= self.pace.has_been_late or bool(self.later.unfinished)
         self.investigator.keep_pending()
         run.findings = sorted(
             self.investigator.distinct_findings(), key=lambda each: (each.order, [*run.tallies].index(each.check))
@@ -507,9 +418,9 @@ class Search:
             cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
             done, planned = self.evidence.accepted, max(self.settings.max_examples, self.wanted_calls)
             run.notes.append(f"{cause}, with {done} of {planned} calls." if done < planned else f"{cause}.")
-        if self.unfinished:
-            run.notes.append(f"These checks were cut short: {', '.join(self.unfinished)}.")
-            run.left_out.append(f"part of {counted(len(self.unfinished), 'check')} for lack of time")
+        if unfinished := self.later.unfinished:
+            run.notes.append(f"These checks were cut short: {', '.join(unfinished)}.")
+            run.left_out.append(f"part of {counted(len(unfinished), 'check')} for lack of time")
         if not run.interrupted:
             verdict.conclude(run, self.checks, self.evidence)
         return run
