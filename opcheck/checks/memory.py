@@ -65,11 +65,15 @@ class MemoryCheck(Check):
         clean = _run_surrounded_by(0, trial)
         if _difference(trial, _run_surrounded_by(0, trial), clean):
             raise Skip("the result changes from call to call, which `state` reports")
-        if fault := _difference(trial, poisoned, clean, " as with zeros around the inputs"):
+        if fault := _difference(trial, poisoned, clean, " as with zeros there"):
             is_strided = trial.simplest_layouts != trial.call
             if is_strided and _difference(trial, trial.eager, trial.eager_on_simplest_layouts):
                 raise Skip("the strides are misread, which `layout` reports")
-            raise Fault(MemoryFault.READ, f"reads outside an input: {fault}", fault.evidence)
+            raise Fault(
+                MemoryFault.READ,
+                f"reads outside an input. With other values put around the inputs, {fault}",
+                fault.evidence,
+            )
         if with_nan and isinstance(with_nan.evidence, Mismatch):
             _require_written(trial, clean, with_nan.evidence)
         raise Skip("the result changes with torch's deterministic mode")
@@ -206,7 +210,9 @@ def surroundings_watched(inputs: dict[str, Any]) -> Iterator[None]:
             changed.as_strided(shape, stride, offset).fill_(False)
             if changed.any():
                 place = int(changed.nonzero()[0]) - offset
-                raise Fault(MemoryFault.WRITE, f"writes outside {name}, at {place} elements from its start")
+                last = sum((size - 1) * step for size, step in zip(shape, stride))
+                where = "before its start" if place < 0 else "past its end" if place > last else "between its elements"
+                raise Fault(MemoryFault.WRITE, f"writes outside {name}, {where} (at index {place} of its memory)")
 
 
 def _marks(result: torch.Tensor) -> torch.Tensor:

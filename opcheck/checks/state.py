@@ -40,7 +40,7 @@ class StateCheck(CostlyCheck):
     name = "state"
     rule = "a result must not depend on earlier calls, nor be changed by later ones"
     options = {
-        "in_place": Option("an input is updated in place between calls"),
+        "in_place": Option("the same tensors get their new values in place"),
         "after_inference": Option("the first call was under inference_mode"),
         "outputs_only": Option(),  # look only for an earlier output being overwritten, which needs no baseline
     }

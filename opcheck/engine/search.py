@@ -413,7 +413,7 @@ class Search:
         if self.too_large < math.inf:
             run.left_out.append(f"calls of {self.too_large:,} elements or more")
         elif cramped := [name for name, tally in run.tallies.items() if tally.skips_of(SkipKind.TOO_LARGE)]:
-            run.left_out.append(f"the largest calls of {' and '.join(cramped)}")
+            run.left_out.append(f"the largest inputs of the {' and '.join(cramped)} check{'s' * (len(cramped) > 1)}")
         if run.cut_short:
             cause = "The time budget ended the run" if self.settings.time_budget else "Slow calls ended the run early"
             done, planned = self.evidence.accepted, max(self.settings.max_examples, self.wanted_calls)

@@ -84,7 +84,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     if spec.unshared and spec.reference:
         left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
-        notes.append(f"Most calls kept these traits of your example: {'; '.join(phrases)}.")
+        notes.append(f"Most inputs kept to what your example shows: {'; '.join(phrases)}.")
     if prober.out_of_time:
         notes.append("The inference ran out of time, so less is varied than could be.")
     return Inference(spec, notes, left_out, [other for other, call in zip(others, calls) if not call])

@@ -162,7 +162,7 @@ def integer_patterns(values: torch.Tensor, sizes: Collection[int]) -> Iterator[P
             yield Pattern("0, 1, 2, ...", {"pattern": counting_up})
             is_rising = False  # if the op does not need that, it does not need the order
         elif ends_at_a_size:
-            yield Pattern("offsets from 0 to a size", {"pattern": "offsets", "low": 0, "high": last})
+            yield Pattern("offsets from 0 to the total length", {"pattern": "offsets", "low": 0, "high": last})
         else:
             yield Pattern("sorted from 0", {"pattern": "starts", "low": 0})
     if width > 1 and len(totals) == 1 and totals[0] in sizes and totals[0] != width and values.min() >= 0:

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from opcheck.case import Case
 from opcheck.domain import is_scalar
 from opcheck.model.coverage import Coverage
@@ -17,6 +19,7 @@ from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed
 from opcheck.model.raised import Raised
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
+from opcheck.support.tensors import widen
 from opcheck.support.text import commands, labelled, printable
 
 
@@ -110,6 +113,7 @@ class Finding:
     module: str | None = None
     likely_cause: str = ""  # in a sweep, what many entries may share
     rule: str = ""  # that its check demands
+    passes_when: tuple[str, ...] = ()  # what was tried in place of a condition, such as "x.shape[0] is 8"
 
     @property
     def op(self) -> str:
@@ -133,8 +137,8 @@ class Finding:
         """It claims only what was tried. Other sizes or layouts than those named may fail as well."""
         if not self.conditions:
             return ""
-        without = "that" if len(self.conditions) == 1 else "any one of these"
-        return f"Fails when {' and '.join(self.conditions)}, and passes without {without}."
+        passes = "without that" if len(self.conditions) == 1 else "if any one of these is changed"
+        return f"Fails when {' and '.join(self.conditions)}, and passes {passes}."
 
     @property
     def message(self) -> str:
@@ -164,11 +168,16 @@ class Finding:
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
         details = {
-            "rule": [self.rule],
+            "passes": [f"when {', or when '.join(self.passes_when)}"] * bool(self.passes_when),
+            "rule": [] if self.failure.fatal or self.failure.raised else [self.rule],
             "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],
         }
+        # A tensor whose values matter may have too many to show.
+        unshown = {name: t for name, t in last.tensors.items() if t.numel and not t.shown_values()}
+        named = [name for name in unshown if any(each.startswith(f"{name} holds") for each in self.conditions)]
+        details["values"] = [f"{name} {_range_of(unshown[name].tensor())}" for name in named]
         if isinstance(evidence := self.failure.evidence, Mismatch):
             details |= {"got": [evidence.got.shown_values()], "expected": [evidence.expected.shown_values()]}
         details |= {label: [command] for label, command in commands(self.case, self.script).items()}
@@ -328,3 +337,9 @@ class Runs:
         if self.ok:
             return 0
         return 130 if any(run.interrupted for run in self.runs) else 2
+
+
+def _range_of(tensor: torch.Tensor) -> str:
+    values = widen(tensor).abs() if tensor.is_complex() else widen(tensor).double()
+    numbers = values[~values.isnan()]
+    return f"from {numbers.min():.4g} to {numbers.max():.4g}" if numbers.numel() else "all NaN"

@@ -16,10 +16,10 @@ class Scope(StrEnum):
     @property
     def meaning(self) -> str:
         return {
-            Scope.EXAMPLE: "the example itself",
-            Scope.VALUES: "the example with other values",
-            Scope.BEYOND: "other sizes, layouts or arguments than the example's",
-            Scope.EXTREME: "an input that is empty, huge or not finite",
+            Scope.EXAMPLE: "your example shows it too",
+            Scope.VALUES: "it needs other values than your example's",
+            Scope.BEYOND: "it needs other sizes, layouts or arguments than your example's",
+            Scope.EXTREME: "it needs an input that is empty, huge or not finite",
         }[self]
 
     @property

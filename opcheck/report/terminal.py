@@ -72,11 +72,14 @@ def _remarks(report: Runs) -> Iterator[Line]:
     for assumption in dict.fromkeys(report.assumptions):
         yield f"Assumption: {assumption.message}", "yellow"
     if report.assumptions:
-        yield "  If callers may break that, mend the op. With strict=True it is a finding, and has a repro.", ""
+        yield (
+            "  If callers can pass such input, support it or raise an error. strict=True gives a repro.",
+            "",
+        )
     for line in limit_lines(report.limits):
         yield f"Limit: {line}", "yellow"
     if report.limits:
-        yield "  A limit is something that the op does not support. It fails nothing, but callers must keep to it.", ""
+        yield "  A limit is something that the op does not support. It is no failure, but callers must keep to it.", ""
     for finding in report.known:
         yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
         yield from _labelled("now", [headline(finding)] * (headline(finding) != finding.known))
@@ -94,7 +97,7 @@ def _extent(report: Runs) -> Iterator[Line]:
     tallies = [each for run in runs for each in run.tallies.items() if not each[1].skips_of(SkipKind.NOT_APPLICABLE)]
     blocked = [name for name, tally in tallies if tally.skips_of(SkipKind.BLOCKED)]
     if blocked := [name for name in dict.fromkeys(blocked) if name not in ran]:
-        yield from _labelled("not run", [f"{', '.join(blocked)}, which must wait until the findings are mended"])
+        yield from _labelled("not run", [f"{', '.join(blocked)}, until the findings are fixed"])
     yield from _labelled("sharpness", [*filter(None, [sharpness_text(runs[-1].sharpness)])] * report.ok)
     paths = report.coverage.describe_paths()
     if len(paths) > MOST_PATHS:

@@ -104,4 +104,4 @@ def _left_out(report: Runs | Digest) -> str:
 
 def sharpness_text(sharpness: Mapping[str, float]) -> str:
     shares = ", ".join(f"{percent(share)} in {dtype}" for dtype, share in sorted(sharpness.items()))
-    return f"would see an error of about {shares}" if shares else ""
+    return f"the smallest error that would be seen is about {shares}" if shares else ""

@@ -69,6 +69,7 @@ class Change:
     argument: str = ""  # or size
     scope: Scope = Scope.BEYOND
     sizes: Sizes | None = None  # that undoing it sets
+    is_several: bool = False  # that could only be undone together
 
     def is_of(self, *families: Family) -> bool:
         """By identity, since an argument may be called `size` or `values`."""
@@ -110,6 +111,19 @@ def changes(spec: Spec, options: Mapping[str, Option], case: Case, with_values: 
     for size in spec.sizes.values():
         if call.sizes[size.name] != size.plain:
             yield from _of_a_size(spec, call, size)
+
+
+def instead_of(spec: Spec, change: Change, case: Case) -> str:
+    """The size, number or dtype that undoing a change leaves, such as "x.shape[0] is 8"."""
+    if change.is_several:
+        return ""
+    if change.is_of(Family.SIZE, Family.EMPTY):
+        return _size_phrase(spec, change.undo(case).call, spec.sizes[change.argument], change.trait is Trait.RANK)
+    if change.is_of(Family.DTYPE) and change.phrase.startswith("the dtype"):
+        return f"the dtype is {dtype_name(spec.dtypes[0])}"
+    if change.argument in spec.scalars:
+        return f"{change.argument} is {spec.scalars[change.argument].choices[0]!r}"
+    return ""
 
 
 def _on_each_call(edit: Edit) -> Callable[[Case], Case]:

@@ -66,7 +66,7 @@ def _together(some: Sequence[Change]) -> Change:
         return functools.reduce(lambda simpler, change: change.undo(simpler), some, case)
 
     phrase = " and ".join(dict.fromkeys(change.phrase for change in some))
-    return replace(min(some, key=lambda change: change.priority), phrase=phrase, undo=undo)
+    return replace(min(some, key=lambda change: change.priority), phrase=phrase, undo=undo, is_several=len(some) > 1)
 
 
 def _is_undone(spec: Spec, change: Change, case: Case) -> bool:

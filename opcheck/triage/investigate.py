@@ -11,16 +11,17 @@ from dataclasses import replace
 from opcheck.case import Call, Case
 from opcheck.checks import attribution
 from opcheck.checks.base import Check, Failure, RunCase
+from opcheck.compare.noise import is_half
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.findings import Finding, Limit
 from opcheck.model.kinds import Family, Fatal, SkipKind
-from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
+from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.advice import advice_on
 from opcheck.triage.causes import EVERY_CALL, NOT_REPRODUCED, PRECISION, Cause, key_of, plain_key
-from opcheck.triage.changes import Change, Trait, changes
+from opcheck.triage.changes import Change, Trait, changes, instead_of
 from opcheck.triage.conditions import conditions_of, without_those_of_shrinking
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
 from opcheck.triage.scopes import nearest_scope, scope_of
@@ -224,8 +225,9 @@ class Investigator:
         finding = replace(
             self._finding(case, failed, executor),
             conditions=tuple(dict.fromkeys(phrases)),
+            passes_when=tuple(dict.fromkeys(filter(None, (instead_of(spec, each, case) for each in conditions)))),
             families=frozenset(str(each.family) for each in conditions),
-            advice=advice,
+            advice=advice or _hint(case, failed, conditions),
             cause=key,
             scope=scope,
         )
@@ -268,6 +270,14 @@ def _seen_with(check: Check, case: Case) -> str:
     options = filter(None, (check.options[name].condition.format(value) for name, value in case.options.items()))
     circumstances = " and ".join(options)
     return "There was no time to find what it needs." + f" It was seen when {circumstances}." * bool(circumstances)
+
+
+def _hint(case: Case, failed: Failed, conditions: Sequence[Change]) -> str:
+    traits = {each.trait for each in conditions}
+    has_half = any(is_half(tensor.dtype) for tensor in case.call.tensors.values())
+    if has_half and {Trait.DTYPE, Trait.LARGE_SIZE} <= traits and isinstance(failed.evidence, Mismatch):
+        return "That takes half precision and many elements, so look for a sum that is not kept in float32."
+    return ""
 
 
 def _is_proven(condition: Change, case: Case, failed: Failed, executor: Executor) -> bool:

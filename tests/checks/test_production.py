@@ -174,7 +174,7 @@ def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project)
 
     report = check(op, matrix, ops.double, ["scale"], max_elements=50_000, layouts=["contiguous", "padded"])
     assert report.ok and not (project / "too large").exists()
-    assert str(report).endswith("left out: the largest calls of scale")
+    assert str(report).endswith("left out: the largest inputs of the scale check")
     assert (
         "151,936 rows in x.shape[0] would be too many" in report.verbose() and "past max_elements" in report.verbose()
     )

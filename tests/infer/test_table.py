@@ -25,7 +25,7 @@ def seen(values):
 
 SHOWN = {
     "0, 1, 2, ...": torch.arange(8),
-    "offsets from 0 to a size": torch.tensor([0, 3, 40, 64]),
+    "offsets from 0 to the total length": torch.tensor([0, 3, 40, 64]),
     "sorted from 0": torch.tensor([0, 3, 3, 40]),
     "lengths that add up to a size": torch.tensor([40, 3, 21]),
     "sorted": torch.tensor([12, 32, 60]),
@@ -54,7 +54,7 @@ def test_plain_test_data_shows_none(values):
 
 
 HOLDS = {
-    "offsets from 0 to a size": lambda t: t[0] == 0 and t[-1] == 64 and (t.diff() >= 0).all(),
+    "offsets from 0 to the total length": lambda t: t[0] == 0 and t[-1] == 64 and (t.diff() >= 0).all(),
     "sorted from 0": lambda t: t[0] == 0 and (t.diff() >= 0).all(),
     "lengths that add up to a size": lambda t: t.sum() == 64 and (t >= 0).all(),
     "sorted": lambda t: (t.diff() >= 0).all(),

@@ -392,3 +392,24 @@ def test_a_finding_says_what_its_check_demands():
     [finding] = check(torch.abs, reference=double).findings
     assert "rule      the result must match the reference's" in str(finding)
     assert all(each.rule for each in BUILT_IN.values())
+
+
+def test_a_finding_says_what_passed_in_place_of_each_condition_and_where_to_look():
+    def op(x, factor):
+        return (x * factor).cumsum(-1)[..., -1] * (1.5 if x.shape[-1] > 100 and x.dtype == torch.bfloat16 else 1)
+
+    [finding] = check(
+        op, torch.randn(16), 1.0, reference=lambda x, factor: (x * factor).sum(-1), max_examples=110
+    ).findings
+    assert finding.passes_when == ("the dtype is float32", "x.shape[0] is 16")
+    assert "passes    when the dtype is float32, or when x.shape[0] is 16" in str(finding)
+    assert "look for a sum" in finding.message
+
+
+def test_a_finding_gives_the_range_of_values_that_matter_and_are_too_many_to_show():
+    def op(x):
+        return 2 * x.clamp(max=100)
+
+    [finding] = check(op, reference=double, sizes={"x_0": 8, "x_1": 16}, max_examples=60).findings
+    low, high = finding.args[0].aminmax()
+    assert f"values    x from {low:.4g} to {high:.4g}" in str(finding)

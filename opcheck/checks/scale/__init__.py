@@ -70,7 +70,7 @@ class ScaleCheck(CostlyCheck):
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
         widths = () if failed.place else enlargement.elements_for_each(spec, case)  # a wrong offset raises nothing
-        if passes and any(passes * width <= INT32_LIMIT < (enlargement.amount(case) + 1) * width for width in widths):
+        if passes and any(passes * width <= INT32_LIMIT < 1.01 * enlargement.amount(case) * width for width in widths):
             sentence += "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
 
