@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -94,8 +93,7 @@ class Trusted:
             results = self.evaluate(transform, steps)
         except Exception:  # the changed inputs left the function's domain
             return None
-        shapes = {name: tensor.shape for name, tensor in results.items()}
-        return results if shapes == {name: tensor.shape for name, tensor in self.native.items()} else None
+        return results if _shapes_of(results) == _shapes_of(self.native) else None
 
     def changed(self, change: Transform) -> Results | None:
         """The function on inputs changed in float64, and narrowed again if it takes nothing wider."""
@@ -141,13 +139,18 @@ class Trusted:
 
     def has_unsteady_shapes(self) -> bool:
         """Whether rounding, of its steps or of the inputs, changes how many elements a result has, as in a filter."""
-        transforms: list[Transform] = [widen, *(functools.partial(self._shake, run) for run in range(RUNS))]
-        for transform in transforms:
-            with contextlib.suppress(Exception):
-                moved = self.evaluate(transform, None)
-                if any(moved[name].shape != tensor.shape for name, tensor in self.native.items()):
-                    return True
-        return False
+        usual = _shapes_of(self.native)
+
+        def shapes(transform: Transform) -> dict[str, torch.Size]:
+            try:
+                return _shapes_of(self.evaluate(transform, None))
+            except Exception:
+                return usual
+
+        # Wider inputs may also give another shape whatever their values, as a view of their bytes does.
+        if shapes(widen) != usual and shapes(torch.ones_like) == shapes(lambda values: widen(torch.ones_like(values))):
+            return True
+        return any(shapes(functools.partial(self._shake, run)) != usual for run in range(RUNS))
 
     def _shake(self, run: int, values: torch.Tensor, by: float = SHAKE) -> torch.Tensor:
         """The second half of the runs mirrors the first, so that a value near a threshold is seen on both sides."""
@@ -245,6 +248,10 @@ class Trusted:
             for name, tensor in results.items()
             if inexact(tensor)
         }
+
+
+def _shapes_of(results: Results) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in results.items()}
 
 
 def _largest_in(results: Results | None, name: str) -> float:

@@ -28,6 +28,7 @@ from opcheck.support.interrupts import sigterm_as_interrupt
 from opcheck.support.tensors import cpu_by_default
 from opcheck.support.text import counted
 from opcheck.triage import assumptions
+from opcheck.triage.asserts import REFUSED_ON_THE_DEVICE, DeviceAsserts
 from opcheck.triage.causes import EVERY_CALL
 from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
@@ -112,6 +113,7 @@ class Search:
         self.archive = Archive(settings.folder, self.subject, self.run.notes)
         self.investigator = Investigator(self.subject, self.run.findings.append, self.archive.save)
         self.detours = Detours(self.run, spec)
+        self.asserts = DeviceAsserts(self.run, spec)
         self.detoured: set[int] = set()  # the calls that took the place of refused ones
         self.detours_due: list[Cases] = []  # they run when the calls that they were made from have all been recorded
         self.wanted_calls = settings.max_examples
@@ -240,7 +242,7 @@ class Search:
         for cause in self.investigator.causes:
             if cause.failure.ends_the_worker:
                 case = cause.avoided(spec, DENSE, case)
-        return step.with_call(case.call)
+        return step.with_call(self.asserts.avoided(spec, case).call)
 
     def _why_not(self, call: Call) -> str:
         if elements(call) >= self.too_large:
@@ -339,7 +341,10 @@ class Search:
             outcome = TOO_LARGE[Fatal(outcome.kind)]
         if isinstance(outcome, Failed):
             with self.pace.paused(self.stage):
-                name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
+                if self.asserts.is_refusal(case, outcome, executor):
+                    outcome = REFUSED_ON_THE_DEVICE
+                else:
+                    name, outcome = self.investigator.investigate(case, outcome, executor, self.history.calls())
         if isinstance(outcome, Passed):
             self.run.add_remarks(name, outcome)
             self._follow(name, outcome.leads)
@@ -401,8 +406,6 @@ class Search:
         run.findings = sorted(
             self.investigator.distinct_findings(), key=lambda each: (each.order, [*run.tallies].index(each.check))
         )
-        for limit in self.investigator.limits():
-            run.add_limit(limit)
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
         if self.hangs >= MAX_HANGS:

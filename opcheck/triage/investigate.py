@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opcheck.case import Call, Case
@@ -13,7 +13,7 @@ from opcheck.checks import attribution
 from opcheck.checks.base import Check, Failure, RunCase
 from opcheck.compare.noise import is_half
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.findings import Finding, Limit
+from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, SkipKind
 from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed, Skipped
 from opcheck.model.properties import Property
@@ -26,7 +26,6 @@ from opcheck.triage.conditions import conditions_of, without_those_of_shrinking
 from opcheck.triage.minimize import SMALL_EXCESS, Minimizer
 from opcheck.triage.scopes import nearest_scope, scope_of
 from opcheck.triage.shrink import OutOfAttempts
-from opcheck.trial.refusals import is_refusal_by_a_kernel
 from opcheck.workers.execute import Executor
 from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
@@ -43,7 +42,6 @@ TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
     Fatal.OUT_OF_MEMORY: Skipped("the op or the reference takes too much memory at this size", SkipKind.TOO_LARGE),
 }
-REFUSED_BY_A_KERNEL = Skipped("a kernel refuses the call with an assert, which is a limit")
 _NOT_SELECTED = Skipped("the check is not selected")
 
 
@@ -64,22 +62,10 @@ class Investigator:
     ) -> tuple[str, Outcome]:
         """Report a failure if its cause is new. Returns the check and the outcome that it counts as."""
         self.is_busy, start = True, time.monotonic()
-        # It ends its worker, so the search must learn what it needs, as for a fault. But it needs no repro.
-        is_refusal = self._is_refusal(case, failed)
-        check, outcome = self._investigate(case, failed, executor, history, is_minimal or is_refusal)
+        counts_as = self._investigate(case, failed, executor, history, is_minimal)
         self._seconds += time.monotonic() - start
         self.is_busy, self._pending = False, None
-        return check, REFUSED_BY_A_KERNEL if is_refusal else outcome
-
-    def _is_refusal(self, case: Case, failed: Failed) -> bool:
-        return is_refusal_by_a_kernel(failed.raised, self.subject.spec) and case.call not in self.subject.spec.examples
-
-    def limits(self) -> Iterator[Limit]:
-        """The causes that are no findings."""
-        for finding in (cause.finding for cause in self.causes):
-            if (raised := finding.failure.raised) and self._is_refusal(finding.minimal, finding.failure):
-                seen = {"": " and ".join(finding.conditions)} if finding.conditions else {}
-                yield Limit.of_refusal(finding.op, finding.check, raised, finding.cause, seen)
+        return counts_as
 
     def keep_pending(self) -> None:
         """After an interruption, report what was being shrunk as it stands."""
@@ -92,8 +78,7 @@ class Investigator:
         return [
             cause.finding
             for position, cause in enumerate(self.causes)
-            if not self._is_refusal(cause.finding.minimal, cause.failure)
-            and not any(
+            if not any(
                 later.key and later.explains(self.checks[cause.finding.check], cause)
                 for later in self.causes[position + 1 :]
             )
@@ -255,7 +240,7 @@ class Investigator:
 
     def _add(self, cause: Cause) -> None:
         self.causes.append(cause)
-        for function in () if self._is_refusal(cause.finding.minimal, cause.failure) else self.on_finding:
+        for function in self.on_finding:
             function(cause.finding)
 
     def _compiles(self, case: Case) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opcheck.case import Call, Case
-from opcheck.compat import is_custom, overloads, python_kernel, storage_id
+from opcheck.compat import overloads, python_kernel, storage_id
 from opcheck.inputs.edits import is_empty
 from opcheck.inputs.simplest import simplest_call
 from opcheck.inputs.sizes import simplest_sizes
@@ -49,12 +48,6 @@ def is_refusal(raised: Raised, trial: Trial, case: Case, run_check: Callable[[Tr
     if any(map(raises_on, plain)):
         return True
     return raised.origin is Origin.CALL and _is_handed_on(trial)
-
-
-def is_refusal_by_a_kernel(raised: Raised | None, spec: Spec) -> bool:
-    """An op with no Python of its own has passed nothing on, so an assert on the device is its own statement."""
-    is_compiled = inspect.isbuiltin(spec.op) or any(not is_custom(each) for each in overloads(spec.op))
-    return bool(raised and raised.is_device_assert and spec.inferred and is_compiled)
 
 
 def _with_the_dtypes_of(spec: Spec, call: Call) -> Iterator[Call]:

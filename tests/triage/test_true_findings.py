@@ -335,6 +335,13 @@ def test_a_filter_is_not_blamed_where_its_reference_underflows():
     assert not check(op, x, reference=nonzero_squares, scope="example").findings
 
 
+def test_a_result_whose_shape_follows_the_dtype_is_still_judged():
+    def as_bytes(x):
+        return x.contiguous().view(torch.uint8)
+
+    assert check(lambda x: as_bytes(x).flip(-1), reference=as_bytes, scope="example").findings
+
+
 def test_a_maximum_that_keeps_its_first_value_is_one_finding_for_nan_and_for_infinity():
     def op(x):
         lowest = torch.finfo(x.dtype).min

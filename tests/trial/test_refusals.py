@@ -17,7 +17,7 @@ from opcheck.engine import Settings, log, run_spec
 from opcheck.engine.search import DETOUR, Search
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.outcome import Failed, Skipped
-from opcheck.trial import refusals
+from opcheck.triage import asserts
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline
 from opcheck.workers.steps import Cases, damages_the_worker
@@ -246,11 +246,23 @@ def asserts_on_the_device(x):
 
 @pytest.mark.parametrize("is_compiled", [True, False])
 def test_an_assert_on_the_device_is_a_limit_only_of_an_op_without_python(monkeypatch, is_compiled, tmp_path):
-    monkeypatch.setattr(refusals, "inspect", SimpleNamespace(isbuiltin=lambda op: is_compiled))
+    monkeypatch.setattr(asserts, "inspect", SimpleNamespace(isbuiltin=lambda op: is_compiled))
     report = check(asserts_on_the_device, folder=tmp_path / "found")
     limits = [limit.conditions for limit in report.limits if DEVICE_ASSERT in limit.message]
     assert limits == [("x is transposed",)] * is_compiled
     assert report.ok == is_compiled == (not report.findings) == (not any(tmp_path.glob("found/*.json")))
+
+
+def test_an_assert_on_one_layout_hides_no_wrong_value_on_another(monkeypatch):
+    def op(x):
+        if x.dim() > 1 and x.stride(-2) < x.stride(-1) and x.stride(-2):
+            raise RuntimeError(DEVICE_ASSERT)
+        return 2 * x + (x.storage_offset() > 0)
+
+    monkeypatch.setattr(asserts, "inspect", SimpleNamespace(isbuiltin=lambda op: True))
+    report = check(op, checks=["dense"])
+    assert [finding.conditions for finding in report.findings] == [("x has a storage offset",)]
+    assert any(DEVICE_ASSERT in limit.message for limit in report.limits)
 
 
 @pytest.mark.parametrize(("last", "outcome"), [("invoke", Failed), ("invoke_reference", Skipped)])
