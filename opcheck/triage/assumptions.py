@@ -44,8 +44,9 @@ def _what_differs(call: Call, kept: Call, broken: Property) -> str:
     """The first of the property's arguments that has another shape or number, or other values that are few."""
     described, usual = call.describe(), kept.describe()
     for name in (name for name in described if name in broken.params):
-        if described[name] != usual[name]:
+        if described[name] != usual.get(name, described[name]):  # one that is computed from others is not in `kept`
             return f"{name} = {described[name]}"
-        if name in call.tensors and (values := call.tensors[name].shown_values()) != kept.tensors[name].shown_values():
+        values = call.tensors[name].shown_values() if name in call.tensors else ""
+        if values and not (name in kept.tensors and kept.tensors[name].shown_values() == values):
             return f"{name} = {values}"
     return ""

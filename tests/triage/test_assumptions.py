@@ -8,9 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
+from opcheck.case import Call, Case, Dense
+from opcheck.model.kinds import Wrong
+from opcheck.model.outcome import Failed
+from opcheck.model.properties import Property
 from opcheck.report.digest import Digest
 from opcheck.report.digesting import digest_of
 from opcheck.report.formats import write_reports
+from opcheck.triage.assumptions import remark_on
 
 
 @pytest.fixture(autouse=True)
@@ -234,3 +239,19 @@ def test_a_value_at_which_the_reference_vanishes_is_an_assumption_where_the_op_t
         lambda x, weight: x.clone() if weight == 1 else reference(x, weight), torch.randn(8), 0.5, reference=reference
     )
     assert report.ok and "relies on weight being other than 1.0" in str(report)
+
+
+def test_an_assumption_names_the_argument_that_was_tried_even_if_it_is_otherwise_computed():
+    def call(**tensors):
+        return Call({}, {name: Dense.of(torch.tensor(values)) for name, values in tensors.items()})
+
+    def tried(broken, kept):
+        cases = Case("dense", (broken,)), Case("dense", (kept,))
+        sorted_ends = Property("ends", "sorted", {"ends": opcheck.Tensor(2)})
+        return remark_on("op", *cases, sorted_ends, Failed(Wrong.VALUES, "wrong")).message.rpartition("check it. ")[2]
+
+    assert (
+        tried(call(ends=[2, 1]), call(ends=[1, 2])) == tried(call(ends=[2, 1]), call()) == "With ends = [2, 1]: wrong"
+    )
+    assert tried(call(ends=[2]), call(ends=[1, 2])) == "With ends = int64[1]: wrong"
+    assert tried(call(ends=[*range(40, 0, -1)]), call(ends=[*range(40)])) == "Otherwise: wrong"
