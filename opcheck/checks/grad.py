@@ -67,7 +67,7 @@ class GradFault(Kind):
 
 class GradCheck(Check):
     name = "grad"
-    rule = "the gradients must be right for any incoming gradient, not only for ones"
+    rule = "the gradients must be right; the incoming one holds irregular values, which the script makes"
     options = {
         "incoming": Option("the incoming gradient is {}", INCOMING),
         "after": Option("the backward of an earlier call got a {} gradient", INCOMING),

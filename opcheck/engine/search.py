@@ -30,6 +30,7 @@ from opcheck.support.text import counted
 from opcheck.triage import assumptions
 from opcheck.triage.asserts import REFUSED_ON_THE_DEVICE, DeviceAsserts
 from opcheck.triage.causes import EVERY_CALL
+from opcheck.triage.changes import Trait
 from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.workers.execute import Executor, step_of
@@ -408,6 +409,8 @@ class Search:
         )
         for finding in run.findings:  # a saved case may be all that failed
             run.tallies[finding.check].failed = max(run.tallies[finding.check].failed, 1)
+        if any(finding.cause == Trait.HISTORY for finding in run.findings):
+            run.assumptions.clear()  # their calls may have gone wrong through the ones before them
         if self.hangs >= MAX_HANGS:
             run.notes.append("The op hung again, so the search was cut short.")
         run.coverage.merge(self.ledger.paths)

@@ -58,7 +58,9 @@ class Limit:
     def message(self) -> str:
         if not self.seen:
             return f"{self.op}: {self.text}"
-        return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:3])}: {self.text}"
+        shown = 1 if self.family == Family.EMPTY else 3  # other empty tensors may trip it elsewhere
+        likewise = f"; likewise when {' or '.join(self.conditions[1:3])}" * (shown == 1 < len(self.conditions))
+        return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:shown])}: {self.text}{likewise}"
 
     @property
     def in_brief(self) -> str:
@@ -137,8 +139,12 @@ class Finding:
         """It claims only what was tried. Other sizes or layouts than those named may fail as well."""
         if not self.conditions:
             return ""
-        passes = "without that" if len(self.conditions) == 1 else "if any one of these is changed"
-        return f"Fails when {' and '.join(self.conditions)}, and passes {passes}."
+        ways, others = [f"when {each}" for each in self.passes_when], len(self.conditions) - len(self.passes_when)
+        if others > 0 and ways:
+            ways.append(f"if {'the other condition' if others == 1 else 'any one of the others'} is changed")
+        elif others > 0:
+            ways.append("without that" if others == 1 else "if any one of these is changed")
+        return f"Fails when {' and '.join(self.conditions)}, and passes {', or '.join(ways)}."
 
     @property
     def message(self) -> str:
@@ -168,7 +174,6 @@ class Finding:
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
         details = {
-            "passes": [f"when {', or when '.join(self.passes_when)}"] * bool(self.passes_when),
             "rule": [] if self.failure.fatal or self.failure.raised else [self.rule],
             "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],

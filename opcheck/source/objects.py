@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ast
 import base64
 import functools
@@ -21,7 +22,7 @@ import torch
 from opcheck.compat import CustomOpDef, OpOverload, OpOverloadPacket, is_custom, op_name, overloads
 from opcheck.source import lookup
 from opcheck.source.namespace import Namespace, Unreachable, global_names
-from opcheck.source.runtime import definitions, in_project, missing, unpickled
+from opcheck.source.runtime import definitions, in_project, missing, statements_for, unpickled
 
 MAX_PICKLE_BYTES = 32 * 2**20
 
@@ -108,6 +109,8 @@ class Module(Namespace):
             path = Path(file).resolve() if file else Path.cwd() / "<input>"
             self.paths[self._path(path.parent, path)] = None
             arguments = f"{self._path(path, path)}, {attribute!r}" + ("" if file else f", {source!r}")
+            if given := self._passing_globals(module, source or lookup.source_of(str(path)) or "", attribute):
+                arguments += f", given={{{', '.join(f'{name!r}: {text}' for name, text in given.items())}}}"
             call = f"{self.embed(definitions)}({arguments})"
             self.bindings += [] if attribute else [call]
             return call
@@ -127,6 +130,17 @@ class Module(Namespace):
                 line += f" as {alias}" if alias != (attribute or name) else ""
             self.bindings.append(line)
         return alias
+
+    def _passing_globals(self, script: ModuleType, source: str, attribute: str) -> dict[str, str]:
+        """The plain data that an attribute needs, and that another run of the script would not have."""
+        try:
+            _, _, passing = statements_for(ast.parse(source), attribute, set())
+        except SyntaxError:  # it has been edited meanwhile
+            return {}
+        values = {name: value for name, value in vars(script).items() if name in passing}
+        data = {name: value for name, value in values.items() if _is_plain_data(value)}
+        _, needed, _ = statements_for(ast.parse(source), attribute, {*data})
+        return {name: self.expression(value) for name, value in data.items() if name in needed}
 
     def _importable(self, module: ModuleType, file: str | None) -> str:
         """A name that imports the module, with its folder put on the path unless it is installed."""
@@ -249,6 +263,14 @@ class Module(Namespace):
         if data.tell() > MAX_PICKLE_BYTES:
             raise too_large
         return f"{self.embed(unpickled)}({base64.b64encode(data.getvalue()).decode()!r}, [{', '.join(references)}])"
+
+
+def _is_plain_data(value: Any) -> bool:
+    if isinstance(value, argparse.Namespace):
+        return True
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain_data, [*value, *value.values()] if type(value) is dict else value))
+    return literal(value) is not None
 
 
 class _Expression(str):

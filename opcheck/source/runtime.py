@@ -14,17 +14,28 @@ import types
 from typing import Any
 
 
-def definitions(filename: str, name: str, source: str | None = None) -> Any:
-    """The global `name` of a script, running only its imports, its op registrations and what `name` is made of."""
-    if source is None:
-        with open(filename, "rb") as file:
-            tree = ast.parse(file.read(), filename)
-    else:
-        tree = ast.parse(source, filename)
+def definitions(filename: str, name: str, source: str | None = None, given: dict[str, Any] | None = None) -> Any:
+    """The global `name` of a script, running only its imports, its op registrations and what `name` is made of.
+
+    `given` are the globals that running it again would not give back.
+    """
+    tree = ast.parse(pathlib.Path(filename).read_bytes() if source is None else source, filename)
     module = sys.modules.setdefault(f"script_{abs(hash(filename))}", types.ModuleType(f"script_{abs(hash(filename))}"))
     scope = vars(module)
-    scope["__file__"] = filename
+    scope.update(given or {}, __file__=filename)
     done = scope.setdefault("__done__", set())
+    kept, _, _ = statements_for(tree, name, {*(given or ())})
+    fresh = [node for index, node in enumerate(tree.body) if node in kept and index not in done]
+    done.update(tree.body.index(node) for node in fresh)
+    exec(compile(ast.Module(fresh, []), filename, "exec", dont_inherit=True), scope)
+    return scope[name] if name else None
+
+
+def statements_for(tree: ast.Module, name: str, given: set[str]) -> tuple[list[ast.stmt], set[str], set[str]]:
+    """Those that `name` needs, the names that they use, and the names that only one run of the script has.
+
+    The last come from the command line, or from a statement that runs opcheck, as a loop's variable does.
+    """
 
     def names(node: ast.AST, context: type) -> set[str]:
         return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
@@ -66,17 +77,24 @@ def definitions(filename: str, name: str, source: str | None = None) -> Any:
         if isinstance(node, ast.Import):
             tester |= {alias.asname for alias in node.names if alias.asname and alias.name.startswith("opcheck")}
             node.names = [alias for alias in node.names if not alias.name.startswith("opcheck")] or node.names
-    usable = [node for node in tree.body if not tester & (names(node, ast.Load) | binds(node))]
+    steps = [
+        node for node in tree.body if not isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom))
+    ]
+    unusable = [node for node in tree.body if tester & (names(node, ast.Load) | binds(node))]
+    unusable += [node for node in steps if re.search(r"\bargv\b|\.parse_\w*args\(", ast.unparse(node))]
+    passing: set[str] = set()
+    for step in steps:
+        if step in unusable or names(step, ast.Load) & passing:
+            passing |= binds(step)
+    unusable += [node for node in steps if names(node, ast.Store) & given]
+    usable = [node for node in tree.body if node not in unusable]
     needed, kept = {name}, [node for node in usable if sets_up(node)]
     while True:
         needed = needed.union(*(names(node, ast.Load) for node in kept))
         if not (more := [node for node in usable if node not in kept and binds(node) & needed]):
             break
         kept += more
-    fresh = [node for index, node in enumerate(tree.body) if node in kept and index not in done]
-    done.update(tree.body.index(node) for node in fresh)
-    exec(compile(ast.Module(fresh, []), filename, "exec", dont_inherit=True), scope)
-    return scope[name] if name else None
+    return kept, needed, passing
 
 
 def in_project(path: str, witness: str, original_root: str) -> str:

@@ -182,6 +182,38 @@ def test_the_script_sets_up_an_op_as_its_program_did(python, standalone, project
     assert standalone(script).stdout == "Passed.\n"
 
 
+WITH_A_COMMAND_LINE = """
+import argparse, sys, torch, opcheck
+
+FACTOR, SHIFT = 2, 0
+
+
+def op(x):
+    return FACTOR * x + SHIFT
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("factor", type=int)
+    parser.add_argument("token")
+    given = parser.parse_args()
+    FACTOR = given.factor
+    for SHIFT in [1]:
+        report = opcheck.check(op, (torch.ones(6),), reference=lambda x: 2 * x, raise_exception=False, max_examples=3)
+    print(report.findings[0].script)
+"""
+
+
+@pytest.mark.slow
+def test_the_script_keeps_what_the_op_got_from_a_command_line_or_a_loop(python, standalone, project):
+    (project / "program.py").write_text(WITH_A_COMMAND_LINE)
+    script = python("program.py", "3", "secret").stdout.strip()
+    assert "AssertionError: output is\ntensor([4.])" in standalone(script).stderr
+    assert not any("secret" in path.read_text() for path in project.glob(".opcheck/*.*"))
+    (project / "program.py").write_text(WITH_A_COMMAND_LINE.replace("FACTOR * x + SHIFT", "2 * x"))
+    assert standalone(script).stdout == "Passed.\n"
+
+
 def test_a_finding_shows_the_arguments_that_do_not_vary():
     spec = opcheck.Spec(torch.roll, lambda x, shifts: x, args={"x": opcheck.Tensor(3)}, kwargs={"shifts": (1,)})
     assert "shifts: (1,)" in str(opcheck.Report([run_spec(spec, Settings(max_examples=2))]))

@@ -409,7 +409,7 @@ def test_a_finding_says_what_passed_in_place_of_each_condition_and_where_to_look
         op, torch.randn(16), 1.0, reference=lambda x, factor: (x * factor).sum(-1), max_examples=110
     ).findings
     assert finding.passes_when == ("the dtype is float32", "x.shape[0] is 16")
-    assert "passes    when the dtype is float32, or when x.shape[0] is 16" in str(finding)
+    assert "and passes when the dtype is float32, or when x.shape[0] is 16." in str(finding)
     assert "look for a sum" in finding.message
 
 
@@ -420,3 +420,17 @@ def test_a_finding_gives_the_range_of_values_that_matter_and_are_too_many_to_sho
     [finding] = check(op, reference=double, sizes={"x_0": 8, "x_1": 16}, max_examples=60).findings
     low, high = finding.args[0].aminmax()
     assert f"values    x from {low:.4g} to {high:.4g}" in str(finding)
+
+
+def test_a_stale_cache_is_no_assumption():
+    windows = {}
+
+    def reference(x, window):
+        return x * window
+
+    def op(x, window):
+        assert window > 0 or x.shape in windows
+        return x * windows.setdefault(x.shape, window)
+
+    report = check(op, torch.randn(8, 16), 24, reference=reference, checks=["dense", "state"], max_examples=40, jobs=1)
+    assert "state" in [finding.check for finding in report.findings] and not report.assumptions

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
+from opcheck.case import CONTIGUOUS, Call, Dense, Layout
 from opcheck.engine import Settings, run_spec
+from opcheck.engine.draws import fixed_calls
 from opcheck.errors import UsageError
 from opcheck.infer import infer
 from opcheck.infer.example import Example
@@ -12,6 +16,7 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.findings import Finding, Limit, Run, Tally
 from opcheck.model.kinds import Family, Wrong
 from opcheck.model.scope import Scope
+from opcheck.model.spec import Spec
 from opcheck.report.text import headline
 from opcheck.suites.model.judge import TOLERANCE, Pair
 from opcheck.support.tensors import inexact
@@ -19,6 +24,8 @@ from opcheck.workers.limits import OutOfTime
 
 # A model's activations are ordinary numbers, and its dtype is chosen.
 VALUES = ("normal", "positive", "zeros", "integers", "counting")
+LAYOUTS = ("transposed", "permuted", "padded", "offset")
+OTHER_SIZES = "other sizes of modules that are given a cache or a mask"
 
 
 def other_inputs_of(pair: Pair) -> str:
@@ -42,10 +49,12 @@ def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
         tolerance=TOLERANCE,
         name=pair.title,
     )
-    scope = min(settings.scope, Scope.VALUES if pair.has_fixed_sizes else Scope.BEYOND, key=lambda each: each.distance)
+    scope = min(settings.scope, Scope.BEYOND, key=lambda each: each.distance)
     settings = replace(settings, device=pair.device, scope=scope, compile=False)
     try:
-        found = run_spec(infer(Example.of(op, (), pair.tensors, reference), overrides, settings).spec, settings)
+        spec = infer(Example.of(op, (), pair.tensors, reference), overrides, settings).spec
+        keeps_its_sizes = pair.has_fixed_sizes and scope is Scope.BEYOND
+        found = run_spec(spec, settings, calls=_at_its_own_sizes(spec, settings.seed) if keeps_its_sizes else None)
     except (UsageError, OutOfTime) as error:
         run.left_out.append(other_inputs_of(pair))
         why = str(error).partition("\n")[0] if isinstance(error, UsageError) else "its time ran out"
@@ -53,6 +62,8 @@ def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
         return None
     if not found.findings and (found.cut_short or not found.ok):
         run.left_out.append(f"some {other_inputs_of(pair)}")
+    if keeps_its_sizes and OTHER_SIZES not in run.left_out:
+        run.left_out.append(OTHER_SIZES)
     run.interrupted |= found.interrupted
     run.coverage.merge(found.coverage)
     run.assumptions += found.assumptions
@@ -62,6 +73,17 @@ def search_around(pair: Pair, settings: Settings, run: Run) -> Finding | None:
         run.add_limit(limit)
     worst = next((each for each in found.findings if not _is_harmless(each)), None)
     return worst and replace(worst, module=pair.visit.name)
+
+
+def _at_its_own_sizes(spec: Spec, seed: int) -> Iterator[Call]:
+    """The example, in other layouts, and with other values."""
+    calls = iter(fixed_calls(spec, Scope.VALUES, seed))
+    yield (example := next(calls))
+    for (name, tensor), layout in itertools.product(example.tensors.items(), LAYOUTS):
+        if isinstance(tensor, Dense) and layout in spec.tensors[name].usable_layouts:
+            if (other := Layout.named(layout, len(tensor.shape))) not in (CONTIGUOUS, tensor.layout):
+                yield example.with_inputs({name: tensor.with_layout(other)})
+    yield from calls
 
 
 def _is_harmless(finding: Finding) -> bool:

@@ -215,6 +215,29 @@ def test_a_module_is_replayed_with_its_cache_as_empty_as_it_got_it(scale, guilty
     assert [each.module for each in report.findings] == guilty
 
 
+class IgnoringStrides(Remembering):
+    def forward(self, x, cache):
+        return super().forward(x.as_strided((x.numel(),), (1,)).view(x.shape), cache)
+
+
+def test_a_module_that_is_given_a_cache_gets_other_layouts_and_says_that_it_keeps_its_sizes():
+    def prefill(attention):
+        model = Prefill(1.0)
+        model.attention = attention
+        model.forward = lambda x: attention(x, cache_with_keys())
+        return model
+
+    def cache_with_keys():
+        cache = Cache()
+        cache.keys = torch.empty(0, 8)
+        return cache
+
+    model, reference = prefill(IgnoringStrides(1.0)), prefill(Remembering(1.0))
+    report = opcheck.check_model(model, (torch.randn(5, 8),), reference=reference, raise_exception=False)
+    assert [(each.module, each.check) for each in report.findings] == [("attention", "layout")]
+    assert "other sizes of modules that are given a cache" in str(report)
+
+
 class Activation(torch.nn.Module):
     def __init__(self, approximate):
         super().__init__()
