@@ -114,13 +114,17 @@ def changes(spec: Spec, options: Mapping[str, Option], case: Case, with_values: 
 
 
 def instead_of(spec: Spec, change: Change, case: Case) -> str:
-    """The size, number or dtype that undoing a change leaves, such as "x.shape[0] is 8"."""
+    """What undoing a change leaves, such as "x.shape[0] is 8". It is empty where that goes without saying."""
     if change.is_several:
         return ""
     if change.is_of(Family.SIZE, Family.EMPTY):
         return _size_phrase(spec, change.undo(case).call, spec.sizes[change.argument], change.trait is Trait.RANK)
     if change.is_of(Family.DTYPE) and change.phrase.startswith("the dtype"):
         return f"the dtype is {dtype_name(spec.dtypes[0])}"
+    if change.trait is Trait.VALUES:
+        return f"{change.argument} holds other, ordinary values"
+    if change.trait is Trait.HISTORY:
+        return "it runs alone"
     if change.argument in spec.scalars:
         return f"{change.argument} is {spec.scalars[change.argument].choices[0]!r}"
     return ""

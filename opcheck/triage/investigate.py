@@ -42,6 +42,7 @@ TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
     Fatal.OUT_OF_MEMORY: Skipped("the op or the reference takes too much memory at this size", SkipKind.TOO_LARGE),
 }
+_UNLIKE_THE_EXAMPLE = "No one trigger was found. Look for what your example's values have, and these lack."
 _NOT_SELECTED = Skipped("the check is not selected")
 
 
@@ -207,12 +208,13 @@ class Investigator:
         if broken := self._broken(executor):
             phrases, key = [broken.negation, *phrases], broken.negation
             scope = scope if scope is Scope.EXTREME else Scope.BEYOND  # the looser spec has no example to go by
+        has_no_trigger = key == EVERY_CALL and scope is Scope.VALUES and spec.example is not None
         finding = replace(
             self._finding(case, failed, executor),
             conditions=tuple(dict.fromkeys(phrases)),
             passes_when=tuple(dict.fromkeys(filter(None, (instead_of(spec, each, case) for each in conditions)))),
             families=frozenset(str(each.family) for each in conditions),
-            advice=advice or _hint(case, failed, conditions),
+            advice=advice or _hint(case, failed, conditions) or _UNLIKE_THE_EXAMPLE * has_no_trigger,
             cause=key,
             scope=scope,
         )

@@ -52,5 +52,7 @@ def random_gradient_difference(
                 break
         if slope and error > allowed + 2 * bend + rounding:
             share = f"{float(error / slope):.0%}"
-            return f"the gradient of {name} is {share} off the slope of the op, with the same random numbers in both"
+            return (
+                f"the gradient of {name} is {share} off finite differences of the forward, with the same seed in both"
+            )
     return None
