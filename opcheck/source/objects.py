@@ -12,6 +12,7 @@ import keyword
 import math
 import operator
 import pickle
+import re
 import sys
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
@@ -134,13 +135,15 @@ class Module(Namespace):
     def _passing_globals(self, script: ModuleType, source: str, attribute: str) -> dict[str, str]:
         """The plain data that an attribute needs, and that another run of the script would not have."""
         try:
-            _, _, passing = statements_for(ast.parse(source), attribute, set())
+            tree = ast.parse(source)
         except SyntaxError:  # it has been edited meanwhile
             return {}
+        _, _, passing = statements_for(tree, attribute, set())
         values = {name: value for name, value in vars(script).items() if name in passing}
         data = {name: value for name, value in values.items() if _is_plain_data(value)}
-        _, needed, _ = statements_for(ast.parse(source), attribute, {*data})
-        return {name: self.expression(value) for name, value in data.items() if name in needed}
+        kept, needed, _ = statements_for(tree, attribute, {*data})
+        words = {word for statement in kept for word in re.findall(r"\w+", ast.unparse(statement))}
+        return {name: self.expression(_without_secrets(value, words)) for name, value in data.items() if name in needed}
 
     def _importable(self, module: ModuleType, file: str | None) -> str:
         """A name that imports the module, with its folder put on the path unless it is installed."""
@@ -271,6 +274,14 @@ def _is_plain_data(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return all(map(_is_plain_data, [*value, *value.values()] if type(value) is dict else value))
     return literal(value) is not None
+
+
+def _without_secrets(value: Any, named: set[str]) -> Any:
+    """A command line may hold a token, and scripts get shared. So only numbers and the options `named` stay."""
+    if not isinstance(value, argparse.Namespace):
+        return value
+    options = {key: item for key, item in vars(value).items() if key in named or isinstance(item, int | float | None)}
+    return argparse.Namespace(**options)
 
 
 class _Expression(str):

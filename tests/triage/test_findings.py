@@ -1,7 +1,9 @@
 """How small findings get, how they are told apart, and what they say."""
 
+import base64
 import dataclasses
 import random
+import re
 
 import numpy
 import pytest
@@ -202,6 +204,17 @@ if __name__ == "__main__":
         report = opcheck.check(op, (torch.ones(6),), reference=lambda x: 2 * x, raise_exception=False, max_examples=3)
     print(report.findings[0].script)
 """
+
+
+@pytest.mark.slow
+def test_the_script_leaves_out_the_text_of_an_option_that_the_op_does_not_name(python, standalone, project):
+    program = WITH_A_COMMAND_LINE.replace("FACTOR * x", "int(given.factor) * x").replace(", type=int", "")
+    (project / "program.py").write_text(program)
+    script = python("program.py", "3", "secret").stdout.strip()
+    assert "AssertionError: output is\ntensor([4.])" in standalone(script).stderr
+    saved = "".join(path.read_text() for path in project.glob(".opcheck/*.*"))
+    pickles = [base64.b64decode(text) for text in re.findall(r"unpickled\(.([\w+/=]{20,})", saved)]
+    assert not any(b"secret" in data for data in [saved.encode(), *pickles])
 
 
 @pytest.mark.slow
