@@ -23,7 +23,7 @@ from opcheck.infer.probes import Answer, Handling
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
 from opcheck.workers.execute import Executor
-from opcheck.workers.limits import Deadline, Died, SlowBuild
+from opcheck.workers.limits import NEVER, Deadline, Died, SlowBuild
 from opcheck.workers.scout import Scout
 
 INFERENCE_SHARE = 1 / 2  # of a time budget
@@ -48,7 +48,7 @@ class Prober:
         self.out_of_time = False
         self._dies_on_the_example = False
         self._ends = settings.ends.share(INFERENCE_SHARE)
-        self._started, self._ends_for_the_op = Deadline.after(0), Deadline()
+        self._started, self._ends_for_the_op = Deadline.after(0), NEVER
         self._hangs = 0
         self._cleanup = contextlib.ExitStack()
         self._start_workers()
@@ -127,7 +127,7 @@ class Prober:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise WrongExample(f"the op raises on the example itself: {facts.raised.text}{where}")
         self._started = Deadline.after(0)  # the example may have had kernels to build
-        self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), Deadline()
+        self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), NEVER
         self.is_own_reference = facts.is_own_reference
         self.has_costly_builds = self.executor.ledger.spent > COSTLY_BUILD
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)

@@ -21,7 +21,7 @@ import psutil
 
 from opcheck.model.kinds import Fatal
 from opcheck.workers.device import start_device
-from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild, TooLargeToJudge
+from opcheck.workers.limits import BUILD_SECONDS, NEVER, Deadline, Died, Limits, SlowBuild, TooLargeToJudge
 from opcheck.workers.messages import Answer, Building, Done, Error, Judging, Message, MoreTime, WaitsForAThread
 from opcheck.workers.subject import Host
 
@@ -67,7 +67,7 @@ class Process:
         os.set_blocking(self._output.fileno(), False)
         self._printed = b""
         self._inbox: deque[Message] = deque()  # what `has_finished` has read
-        self._build_ends = Deadline()  # of a build that the last of those has begun
+        self._build_ends = NEVER  # of a build that the last of those has begun
         self._meter: psutil.Process | None = None
         self._memory_at_start = 0
         self._memory_limit = math.inf
@@ -158,7 +158,7 @@ class Process:
         if self._inbox:
             return self._inbox.popleft()
         timeout, last_timeout = Deadline.after(seconds), Deadline.after(BUILD_SECONDS)
-        timeout, self._build_ends = min(timeout, self._build_ends), Deadline()
+        timeout, self._build_ends = min(timeout, self._build_ends), NEVER
         while True:
             self.deadline.enforce()
             _stop_runaways()
