@@ -291,6 +291,8 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         if not parameters:
             _require_no_gradient_elsewhere(trial, leaves)
         raise Skip("no result is differentiable")
+    if "twice" in case.options:
+        _require_the_same_again(trial, leaves, parameters)
     oracle = gradient_oracle(trial, leaves, used, style)
     if "sparse" in case.options:
         is_reached = all(gradient.any() for gradient in (*got.values(), *oracle.trusted.native.values()))
@@ -319,8 +321,6 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
             trial.limits.append(f"gives {leaf} no gradient")
     if not (oracle.trusted.is_reference or "compiled" in case.options or parameters or set_aside):
         _require_slopes(trial, leaves, used)
-    if "twice" in case.options:
-        _require_the_same_again(trial, leaves, parameters)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
 

@@ -33,6 +33,8 @@ def coarser_formats(comparison: Comparison, nearby: Callable[[], Comparison]) ->
 
     `nearby` is the same comparison on inputs that are a little different.
     """
+    if comparison.got.is_floating_point() and _level(comparison.errors / comparison.least_scale) < BEYOND_ROUNDING:
+        return []  # that took one run of the reference, and the rest takes dozens
     errors = _scaled_errors(comparison)
     if _level(errors) < BEYOND_ROUNDING:
         return []

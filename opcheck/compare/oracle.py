@@ -324,6 +324,11 @@ class Comparison:
         unit = max(self.trusted.unit, unit_of(self.got.dtype, self.tolerance), self._truncation)
         return SHARED_ROUNDINGS * unit * self._size + self._floor + self._allowed
 
+    @property
+    def least_scale(self) -> torch.Tensor:
+        """What `scale` comes to where only the result is rounded."""
+        return eps(self.got.dtype) / 4 * self._size + self._floor / DEVIATIONS
+
     def scale(self, simulated: Sequence[torch.Tensor]) -> torch.Tensor:
         """Each element's standard error. It is infinite for one that is undecided, unstable, or near a jump."""
         spread = torch.hypot(_root_mean_square(simulated), eps(self.got.dtype) / 4 * self._size)

@@ -73,9 +73,12 @@ class Trusted:
 
     @functools.cached_property
     def _on_ordinary_inputs(self) -> Results | None:
+        """A zero among other values stays, since it may be an index, or lie off a pattern."""
+
         def ordinary(values: torch.Tensor) -> torch.Tensor:
             places = torch.arange(1, values.numel() + 1, dtype=torch.float64, device=values.device).view(values.shape)
-            return (torch.where(values.real < 0, -1, 1) * (1 + noise(places, 0) / 2)).to(values.dtype)
+            signs = torch.where(values.real < 0, -1, 1) * ((values != 0) | ~values.any())
+            return (signs * (1 + noise(places, 0) / 2)).to(values.dtype)
 
         return self.changed(ordinary)
 

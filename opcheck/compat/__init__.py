@@ -383,11 +383,13 @@ def never_compiled(*functions: Any) -> None:
             module.skip_code(function.__code__)
 
 
-def counting_gpus_as(count: int) -> contextlib.AbstractContextManager[Any]:
-    """Where NVML cannot count them, as under MIG, torch asks the driver. No fork could use CUDA after that."""
-    if not hasattr(torch._C, "_cuda_getDeviceCount"):
-        return contextlib.nullcontext()
-    return mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count)
+@contextlib.contextmanager
+def counting_gpus_as(count: int) -> Iterator[None]:
+    """Torch would ask NVML, which is slow, or the driver, after which no fork could use CUDA."""
+    with without_nvml(), contextlib.ExitStack() as patches:
+        if hasattr(torch._C, "_cuda_getDeviceCount"):
+            patches.enter_context(mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: count))
+        yield
 
 
 def without_nvml() -> contextlib.AbstractContextManager[Any]:

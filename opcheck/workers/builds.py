@@ -82,21 +82,32 @@ class Ledger:
     seconds: float = 0.0  # of one call of the op and one of the reference, in the last task
     pace: float = 0.0  # the same on a plain call, if that is so slow that the work must be planned by it
     has_graphs: bool = False
+    spent_by: dict[str, float] = field(default_factory=dict)  # checks that have a budget of their own, in this round
 
     @property
     def allowance(self) -> Allowance:
+        return Allowance() if self.budget == math.inf else self._allowance_with(self.left)
+
+    def allowance_of(self, check: str, budget: float) -> Allowance:
+        """For a check that has a budget of its own."""
+        return self._allowance_with(budget - self.spent_by.get(check, 0))
+
+    def _allowance_with(self, left: float) -> Allowance:
         """No call may have a wider tile or a larger grid than is usual, or than the examples have."""
-        if self.budget == math.inf:
-            return Allowance()
-        keys = None if self.spent + self.reserve < self.budget else self.keys
+        keys = None if self.reserve < left else self.keys
         return Allowance(keys, self.widest_built, self.largest_grid, max(SLOW_BUILD, 4 * self.reserve))
 
     @property
     def left(self) -> float:
         return self.budget - self.spent
 
-    def add(self, bill: Bill) -> None:
-        self.spent += bill.wasted + sum(build.price for build in bill.built if build.key not in self.keys)
+    def add(self, bill: Bill, check: str | None = None) -> None:
+        """`check` pays for the builds from a budget of its own."""
+        price = bill.wasted + sum(build.price for build in bill.built if build.key not in self.keys)
+        if check:
+            self.spent_by[check] = self.spent_by.get(check, 0) + price
+        else:
+            self.spent += price
         self.keys |= {build.key for build in bill.built}
         self.widest_built = max([self.widest_built, *(build.tile for build in bill.built)])
         if self.budget == math.inf:

@@ -36,9 +36,9 @@ class CleanWorkers:
             raise
         try:
             if self.pickled is None:
+                self.pickled = self._pack_for(process)
                 if self.spares.taken == 1 and self.jobs > 1:  # for the scout, the search and its pool
                     self.spares.reserve(self.jobs + 1)
-                self.pickled = self._pack_for(process)
             if problems := process.ask(functools.partial(_open, self.surroundings, self.pickled)):
                 raise Unreachable(problems[0])
         except BaseException:

@@ -31,6 +31,7 @@ def start_device(device: str) -> None:
         _make_context(torch.device(device).index or 0)
         with without_nvml():
             torch.cuda.init()
+            torch.cuda.device_count()  # which torch now keeps
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.zeros(1, device=device)

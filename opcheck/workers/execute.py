@@ -176,6 +176,7 @@ def step_of(subject: Subject, cases: Sequence[Case], patience: float = 1) -> Cas
         compiler=any(needs.compiler for needs in each),
         patience=max(patience, *(needs.patience for needs in each)),
         programs=max(needs.programs for needs in each),
+        builds=max(needs.builds for needs in each),
     )
     return Cases(tuple(cases), needs)
 

@@ -71,10 +71,10 @@ class SlowBuild(Died):
 
 
 class TooLargeToJudge(Died):
-    """The worker passed its limit of memory while a compiler or the tolerance rule was at work."""
+    """The worker passed a limit while a compiler or the tolerance rule was at work."""
 
-    def __init__(self) -> None:
-        super().__init__(Fatal.OUT_OF_MEMORY, "checking it takes too much memory at this size")
+    def __init__(self, kind: Fatal) -> None:
+        super().__init__(kind, f"checking it takes too much {'time' if kind == Fatal.HANG else 'memory'} at this size")
 
 
 class OutOfTime(BaseException):

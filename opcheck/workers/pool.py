@@ -20,7 +20,7 @@ from opcheck.workers.worker import Worker
 S = TypeVar("S", bound=Step)
 
 # A slow step should leave the other workers something to do, and a plan that ends should have little left to wait for.
-MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 8, 1.0  # for each worker
+MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 16, 1.0  # for each worker
 PATIENCE_WITH_A_DROPPED_STEP = 1.0  # seconds, which is about what a new worker takes
 # Seconds. With quicker steps the search is over before a worker that has yet to be started would have paid for that.
 STEP_WORTH_A_WORKER = 0.1
@@ -66,7 +66,7 @@ class Pool:
         return len(self._idle) + len(self._busy)
 
     def submit(self, step: S) -> Job[S]:
-        job = Job(step, self.ledger.allowance)
+        job = Job(step, self._allowance_for(step))
         if not self._unread:
             job.running = self.executor.begin(step, job.allowance)
         self._unread.append(job)
@@ -75,7 +75,7 @@ class Pool:
 
     def holds(self, job: Job) -> bool:
         """Whether the job goes as it would with what may be built now."""
-        allowance = self.ledger.allowance
+        allowance = self._allowance_for(job.step)
         if job.running is None:
             job.allowance = allowance
         covers_it = job.result and allowance.with_programs(job.step.needs.programs).covers(job.result[1])
@@ -93,7 +93,7 @@ class Pool:
             job.running = job.running or self.executor.begin(job.step, job.allowance)
             self._finish(job, job.running)
         outcomes, bill = job.result
-        self.ledger.add(bill)
+        self.ledger.add(bill, job.step.checks[0] if job.step.needs.builds else None)
         self._grow()
         self.tend()
         return Finished(job.step, outcomes, job.running.executor.worker)
@@ -108,6 +108,10 @@ class Pool:
         finally:
             self._is_tending = False
         return [each for running in self._busy.values() for each in running.worker.connections]
+
+    def _allowance_for(self, step: Step) -> Allowance:
+        builds = step.needs.builds
+        return self.ledger.allowance_of(step.checks[0], builds) if builds else self.ledger.allowance
 
     def _grow(self) -> None:
         """The search never waits for the pool's workers to start."""

@@ -108,9 +108,11 @@ class Process:
                         raise MissingThread
                     case Error(traceback):
                         raise WorkerError(f"opcheck's worker failed:\n{traceback}")
+        except SlowBuild:
+            raise
         except Died as death:
-            if death.kind == Fatal.OUT_OF_MEMORY and (is_building or is_judging):
-                raise TooLargeToJudge from None
+            if death.kind != Fatal.CRASH and (is_building or is_judging):
+                raise TooLargeToJudge(death.kind) from None
             raise
         finally:
             if not done:

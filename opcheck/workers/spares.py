@@ -24,6 +24,7 @@ from typing import NoReturn
 
 import torch
 
+from opcheck.compat import counting_gpus_as
 from opcheck.support.garbage import no_garbage_collection
 from opcheck.trial.settings import Tf32Settings
 from opcheck.workers import child
@@ -52,11 +53,12 @@ class Surroundings:
     default_dtype: torch.dtype
     deterministic_mode: int
     tf32: Tf32Settings
+    gpus: int
 
     @classmethod
     def here(cls) -> Surroundings:
         numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), Tf32Settings.here()
-        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics)
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics, torch.cuda.device_count())
 
     def enter(self, imports: Sequence[Import] = ()) -> None:
         os.chdir(self.folder)
@@ -67,8 +69,9 @@ class Surroundings:
         torch.set_default_dtype(self.default_dtype)
         torch.set_deterministic_debug_mode(self.deterministic_mode)
         self.tf32.apply()
-        for each in imports:
-            each.load()
+        with counting_gpus_as(self.gpus):
+            for each in imports:
+                each.load()
 
 
 class Spares:

@@ -132,6 +132,21 @@ def test_a_step_that_ran_ahead_gets_no_kernel_that_its_turn_would_have_denied_it
     assert echo.ledger.keys == {"a", "b"} and echo.log.count(("begin", 13)) == 1
 
 
+class Funded(Step):
+    """Even and odd steps belong to two checks, each with a budget of its own."""
+
+    needs = Needs(builds=2)
+    checks = property(lambda self: [str(self % 2)])
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_checks_that_run_together_each_keep_to_their_own_budget_for_builds(jobs):
+    echo, plan = Echo(bills=dict(enumerate("abcdef"))), Listed(6)
+    echo.ledger.budget, plan.stages = 0, lambda: iter([map(Funded, range(6))])
+    Scheduler(plan, Pool(echo, jobs)).run()
+    assert plan.outcomes == [0, 1, 2, 3, "not built", "not built"] and echo.ledger.spent == 0
+
+
 CRASH, CRASHED = Died(Fatal.CRASH, "dies"), Failed(Fatal.CRASH, "dies")
 OUTSIDE, WRONG = Skipped("refused", SkipKind.OUTSIDE), Failed(Wrong.VALUES, "wrong")
 

@@ -150,6 +150,18 @@ def test_memory_that_the_tolerance_rule_takes_is_not_blamed_on_the_op(little_mem
     assert not run.findings and run.tallies["dense"].skips_of(SkipKind.TOO_LARGE)
 
 
+def test_a_reference_that_hangs_under_the_tolerance_rule_is_no_hang_of_the_op():
+    def reference(x):
+        time.sleep(60 * (x.dtype == torch.float64))
+        return x * 2
+
+    spec = Spec(lambda x: x * 2.000002, reference, args={"x": Tensor(3)}, dtypes=[torch.float32])
+    call = simplest_call(spec)
+    call = call.with_inputs({"x": call.tensors["x"].with_values(torch.full((3,), 1e5))})
+    run = run_spec(spec, Settings(checks=["dense"], timeout=0.6), calls=[call])
+    assert not run.findings and run.tallies["dense"].skips_of(SkipKind.TOO_LARGE)
+
+
 def test_an_exit_while_a_refusal_is_looked_into_is_the_ops_own():
     def op(x):
         if x.dtype == torch.float16:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 import re
 import sys
@@ -12,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
+
+from filelock import FileLock
 
 # Prices are about the seconds that a cold build takes on a server.
 KERNEL_PRICE = 0.2
@@ -37,7 +40,7 @@ class TritonBuild:
 class Compilation:
     """One call of Triton's compiler. It needs no GPU, so a fork may run it."""
 
-    compile: Callable[[], Any]
+    compile: functools.partial[Any]
     source: Any
     warps: int
 
@@ -54,7 +57,7 @@ class Compilation:
             build.before_lowering(self.tile_of(str(module)))
             return module
 
-        with mock.patch.object(self.source, "make_ir", make_and_show), ThreadPoolExecutor(1) as thread:
+        with self._turn(), mock.patch.object(self.source, "make_ir", make_and_show), ThreadPoolExecutor(1) as thread:
             thread.submit(_build_launcher, self.source)  # an error shows again at the launch
             kernel = build.kernel = self.compile()
         code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
@@ -62,6 +65,11 @@ class Compilation:
         if re.search(r"[.:]tf32", code):  # sm_100 says kind::tf32
             _tf32_kernels.add(self.key)
         return kernel
+
+    def _turn(self) -> FileLock:
+        """Several workers often need a kernel at once. One builds it, and the others then find it in the cache."""
+        name = hashlib.sha256(f"{self.key} {self.compile.args[1:]}".encode()).hexdigest()
+        return FileLock(sys.modules["triton.runtime.cache"].FileCacheManager(name).lock_path)
 
     def tile_of(self, code: str) -> int:
         shapes = set(re.findall(r"tensor<([\dx]+)x", code))
