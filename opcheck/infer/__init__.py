@@ -23,7 +23,7 @@ from opcheck.infer.optional import infer_broadcasts, infer_optional, infer_spars
 from opcheck.infer.options import text_of_lambda, validate
 from opcheck.infer.others import as_call, vary_what_differs
 from opcheck.infer.prober import Prober
-from opcheck.infer.properties import properties_of, try_loosenings
+from opcheck.infer.properties import properties_of, suspects_of, try_loosenings
 from opcheck.infer.ranks import infer_ranks
 from opcheck.infer.scalars import infer_scalars
 from opcheck.infer.sizes import infer_sizes
@@ -65,6 +65,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
         spec = replace(spec, reference_runs_on_cpu=prober.asks_on_cpu)
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
+        spec = replace(spec, suspects=suspects_of(draft, spec, overrides))
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
         prober.retire()
     tried = {*spec.unshared, *(name for other in others for name in other.given)}

@@ -13,6 +13,7 @@ from opcheck.case.values import MATRIX_PATTERNS, TOTALLING_PATTERNS, UNIQUE_PATT
 from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Bound, Role, Slot, Slots
+from opcheck.infer.table import FEWEST_SAMPLES
 from opcheck.inputs.simplest import tensor_input
 from opcheck.relations import counting_up, lengths_of
 from opcheck.support.tensors import inexact
@@ -145,7 +146,7 @@ class _Search:
 
     def _saturates(self, beyond: int) -> None:
         bound = bisect.bisect(range(beyond), False, key=lambda value: self._is_same(value, beyond))
-        if bound < self.most or bound not in self.sizes | self.products:
+        if bound < max(self.most, 2) or bound not in self.sizes | self.products:
             self._by_guessing()
             return
         # A length may equal its bound, while an expert's number may not. The reference shows no difference.
@@ -155,12 +156,28 @@ class _Search:
     def _by_guessing(self) -> None:
         """An index out of range would be our fault, so the bound is the least size that the values could belong to."""
         bound = min((size for size in self.sizes if size >= self.most), default=None)
-        if bound is not None and (bound <= 2 * (self.most + 1) or not self.prober.asks_on_cpu):
+        if self._holds_flags and (self.prober.asks_on_cpu or 2 not in self.sizes):  # or they may be indices
+            self._as_flags()
+        elif bound is not None and (bound <= 2 * (self.most + 1) or not self.prober.asks_on_cpu):
             self._bind(bound, Bound(int(bound > self.most), is_guessed=True))
             if self.least and not self.prober.asks_on_cpu:
                 self._set(low=int(bound == self.most))
         else:
             self._as_data()
+
+    @property
+    def _holds_flags(self) -> bool:
+        """As an attention mask of integers does. So many indices or counts would go past 1."""
+        count = self.draft.example.call.tensors[self.name].numel
+        return self.least >= 0 and self.most == 1 and count >= FEWEST_SAMPLES and not callable(self.param.pattern)
+
+    def _as_flags(self) -> None:
+        """An example with no padding has only ones. All zeros would say nothing, since that often gives NaN."""
+        values = self.base.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values[..., 1::2] = 0
+        call = self.draft.completed(self.base.with_inputs({self.name: Dense.of(values)}))
+        if self.least and self.prober.has_reference and not values.all() and self.prober.is_valid(call):
+            self._set(low=0)
 
     def _as_data(self) -> None:
         """Values that fill most of so many bits may fill all of them."""
@@ -222,15 +239,31 @@ class _Search:
         answer = self.prober.ask(self._with_largest(value), self._with_largest(max(last + 1 + value, 0)))
         if not answer.accepted:
             return False
-        bound = self.slots.bounds[self.name]
-        if value == -1 and answer.same == (False,) and not (bound.saturates or bound.is_guessed):
+        bound, example = self.slots.bounds[self.name], self.draft.example
+        is_special = answer.same == (False,) and not (bound.saturates or bound.is_guessed)
+        numbers = *example.scalars.values(), *example.left_out.values()
+        # The reference has -100 from torch's losses, so the op must show that it means to have it too.
+        if is_special and (value == -1 or value in [each for each in numbers if type(each) is int]):
             return True
         if self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS and answer.same == (True,):
             return False  # each such index would name the same slot, and any of those writes may win
-        example = self.draft.example.call
-        values = example.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values = example.call.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
         values.view(-1)[::2] = value
-        return self.prober.handling(example.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
+        is_right = self.prober.handling(example.call.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
+        if is_special and not is_right:
+            self._keep_free_of(value)
+        return is_right
+
+    def _keep_free_of(self, padding: int) -> None:
+        name = self.name
+
+        def apply(looser: Draft) -> None:
+            looser.tensors[name] = looser.tensors[name].but(sentinel=padding)
+
+        def witnesses(looser: Draft) -> list[Call]:
+            return [looser.call(tensors={name: looser.tensors[name]}, kind="positive")]
+
+        self.draft.loosenings.append(Loosening(name, f"free of the padding {padding}", apply, witnesses))
 
     def _with_largest(self, value: int) -> Call:
         """With `value` in the place of the largest index."""

@@ -32,7 +32,7 @@ def infer_dtypes(draft: Draft, given: Sequence[torch.dtype]) -> None:
     # Sums of counts overflow a narrow integer, by no fault of the op's.
     if main in INDICES and not _is_elementwise(draft):
         family = INDICES
-    if is_interpreted():  # the interpreter adds up the bits of bfloat16 as integers
+    if is_interpreted() and draft.prober.launches_kernels(draft.call()):  # which could not compute in bfloat16
         family = tuple(each for each in family if each != torch.bfloat16)
     dtypes = list(given) or [main, *(each for each in family if each != main and _takes(draft, shared, each))]
     for name in own:

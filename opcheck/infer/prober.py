@@ -205,6 +205,10 @@ class Prober:
         with self.executor.ledger.extra(0 if self.has_costly_builds else math.inf):
             return self.handling(call)
 
+    def launches_kernels(self, call: Call) -> bool:
+        self.essential_handling(call, gradients=True)
+        return bool(self.executor.ledger.paths.variants_run)
+
     def is_right(self, call: Call) -> bool:
         return self.ask(call).accepted and self.handling(call) is Handling.RIGHT
 

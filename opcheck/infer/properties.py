@@ -10,9 +10,11 @@ from dataclasses import replace
 from opcheck.case import Call
 from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.others import as_call
+from opcheck.infer.probes import Handling
 from opcheck.inputs.edits import admits_inputs
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.properties import Property
+from opcheck.model.spec import Spec
 
 MOST_WITNESSES = 3  # of one property, in the search
 
@@ -30,12 +32,29 @@ def try_loosenings(draft: Draft) -> Kept:
             continue
         witnesses = loosening.witnesses(looser)
         valid = [call for call in witnesses if prober.is_valid(call)]
-        failed = next((call for call in valid if draft.handling(call) < loosening.least), None)
+        failed, wrong = _tried(draft, valid, loosening.least)
         if valid and not failed and (len(valid) == len(witnesses) or not loosening.needs_every_witness):
             loosening.apply(draft)
+            draft.suspects += wrong
         elif valid:
             kept.append((loosening, sorted(valid, key=lambda call: call is not failed)[:MOST_WITNESSES]))
     return kept
+
+
+def _tried(draft: Draft, witnesses: list[Call], least: Handling) -> tuple[Call | None, list[Call]]:
+    """The first on which the op does too badly, if any, and those before it on which it is wrong."""
+    wrong: list[Call] = []
+    for call in witnesses:
+        if (handling := draft.handling(call)) < least:
+            return call, wrong
+        wrong += [call] * (handling is Handling.WRONG)
+    return None, wrong
+
+
+def suspects_of(draft: Draft, spec: Spec, overrides: Overrides) -> list[Call]:
+    """The draws might never come back to such a call."""
+    calls = [draft.as_call_of(spec, call) for call in draft.suspects]
+    return [call for call in calls if admits_inputs(spec, call) and _has_the_given_sizes(call, overrides)]
 
 
 def properties_of(draft: Draft, kept: Kept, overrides: Overrides) -> list[Property]:

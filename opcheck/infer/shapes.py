@@ -117,8 +117,21 @@ def keep_a_size_of_one(draft: Draft, size: Size) -> None:
 
     # An op whose result grows as the reference's does has shown that it knows the size.
     before, after = (draft.prober.ask(draft.call({size.name: each})) for each in (1, size.nearest(2)))
-    least = Handling.WRONG if before.shapes != after.shapes else Handling.RIGHT
+    knows_it = before.shapes != after.shapes or _is_right_one_to_one(draft, size, place[1])
+    least = Handling.WRONG if knows_it else Handling.RIGHT
     draft.loosenings.append(Loosening(_in_words(place), predicate, _without_choices(size), witnesses, least))
+
+
+def _is_right_one_to_one(draft: Draft, size: Size, axis: int | str) -> bool:
+    """So has one that is right with 2 on that axis of each tensor, as with two heads of keys for two of queries."""
+    on_the_axis = [formula for (_, where), formula in _formulas(draft).items() if where == axis]
+    sizes = {
+        other.name: other.nearest(1 if size in formula.sizes else 2)
+        for formula in on_the_axis
+        for other in formula.sizes
+        if other != size and other.plain
+    }
+    return bool(sizes) and draft.prober.is_right(draft.call(sizes | {size.name: size.nearest(2)}))
 
 
 def _without_choices(size: Size) -> Callable[[Draft], None]:

@@ -57,5 +57,6 @@ def with_unshared(spec: Spec, choices: dict[str, OneOf]) -> Spec:
         unshared=tuple(choices),
         example=next(iter(examples), None),
         more_examples=examples[1:],
+        suspects=completed(spec.suspects),
         properties=[replace(each, witnesses=completed(each.witnesses)) for each in spec.properties],
     )

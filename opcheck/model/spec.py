@@ -60,6 +60,7 @@ class Spec:
     example: Call | None = None  # run before any drawn call
     more_examples: Sequence[Call] = ()
     properties: Sequence[Property] = ()  # of the examples; a few calls break one
+    suspects: Sequence[Call] = ()  # on which inference has seen the op go wrong; they run among the first
     address: Address | None = None  # set when the spec is loaded
 
     def __post_init__(self) -> None:
@@ -101,7 +102,7 @@ class Spec:
     @cached_property
     def _looser(self) -> list[Spec]:
         """They are kept, since the checks remember what they have learnt about a spec."""
-        bare = replace(self, example=None, more_examples=(), properties=())
+        bare = replace(self, example=None, more_examples=(), properties=(), suspects=())
         return [bare.with_params(each.params) for each in self.properties]
 
     def for_call(self, call: Call) -> Spec:

@@ -142,7 +142,9 @@ class Module(Namespace):
         values = {name: value for name, value in vars(script).items() if name in passing}
         data = {name: value for name, value in values.items() if _is_plain_data(value)}
         kept, needed, _ = statements_for(tree, attribute, {*data})
-        words = {word for statement in kept for word in re.findall(r"\w+", ast.unparse(statement))}
+        helpers = [value for name, value in vars(script).items() if name in needed and isinstance(value, FunctionType)]
+        code = [*kept, *filter(None, map(lookup.syntax_of, helpers))]
+        words = {word for node in code for word in re.findall(r"\w+", ast.unparse(node))}
         return {name: self.expression(_without_secrets(value, words)) for name, value in data.items() if name in needed}
 
     def _importable(self, module: ModuleType, file: str | None) -> str:
@@ -278,10 +280,18 @@ def _is_plain_data(value: Any) -> bool:
 
 def _without_secrets(value: Any, named: set[str]) -> Any:
     """A command line may hold a token, and scripts get shared. So only numbers and the options `named` stay."""
-    if not isinstance(value, argparse.Namespace):
-        return value
-    options = {key: item for key, item in vars(value).items() if key in named or isinstance(item, int | float | None)}
-    return argparse.Namespace(**options)
+    if isinstance(value, argparse.Namespace):
+        return argparse.Namespace(**_without_secrets(vars(value), named))
+    if type(value) is dict:
+        kept = (key for key, item in value.items() if key in named or type(key) is not str or _is_no_text(item))
+        return {key: _without_secrets(value[key], named) for key in kept}
+    return type(value)(_without_secrets(item, named) for item in value) if type(value) in (list, tuple) else value
+
+
+def _is_no_text(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_no_text, value))
+    return isinstance(value, int | float | dict | argparse.Namespace | torch.dtype | torch.device | None)
 
 
 class _Expression(str):

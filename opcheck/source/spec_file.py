@@ -37,7 +37,7 @@ def spec_source(spec: Spec, placeholders: bool = False) -> str:
             items = (f"        {key!r}: {source(value)}," for key, value in arguments.items())
             lines += [f"    {name}={{", *items, "    },"]
     named = dataclasses.replace(spec, name=spec.title)
-    of_this_run = "example", "more_examples", "properties", "address", "reference_runs_on_cpu"
+    of_this_run = "example", "more_examples", "properties", "suspects", "address", "reference_runs_on_cpu"
     options = _changed(named, "op", "reference", "args", "kwargs", *of_this_run)
     lines += [f"    {name}={source(value)}," for name, value in options.items()]
     sizes = "\n".join(f"{variables[name]} = {definition(size, source)}" for name, size in spec.sizes.items())

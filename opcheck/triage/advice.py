@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from opcheck.case import Case
+from opcheck.checks.base import RunCase
 from opcheck.compare.oracle import EITHER_ROUNDING
 from opcheck.errors import UsageError
 from opcheck.inputs.corners import corners
@@ -18,7 +19,7 @@ from opcheck.model.kinds import Family, Wrong
 from opcheck.model.outcome import Failed, Imprecise, Mismatch
 from opcheck.model.raised import Origin, Raised
 from opcheck.model.spec import Spec, Tolerance
-from opcheck.triage.changes import Change
+from opcheck.triage.changes import Change, Trait, changes
 from opcheck.workers.execute import Executor
 
 CALLS = 80  # about as many corner calls as the next run will make
@@ -108,3 +109,11 @@ def _is_alike(one: Failed, other: Failed) -> bool:
     if isinstance(other.evidence, Imprecise):  # a looser tolerance must leave no wrong value at all
         return isinstance(one.evidence, Mismatch)
     return one.kind == other.kind and (not one.raised or not other.raised or one.raised.where == other.raised.where)
+
+
+def advice_on_values(spec: Spec, example: Case, run: RunCase) -> str:
+    """For a fault that is on every drawn call, but not on the example."""
+    redrawings = (change for change in changes(spec, {}, example) if change.trait is Trait.VALUES)
+    if names := " or ".join(each.argument for each in redrawings if isinstance(run(each.undo(example)), Failed)):
+        return f"Your example passes, but fails with other values in {names}. Look for what the example's have."
+    return "Your example passes, but fails with other values. Look for what the example's have."

@@ -19,7 +19,7 @@ from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed, Skipped
 from opcheck.model.properties import Property
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
-from opcheck.triage.advice import advice_on
+from opcheck.triage.advice import advice_on, advice_on_values
 from opcheck.triage.causes import EVERY_CALL, NOT_REPRODUCED, PRECISION, Cause, key_of, plain_key
 from opcheck.triage.changes import Change, Trait, changes, instead_of
 from opcheck.triage.conditions import conditions_of, without_those_of_shrinking
@@ -42,7 +42,6 @@ TOO_LARGE = {
     Fatal.HANG: Skipped("the op or the reference is too slow at this size", SkipKind.TOO_LARGE),
     Fatal.OUT_OF_MEMORY: Skipped("the op or the reference takes too much memory at this size", SkipKind.TOO_LARGE),
 }
-_UNLIKE_THE_EXAMPLE = "No one trigger was found. Look for what your example's values have, and these lack."
 _NOT_SELECTED = Skipped("the check is not selected")
 
 
@@ -203,18 +202,19 @@ class Investigator:
             key = key_of(failed, conditions)
             if key == EVERY_CALL and isinstance(run(case.with_calls(simplest_call(spec))), Passed):
                 key = str(Trait.VALUES)  # those that were drawn anew happened to fail too
+            if key == EVERY_CALL and scope is Scope.VALUES and spec.example is not None:
+                advice = advice or advice_on_values(spec, case.with_calls(spec.example), run)
 
         phrases = [each.phrase for each in conditions]
         if broken := self._broken(executor):
             phrases, key = [broken.negation, *phrases], broken.negation
             scope = scope if scope is Scope.EXTREME else Scope.BEYOND  # the looser spec has no example to go by
-        has_no_trigger = key == EVERY_CALL and scope is Scope.VALUES and spec.example is not None
         finding = replace(
             self._finding(case, failed, executor),
             conditions=tuple(dict.fromkeys(phrases)),
             passes_when=tuple(dict.fromkeys(filter(None, (instead_of(spec, each, case) for each in conditions)))),
             families=frozenset(str(each.family) for each in conditions),
-            advice=advice or _hint(case, failed, conditions) or _UNLIKE_THE_EXAMPLE * has_no_trigger,
+            advice=advice or _hint(case, failed, conditions),
             cause=key,
             scope=scope,
         )

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from opcheck.compat import around_dynamo_compiles
+from opcheck.compat.triton import before_interpreted_bfloat16
 from opcheck.compat.triton.autotuners import pin_triton_autotuners
 from opcheck.compat.triton.compiles import TritonBuild, around_triton_compiles
 from opcheck.compat.triton.launches import around_interpreted_grids, around_triton_launches
@@ -34,6 +35,7 @@ WIDEST_TILE = 256
 SLOW_BUILD = 8.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
 MORE_KERNELS, LARGE_GRID = "more kernels to build", "a grid too large for Triton's interpreter"
+NO_BFLOAT16 = "arithmetic in bfloat16, which Triton's interpreter lacks"
 
 
 class Build(NamedTuple):
@@ -43,7 +45,7 @@ class Build(NamedTuple):
 
 
 class NotBuilt(GivenUp):
-    """The call needs another build, or a larger interpreted grid."""
+    """The call needs another build, or more than Triton's interpreter can do."""
 
     kind = SkipKind.NOT_BUILT
 
@@ -160,6 +162,7 @@ class Metered:
                 watchers.enter_context(around_triton_launches(self._launch))
                 watchers.enter_context(around_dynamo_compiles(self._graph))
                 watchers.enter_context(around_interpreted_grids(self._require_a_small_grid))
+                watchers.enter_context(before_interpreted_bfloat16(lambda: self._refuse(NO_BFLOAT16)))
                 watchers.enter_context(patience_with_the_reference())
             yield from self.task(subject)
         has_graphs = self.label in self.built

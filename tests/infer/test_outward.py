@@ -443,3 +443,48 @@ def test_unsigned_integers_that_torch_has_few_kernels_for(dtype):
     x = torch.tensor([1, 5, 3, 9], dtype=dtype)
     assert check(lambda x: 1 + x.long(), x, reference=reference).ok
     assert check(lambda x: x.long() | 1, x, reference=reference).findings
+
+
+def masked_mean(x, mask):
+    return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 4])
+@pytest.mark.parametrize("padded", [0, 3])
+def test_a_mask_of_integers_holds_zeros_and_ones_whatever_the_sizes_and_the_examples_padding(batch, padded):
+    mask = (torch.arange(8) < 8 - padded).long().repeat(batch, 1)
+    param = inferred(masked_mean, torch.randn(batch, 8, 16), mask).tensors["mask"]
+    assert (param.low, param.high) == (0, 1)
+
+
+def test_an_op_that_ignores_its_mask_fails_though_the_example_has_no_padding():
+    def reference(x, mask):
+        return x.masked_fill(mask == 0, -math.inf).softmax(-1)
+
+    report = check(lambda x, mask: x.softmax(-1), torch.randn(4, 16), torch.ones(4, 16).long(), reference=reference)
+    assert [finding.conditions for finding in report.findings] == [("mask holds a 0",)]
+
+
+def test_an_op_that_names_the_padding_of_torchs_losses_must_know_it_and_any_other_assumes_that_there_is_none():
+    def op(x, labels, ignore_index=-100):
+        return -x.log_softmax(-1).gather(1, labels.clamp(min=0)[:, None])[:, 0]
+
+    def reference(x, labels):
+        return F.cross_entropy(x, labels, reduction="none")
+
+    example = torch.randn(8, 32), torch.randint(32, (8,))
+    assert check(op, *example, reference=reference).findings[0].conditions == ("labels holds the padding -100",)
+    report = check(lambda x, labels: op(x, labels), *example, reference=reference)
+    assert report.ok and "labels being free of the padding -100" in str(report.assumptions[0])
+
+
+@pytest.mark.parametrize("knows_heads", [True, False])
+def test_one_head_of_keys_hides_no_wrong_mapping_of_heads(knows_heads):
+    def reference(q, k):
+        return q @ k.repeat_interleave(q.shape[-3] // k.shape[-3], -3).mT
+
+    def op(q, k):
+        return q @ (torch.cat([k] * (q.shape[-3] // k.shape[-3]), -3) if knows_heads else k.narrow(-3, 0, 1)).mT
+
+    report = check(op, torch.randn(2, 4, 8, 16), torch.randn(2, 1, 8, 16), reference=reference)
+    assert (bool(report.findings), bool(report.assumptions)) == (knows_heads, not knows_heads)

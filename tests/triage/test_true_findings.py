@@ -436,7 +436,7 @@ def test_a_stale_cache_is_no_assumption():
     assert "state" in [finding.check for finding in report.findings] and not report.assumptions
 
 
-def test_a_fault_on_all_values_but_the_examples_says_that_it_has_no_trigger():
+def test_a_fault_on_all_values_but_the_examples_names_the_tensor():
     x = torch.randn(8, 16)
     [finding] = check(lambda y: 2 * x if y.shape == x.shape and y.equal(x) else y + 9, x, reference=double).findings
-    assert not finding.conditions and "No one trigger was found" in finding.message
+    assert not finding.conditions and "Your example passes, but fails with other values in y" in finding.message

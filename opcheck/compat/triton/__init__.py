@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -57,7 +58,9 @@ def before_interpreted_blocks(visit: Callable[[bool], None]) -> contextlib.Abstr
 
 def before_interpreted_bfloat16(visit: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
     """The interpreter keeps bfloat16 as its bits, and does arithmetic on those. `visit` is called before it does."""
-    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+    if not (interpreter := sys.modules.get("triton.runtime.interpreter")):
+        return contextlib.nullcontext()
+    builder = interpreter.InterpreterBuilder
 
     def visiting(usual: Any) -> Any:
         def run(self: Any, first: Any, *more: Any) -> Any:
