@@ -20,8 +20,10 @@ def subject_of(check: str) -> str:
     return "results" if check in RESULTS else check
 
 
-def can_explain(known: str, check: Check, case: Case) -> bool:
+def can_explain(known: str, check: Check, case: Case, failed: Failed | None = None) -> bool:
     """Whether a fault that one check has found may be what fails a case of another."""
+    if failed and failed.ends_the_worker and known in RESULTS:  # a stray access crashes whichever check is running
+        return True
     # Several checks have an option for the backward, which is named after the check of gradients.
     return subject_of(known) in map(subject_of, (check.name, *check.blocked_by)) or known in case.options
 

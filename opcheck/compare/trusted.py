@@ -162,7 +162,7 @@ class Trusted:
         shaken = disturbed(wide, unit, key, self.tolerance.operands, by=sign * by)
         if self._keeps_round_numbers:
             # A threshold such as 0.5 is no rounding error. Past 16, every bfloat16 would count as round.
-            is_round = (wide.real * 8 % 1 == 0) & ((wide.abs() < 16) | (not is_half(values.dtype)))
+            is_round = ((wide.real * 8).frac() == 0) & ((wide.abs() < 16) | (not is_half(values.dtype)))
             shaken = torch.where(is_round, wide, shaken)
         return self._narrowed(shaken, values.dtype)
 

@@ -23,8 +23,8 @@ def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
     """The examples, and the calls that find the common faults on every seed."""
     if scope.includes(Scope.BEYOND):
         drawn = corners(spec, seed % 2**32)  # the first is the simplest call
-        others = itertools.chain(itertools.islice(drawn, 1), spec.suspects, drawn)
-        return itertools.chain(spec.examples, _within(scope, spec, others))
+        with_suspects = itertools.chain(itertools.islice(drawn, 1), spec.suspects, drawn)
+        return itertools.chain(spec.examples, _within(scope, spec, with_suspects))
     examples = examples_of(spec)
     variants = (12 * (seed % 2**32) + variant for variant in range(3))
     others = (refilled(spec, call, kind, variant) for variant in variants for kind in FINITE for call in examples)

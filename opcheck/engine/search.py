@@ -239,10 +239,8 @@ class Search:
         case = Case(DENSE.name, (step.call,))
         if step.variant.changes and not admits_inputs(spec, case.call):  # nobody can write to an expanded tensor
             case = case.with_calls(with_simplest_layouts(spec, case.call))
-        # Clear of the crashes and hangs found so far: each repeat would cost a process, or a timeout.
-        for cause in self.investigator.causes:
-            if cause.failure.ends_the_worker:
-                case = cause.avoided(spec, DENSE, case)
+        for cause in self.investigator.costly_causes:
+            case = cause.avoided(spec, DENSE, case)
         return step.with_call(self.asserts.avoided(spec, case).call)
 
     def _why_not(self, call: Call) -> str:

@@ -247,9 +247,7 @@ class _Search:
             return True
         if self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS and answer.same == (True,):
             return False  # each such index would name the same slot, and any of those writes may win
-        values = example.call.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values.view(-1)[::2] = value
-        is_right = self.prober.handling(example.call.with_inputs({self.name: Dense.of(values)})) is Handling.RIGHT
+        is_right = self.prober.handling(self._padded(example.call, value)) is Handling.RIGHT
         if is_special and not is_right:
             self._keep_free_of(value)
         return is_right
@@ -261,9 +259,15 @@ class _Search:
             looser.tensors[name] = looser.tensors[name].but(sentinel=padding)
 
         def witnesses(looser: Draft) -> list[Call]:
-            return [looser.call(tensors={name: looser.tensors[name]}, kind="positive")]
+            return [self._padded(looser.call(), padding)]
 
         self.draft.loosenings.append(Loosening(name, f"free of the padding {padding}", apply, witnesses))
+
+    def _padded(self, call: Call, padding: int) -> Call:
+        """At every other place."""
+        values = call.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values.view(-1)[::2] = padding
+        return call.with_inputs({self.name: Dense.of(values)})
 
     def _with_largest(self, value: int) -> Call:
         """With `value` in the place of the largest index."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+WORTH_GIVING_BACK = 2**28  # bytes; freeing memory holds up every process that uses the GPU
+
 
 @contextlib.contextmanager
 def taking_at_most(share: float, device: str) -> Iterator[None]:
@@ -20,4 +22,5 @@ def taking_at_most(share: float, device: str) -> Iterator[None]:
     finally:
         torch.cuda.synchronize(device)
         torch.cuda.set_per_process_memory_fraction(fraction, index)
-        torch.cuda.empty_cache()
+        if torch.cuda.memory_reserved(index) > WORTH_GIVING_BACK:
+            torch.cuda.empty_cache()

@@ -123,7 +123,7 @@ class Cause:
             return True
         if self.key == WRITE:  # nobody can write to an expanded tensor
             return any("expanded" in tensor.traits for tensor in case.call.tensors.values())
-        if not can_explain(self.finding.check, check, case):
+        if not can_explain(self.finding.check, check, case, other.failure):
             return False
         if self._ends_alike(other) or (other.key == NOT_REPRODUCED and self.failure.kind == other.failure.kind):
             return True

@@ -27,7 +27,7 @@ from opcheck.support.tensors import inexact, widen
 
 TensorEdit = Callable[[Dense | Sparse, Sizes], Dense | Sparse]
 WIDEST_TILE = 128  # a size is uneven if it is less round than the simplest, up to this
-HUGE = 2**22  # elements of a call
+HUGE = 2**19  # elements of a call; a failing gradient then takes seconds to judge
 MOST_VALUES_THAT_REPEAT = 32  # among more different ones, half precision has repeats by chance
 SMALLEST_BLOCK = 16  # a smaller size is a power of two by chance
 

@@ -22,9 +22,13 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
     def fails_alike(outcome: Outcome) -> bool:
         return isinstance(outcome, Failed) and (failed.gives_nan or not outcome.gives_nan)
 
-    simpler = _without_incidentals(spec, case, changes, lambda each: fails_alike(run(each)))
+    def fails(candidate: Case) -> bool:
+        return fails_alike(run(candidate))
+
     needed: list[Change] = []
-    untried = list(changes)
+    # Each change that is not needed would cost a worker, and on a GPU stall the driver.
+    guess = _with_the_likeliest_alone(case, changes, fails) if failed.ends_the_worker else None
+    simpler, untried = guess or (_without_incidentals(spec, case, changes, fails), list(changes))
     # A change may be needed, or may be free to go, only once a later one has gone. So there is a second round.
     for _ in range(2):
         before, undecided = simpler, []
@@ -84,6 +88,17 @@ def _passes(outcome: Outcome) -> bool:
 def _says_as_much(needed: Change, other: Change) -> bool:
     """As "x holds NaN" does for "x holds the values shown", and an empty batch for there being one."""
     return needed.argument == other.argument and needed.family in (other.family, Family.EMPTY)
+
+
+def _with_the_likeliest_alone(
+    case: Case, changes: Sequence[Change], fails: Callable[[Case], bool]
+) -> tuple[Case, list[Change]] | None:
+    """If it still fails with only the changes of the trait that says most. Those are returned too."""
+    first = min((change.priority for change in changes), default=0)
+    if not (others := [change for change in changes if change.priority > first]):
+        return None
+    alone = _together(others).undo(case)
+    return (alone, [change for change in changes if change.priority == first]) if fails(alone) else None
 
 
 def _without_incidentals(spec: Spec, case: Case, changes: Sequence[Change], fails: Callable[[Case], bool]) -> Case:

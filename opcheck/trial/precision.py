@@ -30,7 +30,7 @@ from opcheck.trial.trial import Trial
 
 TF32_LIMIT = "float32 is right only to about the precision of TF32"
 
-_known_to_use_tf32: weakref.WeakSet[Spec] = weakref.WeakSet()
+_known_limits: weakref.WeakKeyDictionary[Spec, str] = weakref.WeakKeyDictionary()  # the last that an op has needed
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ def compare(
         decided = judge.compare(name, got, other, label, source)
         if precision and precision.is_limit:
             trial.limits.append(precision.message)
-        if precision and precision.message == TF32_LIMIT:
-            _known_to_use_tf32.add(trial.spec)
+            _known_limits[trial.spec] = precision.message
         return decided
 
     def coarser() -> Iterator[Precision]:
@@ -67,7 +66,8 @@ def compare(
         return True
     with usage.judging():
         # Failing by the dtypes' own precision takes dozens of runs, and would only show the same limit again.
-        if trial.spec in _known_to_use_tf32 and (first := next(coarser(), None)) and first.message == TF32_LIMIT:
+        known = _known_limits.get(trial.spec)
+        if known and (first := next(coarser(), None)) and first.is_limit and first.message == known:
             with contextlib.suppress(Fault):
                 return require_right(first)
         try:

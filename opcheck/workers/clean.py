@@ -63,7 +63,8 @@ def give_subject(used: Process, subject: Host) -> None:
 def _import_afresh(
     surroundings: Surroundings, imports: Sequence[Import], _: object
 ) -> Iterator[module_state.Fingerprints]:
-    surroundings.enter(imports)
+    surroundings.enter()
+    surroundings.load(imports)
     yield module_state.fingerprints()
 
 

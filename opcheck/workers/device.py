@@ -43,7 +43,6 @@ def first_uses(device: str) -> Iterator[object]:
         x = torch.ones(4, 8, dtype=dtype, device=device, requires_grad=True)
         yield torch.stack([(x.mT.contiguous().view(torch.uint8) != 1).any()]).any().cpu()
         yield (y := (x * x + x).exp().float().softmax(-1).mean(-1).to(dtype) / 2)
-        yield (y := y @ x @ x.mT)
         yield y.sum().backward()
 
 

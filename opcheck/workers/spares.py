@@ -60,7 +60,7 @@ class Surroundings:
         numerics = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), Tf32Settings.here()
         return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv), *numerics, torch.cuda.device_count())
 
-    def enter(self, imports: Sequence[Import] = ()) -> None:
+    def enter(self) -> None:
         os.chdir(self.folder)
         os.environ.clear()
         os.environ.update(self.environment | LEAVE_CUDA_ALONE)
@@ -69,6 +69,8 @@ class Surroundings:
         torch.set_default_dtype(self.default_dtype)
         torch.set_deterministic_debug_mode(self.deterministic_mode)
         self.tf32.apply()
+
+    def load(self, imports: Sequence[Import]) -> None:
         with counting_gpus_as(self.gpus):
             for each in imports:
                 each.load()
@@ -85,8 +87,8 @@ class Spares:
         self.waiting: deque[Process] = deque()
         self.started: list[Process] = []
         self.taken = 0
-        # Those for inference, the scout and the search do not wait for the second template, which may be of no use.
-        for _ in range(min(3, self.most)):
+        # Those for inference and the scout do not wait for the second template, which may be of no use.
+        for _ in range(min(2, self.most)):
             self._start_spare(self.base)
         self.second = Template()
         self.second_process = self.base.fork(deadline)
@@ -96,8 +98,13 @@ class Spares:
 
     def take(self) -> Process:
         """A process that has run nothing. It is given its subject next."""
-        if not self.waiting:
-            self._start_spare(self._source)
+        if self.taken:  # so the imports work, and a death may be chance, as where memory was short for a moment
+            with contextlib.suppress(Died):
+                return self._next()
+        return self._next()
+
+    def _next(self) -> Process:
+        self.reserve(1)
         process = self.waiting.popleft()
         process.deadline = self.deadline  # it may have been started for an earlier run
         if self.taken and not process.has_finished():
@@ -114,8 +121,10 @@ class Spares:
 
     def reserve(self, count: int) -> None:
         """Start more, unless so many are waiting."""
-        while len(self.waiting) < count:
-            self._start_spare(self._source)
+        if len(self.waiting) < count:
+            source = self._source
+            while len(self.waiting) < count:
+                self._start_spare(source)
 
     def kill(self) -> None:
         for process in self.started:
@@ -140,7 +149,7 @@ class Spares:
             [is_fit_to_fork] = self.second_process.answers()
             if is_fit_to_fork:
                 return self.second
-        self.second_process.kill()
+            self._add(self.second_process)  # it has done the imports, and so is a spare like any other
         self.wanted = min(2, self.most)  # each now takes seconds, and a failure needs two
         return self.base
 
@@ -151,15 +160,18 @@ class Spares:
             self.started.remove(ended)
         process = template.fork(self.deadline)
         process.send(child.serve)
+        self._add(process)
+
+    def _add(self, process: Process) -> None:
         process.send(functools.partial(_warm_up, self.surroundings, self.imports, self.device))
         self.waiting.append(process)
         self.started.append(process)
 
 
 def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str, _: object) -> Iterator[None]:
-    surroundings.enter()
+    surroundings.enter()  # first, since the driver crashes if the environment is replaced while it reads that
     with no_garbage_collection(), starting_the_driver(device):
-        surroundings.enter(imports)
+        surroundings.load(imports)
     gc.freeze()  # so that no later collection scans the libraries
     start_device(device)
     child.do_when_idle(first_uses(device))
@@ -169,10 +181,13 @@ def _warm_up(surroundings: Surroundings, imports: Sequence[Import], device: str,
 def _become_template(surroundings: Surroundings, imports: Sequence[Import], connection: Connection) -> NoReturn:
     requests = recv_handle(connection)
     torch.set_num_threads(1)
+    surroundings.enter()
     with no_garbage_collection():
-        surroundings.enter(imports)
-    connection.send(Answer(threading.active_count() == 1 and not accelerator_started()))
+        surroundings.load(imports)
+    connection.send(Answer(is_fit_to_fork := threading.active_count() == 1 and not accelerator_started()))
     connection.send(Done())
+    if not is_fit_to_fork:
+        child.serve(connection)
     connection.close()
     serve_forks(requests)
 

@@ -11,7 +11,7 @@ import torch
 
 import opcheck.engine
 from opcheck import Size, Spec, Tensor
-from opcheck.case import Case
+from opcheck.case import Case, Layout
 from opcheck.checks.compile import CompileFault
 from opcheck.checks.memory import MemoryFault
 from opcheck.checks.registry import BUILT_IN
@@ -24,6 +24,7 @@ from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
 from opcheck.triage import minimize
 from opcheck.triage.changes import Trait, changes
+from opcheck.triage.conditions import conditions_of
 from opcheck.triage.shrink import OutOfAttempts
 from opcheck.workers.builds import Bill, Ledger
 from opcheck.workers.pool import Pool
@@ -148,6 +149,29 @@ def test_every_layout_that_is_misread_is_one_cause_whatever_comes_of_it(search):
         return Fatal.CRASH if "expanded" in x.traits else x.traits != ("contiguous",) and Wrong.VALUES
 
     assert [finding.cause for finding in search(rule, ["dense", "layout"]).findings] == ["layout"]
+
+
+def test_a_crash_in_another_check_has_the_known_cause_too_and_is_then_avoided(search):
+    def rule(case, x):
+        if case.check == "schema":
+            return {"padded", "stepped", "offset", "expanded"} & {*x.traits} and Fatal.CRASH
+        return is_transposed(x) and Wrong.VALUES
+
+    assert [finding.cause for finding in search(rule, ["dense", "schema"]).findings] == ["layout"]
+    assert [kind for _, kind in search.log].count(Fatal.CRASH) == 1
+
+
+def test_the_conditions_of_a_crash_cost_one_more_crash_however_many_changes_it_has():
+    odd = simplest_call(SPEC, {"m": 3, "n": 1}, torch.float16)
+    case = Case("dense", (odd.with_inputs({"x": odd.tensors["x"].with_layout(Layout(offset=1))}),))
+    crash, outcomes = Failed(Fatal.CRASH, "dies"), []
+
+    def run(case):
+        outcomes.append(crash if case.call.tensors["x"].layout.offset else Passed())
+        return outcomes[-1]
+
+    [condition] = conditions_of(SPEC, case, crash, [*changes(SPEC, {}, case)], run)
+    assert condition.phrase == "x has a storage offset" and outcomes.count(crash) == 1
 
 
 def test_findings_come_by_harm_and_then_by_scope(search):

@@ -120,6 +120,26 @@ def test_what_the_caller_changed_in_a_module_reaches_the_worker(module):
     assert run.ok and not run.notes, (run.findings, run.notes)
 
 
+WITH_A_THREAD = """
+import os, pathlib, threading, time
+threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+with open("imports", "a") as file:
+    file.write(".")
+    if file.tell() == {fatal}:
+        file.close(), os._exit(1)
+
+def op(x):
+    return 2 * x
+"""
+
+
+@pytest.mark.parametrize("fatal", [0, 5])
+def test_a_module_that_no_fork_survives_is_imported_by_each_worker_even_if_one_dies_of_it(module, fatal):
+    spec = Spec(module(WITH_A_THREAD.format(fatal=fatal)).op, args={"x": Tensor(3)})
+    with Settings(isolation="template").workers(spec) as workers:
+        assert all(workers.start_process().alive for _ in range(6)) and not workers.notes
+
+
 def test_a_module_that_holds_the_callers_stdout_reaches_the_worker(module, capsys):
     run = in_a_clean_process(module("from sys import stdout\ndef op(x):\n    return 2 * x\n").op, 2)
     assert run.ok and not run.notes, run.notes

@@ -10,7 +10,7 @@ from opcheck.model.outcome import Failed, Passed
 from opcheck.model.spec import Spec
 
 # A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
-MOST_RUNS, MOST_FATAL_RUNS, NEAR_ENOUGH = 40, 7, 1e-3
+MOST_RUNS, MOST_FATAL_RUNS, NEAR_ENOUGH = 40, 3, 1e-3
 GRID_LIMIT = 2**16
 
 
