@@ -238,12 +238,19 @@ class _Finder:
             return False
         if not (has_ones or self.prober.has_reference or self._rest_can_grow_too(full)):
             return False
+        if self._leaves_a_length_behind(full) and self._handling(full) is Handling.BREAKS:
+            return False
         if has_ones:
             self.base |= {
                 slot: value for slot, value in _grown(self.base, full, factor).items() if self.count(slot) < 2
             }
         self.moves.append(full)
         return True
+
+    def _leaves_a_length_behind(self, move: Move) -> bool:
+        """Offsets may end at the length of several tensors. A reference's slices stop at the end of a shorter one."""
+        totals = {self.base[slot] for slot in move if slot.role is Role.TOTAL}
+        return any(self.base[slot] in totals and slot not in move for slot in self.slots.of_role(Role.DIMENSION))
 
     def _call(self, move: Move, factor: int) -> Call:
         lows = {slot.argument: self.base[slot] for slot in move if slot.role is Role.BOUND}

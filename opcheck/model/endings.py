@@ -49,3 +49,7 @@ class GivenUp(BaseException):
     """The run cannot afford this call. It passes through the handlers of the op, the reference and the checks."""
 
     kind: SkipKind
+
+
+class TooLarge(GivenUp):
+    kind = SkipKind.TOO_LARGE

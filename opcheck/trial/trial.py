@@ -19,13 +19,13 @@ from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.compare import Oracle, Results, Steps, Trusted
 from opcheck.compare.trusted import Evaluate
 from opcheck.compat import tree_map_only
-from opcheck.inputs.edits import with_simplest_layouts
-from opcheck.model.endings import Fault, Outside, Skip
+from opcheck.inputs.edits import elements, with_simplest_layouts
+from opcheck.model.endings import Fault, Outside, Skip, TooLarge
 from opcheck.model.kinds import Kind, Raises, SkipKind
 from opcheck.model.outcome import Skipped
 from opcheck.model.raised import is_own_error
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import changes_noted, inexact, results
+from opcheck.support.tensors import changes_noted, inexact, is_plain, results, tensors_in
 from opcheck.trial import usage
 from opcheck.trial.modules import buffers_restored
 from opcheck.trial.randomness import generator_states, uses_its_draws, varies, with_other_seeds
@@ -33,6 +33,7 @@ from opcheck.trial.settings import settings_restored
 from opcheck.trial.tracing import untraced
 
 SMALL_CALL, SMALL_WORK = 2**15, 2**23  # elements of a tensor, and those times a length, as in a product
+LARGEST_RESULT = 2**24  # elements, on a call that is far smaller
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
 
@@ -187,6 +188,9 @@ class Trial:
         inputs, before = self.inputs(), generator_states(self.spec, self.device)
         with changes_noted(self.tensors(inputs)) as self.reference_mutated:
             output = self.invoke_reference(inputs)
+        largest = max((result.numel() for result in tensors_in(output).values() if is_plain(result)), default=0)
+        if largest > max(LARGEST_RESULT, 4 * elements(self.call)) and self.call not in self.spec.examples:
+            raise TooLarge("the result is too large to compare at this size")
         return self._reference_results(output, inputs), generator_states(self.spec, self.device) != before
 
     @property

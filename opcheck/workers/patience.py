@@ -9,8 +9,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from opcheck.model.endings import GivenUp
-from opcheck.model.kinds import SkipKind
+from opcheck.model.endings import TooLarge
 from opcheck.trial import usage
 from opcheck.trial.trial import reference_listeners
 from opcheck.workers import child
@@ -35,16 +34,12 @@ def patience_with_the_reference() -> Iterator[None]:
         yield
 
 
-class TooSlow(GivenUp):
-    kind = SkipKind.TOO_LARGE
-
-
 def reference_limited_to(seconds: float) -> contextlib.AbstractContextManager[None]:
     """For all its runs in this task together."""
 
     def require_time_left() -> None:
         if usage.seconds_in("reference") > seconds:
-            raise TooSlow("the reference is too slow at this size")
+            raise TooLarge("the reference is too slow at this size")
 
     return _before_the_reference(require_time_left)
 

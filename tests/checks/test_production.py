@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import opcheck
-from opcheck import Spec, Tensor
+from opcheck import Size, Spec, Tensor
 from opcheck.case import Case
 from opcheck.checks.race import RaceCheck
+from opcheck.engine import Settings, run_spec
 from opcheck.inputs.simplest import simplest_call
 from opcheck.trial.trial import Trial
 from opcheck.workers.steps import outcome_of
@@ -126,6 +127,29 @@ def test_a_write_to_an_input_hides_no_fault_at_scale(ops):
 
     findings = check(op, matrix, ops.double, ["schema", "scale"]).findings
     assert [finding.check for finding in findings] == ["schema", "scale"]
+
+
+@pytest.mark.slow
+def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
+    def reference(x, block):
+        return x.unflatten(0, (-1, block)).sum(1)
+
+    def op(x, block):
+        return reference(x, block).index_fill(0, torch.arange(len(x) // block)[60_000:], 0)
+
+    m, block = Size("m"), Size("block", choices=(2, 4), example=2)
+    spec = Spec(op, args={"x": Tensor(m * block, 3), "block": block})
+    [finding] = run_spec(spec, Settings(checks=["scale"], max_examples=4)).findings
+    assert "Fails from 60,001 times 2 rows in x.shape[0]" in finding.message
+
+
+def test_a_result_that_is_far_larger_than_its_call_is_not_compared():
+    def outer(x):
+        return x[:, None].expand(-1, 2**24 if len(x) > 8 else 2)
+
+    spec = Spec(outer, outer, args={"x": Tensor(Size("n"))})
+    run = run_spec(spec, Settings(checks=["dense"]), calls=[simplest_call(spec, {"n": n}) for n in (8, 9)])
+    assert run.ok and run.tallies["dense"].skips == {"the result is too large to compare at this size": 1}
 
 
 def test_an_op_that_mixes_its_rows_is_not_held_to_their_copies():

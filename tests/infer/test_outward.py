@@ -488,3 +488,16 @@ def test_one_head_of_keys_hides_no_wrong_mapping_of_heads(knows_heads):
 
     report = check(op, torch.randn(2, 4, 8, 16), torch.randn(2, 1, 8, 16), reference=reference)
     assert (bool(report.findings), bool(report.assumptions)) == (knows_heads, not knows_heads)
+
+
+def test_offsets_stay_within_each_tensor_that_they_end_at_though_the_reference_only_slices():
+    def reference(q, k, q_offsets, k_offsets):
+        spans = zip(q.split(q_offsets.diff().tolist()), itertools.pairwise(k_offsets.tolist()))
+        return torch.cat([rows + k[start:end].sum(0) for rows, (start, end) in spans])
+
+    def op(q, k, q_offsets, k_offsets):
+        return reference(q, k.as_strided((len(q), k.shape[1]), k.stride()), q_offsets, q_offsets)
+
+    offsets = torch.tensor([0, 5, 17, 24])
+    spec = inferred(op, torch.randn(24, 8), torch.randn(24, 8), offsets, offsets.clone(), reference=reference)
+    assert dims(spec, "q")[0] == dims(spec, "k")[0]

@@ -72,7 +72,7 @@ class ScaleCheck(CostlyCheck):
         widths = () if failed.place else enlargement.elements_for_each(spec, case)  # a wrong offset raises nothing
         if passes and any(passes * width <= INT32_LIMIT < 1.01 * enlargement.amount(case) * width for width in widths):
             sentence += "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
-        elif failed.ends_the_worker and not failed.was_stopped:
+        elif failed.ends_the_worker and not failed.was_stopped and enlargement.amount(case) > 1.01 * (passes or 0):
             sentence += "\nA smaller call may make the same stray access unnoticed, so look at the masks too."
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
 

@@ -79,14 +79,15 @@ class Copies(Enlargement):
             trial.leads += self._leads(trial, case, widths)
 
     def _leads(self, trial: Trial, case: Case, widths: set[int]) -> Iterator[Case]:
-        """The backward, and then lengths at which the largest input and the largest result pass 2^31 elements."""
+        """The backward, and then lengths at which the largest tensors pass 2^31 elements."""
         spec, size, ceiling = trial.spec, size_of(trial.spec, case), trial.spec.max_elements_at_scale
         if has_backward(trial):
             yield replace(case, options={**case.options, "grad": True})
         if self.amount(case) != size.nearest(FIRST_LENGTH) or not (ceiling or trial.device != "cpu"):
             return
         # A far narrower tensor would take the wider one past any memory.
-        wide = [width for width in widths if 4 * width >= max(widths)]
+        wide = {width for width in widths if 4 * width >= max(widths)}
+        wide.add(min(width for width in self.elements_for_each(spec, case) | wide if 4 * width >= max(widths)))
         lengths = {_rounded(INT32_LIMIT // width + 2 * _period(spec, size), spec, size) for width in wide}
         if ceiling and ceiling < INT32_LIMIT:
             lengths.add(ceiling // max(widths) // _step(spec, size) * _step(spec, size))
@@ -137,14 +138,14 @@ def _repeatable_dims(spec: Spec, call: Call, size: Size) -> dict[str, tuple[int,
             breaks_a_pattern = is_whole or (param.pattern not in (None, "whole") and param.dims[-1] in uses)
             if uses[1:] or not _block_of(uses[0], size) or breaks_a_pattern or name not in spec.plain_tensors:
                 return {}
-            rows = uses[0].value({size.name: _period(spec, size)})
+            rows = uses[0].value({**call.sizes, size.name: _period(spec, size)})
             dims[name] = param.present_dims(call.sizes).index(param.dims.index(uses[0])), rows or 0
     return dims
 
 
 def _block_of(dim: Formula, size: Size) -> int | None:
     """How many of a size share a row, as those under one scale do. None if the rows are not in proportion to it."""
-    if dim == dim.scale * size:
+    if size in dim.factors and dim.sizes.count(size) == 1 and not dim.constant:
         return 1
     return next((block for block in BLOCKS if dim == ceil_div(size, block)), None)
 

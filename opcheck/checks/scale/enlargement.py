@@ -102,9 +102,12 @@ def described_at(spec: Spec, case: Case, length: int) -> dict[str, str]:
 def unit_of_size(spec: Spec, case: Case) -> str:
     """In the terms of the first tensor that has the size, since an inferred size's name means nothing to the user."""
     size = size_of(spec, case)
-    for name, tensor in case.call.tensors.items():
-        param = spec.tensors[name]
-        if Formula.of(size) in param.dims:
-            dim = param.present_dims(case.call.sizes).index(param.dims.index(Formula.of(size)))
-            return f"{'elements' if dim == len(tensor.shape) - 1 else 'rows'} in {name}.shape[{dim}]"
+    sizes = case.call.sizes
+    uses = [(name, dim) for name in case.call.tensors for dim in spec.tensors[name].dims if size in dim.factors]
+    for name, formula in sorted(uses, key=lambda use: use[1] != Formula.of(size)):
+        param, each = spec.tensors[name], formula.value({**sizes, size.name: 1})
+        if not formula.constant:
+            dim = param.present_dims(sizes).index(param.dims.index(formula))
+            unit = f"{'elements' if dim == len(case.call.tensors[name].shape) - 1 else 'rows'} in {name}.shape[{dim}]"
+            return unit if each == 1 else f"times {each:,} {unit}"
     return f"in the size {size.name}"
