@@ -126,7 +126,8 @@ class Search:
         self.hangs = 0
         self.too_large = math.inf  # the elements of the smallest call that hit a limit through its size alone
         self.stage: Stage | None = None
-        self.scout = Scout(executor.workers, executor.limits)
+        # One surveys the op. The other builds for the corner calls, and then joins the pool.
+        self.scout, self.builder = (Scout(executor.workers, executor.limits) for _ in range(2))
         self.later = LaterCases(self.subject, self.pace, self.scout, self.run.tallies)
 
     @property
@@ -152,20 +153,25 @@ class Search:
     def _drawn_stages(self, stage: Stage) -> Iterator[Iterable[Cases]]:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
-        scout = self.scout
+        scout, builder = self.scout, self.builder
         fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
         stage.purpose = "an example or a corner"
         yield from self._drawn_rounds(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
-        survey = [] if spec.stock or self.settings.quick else [scout.surveying(BUILDS_FOR_PATHS)]
+        surveys = not (spec.stock or self.settings.quick)
         if self._goes_beyond(stage) and scout.builds_ahead and not self.ledger.pace:
             fixed, coming = itertools.tee(fixed)
             budget = min(self.ledger.left, MOST_FOR_BUILDS)
-            scout.begin(scout.building(itertools.islice(coming, fixed_count), budget), *survey)
+            builder.begin(builder.building(itertools.islice(coming, fixed_count), budget))
+            if surveys:
+                scout.begin(scout.surveying(BUILDS_FOR_PATHS))
+        else:
+            builder.retire()
         yield from self._drawn_rounds(stage, fixed, until=fixed_count)
+        builder.retire()
         yield self._breaking_steps(stage)
         # A survey that runs the op's real work comes this late, or it could use up a fault that shows only once.
-        if survey and self._goes_beyond(stage) and not scout.is_busy:
-            scout.begin(*survey)
+        if surveys and self._goes_beyond(stage) and not scout.is_busy:
+            scout.begin(scout.surveying(BUILDS_FOR_PATHS))
         stage.purpose = "a random call"
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
         proposed = () if self._is_pointless else scout.answers(self.pace.ends.share(1 / 2))
@@ -260,6 +266,8 @@ class Search:
         assert self.stage is not None
         self.pace.note_a_step(self.stage)
         self.scout.listen()
+        if self.builder.listen():
+            self.builder.retire()
         executor = executor.under(step.variant)
         if step.variant.broken is not None:
             self._record_breaking_call(finished, executor)

@@ -65,7 +65,7 @@ class Prober:
 
     def retire(self) -> None:
         """Hand the workers on, for more exploring. The last is taken first, and it has the op's kernels."""
-        self.scout.worker.retire()
+        self.scout.retire()
         self.executor.worker.retire()
 
     def close(self) -> None:

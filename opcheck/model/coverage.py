@@ -82,13 +82,18 @@ class Coverage(Paths):
             named = "; ".join(nearest[:MOST_NAMED] + ["..."] * (len(nearest) > MOST_NAMED))
             described.append(f"{text}; none with {named}" if missed else text)
         for (file, function), lines in itertools.groupby(self.lines_missed, key=lambda line: line[:2]):
-            numbers = [str(line.number) for line in lines]
-            described.append(f"{function}: never ran {file}:{', '.join(numbers)}")
+            described.append(f"{function}: never ran {file}:{_as_ranges([line.number for line in lines])}")
         return described
 
     def __str__(self) -> str:
         ran = f"{len(self.lines_seen & self.lines_run)} of {counted(len(self.lines_seen), 'line')} of the op ran"
         return "\n".join([ran, *self.describe_paths()])
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """Such as "3, 7-9"."""
+    firsts, lasts = ([each for each in numbers if each + step not in numbers] for step in (-1, 1))
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))
 
 
 def _nearest(missed: list[str], run: list[str]) -> list[str]:

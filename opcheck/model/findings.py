@@ -39,9 +39,7 @@ class Limit:
         cls, op: str, check: str, raised: Raised, family: str = "", seen: dict[str, str] | None = None
     ) -> Limit:
         text = raised.text.partition("\n")[0][:200] + (f" (at {raised.where})" if raised.where else "")
-        return cls(
-            op, check, text if seen else f"refuses the calls of the {check} check: {text}", raised, family, seen or {}
-        )
+        return cls(op, check, text if seen else f"refuses some calls: {text}", raised, family, seen or {})
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -174,7 +172,7 @@ class Finding:
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
         details = {
-            "rule": [] if self.failure.fatal or self.failure.raised else [self.rule],
+            "rule": [] if self.failure.fatal or self.failure.raised else [self.rule and f"{self.check}: {self.rule}"],
             "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],
@@ -347,4 +345,5 @@ class Runs:
 def _range_of(tensor: torch.Tensor) -> str:
     values = widen(tensor).abs() if tensor.is_complex() else widen(tensor).double()
     numbers = values[~values.isnan()]
-    return f"from {numbers.min():.4g} to {numbers.max():.4g}" if numbers.numel() else "all NaN"
+    nans = ", and NaN" * (numbers.numel() < values.numel())
+    return f"from {numbers.min():.4g} to {numbers.max():.4g}{nans}" if numbers.numel() else "all NaN"

@@ -108,8 +108,8 @@ def _prepare_for_the_op() -> None:
     logging.disable()  # an inherited handler that keeps its records, as pytest's does, would look like a leak
     with contextlib.suppress(OSError):  # where memory runs out all the same, Linux is to kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
-    # Checks make and free tensors all the time. Getting their pages from the system anew takes a sixth of a run.
-    for option, mebibytes in (_M_MMAP_THRESHOLD, 4), (_M_TOP_PAD, 16), (_M_TRIM_THRESHOLD, 64):
+    # Checks make and free tensors all the time. Getting their pages from the system anew takes up to half a run.
+    for option, mebibytes in (_M_MMAP_THRESHOLD, 32), (_M_TOP_PAD, 16), (_M_TRIM_THRESHOLD, 256):
         _set_malloc(option, mebibytes * 2**20)
 
 

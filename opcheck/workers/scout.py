@@ -1,6 +1,6 @@
-"""The worker that goes ahead of the search, and gives no verdict.
+"""A worker that goes ahead of the search, and gives no verdict.
 
-It builds the kernels that the coming calls need, and surveys the op's thresholds. A dry run leaves garbage where
+It builds the kernels that the coming calls need, or surveys the op's thresholds. A dry run leaves garbage where
 kernels would have written, which may reach the op's caches or the device. So no failure in this worker counts.
 """
 
@@ -35,11 +35,7 @@ class Scout:
     def __init__(self, workers: Workers, limits: Limits) -> None:
         self.worker, self.ledger, self.limits = workers.for_exploring(), workers.ledger, limits
         self.can_build = workers.subject.device != "cpu" and workers.cores >= FEWEST_CORES
-        self._tasks: Sequence[DryTask] = ()  # that it has begun
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._tasks)
+        self.is_busy = False
 
     @property
     def builds_ahead(self) -> bool:
@@ -62,37 +58,41 @@ class Scout:
         self.begin(task)
         return self.answers()
 
-    def begin(self, *tasks: DryTask) -> None:
+    def begin(self, task: DryTask) -> None:
         allowance = replace(self.ledger.allowance, keys=self.ledger.keys | {AHEAD})
-        self.worker.send(Metered(functools.partial(_leaving_the_device_sound, tasks), allowance), self.limits)
-        self._tasks = tasks
+        self.worker.send(Metered(functools.partial(_leaving_the_device_sound, task), allowance), self.limits)
+        self.is_busy = True
 
-    def listen(self) -> None:
-        """Read what it has said so far, or it would stop at a full pipe."""
-        if self.is_busy:
-            self.worker.has_finished()
+    def listen(self) -> bool:
+        """Read what it has said so far, or it would stop at a full pipe. Returns whether that was all."""
+        return self.is_busy and self.worker.has_finished()
 
     def answers(self, ends: Deadline = NEVER) -> list[Any]:
-        """Of the tasks that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
-        tasks, self._tasks, answers = self._tasks, (), list[Any]()
-        try:
-            for answer in self.worker.receive(replace(self.limits, ends=ends)) if tasks else ():
+        """Of the task that it has begun, if any, up to where a dry run has damaged it or a build took too long."""
+        was_busy, self.is_busy, answers = self.is_busy, False, list[Any]()
+        with contextlib.suppress(Died, WorkerError):
+            for answer in self.worker.receive(replace(self.limits, ends=ends)) if was_busy else ():
                 if isinstance(answer, Bill):
                     self.ledger.paths.merge(answer.paths)
                 else:
                     answers.append(answer)
-        except (Died, WorkerError):
-            if tasks[1:] and not answers and not ends.passed:  # the last may never have begun
-                return self.ask(tasks[-1])
         return answers
 
+    def retire(self) -> None:
+        """Hand its worker on, unless that is in the middle of a task."""
+        if self.listen():
+            self.answers()
+        if self.is_busy:
+            self.worker.close()
+        self.is_busy = False
+        self.worker.retire()
 
-def _leaving_the_device_sound(tasks: Sequence[DryTask], subject: Subject) -> Iterator[Any]:
+
+def _leaving_the_device_sound(task: DryTask, subject: Subject) -> Iterator[Any]:
     """Or it raises, and the next task gets another process."""
     is_on_a_gpu = subject.device.startswith("cuda") and child.serving
     with taking_at_most(GPU_SHARE, subject.device) if is_on_a_gpu else contextlib.nullcontext():
-        for task in tasks:
-            yield from task(subject) or ()
+        yield from task(subject) or ()
 
 
 def _survey(budget: float, built: Collection[str], subject: Subject) -> Iterator[Call]:
