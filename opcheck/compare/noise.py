@@ -39,7 +39,7 @@ def noise(values: torch.Tensor, key: int) -> torch.Tensor:
     """
     bits = values.view(torch.int64)
     # A half-precision value has only high bits, which a product alone would not mix.
-    return ((bits ^ (bits >> 32)) * _odd_number(key)).double() * 2.0**-63
+    return (bits >> 32).bitwise_xor_(bits).mul_(_odd_number(key)).double().mul_(2.0**-63)
 
 
 @functools.lru_cache(maxsize=4096)
