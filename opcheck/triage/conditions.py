@@ -26,8 +26,8 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
         return fails_alike(run(candidate))
 
     needed: list[Change] = []
-    # Each change that is not needed would cost a worker, and on a GPU stall the driver.
-    guess = _with_the_likeliest_alone(case, changes, fails) if failed.ends_the_worker else None
+    # Undoing the changes one by one may cost a build or a worker for each.
+    guess = _with_the_likeliest_alone(case, changes, fails)
     simpler, untried = guess or (_without_incidentals(spec, case, changes, fails), list(changes))
     # A change may be needed, or may be free to go, only once a later one has gone. So there is a second round.
     for _ in range(2):

@@ -119,7 +119,7 @@ def _changes_in(name: str, theirs: Fingerprints, can_send: Callable[[Any], bool]
         else:
             changed[place] = value
     # A flag such as `_loaded` must not be set without what it stands for.
-    for names in _globals_set_together(module):
+    for names in _globals_set_together(module) if changed and left_out else ():
         if any((name, each) in left_out for each in names):
             changed = {place: value for place, value in changed.items() if place[1] not in names}
     return changed

@@ -397,7 +397,7 @@ def test_a_sum_that_saturates_is_one_finding_for_grad_and_scale():
 
 def test_a_finding_says_what_its_check_demands():
     [finding] = check(torch.abs, reference=double).findings
-    assert "rule      the result must match the reference's" in str(finding)
+    assert "rule      dense: the result must match the reference's" in str(finding)
     assert all(each.rule for each in BUILT_IN.values())
 
 
