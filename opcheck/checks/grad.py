@@ -67,11 +67,11 @@ class GradFault(Kind):
 
 class GradCheck(Check):
     name = "grad"
-    rule = "the gradients must be right; the incoming one holds irregular values, which the script makes"
+    rule = "the gradients must be right, for the random incoming gradient that the script makes"
     options = {
         "incoming": Option("the incoming gradient is {}", INCOMING),
         "after": Option("the backward of an earlier call got a {} gradient", INCOMING),
-        "only": Option("only one input requires grad", int),
+        "only": Option("no other input requires grad", int),
         "interleaved": Option("another forward runs before the backward"),
         "twice": Option("the backward runs a second time"),
         "last_only": Option("only the last result's gradient is strided"),

@@ -83,7 +83,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
     if is_interpreted() and torch.float16 in spec.dtypes and torch.bfloat16 not in spec.dtypes and not overrides.dtypes:
         left_out.append("bfloat16, which Triton's interpreter lacks")
     if spec.unshared and spec.reference:
-        left_out.append(f"the values with another {' or '.join(spec.unshared)} (the reference has none)")
+        left_out.append(f"the results for another {' or '.join(spec.unshared)} (the reference does not take it)")
     if phrases := dict.fromkeys(each.phrase for each in spec.properties):
         notes.append(f"Most inputs kept to what your example shows: {'; '.join(phrases)}.")
     if prober.out_of_time:

@@ -18,7 +18,7 @@ class Scope(StrEnum):
         return {
             Scope.EXAMPLE: "your example shows it too",
             Scope.VALUES: "it needs other values than your example's",
-            Scope.BEYOND: "it needs other sizes, layouts or arguments than your example's",
+            Scope.BEYOND: "it needs another size, layout, argument or way of calling than your example",
             Scope.EXTREME: "it needs an input that is empty, huge or not finite",
         }[self]
 

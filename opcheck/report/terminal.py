@@ -79,7 +79,10 @@ def _remarks(report: Runs) -> Iterator[Line]:
     for line in limit_lines(report.limits):
         yield f"Limit: {line}", "yellow"
     if report.limits:
-        yield "  A limit is something that the op does not support. It is no failure, but callers must keep to it.", ""
+        yield (
+            "  A limit is what the op does not support. It does not fail the run, but callers must avoid it.",
+            "",
+        )
     for finding in report.known:
         yield f"Known failure: [{finding.check}] {finding.op}: {finding.known}", "yellow"
         yield from _labelled("now", [headline(finding)] * (headline(finding) != finding.known))

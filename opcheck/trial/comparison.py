@@ -46,7 +46,7 @@ def require_right(trial: Trial, got: Results) -> None:
         reason = "there is nothing to compare, since the reference overflows or jumps at every element"
         raise Skip(reason, SkipKind.NOTHING_TO_COMPARE)
     unchecked = [name for name in trial.spec.mutated if f"updated {name}" in got.keys() - outline.keys()]
-    changed = [f"updated {name}" for name in unchecked if _has_changed(trial, name, got[f"updated {name}"])]
+    changed = [f"what it writes to {name}" for name in unchecked if _has_changed(trial, name, got[f"updated {name}"])]
     _note_not_compared(trial, changed)
 
 

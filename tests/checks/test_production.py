@@ -11,9 +11,12 @@ import torch
 import opcheck
 from opcheck import Size, Spec, Tensor
 from opcheck.case import Case
+from opcheck.checks import scale
 from opcheck.checks.race import RaceCheck
 from opcheck.engine import Settings, run_spec
 from opcheck.inputs.simplest import simplest_call
+from opcheck.model.kinds import Fatal
+from opcheck.model.outcome import Failed
 from opcheck.trial.trial import Trial
 from opcheck.workers.steps import outcome_of
 
@@ -140,7 +143,15 @@ def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
     m, block = Size("m"), Size("block", choices=(2, 4), example=2)
     spec = Spec(op, args={"x": Tensor(m * block, 3), "block": block})
     [finding] = run_spec(spec, Settings(checks=["scale"], max_examples=4)).findings
-    assert "Fails from 60,001 times 2 rows in x.shape[0]" in finding.message
+    assert "Fails from 120,002 rows in x.shape[0], and passes at 120,000." in finding.message
+
+
+@pytest.mark.parametrize(
+    ("passes", "fails", "words"),
+    [(2**21 - 1, 2**21 + 9, "passes 2^31"), (2**20, 2**20 + 1, "passes 2^30"), (49_152, 53_248, "masks")],
+)
+def test_the_threshold_of_a_crash_hints_at_its_cause(passes, fails, words):
+    assert words in scale._hint(Failed(Fatal.CRASH, "dies"), passes, fails, {1024})
 
 
 def test_a_result_that_is_far_larger_than_its_call_is_not_compared():

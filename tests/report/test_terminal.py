@@ -19,7 +19,7 @@ shift  passes
 
 [layout] scale: output[0, 1]: got 6, expected 4
   Fails when x is transposed, and passes without that.
-  scope     beyond (it needs other sizes, layouts or arguments than your example's)
+  scope     beyond (it needs another size, layout, argument or way of calling than your example)
   call      x: float32[2, 2] strides (1, 2) = [[1, 2], [3, 4]]
   got       [[2, 6], [4, 8]]
   expected  [[2, 4], [6, 8]]

@@ -48,7 +48,7 @@ def test_a_flag_may_change_the_result():
         return -x if negate else x + 0
 
     report = check(op, normal(4, 8), reference=torch.clone, max_examples=40)
-    assert report.ok and "the values with another negate" in str(report).splitlines()[-1]
+    assert report.ok and "the results for another negate" in str(report).splitlines()[-1]
 
 
 def test_a_line_that_never_ran_is_named():

@@ -24,6 +24,7 @@ from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.trial.trial import Trial
 
+LARGE_POWERS = range(26, 35)
 DRAWN = Drawn()
 ENLARGEMENTS: tuple[Enlargement, ...] = (Copies(), Pool(), Stride(), DRAWN)
 
@@ -65,16 +66,31 @@ class ScaleCheck(CostlyCheck):
         if "grad" in case.options and isinstance(forward := run(case.without("grad")), Failed):
             case, failed = case.without("grad"), forward
         (case, failed), passes = threshold(spec, enlargement, (case, failed), run)
-        amount = f"{enlargement.amount(case):,} {enlargement.unit(spec, case)}"
-        sentence = f"Fails at {amount}." if passes is None else f"Fails from {amount}, and passes at {passes:,}."
+        amount, unit = enlargement.amount(case), enlargement.unit(spec, case)
+        sentence = f"Fails at {unit.of(amount)}."
+        if passes:
+            sentence = f"Fails from {unit.of(amount)}, and passes at {passes * unit.each:,}."
         if "grad" in case.options:
             sentence += " It passes where no gradient is taken."
-        widths = () if failed.place else enlargement.elements_for_each(spec, case)  # a wrong offset raises nothing
-        if passes and any(passes * width <= INT32_LIMIT < 1.01 * enlargement.amount(case) * width for width in widths):
-            sentence += "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
-        elif failed.ends_the_worker and not failed.was_stopped and enlargement.amount(case) > 1.01 * (passes or 0):
-            sentence += "\nA smaller call may make the same stray access unnoticed, so look at the masks too."
+        sentence += _hint(failed, passes or 0, amount, enlargement.elements_for_each(spec, case))
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
+
+
+def _hint(failed: Failed, passes: int, fails: int, widths: set[int]) -> str:
+    """Each width is the elements that a tensor has for each one of the amount."""
+
+    def is_past(limit: int) -> bool:
+        return any(0 < passes * width <= limit < 1.01 * fails * width for width in widths)
+
+    if failed.place or failed.was_stopped:  # a wrong offset raises nothing
+        return ""
+    if is_past(INT32_LIMIT):
+        return "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
+    if power := next((power for power in LARGE_POWERS if is_past(2**power)), None):  # a result may be the larger
+        return f"\nThat is where an input passes 2^{power} elements, so look for an offset that is computed in 32 bits."
+    if failed.ends_the_worker and fails > 1.01 * passes:
+        return "\nThe size may only decide whether a stray access is caught, so check the masks with compute-sanitizer."
+    return ""
 
 
 def _enlargement_of(case: Case) -> Enlargement:

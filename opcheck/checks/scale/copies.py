@@ -15,6 +15,7 @@ from opcheck.checks.scale import drawn
 from opcheck.checks.scale.enlargement import (
     INT32_LIMIT,
     Enlargement,
+    Unit,
     described_at,
     plain_call,
     scalars_at,
@@ -55,7 +56,7 @@ class Copies(Enlargement):
 
     def run(self, trial: Trial, case: Case) -> None:
         spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)
-        what = f"{length:,} {self.unit(spec, case)}"
+        what = self.unit(spec, case).of(length)
         if trial.random:
             raise Skip("the op is random", SkipKind.RANDOM)
         short = _short_length(spec, case)
@@ -108,7 +109,7 @@ rows = repeater.find_rows({short}, {_step(spec, size)})
 difference = {script.use(first_difference)}(repeater, rows, {length})
 assert not difference, difference"""
 
-    def unit(self, spec: Spec, case: Case) -> str:
+    def unit(self, spec: Spec, case: Case) -> Unit:
         return unit_of_size(spec, case)
 
     def described(self, spec: Spec, case: Case) -> dict[str, str]:

@@ -13,7 +13,7 @@ from opcheck.case.call import Sizes
 from opcheck.checks.base import Effort
 from opcheck.checks.dense import DenseCheck, leave_out_what_torch_refuses
 from opcheck.checks.grad import GradCheck
-from opcheck.checks.scale.enlargement import Enlargement, plain_call, size_of, unit_of_size
+from opcheck.checks.scale.enlargement import Enlargement, Unit, plain_call, size_of, unit_of_size
 from opcheck.checks.scale.room import seconds_of
 from opcheck.compare import Results
 from opcheck.compare.noise import eps
@@ -84,7 +84,7 @@ class Drawn(Enlargement):
             yield from _tiled_both_ways(trial, size)
         if following is None:
             return
-        what = f"{following:,} {self.unit(spec, case)}"
+        what = self.unit(spec, case).of(following)
         seconds = seconds_to_judge + seconds_of(lambda: trial.invoke_if_valid(trial.inputs()), trial.device)
         if largest_tensor(following) > ceiling(spec):
             yield Skipped(f"{what} would be too many to compare", SkipKind.TOO_LARGE)
@@ -98,7 +98,7 @@ class Drawn(Enlargement):
             return GradCheck().repro(script, _as_grad(case), failed)
         return DenseCheck().repro(script, Case(DenseCheck.name, case.calls), failed)
 
-    def unit(self, spec: Spec, case: Case) -> str:
+    def unit(self, spec: Spec, case: Case) -> Unit:
         return unit_of_size(spec, case)
 
     def amount(self, case: Case) -> int:

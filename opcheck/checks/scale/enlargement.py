@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from opcheck.case import Call, Case, Dense, Fill
 from opcheck.case.call import Sizes
@@ -22,6 +23,16 @@ INT32_LIMIT = 2**31
 SPELLED_OUT = 64  # elements; a larger tensor is saved as its recipe
 
 
+class Unit(NamedTuple):
+    """What an amount counts, in the user's terms."""
+
+    words: str  # such as "rows in x.shape[0]"
+    each: int = 1  # so many of those for each one of the amount
+
+    def of(self, amount: int) -> str:
+        return f"{amount * self.each:,} {self.words}"
+
+
 class Enlargement(ABC):
     option = ""  # holds the amount by which a case is large
 
@@ -35,8 +46,7 @@ class Enlargement(ABC):
     def repro(self, script: Script, case: Case, failed: Failed) -> str: ...
 
     @abstractmethod
-    def unit(self, spec: Spec, case: Case) -> str:
-        """What the amount counts, as in "rows of x"."""
+    def unit(self, spec: Spec, case: Case) -> Unit: ...
 
     def amount(self, case: Case) -> int:
         return int(case.options[self.option])
@@ -99,7 +109,7 @@ def described_at(spec: Spec, case: Case, length: int) -> dict[str, str]:
     return case.call.with_inputs({**tensors, **scalars_at(spec, sizes)}).describe()
 
 
-def unit_of_size(spec: Spec, case: Case) -> str:
+def unit_of_size(spec: Spec, case: Case) -> Unit:
     """In the terms of the first tensor that has the size, since an inferred size's name means nothing to the user."""
     size = size_of(spec, case)
     sizes = case.call.sizes
@@ -108,6 +118,6 @@ def unit_of_size(spec: Spec, case: Case) -> str:
         param, each = spec.tensors[name], formula.value({**sizes, size.name: 1})
         if not formula.constant:
             dim = param.present_dims(sizes).index(param.dims.index(formula))
-            unit = f"{'elements' if dim == len(case.call.tensors[name].shape) - 1 else 'rows'} in {name}.shape[{dim}]"
-            return unit if each == 1 else f"times {each:,} {unit}"
-    return f"in the size {size.name}"
+            words = f"{'elements' if dim == len(case.call.tensors[name].shape) - 1 else 'rows'} in {name}.shape[{dim}]"
+            return Unit(words, each or 1)
+    return Unit(f"in the size {size.name}")

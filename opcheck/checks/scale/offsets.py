@@ -15,6 +15,7 @@ from opcheck.checks.base import Effort
 from opcheck.checks.scale.enlargement import (
     INT32_LIMIT,
     Enlargement,
+    Unit,
     described_at,
     dims_of,
     plain_call,
@@ -54,7 +55,7 @@ class _Far(Enlargement):
 
     def run(self, trial: Trial, case: Case) -> None:
         spec, amount, nearby = trial.spec, self.amount(case), self.nearby(trial.spec, case)
-        what = f"{amount:,} {self.unit(spec, case)}"
+        what = self.unit(spec, case).of(amount)
         elements = amount * max(self.elements_for_each(spec, case))
         require_within_ceiling(trial, elements, what)
 
@@ -123,8 +124,8 @@ class Pool(_Far):
             value = FILLING if inexact(given[name]) else int(case.call.tensors[name].tensor().max())
             given[name].narrow(dim, 0, amount).fill_(value)
 
-    def unit(self, spec: Spec, case: Case) -> str:
-        return f"unused {unit_of_size(spec, case)}"
+    def unit(self, spec: Spec, case: Case) -> Unit:
+        return Unit(f"unused {unit_of_size(spec, case).words}")
 
 
 def _shifts(spec: Spec, call: Call, size: Size, rows: int) -> dict[str, int]:
@@ -172,9 +173,9 @@ class Stride(_Far):
     def elements_for_each(self, spec: Spec, case: Case) -> set[int]:
         return {_gaps(case.call, str(case.options["along"]))}
 
-    def unit(self, spec: Spec, case: Case) -> str:
+    def unit(self, spec: Spec, case: Case) -> Unit:
         name = str(case.options["along"])
-        return f"elements in {name}.stride({_outermost(case.call, name)})"
+        return Unit(f"elements in {name}.stride({_outermost(case.call, name)})")
 
 
 def _dense(call: Call, name: str) -> Dense:
