@@ -13,6 +13,7 @@ from opcheck import Size, Spec, Tensor
 from opcheck.case import Case
 from opcheck.checks import scale
 from opcheck.checks.race import RaceCheck
+from opcheck.checks.scale.copies import Copies
 from opcheck.engine import Settings, run_spec
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal
@@ -152,6 +153,15 @@ def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
 )
 def test_the_threshold_of_a_crash_hints_at_its_cause(passes, fails, words):
     assert words in scale._hint(Failed(Fatal.CRASH, "dies"), passes, fails, {1024})
+
+
+def test_a_narrower_input_passes_two_to_the_31_too():
+    rows = Size("rows")
+    args = {"x": Tensor(rows, 8, grad=False), "state": Tensor(rows, 16, grad=False)}
+    spec = Spec(lambda x, state: state + x.repeat(1, 2), args=args, max_elements_at_scale=2**33)
+    [case] = Copies().cases(spec, [], Settings().effort)
+    Copies().run(trial := Trial(spec, case.call, "cpu"), case)
+    assert [lead.options["copies"] // 2**27 for lead in trial.leads] == [1, 2]
 
 
 def test_a_result_that_is_far_larger_than_its_call_is_not_compared():

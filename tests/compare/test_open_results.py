@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
+from opcheck.compare import Trusted
 
 
 def check(op, *args, **options):
@@ -130,3 +131,15 @@ def test_an_angle_may_land_on_either_side_of_its_wrap():
     x = torch.tensor([0.3, 0.7, 1 + 2**-23])
     assert (op(x) - reference(x))[-1] > 6 and opcheck.check(op, (x,), **options).ok
     assert not opcheck.check(lambda x: op(x) * torch.tensor([1, 1, 1.05]), (x,), **options).ok
+
+
+def test_the_rule_makes_no_other_index_of_a_float_that_is_zero():
+    boxes, seen = torch.tensor([[0.0, 3.5, 20.25]]), []
+
+    def reference(transform, steps):
+        seen.append(float(transform(boxes)[0, 0]))
+        return {"output": transform(boxes)[:, 1:] / 100}
+
+    trusted = Trusted(reference, reference(torch.clone, None), [boxes], opcheck.Tolerance())
+    assert 0 < trusted.gain("output") < 1 and len(seen) == 3
+    assert not any(seen)

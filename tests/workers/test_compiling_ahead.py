@@ -100,6 +100,24 @@ with watching():
 assert hopper.launcher_cls.call_args.args[0] is kernel.src and cached() == 1
 """
 
+AT_ONCE = """
+import time
+
+@triton.jit
+def clear(x):
+    tl.store(x, 0.0)
+
+def note_a_build(tile):
+    with open("builds", "a") as file:
+        file.write(".")
+    time.sleep(0.5)
+
+is_parent = os.fork()
+with watching(note_a_build):
+    clear.warmup(X, grid=(1,))
+assert os.wait()[1] == 0 if is_parent else os._exit(0)
+"""
+
 
 @pytest.fixture
 def run(project, cold_python, monkeypatch):
@@ -131,3 +149,9 @@ def test_tf32_is_known_from_the_code_of_a_kernel(run):
 def test_a_launcher_is_built_beside_its_kernel_and_its_error_waits_for_the_launch(run):
     done = run(LAUNCHER)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_two_processes_that_need_a_kernel_at_once_build_it_once(run, project):
+    done = run(AT_ONCE)
+    assert done.returncode == 0 and (project / "builds").read_text() == ".", done.stderr
