@@ -33,6 +33,11 @@ def counting_up(drawn: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.arange(drawn.shape[-1]).expand(drawn.shape).to(drawn.dtype)
 
 
+def sorted_along(dim: int, descending: bool, drawn: torch.Tensor, *_: Any) -> torch.Tensor:
+    """A pattern, as of running sums."""
+    return drawn.nan_to_num().sort(max(dim, -drawn.dim()), descending).values
+
+
 def tiled(values: torch.Tensor, drawn: torch.Tensor, *_: Any) -> torch.Tensor:
     """A pattern: the example's own values, cut or repeated from their first corner. A causal mask stays causal."""
     values = values.reshape([1] * (drawn.dim() - values.dim()) + [*values.shape])

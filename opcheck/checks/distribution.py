@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from opcheck.model.kinds import Kind, SkipKind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.support.clock import busy_seconds
 from opcheck.support.tensors import inexact
 from opcheck.support.text import percent
 from opcheck.trial.randomness import with_other_seeds
@@ -168,9 +168,9 @@ def samples_of(got: Draw, expected: Draw, names: dict[str, str]) -> list[Samples
     first = got()
     found = {name: Samples(own, first[own]) for name, own in names.items() if first[own].numel()}
     count = MOST_VALUES // max([1, *(2 * len(each.places) for each in found.values())])
-    ends = time.process_time() + SECONDS
+    ends = busy_seconds() + SECONDS
     for draw in range(min(max(count, FEWEST_DRAWS), MOST_DRAWS)):
-        if not found or (draw >= FEWEST_DRAWS and time.process_time() > ends):
+        if not found or (draw >= FEWEST_DRAWS and busy_seconds() > ends):
             break
         for side, results in ((0, got()), (0, got()), (1, expected()), (1, expected())):
             for name, samples in list(found.items()):

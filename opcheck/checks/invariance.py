@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from opcheck.model.outcome import Failed
 from opcheck.model.raised import Raised
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.support.clock import busy_seconds
 from opcheck.support.tensors import inexact
 from opcheck.trial.batches import Batches
 from opcheck.trial.gradient_oracle import NO_BACKWARD, has_backward
@@ -68,9 +68,9 @@ class InvarianceCheck(CostlyCheck):
         if not batches.result_axes:
             raise Skip("no result has a row for each row of the batch", SkipKind.COULD_NOT_RUN)
         whole = batches.results(torch.arange(batches.count))
-        ends = time.process_time() + SECONDS
+        ends = busy_seconds() + SECONDS
         for size in reversed(taken):
-            count = _batches_of(size) if time.process_time() < ends else 1
+            count = _batches_of(size) if busy_seconds() < ends else 1
             if difference := batches.difference(whole, size, count):
                 raise Fault(InvarianceFault.BATCH, f"depends on the batch: {difference}", (taken[-2:], size))
         is_the_first = case.call == trial.spec.example and not case.options
@@ -153,9 +153,9 @@ def _sizes_taken(pool_of: Callable[[int], Batches], candidates: Sequence[int]) -
         seconds = math.inf
         try:
             for _ in range(2):  # the first call may build a kernel
-                start = time.process_time()
+                start = busy_seconds()
                 batches.forward(torch.arange(size))
-                if (seconds := time.process_time() - start) < SLOW_BATCH:
+                if (seconds := busy_seconds() - start) < SLOW_BATCH:
                     break
         except Exception as error:
             if Raised.of(error).is_device_error:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import gc
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from opcheck.model.kinds import Kind
 from opcheck.model.outcome import Failed
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.support.clock import busy_seconds
 from opcheck.trial.gradient_oracle import TAKES_NO_LEAVES
 from opcheck.trial.trial import Trial, differentiable
 
@@ -109,7 +109,7 @@ def require_no_growth(call: Callable[[], Any]) -> None:
     least = {"tensors": 0.25, "bytes on the GPU": 64, "bytes on the heap": 128}  # for each call
     call()
     gc.freeze()  # scanning everything that torch has loaded would take most of the time
-    start, total, before = time.process_time(), 1, memory_in_use()
+    start, total, before = busy_seconds(), 1, memory_in_use()
     for calls in (4, 8, 32, 256, 768, 128):
         for _ in range(calls):
             call()
@@ -120,7 +120,7 @@ def require_no_growth(call: Callable[[], Any]) -> None:
             return
         # A slow op is not made to sit out every round, unless its growth is small enough to be a warming cache.
         small = [*least] == ["bytes on the heap"] and growth["bytes on the heap"] < 2**14
-        if calls >= 32 and (time.process_time() - start) / total > 0.005:
+        if calls >= 32 and (busy_seconds() - start) / total > 0.005:
             if small:
                 raise Skip("the op is too slow to tell a small leak from a cache")
             break

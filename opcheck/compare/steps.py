@@ -34,6 +34,8 @@ _EXACT_IF_IT_FITS = ("add", "sub", "rsub", "pow", "exp2", "ldexp", "scalar_tenso
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
 _TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
+_DIVISORS = {"div": 1, "reciprocal": 0, "rsqrt": 0}  # the position of each
+_FOR_SPECIAL_VALUES = ("nan_to_num", "isnan", "isinf", "isposinf", "isneginf", "nansum", "fmax", "fmin")
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
 # the noise, so this share covers that.
 SHARE_OF_A_LONG_SUM = 1 / 8
@@ -218,6 +220,27 @@ class LossWatcher(Steps):
             elif func is torch.ops.aten._to_copy.default and given.dtype == torch.int64 and output.itemsize == 1:
                 self.has_lost_a_value |= bool(((given > 255) | (given < -128)).any())
         return output
+
+
+class UndefinedReplaced(Steps):
+    """A number takes the place of each NaN that a step makes, and of each quotient by zero."""
+
+    handles_them = False  # the function looks for such values, so what it makes of them is meant
+
+    def __init__(self, tolerance: Tolerance, number: float) -> None:
+        super().__init__(tolerance)
+        self.number = number
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        operands = [each for each in _flattened([*args, *(kwargs or {}).values()]) if isinstance(each, torch.Tensor)]
+        had_a_nan = any(_is_widened(each) and is_plain(each) and bool(each.isnan().any()) for each in operands)
+        self.handles_them |= name in _FOR_SPECIAL_VALUES or (name in ("eq", "ne") and args[0] is args[1])
+        is_by_zero = torch.as_tensor(args[_DIVISORS[name]] == 0) if name in _DIVISORS else torch.tensor(False)
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.is_view or had_a_nan or not (_rounds(name) and _is_wide(output)) or "empty" in name:
+            return output
+        return output.masked_fill_(output.isnan() | is_by_zero.to(output.device), self.number)
 
 
 def _has_an_infinity(values: list[Any]) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case.dense import Transform
 from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, noise, unit_of
-from opcheck.compare.steps import InexactSteps, LossWatcher, OverflowWatcher, Steps
+from opcheck.compare.steps import InexactSteps, LossWatcher, OverflowWatcher, Steps, UndefinedReplaced
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import differs, holds_codes, inexact, widen
 
@@ -117,6 +117,14 @@ class Trusted:
         """Whether it makes an integer of a NaN, as of 0 / 0 in a block of zeros, or overflows an 8-bit one."""
         watcher = LossWatcher(self.tolerance)
         return watcher if self.is_reference and self._try(widen, watcher) else LossWatcher(self.tolerance)
+
+    def undefined(self, name: str) -> torch.Tensor:
+        """The elements that change with what stands for the function's own NaNs and quotients by zero."""
+        steps = [UndefinedReplaced(self.tolerance, number) for number in (-7.0, 9.0)]
+        low, high = (self._try(widen, each) if self.is_reference else None for each in steps)
+        if not (low and high) or steps[0].handles_them:
+            return torch.zeros(self.native[name].shape, dtype=torch.bool)
+        return differs(low[name], high[name])
 
     # Shaken inputs. These runs are cheap, suit any function, and find its jumps.
 

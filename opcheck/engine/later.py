@@ -36,6 +36,11 @@ class LaterCases:
         self.stages: dict[str, Stage] = {}  # once they have begun
         self.unfinished: list[str] = []  # the checks that ran out of time
 
+    def early_steps(self) -> Iterator[Cases]:
+        """Those of the first round that are known before any call is drawn. Their leads may be of any scope."""
+        for check in self.checks if self.settings.scope is Scope.EXTREME else ():
+            yield from (step_of(self.subject, [case]) for case in check.early_cases(self.spec, self.settings.effort))
+
     def rounds(self, cases_of: Callable[[Check], list[Case]]) -> Iterator[Iterable[Cases]]:
         """Each has the cases that the one before has led to. Within a round, no check waits for another."""
         planned = {check: cases_of(check) for check in self.checks}

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Generic, Protocol
 
-from opcheck.workers.execute import Executor
-from opcheck.workers.pool import Finished, Job, Pool, S
+from opcheck.workers.execute import Executor, Job, S
+from opcheck.workers.pool import Finished, Pool
 
 
 class Plan(Protocol[S]):

@@ -34,6 +34,7 @@ from opcheck.triage.changes import Trait
 from opcheck.triage.detours import Detours
 from opcheck.triage.investigate import TOO_LARGE, Investigator
 from opcheck.workers.execute import Executor, step_of
+from opcheck.workers.forerunner import Forerunner
 from opcheck.workers.limits import OutOfTime
 from opcheck.workers.pool import Finished, Pool
 from opcheck.workers.scout import Scout
@@ -70,7 +71,7 @@ def run_spec(
     try:
         with sigterm_as_interrupt(), workers, cpu_by_default():
             search.replay_saved()
-            Scheduler(search, Pool(executor, settings.jobs)).run()
+            Scheduler(search, Pool(executor, settings.jobs, search.forerunner)).run()
     except OutOfTime:
         search.ran_out_of_time()
     except KeyboardInterrupt:
@@ -128,6 +129,7 @@ class Search:
         self.stage: Stage | None = None
         # One surveys the op. The other builds for the corner calls, and then joins the pool.
         self.scout, self.builder = (Scout(executor.workers, executor.limits) for _ in range(2))
+        self.forerunner = Forerunner(executor)
         self.later = LaterCases(self.subject, self.pace, self.scout, self.run.tallies)
 
     @property
@@ -166,6 +168,8 @@ class Search:
                 scout.begin(scout.surveying(BUILDS_FOR_PATHS))
         else:
             builder.retire()
+        if self.taken and self.settings.jobs > 1 and not self.ledger.pace:
+            self.forerunner.add(replace(step, variant=self._allowances) for step in self.later.early_steps())
         yield from self._drawn_rounds(stage, fixed, until=fixed_count)
         builder.retire()
         yield self._breaking_steps(stage)

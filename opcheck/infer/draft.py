@@ -49,7 +49,7 @@ class Draft:
         self.dtypes: list[torch.dtype] = [torch.float32]
         self.frozen: set[str] = set()  # tensors that keep the example's values
         self.loosenings: list[Loosening] = []
-        self.suspects: list[Call] = []  # witnesses on which the op was wrong, of what has been loosened all the same
+        self.suspects: list[Call] = []  # probes on which the op was wrong, and which the spec allows all the same
         self._simplest_handling: Handling | None = None
 
     @property

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Case
-from opcheck.checks.memory import surroundings_watched
+from opcheck.checks.memory import surroundings_watched, with_new_memory_marked
 from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.schema import undeclared_changes
 from opcheck.compare import Results
@@ -68,7 +68,7 @@ class Handling(IntEnum):
     """How the op does on a call, from worst to best."""
 
     UNKNOWN = 0  # the reference does not take it or decides nothing, or it needs a costly build
-    BREAKS = 1  # it raises, crashes, gives other shapes, or leaves its inputs' memory
+    BREAKS = 1  # it raises, crashes, gives other shapes, leaves its inputs' memory, or leaves a result unwritten
     WRONG = 2  # it seems to know such calls, but its values or gradients differ
     RIGHT = 3
 
@@ -237,7 +237,8 @@ def _stays_inside(trial: Trial) -> bool:
         _seed(trial.device)
         inputs = trial.inputs(padding=padding, guard=guard)
         with surroundings_watched(inputs):
-            return trial.run(inputs)
+            # New memory that happens to hold zeros would hide a part of the result that the op never writes.
+            return with_new_memory_marked(lambda: trial.run(inputs)) if math.isnan(padding) else trial.run(inputs)
 
     clean = run(0)
     if all(_are_alike(clean, run(padding)) for padding in (math.nan, 113)):

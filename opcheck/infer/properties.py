@@ -32,8 +32,10 @@ def try_loosenings(draft: Draft) -> Kept:
             continue
         witnesses = loosening.witnesses(looser)
         valid = [call for call in witnesses if prober.is_valid(call)]
-        failed, wrong = _tried(draft, valid, loosening.least)
-        if valid and not failed and (len(valid) == len(witnesses) or not loosening.needs_every_witness):
+        # A reference that takes a longer tensor and no shorter one may only be ignoring the surplus.
+        takes_all = len(valid) == len(witnesses)
+        failed, wrong = _tried(draft, valid, loosening.least if takes_all else Handling.RIGHT)
+        if valid and not failed and (takes_all or not loosening.needs_every_witness):
             loosening.apply(draft)
             draft.suspects += wrong
         elif valid:
@@ -53,8 +55,7 @@ def _tried(draft: Draft, witnesses: list[Call], least: Handling) -> tuple[Call |
 
 def suspects_of(draft: Draft, spec: Spec, overrides: Overrides) -> list[Call]:
     """The draws might never come back to such a call."""
-    calls = [draft.as_call_of(spec, call) for call in draft.suspects]
-    return [call for call in calls if admits_inputs(spec, call) and _has_the_given_sizes(call, overrides)]
+    return _as_calls_of(spec, draft, draft.suspects, overrides)
 
 
 def properties_of(draft: Draft, kept: Kept, overrides: Overrides) -> list[Property]:
@@ -64,11 +65,15 @@ def properties_of(draft: Draft, kept: Kept, overrides: Overrides) -> list[Proper
         looser_draft = draft.loosened(loosening)
         looser = replace(overrides, sizes=_known(overrides, looser_draft)).applied(looser_draft.spec())
         params = {name: param for name, param in looser.params.items() if param != spec.params.get(name)}
-        calls = [looser_draft.as_call_of(looser, call) for call in witnesses]
-        calls = [call for call in calls if admits_inputs(looser, call) and _has_the_given_sizes(call, overrides)]
+        calls = _as_calls_of(looser, looser_draft, witnesses, overrides)
         if params and calls:
             found.append(Property(loosening.subject, loosening.predicate, params, calls))
     return found
+
+
+def _as_calls_of(spec: Spec, draft: Draft, probes: list[Call], overrides: Overrides) -> list[Call]:
+    calls = [draft.as_call_of(spec, call) for call in probes]
+    return [call for call in calls if admits_inputs(spec, call) and _has_the_given_sizes(call, overrides)]
 
 
 def _known(overrides: Overrides, draft: Draft) -> dict[str, int]:

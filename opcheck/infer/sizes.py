@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from opcheck.case import Call
 from opcheck.domain import Formula, Size
 from opcheck.infer.cut import LARGE, LEAST
 from opcheck.infer.draft import Draft
@@ -90,26 +92,36 @@ def _set_formula(draft: Draft, slots: Slots, slot: Slot, formula: Formula) -> No
 
 def _choose_simplest_sizes(draft: Draft) -> None:
     """Most calls differ in one way from the simplest, so that should be small, and one on which the op is right."""
-    wanted = _small_sizes(draft)
-    if not wanted:
-        return
-    on_real_sizes: list[Handling] = []
+    chosen = _small_sizes_that_do(draft, draft.prober.affordable_handling)
+    # Each backward may have kernels to build, so it is asked about other sizes only where it minds these.
+    with_gradients = functools.partial(draft.prober.essential_handling, gradients=True)
+    if chosen and with_gradients(call := draft.call(chosen)) is Handling.WRONG:
+        if with_gradients(draft.call()) is Handling.RIGHT:
+            draft.suspects.append(call)
+            chosen = _small_sizes_that_do(draft, with_gradients)
+    for name, value in chosen.items():
+        draft.replace_size(replace(draft.sizes[name], example=value))
+
+
+def _small_sizes_that_do(draft: Draft, handling_of: Callable[[Call], Handling]) -> dict[str, int]:
+    """On which the op does as well as on the example's."""
+    on_real_sizes = functools.cache(lambda: draft.prober.handling(draft.call()))
 
     def will_do(sizes: dict[str, int]) -> bool:
         call = draft.call(sizes)
-        handling = draft.prober.affordable_handling(call) if draft.prober.ask(call).accepted else Handling.UNKNOWN
-        if handling in (Handling.WRONG, Handling.BREAKS) and not on_real_sizes:
-            on_real_sizes.append(draft.prober.handling(draft.call()))
-        return handling is Handling.RIGHT or handling in on_real_sizes
+        handling = handling_of(call) if draft.prober.ask(call).accepted else Handling.UNKNOWN
+        return handling is Handling.RIGHT or (handling is not Handling.UNKNOWN and handling is on_real_sizes())
 
-    chosen = wanted if will_do(wanted) else {}
-    for name in () if chosen else wanted:
+    wanted = _small_sizes(draft)
+    if not wanted or will_do(wanted):
+        return wanted
+    chosen: dict[str, int] = {}
+    for name in wanted:
         candidates = dict.fromkeys([wanted[name], 64, 128, 512])
         smaller = (value for value in candidates if wanted[name] <= value < (draft.sizes[name].plain or 0))
         if value := next((value for value in smaller if will_do(chosen | {name: value})), None):
             chosen[name] = value
-    for name, value in chosen.items():
-        draft.replace_size(replace(draft.sizes[name], example=value))
+    return chosen
 
 
 def _small_sizes(draft: Draft) -> dict[str, int]:

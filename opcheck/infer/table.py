@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opcheck.relations import counting_up, rows_like, tiled, within_the_unit_circle
+from opcheck.relations import counting_up, rows_like, sorted_along, tiled, within_the_unit_circle
 from opcheck.support.tensors import widen
 
 Options = dict[str, Any]
@@ -20,6 +20,7 @@ MOST_ELEMENTS = 2**22  # that are looked at
 MOST_COLUMNS = 8  # of a tensor whose columns may each have a role
 FEWEST_ROWS = 4  # from which such roles can be told
 FEWEST_SAMPLES = 8  # from which `rand` can be told
+RESTARTS = 1 / 12  # of the steps of a running sum, at most
 MASKED = -1e4  # and below: what an additive mask holds
 
 
@@ -86,8 +87,24 @@ def float_patterns(values: torch.Tensor) -> Iterator[Pattern]:
         yield pattern
     if (values.diff() >= 0).all() and width > 2:
         yield Pattern("sorted", {"pattern": "sorted"})
+    yield from _orders(given)
     if values.isfinite().all() and torch.equal(values, values.round()):
         yield Pattern("whole numbers", {"pattern": "whole"})
+
+
+def _orders(values: torch.Tensor) -> Iterator[Pattern]:
+    """Running sums rise or fall along some dimension. Those that start again in each chunk do so nearly throughout."""
+    for dim in range(-1, -values.dim() - 1, -1):
+        steps = widen(values).diff(dim=dim)
+        up, down = int((steps > 0).sum()), int((steps < 0).sum())
+        if up + down < FEWEST_SAMPLES or min(up, down) > RESTARTS * (up + down):
+            continue
+        predicate = f"{'falling' if down > up else 'rising'} along dimension {dim}"
+        if up and down:
+            options = {"pattern": functools.partial(tiled, values.clone())}
+            yield Pattern(f"mostly {predicate}", options, sets_the_range=True)
+        else:
+            yield Pattern(predicate, {"pattern": functools.partial(sorted_along, dim, down > up)})
 
 
 def _columns_with_roles(values: torch.Tensor) -> Pattern | None:

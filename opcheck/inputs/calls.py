@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import hypothesis
+import torch
 from hypothesis import strategies as st
 
 from opcheck.case import KINDS, Call, Input
@@ -42,7 +43,9 @@ def calls(spec: Spec) -> st.SearchStrategy[Call]:
         if param.dtype:
             dtype = param.dtype[index(draw, len(param.dtype))]
         elif param.mixed and draw(_DIE) >= 10:
-            dtype = draw(dtypes)
+            own = draw(dtypes)
+            is_the_other_half = {own, dtype} == {torch.float16, torch.bfloat16}  # which no model mixes
+            dtype = dtype if spec.inferred and is_the_other_half else own
         roll = draw(_DIE)
         kind = kind if roll < 8 else "normal" if roll < 11 else draw(_KINDS)
         broadcast = [dim for dim in param.broadcast if draw(_DIE) >= 9]

@@ -19,6 +19,7 @@ from types import TracebackType
 import torch
 
 from opcheck.compat import CHECKING_FUNCTIONS, INDUCTOR, OpOverload, OpOverloadPacket, is_custom, overloads
+from opcheck.compat.triton import is_a_static_assert
 
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
@@ -44,7 +45,7 @@ class Origin(Enum):
     MEMORY = auto()  # there was not enough
     TYPO = auto()  # a name that does not exist
     COMPILER = auto()  # Triton or Inductor cannot build the kernel for these sizes or dtypes
-    STATEMENT = auto()  # the op's own `raise`, `assert`, `torch._check` or TORCH_CHECK
+    STATEMENT = auto()  # the op's own `raise`, `assert`, `torch._check`, TORCH_CHECK or `tl.static_assert`
     CALL = auto()  # of compiled code or of a function of torch; its arguments say whether it refused the op's
     ELSEWHERE = auto()
 
@@ -128,6 +129,8 @@ def _origin(error: BaseException, cause: BaseException) -> Origin:
         return Origin.LAUNCH if any(sign in text for sign in _BAD_LAUNCHES) else Origin.DEVICE
     if isinstance(cause, _TYPOS):
         return Origin.TYPO
+    if is_a_static_assert(cause):  # Triton takes the frame that raised it out of the traceback
+        return Origin.STATEMENT
     entry = _last_entry(cause)
     if entry is None or not isinstance(cause, Exception):
         return Origin.ELSEWHERE

@@ -145,6 +145,10 @@ class Module(Namespace):
         helpers = [value for name, value in vars(script).items() if name in needed and isinstance(value, FunctionType)]
         code = [*kept, *filter(None, map(lookup.syntax_of, helpers))]
         words = {word for node in code for word in re.findall(r"\w+", ast.unparse(node))}
+        # A call such as `op(x, **config)` names every key.
+        keywords = (each for node in code for each in ast.walk(node) if isinstance(each, ast.keyword) and not each.arg)
+        unpacked = (data.get(ast.unparse(each.value)) for each in keywords)
+        words |= {key for value in unpacked if type(value) is dict for key in value}
         return {name: self.expression(_without_secrets(value, words)) for name, value in data.items() if name in needed}
 
     def _importable(self, module: ModuleType, file: str | None) -> str:

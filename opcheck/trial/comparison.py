@@ -39,6 +39,8 @@ def require_right(trial: Trial, got: Results) -> None:
     except Fault as fault:
         if fault.kind != Wrong.DTYPE:
             _skip_if_open(trial)
+        if isinstance(fault.evidence, Mismatch) and _rests_on_undefined_values(trial, fault.evidence, names):
+            raise Skip("the reference's result rests on a NaN or a division by zero of its own") from None
         if isinstance(fault.evidence, Mismatch) and fault.evidence.is_finite and _loses_an_infinity(trial, got):
             raise Skip("the op makes NaN of an infinity, so its other results are chance") from None
         raise
@@ -103,6 +105,13 @@ def _skip_if_open(trial: Trial) -> None:
     has_selection = any(not inexact(t) or t.dim() == 1 for t in trial.expected.values())
     if has_selection and trusted.has_unsteady_shapes():
         raise Skip("a rounding error changes what the reference selects", SkipKind.NOTHING_TO_COMPARE)
+
+
+def _rests_on_undefined_values(trial: Trial, mismatch: Mismatch, names: Names) -> bool:
+    """Whether each wrong element does. A sign or a clamp turns such a value into a number that nobody has meant."""
+    name = next(name for name, own in names.items() if own == mismatch.name)
+    wrong = mismatch.wrong()
+    return bool(wrong.any() and trial.oracle.trusted.undefined(name)[wrong].all())
 
 
 def _loses_an_infinity(trial: Trial, got: Results) -> bool:

@@ -19,13 +19,13 @@ from opcheck.case.values import MATRIX_PATTERNS
 from opcheck.compare import Oracle, Results, Steps, Trusted
 from opcheck.compare.trusted import Evaluate
 from opcheck.compat import tree_map_only
-from opcheck.inputs.edits import elements, with_simplest_layouts
+from opcheck.inputs.edits import broadcast_dims, elements, with_simplest_layouts, without_broadcast
 from opcheck.model.endings import Fault, Outside, Skip, TooLarge
 from opcheck.model.kinds import Kind, Raises, SkipKind
 from opcheck.model.outcome import Skipped
 from opcheck.model.raised import is_own_error
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import changes_noted, inexact, is_plain, results, tensors_in
+from opcheck.support.tensors import changes_noted, inexact, is_plain, results, tensors_in, unlike
 from opcheck.trial import usage
 from opcheck.trial.modules import buffers_restored
 from opcheck.trial.randomness import generator_states, uses_its_draws, varies, with_other_seeds
@@ -181,6 +181,24 @@ class Trial:
             if is_own_error(error):
                 raise Outside("opcheck cannot build the inputs or read the results") from error
             raise Outside(f"the {'reference' if self.spec.reference else 'op'} raises") from error
+        if reads_results and self.spec.reference and self.spec.inferred:
+            self._require_true_broadcasts()
+
+    def _require_true_broadcasts(self) -> None:
+        """A reference that slices or loops by a tensor's length takes a length of 1 too, and repeats nothing."""
+        spec, call = self.spec, self.call
+        for name, tensor in self.call.tensors.items():
+            if broadcast_dims(spec.tensors[name], tensor, call.sizes):
+                call = without_broadcast(spec, call, name)
+        if call is self.call or self.reference_is_random:
+            return
+        try:
+            spelled_out = Trial(spec, call, self.device).expected
+        except Exception:  # then it takes only the broadcast
+            return
+        pairs = ((result, spelled_out.get(name)) for name, result in self.expected.items())
+        if any(other is not None and one.shape == other.shape and unlike(one, other).any() for one, other in pairs):
+            raise Outside("the reference does not broadcast there")
 
     @cached_property
     def _reference_run(self) -> tuple[Results, bool]:

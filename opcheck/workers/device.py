@@ -13,7 +13,7 @@ import torch
 from opcheck.compat import without_nvml
 from opcheck.workers.limits import Deadline
 
-_CU_CTX_SCHED_YIELD, _OUT_OF_MEMORY = 2, 2  # from <cuda.h>
+_CU_CTX_SCHED_BLOCKING_SYNC, _OUT_OF_MEMORY = 4, 2  # from <cuda.h>
 SECONDS_TO_WAIT_FOR_MEMORY = 15  # another process may have filled the GPU for a moment
 
 
@@ -55,7 +55,7 @@ def _make_context(gpu: int) -> None:
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuInit(0)
     # By default a wait for the GPU keeps its core. On a GPU that is shared, the waits are most of a worker's time.
-    driver.cuDevicePrimaryCtxSetFlags_v2(gpu, _CU_CTX_SCHED_YIELD)
+    driver.cuDevicePrimaryCtxSetFlags_v2(gpu, _CU_CTX_SCHED_BLOCKING_SYNC)
     ends = Deadline.after(SECONDS_TO_WAIT_FOR_MEMORY)
     while driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), gpu) == _OUT_OF_MEMORY and not ends.passed:
         time.sleep(0.2)

@@ -10,17 +10,19 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from opcheck.case import Call, Case, Dense
 from opcheck.checks.base import Needs
 from opcheck.model.kinds import Fatal, SkipKind
 from opcheck.model.outcome import Failed, Outcome, Passed, Skipped
 from opcheck.workers.builds import Allowance, Bill, Metered
-from opcheck.workers.limits import BUILD_SECONDS, Died, Limits, SlowBuild, TooLargeToJudge
+from opcheck.workers.limits import BUILD_SECONDS, Deadline, Died, Limits, SlowBuild, TooLargeToJudge
 from opcheck.workers.steps import BLOCKED, Cases, Step, Variant, baseline_results, damages_the_worker
 from opcheck.workers.subject import Subject, Task
 from opcheck.workers.worker import Worker, Workers
+
+S = TypeVar("S", bound=Step)
 
 _LOGGER = logging.getLogger("opcheck")
 _HOW_THE_REFERENCE_DIES = {Fatal.HANG: "hangs", Fatal.OUT_OF_MEMORY: "runs out of memory"}
@@ -35,6 +37,10 @@ class Running:
     worker: Worker  # the executor's, or one for this step alone
     early_death: Died | None = None  # of the process that was to make its baseline
     since: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
 
     def has_finished(self) -> bool:
         return bool(self.early_death) or self.worker.has_finished()
@@ -61,6 +67,17 @@ class Running:
         """For a death that is not the op's doing. The first answer is about the domain."""
         count = len(self.step.checks)
         return [*answers[1:], *[why] * count][:count]
+
+
+@dataclass(eq=False)
+class Job(Generic[S]):
+    """A step that may run before its turn."""
+
+    step: S
+    allowance: Allowance  # as it was when the step was handed in
+    running: Running | None = None
+    result: tuple[list[Outcome], Bill] | None = None
+    given_up: Deadline = field(default_factory=Deadline)
 
 
 class Executor:
@@ -152,6 +169,10 @@ class Executor:
         task = step if step.needs.compiler else Metered(step, allowance.with_programs(step.needs.programs), label)
         worker.send(task, self.limits_for(step.needs))
         return Running(step, self, worker)
+
+    def allowance_for(self, step: Step) -> Allowance:
+        builds = step.needs.builds
+        return self.ledger.allowance_of(step.checks[0], builds) if builds else self.ledger.allowance
 
     def limits_for(self, needs: Needs) -> Limits:
         seconds = max(self.limits.seconds, BUILD_SECONDS) if needs.compiler else self.limits.seconds

@@ -4,35 +4,22 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Generic, TypeVar
+from typing import Generic
 
 from opcheck.model.outcome import Failed, Outcome
-from opcheck.workers.builds import Allowance, Bill
-from opcheck.workers.execute import Executor, Running
+from opcheck.workers.execute import Executor, Job, Running, S
+from opcheck.workers.forerunner import Forerunner
 from opcheck.workers.limits import Deadline
-from opcheck.workers.steps import Step
 from opcheck.workers.worker import Worker
-
-S = TypeVar("S", bound=Step)
 
 # A slow step should leave the other workers something to do, and a plan that ends should have little left to wait for.
 MOST_STEPS_AHEAD, MOST_SECONDS_AHEAD = 16, 1.0  # for each worker
 PATIENCE_WITH_A_DROPPED_STEP = 1.0  # seconds, which is about what a new worker takes
 # Seconds. With quicker steps the search is over before a worker that has yet to be started would have paid for that.
 STEP_WORTH_A_WORKER = 0.1
-
-
-@dataclass(eq=False)
-class Job(Generic[S]):
-    step: S
-    allowance: Allowance  # as it was when the step was handed in
-    running: Running | None = None
-    result: tuple[list[Outcome], Bill] | None = None
-    given_up: Deadline = field(default_factory=Deadline)
 
 
 @dataclass(frozen=True)
@@ -45,8 +32,9 @@ class Finished(Generic[S]):
 class Pool:
     """The caller's executor runs only a step whose turn has come, and so is free whenever a result is read."""
 
-    def __init__(self, executor: Executor, jobs: int = 1) -> None:
+    def __init__(self, executor: Executor, jobs: int = 1, forerunner: Forerunner | None = None) -> None:
         self.executor, self.ledger, self.jobs = executor, executor.ledger, jobs
+        self._forerunner = forerunner or Forerunner(executor)
         self._seconds = deque[float](maxlen=9)  # of the last steps
         self._idle: list[Executor] = []
         self._unread: list[Job] = []
@@ -66,8 +54,10 @@ class Pool:
         return len(self._idle) + len(self._busy)
 
     def submit(self, step: S) -> Job[S]:
-        job = Job(step, self._allowance_for(step))
-        if not self._unread:
+        job = self._forerunner.hand_over(step) or Job(step, self.executor.allowance_for(step))
+        if job.running and not job.result:
+            self._busy[job] = job.running
+        if not (self._unread or job.running):
             job.running = self.executor.begin(step, job.allowance)
         self._unread.append(job)
         self.tend()
@@ -75,7 +65,7 @@ class Pool:
 
     def holds(self, job: Job) -> bool:
         """Whether the job goes as it would with what may be built now."""
-        allowance = self._allowance_for(job.step)
+        allowance = self.executor.allowance_for(job.step)
         if job.running is None:
             job.allowance = allowance
         covers_it = job.result and allowance.with_programs(job.step.needs.programs).covers(job.result[1])
@@ -103,20 +93,17 @@ class Pool:
             return []
         self._is_tending = True
         try:
+            ahead = self._forerunner.tend()
             self._free_workers()
             self._begin_more()
         finally:
             self._is_tending = False
-        return [each for running in self._busy.values() for each in running.worker.connections]
-
-    def _allowance_for(self, step: Step) -> Allowance:
-        builds = step.needs.builds
-        return self.ledger.allowance_of(step.checks[0], builds) if builds else self.ledger.allowance
+        return ahead + [each for running in self._busy.values() for each in running.worker.connections]
 
     def _grow(self) -> None:
         """The search never waits for the pool's workers to start."""
         workers, wanted = self.executor.workers, self.jobs - self._size
-        if self.jobs == 1 or not wanted or self.ledger.has_graphs:
+        if self.jobs == 1 or wanted <= 0 or self.ledger.has_graphs:
             return
         if len(self._seconds) == self._seconds.maxlen and statistics.median(self._seconds) > STEP_WORTH_A_WORKER:
             workers.prepare(wanted)
@@ -140,7 +127,7 @@ class Pool:
     def _finish(self, job: Job, running: Running) -> None:
         self._busy.pop(job, None)
         job.result, worker = running.finish(), running.executor.worker
-        self._seconds.append(time.monotonic() - running.since)
+        self._seconds.append(running.seconds)
         if worker.has_explored and any(isinstance(outcome, Failed) for outcome in job.result[0]):
             worker.close()  # what it ran there may be to blame, and is in no history
             job.running = job.result = None

@@ -1,7 +1,6 @@
 """The scheduler, with executors that only pretend to run steps."""
 
 import copy
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,7 @@ from opcheck.engine.schedule import Scheduler
 from opcheck.model.kinds import Fatal, SkipKind, Wrong
 from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.workers.builds import Bill, Build, Ledger
-from opcheck.workers.execute import outcomes_from
+from opcheck.workers.execute import Executor, outcomes_from
 from opcheck.workers.limits import Died
 from opcheck.workers.pool import Pool
 from opcheck.workers.steps import BLOCKED
@@ -30,7 +29,7 @@ def a_worker(has_explored=False):
 class Echo:
     """Its outcome is the step itself. It takes one step at a time, and `slow` ones end only when waited for."""
 
-    def __init__(self, slow=(), bills=None, seconds=0):
+    def __init__(self, slow=(), bills=None, seconds=0.001):
         self.ledger, self.worker = Ledger(), a_worker()
         self.workers = SimpleNamespace(at_hand=lambda most: [a_worker() for _ in range(most)])
         self.slow, self.bills, self.log, self.step, self.seconds = slow, bills or {}, [], None, seconds
@@ -39,6 +38,8 @@ class Echo:
         other = copy.copy(self)
         other.worker, other.step = worker, None
         return other
+
+    allowance_for = Executor.allowance_for
 
     def begin(self, step, allowance):
         assert self.step is None
@@ -55,8 +56,9 @@ class Echo:
                 return [WRONG], Bill()
             return [step], Bill(built, is_complete=True)
 
-        since, has_finished = time.monotonic() - self.seconds, lambda: step not in self.slow
-        return SimpleNamespace(executor=self, worker=self.worker, since=since, has_finished=has_finished, finish=finish)
+        running = SimpleNamespace(executor=self, worker=self.worker, seconds=self.seconds, finish=finish)
+        running.has_finished = lambda: step not in self.slow
+        return running
 
 
 class Listed:

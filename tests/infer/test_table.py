@@ -39,6 +39,9 @@ SHOWN = {
     "made of rows that add up to 1": normal(8, 16).softmax(-1),
     "made of rows of log probabilities": normal(8, 16).log_softmax(-1),
     "made of rows of norm 1": F.normalize(normal(8, 16)),
+    "falling along dimension -1": -normal(8, 16).abs().cumsum(-1),
+    "rising along dimension -2": normal(32, 16).abs().cumsum(0) + 99 * normal(16),
+    "mostly falling along dimension -2": -normal(4, 16, 16).abs().cumsum(1).flatten(0, 1),
     "whole numbers": (9 * normal(8, 16)).round(),
 }
 
@@ -61,6 +64,8 @@ HOLDS = {
     "strictly increasing": lambda t: (t.diff() > 0).all(),
     "free of repeats": lambda t: t.unique().numel() == t.numel(),
     "a mask": lambda t: torch.equal(t, SHOWN["a mask"]),
+    "falling along dimension -1": lambda t: (t[:, 1:] <= t[:, :-1]).all(),
+    "rising along dimension -2": lambda t: (t[1:] >= t[:-1]).all(),
     "lower triangular": lambda t: torch.equal(t, t.tril()),
     "made of two equal halves": lambda t: torch.equal(*t.nan_to_num().chunk(2, -1)),
     "made of rows that add up to 1": lambda t: torch.allclose(t.sum(-1), torch.ones(8)),

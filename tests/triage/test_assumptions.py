@@ -58,6 +58,11 @@ RELIANCES = {
         torch.mul,
         lambda: (torch.randn(8, 64), torch.rand(8, 64) + 0.5),
     ),
+    "sums being falling along dimension -1": (
+        lambda sums: (sums[:, -1:] - sums).clamp(max=0).exp(),
+        lambda sums: (sums[:, -1:] - sums).exp(),
+        lambda: (-torch.rand(4, 16).cumsum(-1) / 4,),
+    ),
     "out being all zeros": (
         lambda x, out: out.add_(x),
         lambda x, out: out.copy_(x),

@@ -210,7 +210,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("factor", "parsed"),
     [("int(given.factor)", "parser.parse_args()"), ("int(given['factor'])", "vars(parser.parse_args())"),
-     ("read(given)", "parser.parse_args()")],
+     ("read(given)", "parser.parse_args()"), ("parsed(**given)", "{'text': parser.parse_args().factor}")],
 )  # fmt: skip
 def test_the_script_leaves_out_the_text_of_an_option_that_the_op_does_not_name(
     python, standalone, project, factor, parsed
@@ -218,7 +218,8 @@ def test_the_script_leaves_out_the_text_of_an_option_that_the_op_does_not_name(
     program = WITH_A_COMMAND_LINE.replace("FACTOR * x", f"{factor} * x").replace("parser.parse_args()", parsed)
     program = program.replace(", type=int", "").replace("FACTOR = given.factor", "")
     (project / "helper.py").write_text("def read(options):\n    return int(options.factor)\n")
-    (project / "program.py").write_text(f"from helper import read{program}")
+    (project / "parsing.py").write_text("def parsed(text='2'):\n    return int(text)\n")
+    (project / "program.py").write_text(f"from helper import read\nfrom parsing import parsed{program}")
     script = python("program.py", "3", "secret").stdout.strip()
     assert "AssertionError: output is\ntensor([4.])" in standalone(script).stderr
     saved = "".join(path.read_text() for path in project.glob(".opcheck/*.*"))

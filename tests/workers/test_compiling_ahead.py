@@ -155,3 +155,22 @@ def test_a_launcher_is_built_beside_its_kernel_and_its_error_waits_for_the_launc
 def test_two_processes_that_need_a_kernel_at_once_build_it_once(run, project):
     done = run(AT_ONCE)
     assert done.returncode == 0 and (project / "builds").read_text() == ".", done.stderr
+
+
+STATIC_ASSERT = """
+from opcheck.model.raised import Raised
+
+@triton.jit
+def even(x, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK % 2 == 0, "an even block")
+
+try:
+    with watching():
+        even.run(X, BLOCK=3, grid=(1,), warmup=True)
+except Exception as error:
+    print(Raised.of(error).origin.name)
+"""
+
+
+def test_a_static_assert_is_the_ops_own_refusal(run):
+    assert run(STATIC_ASSERT).stdout == "STATEMENT\n"

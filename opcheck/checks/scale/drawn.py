@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -23,6 +22,7 @@ from opcheck.model.kinds import SkipKind
 from opcheck.model.outcome import Failed, Skipped
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
+from opcheck.support.clock import busy_seconds
 from opcheck.support.tensors import differs, inexact, widen
 from opcheck.trial.backward import gradients
 from opcheck.trial.gradient_oracle import gradient_oracle, has_backward
@@ -62,11 +62,11 @@ class Drawn(Enlargement):
         if trial.spec.stock:
             leave_out_what_torch_refuses(trial)
         _ = trial.eager  # before the clock starts, since the op may build a kernel
-        start = time.process_time()
+        start = busy_seconds()
         if not _are_close(trial.eager, trial.expected):
             DenseCheck().run(trial, Case(DenseCheck.name, case.calls))
         if "along" in case.options:
-            trial.leads += self._leads(trial, case, seconds_to_judge=time.process_time() - start)
+            trial.leads += self._leads(trial, case, seconds_to_judge=busy_seconds() - start)
 
     def _leads(self, trial: Trial, case: Case, seconds_to_judge: float) -> Iterator[Case | Skipped]:
         spec, size, length = trial.spec, size_of(trial.spec, case), self.amount(case)

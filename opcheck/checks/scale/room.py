@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from opcheck.checks.scale.locks import PLACES, take_places
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import SkipKind
 from opcheck.model.raised import Raised
+from opcheck.support.clock import busy_seconds
 from opcheck.support.gpu_memory import taking_at_most
 from opcheck.trial.trial import Trial
 
@@ -66,12 +66,11 @@ def _share_of_the_gpu(elements: int, what: str, device: str) -> Iterator[None]:
 
 
 def seconds_of(run: Callable[[], Any], device: str) -> float:
-    """Of this process's own time, which a busy machine does not stretch. Waiting for a GPU counts too."""
-    start = time.process_time()
+    start = busy_seconds()
     run()
     if device.startswith("cuda"):
         torch.cuda.synchronize(device)
-    return time.process_time() - start
+    return busy_seconds() - start
 
 
 def require_quick_enough(run: Callable[[int], Any], amounts: Sequence[int], what: str, device: str) -> None:

@@ -21,6 +21,10 @@ def is_triton_kernel(value: Any) -> bool:
     )
 
 
+def is_a_static_assert(error: BaseException) -> bool:
+    return type(error).__name__ == "CompileTimeAssertionFailure"
+
+
 def triton_kernel_recipe(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
     """A function and its arguments, which make the kernel again without what it has compiled."""
     if type(kernel).__name__ == "ConstexprFunction":

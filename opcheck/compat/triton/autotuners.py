@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from opcheck.compat.triton import is_a_static_assert
 from opcheck.compat.triton.compiles import Compilation, postponing_compilations
 
 
@@ -149,7 +150,7 @@ def _allowed_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> dict[int,
 
 def is_passed_over_by_autotuning(error: Exception) -> bool:
     """Whether an autotuner would take this error of a config for a reason to use another."""
-    return type(error).__name__ in ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+    return type(error).__name__ in ("OutOfResources", "PTXASError") or is_a_static_assert(error)
 
 
 def _config_text(config: Any) -> str:
