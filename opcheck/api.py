@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.checks.registry import check_from
+from opcheck.compat import start_hypothesis
 from opcheck.engine import Settings, run_spec
 from opcheck.engine.search import Progress
 from opcheck.errors import ConformanceError, Interrupted, UsageError, require_known, require_type
@@ -109,6 +110,7 @@ def runs_around(op: Callable[..., Any], examples: Sequence[Any], options: Mappin
         require_batch_axes(axes, {name: t.dim() for each in given for name, t in each.tensors.items()})
     if given[0].device != "cpu":  # it takes seconds to start, and nothing can be done without it
         base_template(os.getpid())
+        start_hypothesis()  # meanwhile
     settings = settings_for(given[0].device, **{name: options[name] for name in _SETTINGS if name in options})
     overridden = Overrides(**{name: options[name] for name in overrides if name in options})
     with (

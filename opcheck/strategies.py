@@ -12,9 +12,8 @@ from opcheck.case import FORMATS, LAYOUTS, Call
 from opcheck.case.values import FINITE
 from opcheck.domain import Dim, Size, SparseTensor, Tensor, as_dtypes, batch
 from opcheck.errors import UsageError
-from opcheck.inputs.calls import calls
+from opcheck.inputs.calls import calls, size_values
 from opcheck.inputs.layouts import layouts
-from opcheck.inputs.sizes import size_values
 from opcheck.model.spec import Spec
 
 __all__ = ["arguments", "calls", "layouts", "shapes", "sizes", "sparse_tensors", "tensors", "two_four_tensors"]

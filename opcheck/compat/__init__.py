@@ -241,7 +241,7 @@ def preload(compiler: bool) -> None:
 
 @functools.cache
 @no_garbage_collection()
-def _start_hypothesis() -> None:
+def start_hypothesis() -> None:
     """Its first run collects garbage, only to see that its generator has an owner. It may warn that it saw none."""
     from hypothesis.internal.entropy import deterministic_PRNG
 
@@ -257,7 +257,7 @@ def hypothesis_on_its_own() -> Iterator[None]:
     from hypothesis.control import _current_build_context
     from hypothesis.internal.conjecture.providers import HypothesisProvider
 
-    _start_hypothesis()
+    start_hypothesis()
     no_constants = mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
     with no_constants, _current_build_context.with_value(None):
         yield

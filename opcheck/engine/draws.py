@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterable, Iterator
 from opcheck.case import Call, Case
 from opcheck.case.values import FINITE
 from opcheck.checks.registry import DENSE
-from opcheck.inputs.calls import sample
 from opcheck.inputs.corners import corners
 from opcheck.inputs.edits import refilled
 from opcheck.model.scope import Scope
@@ -32,6 +31,8 @@ def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
 
 
 def random_calls(spec: Spec, scope: Scope, seed: int) -> Iterable[Call]:
+    from opcheck.inputs.calls import sample  # a worker starts sooner without Hypothesis, and draws nothing
+
     return _within(scope, spec, sample(spec, seed)) if scope.includes(Scope.BEYOND) else ()
 
 

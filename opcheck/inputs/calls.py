@@ -13,15 +13,29 @@ from hypothesis import strategies as st
 
 from opcheck.case import KINDS, Call, Input
 from opcheck.compat import hypothesis_on_its_own
-from opcheck.domain import OneOf, SparseTensor, Tensor
+from opcheck.domain import OneOf, Size, SparseTensor, Tensor
 from opcheck.inputs.layouts import layouts
 from opcheck.inputs.simplest import ORDERS, SPREADS, Structure, tensor_input
-from opcheck.inputs.sizes import fitted, size_values
+from opcheck.inputs.sizes import EDGES, LONG, LONGEST, SMALL, fitted
 from opcheck.model.spec import Spec
 
 _KINDS = st.sampled_from(("normal",) * 7 + ("integers", "positive") * 2 + KINDS[3:])
 _SEEDS = st.integers(0, 2**16)
 _DIE = st.sampled_from(range(12))
+
+
+def size_values(size: Size) -> st.SearchStrategy[int | None]:
+    """Mostly small, since several sizes multiply. A value's share of the list is its weight."""
+    if size.choices:
+        values: list[int | None] = [*size.choices]
+    elif size.optional and size.example is None:
+        values = [size.nearest(value) for value in (1, 2, 3) * 6 + (0, 4, 5, 17)]
+    else:
+        values = [size.nearest(value) for value in (1,) * 7 + SMALL * 4 + (0, 0) + EDGES + LONG + (LONGEST,)]
+        values += [size.nearest(size.multiple_of * count) for count in (1, 2, 3, 5)] * 2 * (size.multiple_of > 1)
+        values += [size.plain] * 10
+    absent = len(values) // (1 if size.example is None else 8) if size.optional else 0
+    return st.sampled_from([None] * absent + values)
 
 
 def calls(spec: Spec) -> st.SearchStrategy[Call]:

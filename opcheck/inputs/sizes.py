@@ -5,30 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from hypothesis import strategies as st
-
 from opcheck.case.call import Sizes
-from opcheck.domain import Size
 from opcheck.model.spec import Spec
 
 SMALL = (2, 3, 4, 5, 6, 7, 8, 9)
 EDGES = (12, 15, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65)
 LONG = (127, 128, 129, 130, 200, 256, 257, 515, 1027)
 LONGEST = 8203  # past the point where a half-precision sum stops growing, even with several lanes
-
-
-def size_values(size: Size) -> st.SearchStrategy[int | None]:
-    """Mostly small, since several sizes multiply. A value's share of the list is its weight."""
-    if size.choices:
-        values: list[int | None] = [*size.choices]
-    elif size.optional and size.example is None:
-        values = [size.nearest(value) for value in (1, 2, 3) * 6 + (0, 4, 5, 17)]
-    else:
-        values = [size.nearest(value) for value in (1,) * 7 + SMALL * 4 + (0, 0) + EDGES + LONG + (LONGEST,)]
-        values += [size.nearest(size.multiple_of * count) for count in (1, 2, 3, 5)] * 2 * (size.multiple_of > 1)
-        values += [size.plain] * 10
-    absent = len(values) // (1 if size.example is None else 8) if size.optional else 0
-    return st.sampled_from([None] * absent + values)
 
 
 def simplest_sizes(spec: Spec) -> dict[str, int | None]:

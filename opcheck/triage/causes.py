@@ -49,7 +49,7 @@ def key_of(failed: Failed, conditions: Sequence[Change]) -> str:
     return plain_key(failed) or (str(telling.trait) if telling else EVERY_CALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cause:
     """A finding, with the changes that it needs."""
 
@@ -108,6 +108,14 @@ class Cause:
             and (failed.kind == self.failure.kind or is_wrong_result)
             and plain_key(failed) != WRITE
         )
+
+    def may_be_behind(self, check: Check, case: Case, failed: Failed) -> bool:
+        """Whether a failure with another key has this cause, if it goes away without this one's conditions."""
+        if self.key == Trait.HISTORY or not can_explain(self.finding.check, check, case, failed):
+            return False
+        if self.failure.place:  # one sort of input may raise the same error at several lines
+            return bool(failed.place) and failed.kind == self.failure.kind
+        return not plain_key(self.failure) and (not failed.place or self.key == Trait.LAYOUT)
 
     def _is_about_what_is_overwritten(self, failed: Failed) -> bool:
         """No value is right for an input that should have been left alone."""

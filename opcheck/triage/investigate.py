@@ -51,7 +51,7 @@ class Investigator:
         self.subject, self.on_finding = subject, on_finding
         self.checks = {check.name: check for check in subject.checks}
         self.causes: list[Cause] = []
-        self._have_ended_a_worker: list[Cause] = []  # on another call than their finding's
+        self._have_ended_a_worker: set[Cause] = set()  # on another call than their finding's
         self.is_busy = False  # it stays true where an investigation is interrupted
         self._pending: Finding | None = None  # reproduced, and the smallest so far
         self._inquiries: Counter[tuple[str, str]] = Counter()
@@ -71,8 +71,7 @@ class Investigator:
     @property
     def costly_causes(self) -> list[Cause]:
         """Each repeat of these may cost a process, or a timeout."""
-        ended = self._have_ended_a_worker
-        return [each for each in self.causes if each.failure.ends_the_worker or any(each is other for other in ended)]
+        return [each for each in self.causes if each.failure.ends_the_worker or each in self._have_ended_a_worker]
 
     def keep_pending(self) -> None:
         """After an interruption, report what was being shrunk as it stands."""
@@ -149,16 +148,12 @@ class Investigator:
         """A case like it that fails without the traits of any known cause. None if it needs one of them."""
         spec, check = executor.subject.spec, self.checks[case.check]
         for known in self.causes:
-            if plain_key(known.failure) or known.key == Trait.HISTORY:
-                continue
-            if attribution.can_explain(known.finding.check, check, case, failed) and (
-                not failed.place or known.key == Trait.LAYOUT
-            ):
-                if (without := known.avoided(spec, check, case)) != case:
-                    if not isinstance(outcome := executor.run(without), Failed):
-                        self._have_ended_a_worker += [known] * failed.ends_the_worker
-                        return None
-                    case, failed = without, outcome
+            if known.may_be_behind(check, case, failed) and (without := known.avoided(spec, check, case)) != case:
+                if not isinstance(outcome := executor.run(without), Failed):
+                    if failed.ends_the_worker:
+                        self._have_ended_a_worker.add(known)
+                    return None
+                case, failed = without, outcome
         return case, failed
 
     def _reproduce(self, case: Case, failed: Failed, executor: Executor, history: Sequence[Call]) -> Failure | None:

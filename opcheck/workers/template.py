@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import socket
 import subprocess
@@ -30,6 +31,7 @@ from opcheck.workers.process import Process, kill_group
 # A killed process is gone within a second, even with a GPU. Longer means that the template has yet to fork it.
 EXIT_SECONDS = 5.0
 REAP_SECONDS = 0.005
+TASKS = "opcheck.infer"  # with all that it imports, this has what workers are asked to run
 
 
 class Template:
@@ -108,6 +110,7 @@ def base_template(owner: int) -> Template:
 def main(descriptor: int, gpus: int) -> NoReturn:
     with preloading_triton(has_gpu=gpus > 0), counting_gpus_as(gpus):
         preload(compiler=False)
+        importlib.import_module(TASKS)
     gc.enable()  # it was off for the imports
     serve_forks(descriptor)
 

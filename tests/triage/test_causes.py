@@ -27,6 +27,7 @@ from opcheck.triage.changes import Trait, changes
 from opcheck.triage.conditions import conditions_of
 from opcheck.triage.shrink import OutOfAttempts
 from opcheck.workers.builds import Bill, Ledger
+from opcheck.workers.execute import Executor
 from opcheck.workers.pool import Pool
 from opcheck.workers.steps import Variant
 from opcheck.workers.subject import Subject
@@ -42,6 +43,8 @@ class Pretending:
         self.ledger, self.workers = Ledger(), mock.Mock(at_hand=range, subject=self.subject)
         self.variant, self.worker = Variant(), mock.Mock(has_explored=False, has_ended=False)
         self.settings, self.rule, self.fresh_rule, self.log = settings, rule, fresh_rule or rule, log
+
+    allowance_for = Executor.allowance_for
 
     def outcome(self, rule, case):
         kind = rule(case, case.call.tensors["x"])
@@ -67,7 +70,7 @@ class Pretending:
 
     def begin(self, step, allowance):
         result = [self.run(case) for case in step.cases], Bill()
-        return mock.Mock(executor=self, worker=mock.Mock(connections=[]), since=0, finish=lambda: result)
+        return mock.Mock(executor=self, worker=mock.Mock(connections=[]), seconds=1, finish=lambda: result)
 
 
 @pytest.fixture

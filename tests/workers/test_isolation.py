@@ -228,3 +228,9 @@ def test_a_run_in_process_leaves_the_callers_cycles_collectable():
         assert is_alive() is None
     finally:
         gc.unfreeze()
+
+
+@pytest.mark.slow
+def test_what_a_worker_imports_leaves_hypothesis_out(cold_python):
+    imports = "import sys, opcheck.workers.template as t; __import__(t.TASKS)"
+    assert cold_python("-c", f"{imports}; print('hypothesis' in sys.modules)").stdout == "False\n"

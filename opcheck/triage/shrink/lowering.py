@@ -13,10 +13,6 @@ import random
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import hypothesis
-from hypothesis import strategies as st
-from hypothesis.errors import NoSuchExample
-
 from opcheck.case import Case
 from opcheck.compat import hypothesis_on_its_own
 from opcheck.triage.shrink.state import Shrinking
@@ -26,15 +22,6 @@ Settings = tuple[int, ...]
 
 # A setting is drawn from this many times its range, and capped. Most draws are then at the top.
 OVERSHOOT = 16
-
-_HYPOTHESIS_SETTINGS = hypothesis.settings(
-    max_examples=2000,  # drawing stops at the first that fails, usually among the first ten
-    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-    verbosity=hypothesis.Verbosity.quiet,
-    derandomize=False,
-    database=None,
-    deadline=None,
-)
 
 
 def lower(shrinking: Shrinking, choices: Sequence[Choice]) -> None:
@@ -55,6 +42,9 @@ def lower(shrinking: Shrinking, choices: Sequence[Choice]) -> None:
 
 def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
     """The lowest settings that Hypothesis finds to fail, given that `top` does."""
+    import hypothesis  # a worker starts sooner without it, and shrinks nothing
+    from hypothesis import strategies as st
+
     best = top
     answers = {top: True}
     stopped_by: list[BaseException] = []
@@ -75,8 +65,16 @@ def lowest(top: Settings, fails: Callable[[Settings], bool]) -> Settings:
         return answers[settings]
 
     strategy = st.tuples(*(st.integers(0, OVERSHOOT * most).map(partial(min, most)) for most in top))
-    with hypothesis_on_its_own(), contextlib.suppress(NoSuchExample):
-        hypothesis.find(strategy, is_interesting, settings=_HYPOTHESIS_SETTINGS, random=random.Random(0))
+    options = hypothesis.settings(
+        max_examples=2000,  # drawing stops at the first that fails, usually among the first ten
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        verbosity=hypothesis.Verbosity.quiet,
+        derandomize=False,
+        database=None,
+        deadline=None,
+    )
+    with hypothesis_on_its_own(), contextlib.suppress(hypothesis.errors.NoSuchExample):
+        hypothesis.find(strategy, is_interesting, settings=options, random=random.Random(0))
     if stopped_by:
         raise stopped_by[0]
     return best
