@@ -62,6 +62,10 @@ class ConfigCheck(CostlyCheck):
         for call in [*raggedest(calls), *typical_calls(spec, calls, 0)[:1]]:
             yield Case(self.name, (call,), {"most": effort.examples // 2})
 
+    def early_cases(self, spec: Spec, effort: Effort) -> Iterator[Case]:
+        if effort.on_gpu:
+            yield from itertools.islice(self.later_cases(spec, spec.examples[:1], effort), 1)
+
     def needs(self, spec: Spec, case: Case) -> Needs:
         return Needs(builds=FOR_BUILDS, programs=SMALLER_TILES)
 

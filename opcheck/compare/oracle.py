@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -41,6 +41,12 @@ EITHER_ROUNDING = Advice("If either neighbour will do", "tolerance", Tolerance(e
 class Oracle:
     trusted: Trusted
     multilinear: bool = False
+    margins: Tolerance | None = None  # another `rtol` and `atol` than the trusted function was made with
+    _with_others: dict[Tolerance, Oracle] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.margins or self.trusted.tolerance
 
     def compare(
         self, name: str, got: torch.Tensor, other: torch.Tensor | None = None, label: str = "", source: str = ""
@@ -76,7 +82,13 @@ class Oracle:
         return bool(((widen(got) - wide).abs() <= eps(got.dtype) * size + floor).all())
 
     def with_tolerance(self, tolerance: Tolerance) -> Oracle:
-        return replace(self, trusted=replace(self.trusted, tolerance=tolerance))
+        """The function is run anew only for another way of rounding, and then once for all its results."""
+        own = self.trusted.tolerance
+        if replace(tolerance, rtol=own.rtol, atol=own.atol) == own:
+            return replace(self, margins=tolerance)
+        if tolerance not in self._with_others:
+            self._with_others[tolerance] = Oracle(replace(self.trusted, tolerance=tolerance), self.multilinear)
+        return self._with_others[tolerance]
 
 
 class Comparison:
@@ -91,7 +103,7 @@ class Comparison:
         label: str = "",
         source: str = "",
     ) -> None:
-        self.trusted, self.tolerance, self.multilinear = oracle.trusted, oracle.trusted.tolerance, oracle.multilinear
+        self.trusted, self.tolerance, self.multilinear = oracle.trusted, oracle.tolerance, oracle.multilinear
         self.name, self.got, self.other, self.label, self.source = name, got, other, label, source
         self.expected = self.trusted.exact[name] if other is None else other
 

@@ -31,6 +31,7 @@ CHECKING_FUNCTIONS = ("_check_with", "_assert")  # behind torch._check and torch
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
 INDUCTOR = "torch._inductor"
 COMPILER_MODULE = f"{INDUCTOR}.compile_fx"  # it takes a second to import
+CODE_GENERATOR = f"{INDUCTOR}.codegen.wrapper"  # most of that, which `wrap_triton` imports at its first launch
 
 
 def op_name(op: Any) -> str:

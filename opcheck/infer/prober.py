@@ -59,7 +59,7 @@ class Prober:
             spec
         )
         self._cleanup.close()
-        workers = self._cleanup.enter_context(self.settings.workers(spec))
+        workers = self._cleanup.enter_context(replace(self.settings, jobs=1).workers(spec))
         self.executor = Executor(workers, self.settings.limits).with_worker(workers.for_exploring())
         self.scout = Scout(workers, self.settings.limits)
 
@@ -126,6 +126,7 @@ class Prober:
         if facts.raised:
             where = f" (at {facts.raised.where})" if facts.raised.where else ""
             raise WrongExample(f"the op raises on the example itself: {facts.raised.text}{where}")
+        self.executor.workers.prepare_for_a_search(self.settings.jobs, facts.imports)
         self._started = Deadline.after(0)  # the example may have had kernels to build
         self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), NEVER
         self.is_own_reference = facts.is_own_reference

@@ -19,7 +19,7 @@ from opcheck.checks.registry import BUILT_IN
 from opcheck.checks.schema import undeclared_changes
 from opcheck.compare import Results
 from opcheck.compare.noise import largest
-from opcheck.compat import CustomOpWatcher, TorchDispatchMode, op_name, overloads
+from opcheck.compat import CODE_GENERATOR, CustomOpWatcher, TorchDispatchMode, op_name, overloads
 from opcheck.infer.seeds import seeds_of
 from opcheck.inputs.edits import jittered
 from opcheck.inputs.overrides import Overrides
@@ -81,6 +81,7 @@ class Facts:
     mutated: list[str] = field(default_factory=list)
     is_own_reference: bool = False
     seeds: list[str] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)  # slow ones, which each worker would do at its first call
 
 
 class Damaged:
@@ -293,7 +294,8 @@ def facts(call: Call, subject: Subject) -> Iterator[Facts]:
         changed = _declared(trial, changed)
     elif all(any(tensor is given for given in inputs.values()) for tensor in returned):
         changed = [*dict.fromkeys(changed + _changed_on_other_values(trial))]
-    yield Facts(mutated=changed, is_own_reference=is_own_reference, seeds=seeds)
+    imports = [CODE_GENERATOR] * (CODE_GENERATOR in sys.modules)
+    yield Facts(mutated=changed, is_own_reference=is_own_reference, seeds=seeds, imports=imports)
 
 
 def _declared(trial: Trial, changed: list[str]) -> list[str]:

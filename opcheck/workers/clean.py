@@ -37,8 +37,7 @@ class CleanWorkers:
         try:
             if self.pickled is None:
                 self.pickled = self._pack_for(process)
-                if self.spares.taken == 1 and self.jobs > 1:  # for the scout, the search and its pool
-                    self.spares.reserve(self.jobs + 1)
+                self.spares.reserve_for(self.jobs)
             if problems := process.ask(functools.partial(_open, self.surroundings, self.pickled)):
                 raise Unreachable(problems[0])
         except BaseException:

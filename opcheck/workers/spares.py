@@ -87,6 +87,7 @@ class Spares:
         self.waiting: deque[Process] = deque()
         self.started: list[Process] = []
         self.taken = 0
+        self._has_served_a_search = False
         # Those for inference and the scout do not wait for the second template, which may be of no use.
         for _ in range(min(2, self.most)):
             self._start_spare(self.base)
@@ -125,6 +126,12 @@ class Spares:
             source = self._source
             while len(self.waiting) < count:
                 self._start_spare(source)
+
+    def reserve_for(self, jobs: int) -> None:
+        """The workers of the first search that has several jobs: its own, its pool's, and one for a failure."""
+        if jobs > 1 and not self._has_served_a_search:
+            self._has_served_a_search = True
+            self.reserve(jobs + 1)
 
     def kill(self) -> None:
         for process in self.started:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -80,6 +80,12 @@ class Workers:
         """Have so many at hand soon."""
         if spares := self._spares:
             spares.reserve(count + 1)
+
+    def prepare_for_a_search(self, jobs: int, imports: Sequence[str]) -> None:
+        """For one that follows these workers' own tasks. The spares that start from now on do these imports too."""
+        if spares := self._spares:
+            spares.imports = [*dict.fromkeys([*spares.imports, *map(pickling.Import, imports)])]
+            spares.reserve_for(jobs)
 
     def at_hand(self, most: int) -> list[Worker]:
         """Workers for which nobody has to wait. Those that have explored come first."""
