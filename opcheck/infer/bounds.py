@@ -108,12 +108,16 @@ class _Search:
         if callable(self.param.pattern):
             drawn = tensor_input(self.param.but(low=value, high=value), {}, tensor.dtype)
             return self.base.with_inputs({self.name: drawn})
-        values = tensor.tensor().clone(memory_format=torch.contiguous_format)
         if self.all_at_once:
-            values.fill_(value)
-        else:
-            values.view(-1)[values.long().argmax() if value >= self.most else values.long().argmin()] = value
-        return self.draft.completed(self.base.with_inputs({self.name: Dense.of(values)}))
+            return self._with(self.base, value, at=slice(None))
+        values = tensor.tensor().long()
+        return self._with(self.base, value, at=values.argmax() if value >= self.most else values.argmin())
+
+    def _with(self, call: Call, value: int, at: slice | torch.Tensor) -> Call:
+        """With a value at some places of the flattened tensor."""
+        values = call.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
+        values.view(-1)[at] = value
+        return self.draft.completed(call.with_inputs({self.name: Dense.of(values)}))
 
     def _accepts(self, value: int) -> bool:
         return self.prober.ask(self._at(value)).accepted
@@ -173,11 +177,11 @@ class _Search:
 
     def _as_flags(self) -> None:
         """An example with no padding has only ones. All zeros would say nothing, since that often gives NaN."""
-        values = self.base.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values[..., 1::2] = 0
-        call = self.draft.completed(self.base.with_inputs({self.name: Dense.of(values)}))
-        if self.least and self.prober.has_reference and not values.all() and self.prober.is_valid(call):
-            self._set(low=0)
+        if self.least and self.prober.has_reference:
+            tensor = self.base.tensors[self.name]
+            odd_columns = torch.arange(tensor.numel).view(tensor.shape)[..., 1::2]
+            if odd_columns.numel() and self.prober.is_valid(self._with(self.base, 0, at=odd_columns)):
+                self._set(low=0)
 
     def _as_data(self) -> None:
         """Values that fill most of so many bits may fill all of them."""
@@ -264,16 +268,11 @@ class _Search:
         self.draft.loosenings.append(Loosening(name, f"free of the padding {padding}", apply, witnesses))
 
     def _padded(self, call: Call, padding: int) -> Call:
-        """At every other place."""
-        values = call.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values.view(-1)[::2] = padding
-        return call.with_inputs({self.name: Dense.of(values)})
+        return self._with(call, padding, at=slice(None, None, 2))
 
     def _with_largest(self, value: int) -> Call:
         """With `value` in the place of the largest index."""
-        values = self.base.tensors[self.name].tensor().clone(memory_format=torch.contiguous_format)
-        values.view(-1)[values.long().argmax()] = value
-        return self.base.with_inputs({self.name: Dense.of(values)})
+        return self._with(self.base, value, at=self.base.tensors[self.name].tensor().long().argmax())
 
     def _bind(self, value: int, bound: Bound) -> None:
         slot = Slot(self.name, Role.BOUND)

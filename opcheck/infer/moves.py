@@ -11,11 +11,14 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from opcheck.case import Call
+import torch
+
+from opcheck.case import Call, Dense
 from opcheck.infer.cut import HUGE
 from opcheck.infer.draft import Draft
-from opcheck.infer.probes import Handling
+from opcheck.infer.probes import Answer, Handling
 from opcheck.infer.slots import Numbers, Role, Slot, Slots
+from opcheck.support.tensors import inexact, widen
 
 Move = dict[Slot, int]  # for each slot, the part of its value that stays when the rest is multiplied
 Group = tuple[Slot, ...]
@@ -300,12 +303,26 @@ class _Finder:
 
         def matters(slot: Slot) -> bool:
             cropped = self.slots.cropped(call, slot, self.base[slot])
-            if cropped is None or self.prober.ask(call, cropped).same != (True,):
+            if cropped is None:
                 return True
+            if (answer := self.prober.ask(call, cropped)).same != (True,):
+                return not self._only_pads_the_result(slot, call, answer)
             # A reference leaves the end of each row as it is only if it was written to, as for a partial rotation.
             return self._is_width_of_what_is_written(slot, call) and self._handling(move) >= Handling.WRONG
 
         return (any if any_is_enough else all)(map(matters, new))
+
+    def _only_pads_the_result(self, slot: Slot, call: Call, answer: Answer) -> bool:
+        """As where it begins as `zeros_like(v)`. The tensor's first values count, and those it has gained do not."""
+        tensor = call.tensors.get(slot.argument)
+        if not (slot.role is Role.DIMENSION and isinstance(tensor, Dense) and inexact(tensor.dtype)):
+            return False
+        if not self.prober.has_reference or tensor.shape not in answer.shapes or slot.argument in self.prober.mutated:
+            return False
+        had, gained = widen(tensor.tensor()).tensor_split([self.base[slot]], slot.dim)
+        halved = (torch.cat(parts, slot.dim) for parts in ((had / 2, gained), (had, gained / 2)))
+        others = (call.with_inputs({slot.argument: Dense.of(each.to(tensor.dtype))}) for each in halved)
+        return self.prober.ask(call, *others).same == (False, True)
 
     def _is_width_of_what_is_written(self, slot: Slot, call: Call) -> bool:
         param = self.draft.tensors[slot.argument] if slot.role is Role.DIMENSION else None

@@ -32,10 +32,8 @@ def try_loosenings(draft: Draft) -> Kept:
             continue
         witnesses = loosening.witnesses(looser)
         valid = [call for call in witnesses if prober.is_valid(call)]
-        # A reference that takes a longer tensor and no shorter one may only be ignoring the surplus.
-        takes_all = len(valid) == len(witnesses)
-        failed, wrong = _tried(draft, valid, loosening.least if takes_all else Handling.RIGHT)
-        if valid and not failed and (takes_all or not loosening.needs_every_witness):
+        failed, wrong = _tried(draft, valid, loosening.least)
+        if valid and not failed and (len(valid) == len(witnesses) or not loosening.needs_every_witness):
             loosening.apply(draft)
             draft.suspects += wrong
         elif valid:

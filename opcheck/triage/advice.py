@@ -114,6 +114,6 @@ def _is_alike(one: Failed, other: Failed) -> bool:
 def advice_on_values(spec: Spec, example: Case, run: RunCase) -> str:
     """For a fault that is on every drawn call, but not on the example."""
     redrawings = (change for change in changes(spec, {}, example) if change.trait is Trait.VALUES)
-    if names := " or ".join(each.argument for each in redrawings if isinstance(run(each.undo(example)), Failed)):
-        return f"Your example passes, but fails with other values in {names}. Look for what the example's have."
-    return "Your example passes, but fails with other values. Look for what the example's have."
+    names = " or ".join(each.argument for each in redrawings if isinstance(run(each.undo(example)), Failed))
+    where = f" in {names}" if names else ""
+    return f"Your example passes, but fails with other values{where}. Look for a property that only the example has."
