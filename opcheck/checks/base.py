@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from opcheck.case import Call, Case
@@ -81,6 +81,10 @@ class Option:
     essential: bool = False  # without it the case is another test, so shrinking keeps it
     counts: bool = True  # as a pass of the check; a case that only measures or plans does not
     family: Family | None = None  # where it gives the call a layout or a size that no drawn call has
+    words: Mapping[str, str] = field(default_factory=dict)  # for the values whose names say too little
+
+    def phrase(self, value: str | int) -> str:
+        return self.condition.format(self.words.get(str(value), value))
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,14 @@ from opcheck.trial.trial import Trial, differentiable
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
 INCOMING = ("transposed", *EXPANDED, "contiguous", "stepped", "permuted", "padded", "offset")
+_IN_WORDS = {
+    "expanded": "expanded (all strides 0, as from a sum)",
+    "expanded down": "expanded (stride 0 in its first dimension)",
+    "expanded across": "expanded (stride 0 in its last dimension)",
+    "stepped": "sliced with a step",
+    "padded": "a slice of wider rows",
+    "offset": "at a storage offset of 1",
+}
 NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
 # A backward multiplies several inputs together. Past these magnitudes, a right one overflows or cancels too.
 HALF_PEAK, PEAK = 16, 1e4
@@ -67,9 +75,9 @@ class GradFault(Kind):
 
 class GradCheck(Check):
     name = "grad"
-    rule = "the gradients must be right, for the random incoming gradient that the script makes"
+    rule = "the gradients must be right; the incoming one has fixed, irregular values, which the script makes"
     options = {
-        "incoming": Option("the incoming gradient is {}", INCOMING),
+        "incoming": Option("the incoming gradient is {}", INCOMING, words=_IN_WORDS),
         "after": Option("the backward of an earlier call got a {} gradient", INCOMING),
         "only": Option("no other input requires grad", int),
         "interleaved": Option("another forward runs before the backward"),

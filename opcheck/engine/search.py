@@ -251,7 +251,11 @@ class Search:
             case = case.with_calls(with_simplest_layouts(spec, case.call))
         for cause in self.investigator.costly_causes:
             case = cause.avoided(spec, DENSE, case)
-        return step.with_call(self.asserts.avoided(spec, case).call)
+        call = self.asserts.avoided(spec, DENSE, case).call
+        cases = [each.with_calls(call) for each in step.cases]
+        # An assert may need an option too, such as the layout of a gradient. The call is the same for all the cases.
+        cases = [self.asserts.avoided(spec, self.subject.check(each.check), each).with_calls(call) for each in cases]
+        return replace(step, cases=tuple(cases))
 
     def _why_not(self, call: Call) -> str:
         if elements(call) >= self.too_large:

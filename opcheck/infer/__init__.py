@@ -69,7 +69,8 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))
         prober.retire()
     tried = {*spec.unshared, *(name for other in others for name in other.given)}
-    notes, untried = draft.notes(), [name for name in draft.untried if name not in tried]
+    notes = draft.notes([each.subject for each in spec.properties])
+    untried = [name for name in draft.untried if name not in tried]
     left_out = []
     if untried:
         left_out.append(f"the argument {untried[0]}" if len(untried) == 1 else f"{len(untried)} optional arguments")

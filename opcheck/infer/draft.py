@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -156,13 +156,15 @@ class Draft:
     def _unvaried(self) -> list[str]:
         return [name for name in self.example.leaves if name not in self.tensors | self.scalars | self.computed]
 
-    def notes(self) -> list[str]:
+    def notes(self, tried: Collection[str]) -> list[str]:
+        """`tried` are the subjects of properties, which a few calls do vary."""
         fixed = [
             f"{name}.shape[{index - len(param.dims)}]"
             for name, param in self.free_tensors.items()
             for index, dim in enumerate(param.dims)
             if not dim.factors
         ]
+        fixed = [each for each in fixed if each not in tried]
         fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
         fixed += [name for name in self._unvaried if name not in self.untried]
         notes = (

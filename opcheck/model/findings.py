@@ -14,7 +14,7 @@ import torch
 from opcheck.case import Case
 from opcheck.domain import is_scalar
 from opcheck.model.coverage import Coverage
-from opcheck.model.kinds import Family, Gap, SkipKind
+from opcheck.model.kinds import Family, Gap, SkipKind, Wrong
 from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed
 from opcheck.model.raised import Raised
 from opcheck.model.scope import Scope
@@ -137,12 +137,13 @@ class Finding:
         """It claims only what was tried. Other sizes or layouts than those named may fail as well."""
         if not self.conditions:
             return ""
-        ways, others = [f"when {each}" for each in self.passes_when], len(self.conditions) - len(self.passes_when)
-        if others > 0 and ways:
-            ways.append(f"if {'the other condition' if others == 1 else 'any one of the others'} is changed")
-        elif others > 0:
-            ways.append("without that" if others == 1 else "if any one of these is changed")
-        return f"Fails when {' and '.join(self.conditions)}, and passes {', or '.join(ways)}."
+        opening = "Your example fails too. The call below fails" if self.scope is Scope.EXAMPLE else "Fails"
+        instead = ", or ".join(f"when {each}" for each in self.passes_when)
+        if len(self.conditions) == 1:
+            return f"{opening} when {self.conditions[0]}, and passes {instead or 'without that'}."
+        listed = "".join(f"\n- {each}" for each in self.conditions)
+        passing = "It passes without any one of them" + (instead and f", as {instead}")
+        return f"{opening} when all of these hold:{listed}\n{passing}."
 
     @property
     def message(self) -> str:
@@ -171,8 +172,9 @@ class Finding:
         # A case holds only the arguments that vary, but the reader needs the whole call.
         constants = [f"{name}: {value!r}" for name, value in given.items() if value is not None and is_scalar(value)]
         made = self.failure.call
+        speaks_for_itself = self.failure.fatal or self.failure.raised or self.failure.kind == Wrong.MUTATION
         details = {
-            "rule": [] if self.failure.fatal or self.failure.raised else [self.rule and f"{self.check}: {self.rule}"],
+            "rule": [] if speaks_for_itself else [self.rule and f"{self.check}: {self.rule}"],
             "scope": [f"{self.scope.value} ({self.scope.meaning})"],
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],

@@ -73,7 +73,7 @@ def _remarks(report: Runs) -> Iterator[Line]:
         yield f"Assumption: {assumption.message}", "yellow"
     if report.assumptions:
         yield (
-            "  If callers can pass such input, support it or raise an error. strict=True gives a repro.",
+            "  If callers can pass such input, support it or raise an error. opcheck.check(strict=True) gives a repro.",
             "",
         )
     for line in limit_lines(report.limits):

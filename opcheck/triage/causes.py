@@ -176,10 +176,13 @@ class Cause:
         if not self.conditions or not self.traits <= _traits(present):
             return case
         trait = min(self.conditions, key=lambda change: change.priority).trait
-        case = functools.reduce(lambda c, change: change.undo(c), [c for c in present if c.trait == trait], case)
-        if len(case.calls) > 1 or not any(c.trait == trait and c.is_of(Family.SIZE) for c in present):
+        undone = [change for change in present if change.trait == trait]
+        case = functools.reduce(lambda simpler, change: change.undo(simpler), undone, case)
+        sizes = [change.argument for change in undone if change.is_of(Family.SIZE)]
+        if len(case.calls) > 1 or not sizes:
             return case
-        return case.with_calls(resized(spec, case.call, fitted(spec, case.call.sizes)))  # several may have grown
+        # They may have grown. Other sizes give way first, or these would have the trait again.
+        return case.with_calls(resized(spec, case.call, fitted(spec, case.call.sizes, spare=sizes)))
 
     def _changes_in(self, spec: Spec, check: Check, case: Case) -> list[Change]:
         with_values = any(change.is_of(Family.VALUES) for change in self.conditions)

@@ -90,7 +90,7 @@ def changes(spec: Spec, options: Mapping[str, Option], case: Case, with_values: 
         if (option := options[name]).condition:
             scope = Scope.EXTREME if option.family is Family.SIZE and int(value) > MOST_ROWS else Scope.BEYOND
             trait = _TRAITS_OF_OPTIONS.get(option.family, name)
-            yield Change(trait, name, option.condition.format(value), partial(Case.without, option=name), scope=scope)
+            yield Change(trait, name, option.phrase(value), partial(Case.without, option=name), scope=scope)
     for name, scalar in spec.scalars.items():
         if call.inputs[name] != scalar.choices[0]:
             undo = partial(Call.with_inputs, changes={name: scalar.choices[0]})

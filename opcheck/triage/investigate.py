@@ -257,7 +257,7 @@ class Investigator:
 
 def _seen_with(check: Check, case: Case) -> str:
     """For a finding whose conditions were not tried. Its options are part of what was run."""
-    options = filter(None, (check.options[name].condition.format(value) for name, value in case.options.items()))
+    options = filter(None, (check.options[name].phrase(value) for name, value in case.options.items()))
     circumstances = " and ".join(options)
     return "There was no time to find what it needs." + f" It was seen when {circumstances}." * bool(circumstances)
 

@@ -192,5 +192,5 @@ def second_backward_difference(run: Callable[[bool], dict[str, torch.Tensor]]) -
     for name, gradient in first.items():
         size, off = float(widen(gradient).norm()), distance(second, name)
         if off > size / 20 > 0 and all(off > 10 * distance(run(False), name) for _ in range(3)):
-            return f"in a second backward, the {name} is {off / size:.0%} off that of the first"
+            return f"a second backward of the retained graph gives a {name} that is {off / size:.0%} off the first"
     return None

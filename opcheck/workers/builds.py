@@ -34,7 +34,7 @@ GRAPH_PRICE = 8.0  # in about seconds, as the prices of kernels are
 WIDEST_TILE = 256
 SLOW_BUILD = 8.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
-MORE_KERNELS, LARGE_GRID = "more kernels to build", "a grid too large for Triton's interpreter"
+MORE_KERNELS, LARGE_GRID = "kernels past the budget for compiling", "a grid too large for Triton's interpreter"
 NO_BFLOAT16 = "arithmetic in bfloat16, which Triton's interpreter lacks"
 
 

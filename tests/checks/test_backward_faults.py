@@ -104,5 +104,5 @@ def test_a_second_backward_is_held_against_the_first_where_the_reference_allows_
         everyday_ops.ShrinksWhatItSaved.apply, torch.randn(4, 8), torch.clone, tolerance=opcheck.Tolerance(rtol=0.3)
     )
     [finding] = report.findings
-    assert "10% off that of the first" in finding.message
+    assert "10% off the first" in finding.message
     holds_up(finding)

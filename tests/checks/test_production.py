@@ -149,7 +149,7 @@ def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
 
 @pytest.mark.parametrize(
     ("passes", "fails", "words"),
-    [(2**21 - 1, 2**21 + 9, "passes 2^31"), (2**20, 2**20 + 1, "passes 2^30"), (49_152, 53_248, "masks")],
+    [(2**21 - 1, 2**21 + 9, "passes 2^31"), (2**20, 2**20 + 1, "passes 2^30"), (49_152, 53_248, "compute-sanitizer")],
 )
 def test_the_threshold_of_a_crash_hints_at_its_cause(passes, fails, words):
     assert words in scale._hint(Failed(Fatal.CRASH, "dies"), passes, fails, {1024})

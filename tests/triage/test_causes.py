@@ -23,6 +23,7 @@ from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal, Wrong
 from opcheck.model.outcome import Failed, Passed
 from opcheck.triage import minimize
+from opcheck.triage.causes import Cause
 from opcheck.triage.changes import Trait, changes
 from opcheck.triage.conditions import conditions_of
 from opcheck.triage.shrink import OutOfAttempts
@@ -255,3 +256,12 @@ def test_a_death_whose_conditions_run_out_of_time_is_a_finding_and_does_not_end_
     monkeypatch.setattr(minimize.Minimizer, "_seconds_for_a_first_call", lambda self: 0)
     run = search(lambda case, x: is_transposed(x) and kind, ["dense"])
     assert {finding.kind for finding in run.findings} == {kind} and run.tallies["dense"].passed > 3
+
+
+def test_a_size_that_is_undone_to_avoid_a_cause_stays_so_where_the_call_would_grow_too_large():
+    heads, length = Size("heads", example=2), Size("length", example=512)
+    spec, dense = Spec(torch.clone, args={"x": Tensor(heads, length)}, max_elements=2048), BUILT_IN["dense"]
+    small, wide = (Case("dense", (simplest_call(spec, {"heads": each, "length": 3}),)) for each in (2, 256))
+    condition = [change for change in changes(spec, {}, small, with_values=False) if change.trait is Trait.UNEVEN_SIZE]
+    avoided = Cause(mock.Mock(), condition).avoided(spec, dense, wide)
+    assert condition and avoided.call.sizes["length"] == 128

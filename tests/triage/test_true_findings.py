@@ -409,7 +409,7 @@ def test_a_finding_says_what_passed_in_place_of_each_condition_and_where_to_look
         op, torch.randn(16), 1.0, reference=lambda x, factor: (x * factor).sum(-1), max_examples=110
     ).findings
     assert finding.passes_when == ("the dtype is float32", "x.shape[0] is 16")
-    assert "and passes when the dtype is float32, or when x.shape[0] is 16." in str(finding)
+    assert "without any one of them, as when the dtype is float32, or when x.shape[0] is 16." in str(finding)
     assert "look for a sum" in finding.message
 
 

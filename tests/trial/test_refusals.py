@@ -3,6 +3,7 @@
 import json
 import runpy
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -10,13 +11,15 @@ import torch
 
 import opcheck
 from opcheck import Size, Spec, Tensor
-from opcheck.case import Case
+from opcheck.case import Case, Layout
 from opcheck.checks.base import Needs
 from opcheck.checks.dense import DenseCheck
 from opcheck.engine import Settings, log, run_spec
 from opcheck.engine.search import DETOUR, Search
 from opcheck.inputs.simplest import simplest_call
-from opcheck.model.outcome import Failed, Skipped
+from opcheck.model.kinds import Fatal
+from opcheck.model.outcome import Failed, Passed, Skipped
+from opcheck.model.raised import Origin, Raised
 from opcheck.triage import asserts
 from opcheck.workers.execute import Executor
 from opcheck.workers.limits import Deadline
@@ -263,6 +266,40 @@ def test_an_assert_on_one_layout_hides_no_wrong_value_on_another(monkeypatch):
     report = check(op, checks=["dense"])
     assert [finding.conditions for finding in report.findings] == [("x has a storage offset",)]
     assert any(DEVICE_ASSERT in limit.message for limit in report.limits)
+
+
+def test_an_assert_on_an_incoming_gradient_ends_few_workers(monkeypatch, tmp_path):
+    log = tmp_path / "asserts"
+    log.touch()
+
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+        @staticmethod
+        def backward(ctx, incoming):
+            if incoming.storage_offset():
+                log.write_text(log.read_text() + ".")
+                raise RuntimeError(DEVICE_ASSERT)
+            return 2 * incoming
+
+    monkeypatch.setattr(asserts, "inspect", SimpleNamespace(isbuiltin=lambda op: True))
+    report = check(lambda x: Doubling.apply(x), checks=["grad"], jobs=1, max_examples=200)
+    assert report.ok and 0 < len(log.read_text()) < 8, str(report)
+
+
+def test_a_known_assert_stays_a_limit_when_the_driver_has_other_words_for_it():
+    spec = Spec(torch.clone, args={"x": Tensor(4, 8)}, inferred=True)
+    known, executor = asserts.DeviceAsserts(mock.Mock(), spec), mock.Mock(run=lambda case: Passed())
+    executor.subject = Subject("cpu", spec, (DenseCheck(),))
+    plain = simplest_call(spec)
+    transposed = plain.with_inputs({"x": plain.tensors["x"].with_layout(Layout.named("transposed", 2))})
+
+    def is_refusal(call, text):
+        failed = Failed(Fatal.DEVICE_ERROR, text, raised=Raised(text, Origin.DEVICE))
+        return known.is_refusal(Case("dense", (call,)), failed, executor)
+
+    assert not is_refusal(transposed, "unspecified launch failure") and is_refusal(transposed, DEVICE_ASSERT)
+    assert is_refusal(transposed, "unspecified launch failure") and not is_refusal(plain, "unspecified launch failure")
 
 
 @pytest.mark.parametrize(("last", "outcome"), [("invoke", Failed), ("invoke_reference", Skipped)])

@@ -45,7 +45,7 @@ def test_the_builds_of_a_run_are_bounded_and_the_search_goes_on_without_more(tmp
     run = run_spec(spec, Settings(max_examples=60, checks=["dense", "schema"], quick=True))  # with no survey
     assert run.ok and run.tallies["dense"].passed == 60
     assert 2 <= len((tmp_path / "builds").read_text()) <= 6
-    assert "more kernels to build" in "".join(run.left_out)
+    assert "kernels past the budget" in "".join(run.left_out)
 
 
 @pytest.mark.slow

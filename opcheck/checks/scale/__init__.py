@@ -20,11 +20,15 @@ from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import Family
 from opcheck.model.outcome import Failed
+from opcheck.model.raised import Origin
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.trial.trial import Trial
 
 LARGE_POWERS = range(26, 35)
+STRAY_ACCESS = """
+The access may be out of bounds at any size, and crash only at a large one. To see where, run a small call with
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 under compute-sanitizer."""
 DRAWN = Drawn()
 ENLARGEMENTS: tuple[Enlargement, ...] = (Copies(), Pool(), Stride(), DRAWN)
 
@@ -76,7 +80,7 @@ class ScaleCheck(CostlyCheck):
         if passes:
             sentence = f"Fails from {unit.of(amount)}, and passes at {passes * unit.each:,}."
         if "grad" in case.options:
-            sentence += " It passes where no gradient is taken."
+            sentence += " The forward alone passes."
         sentence += _hint(failed, passes or 0, amount, enlargement.elements_for_each(spec, case))
         return case, replace(failed, message=f"{failed.message}\n{sentence}", call=enlargement.described(spec, case))
 
@@ -87,6 +91,8 @@ def _hint(failed: Failed, passes: int, fails: int, widths: set[int]) -> str:
     def is_past(limit: int) -> bool:
         return any(0 < passes * width <= limit < 1.01 * fails * width for width in widths)
 
+    if failed.raised and failed.raised.origin is Origin.LAUNCH:
+        return "\nThe launch fails, so look at the grid: its second and third axes hold at most 65,535 blocks."
     if failed.place or failed.was_stopped:  # a wrong offset raises nothing
         return ""
     if is_past(INT32_LIMIT):
@@ -94,7 +100,7 @@ def _hint(failed: Failed, passes: int, fails: int, widths: set[int]) -> str:
     if power := next((power for power in LARGE_POWERS if is_past(2**power)), None):  # a result may be the larger
         return f"\nThat is where an input passes 2^{power} elements, so look for an offset that is computed in 32 bits."
     if failed.ends_the_worker and fails > 1.01 * passes:
-        return "\nThe size may only decide whether a stray access is caught, so check the masks with compute-sanitizer."
+        return STRAY_ACCESS
     return ""
 
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 from opcheck.checks.base import Failure, RunCase
 from opcheck.checks.scale.enlargement import INT32_LIMIT, Enlargement
-from opcheck.model.outcome import Failed, Passed
+from opcheck.model.kinds import SkipKind
+from opcheck.model.outcome import Failed, Passed, Skipped
 from opcheck.model.spec import Spec
 
-# A failure that ends its worker costs seconds, so the search stops at a coarser threshold.
-MOST_RUNS, MOST_FATAL_RUNS, NEAR_ENOUGH = 40, 3, 1e-3
+# A run that ends its worker, or is given up, costs seconds. So the search then stops at a coarser threshold.
+MOST_RUNS, MOST_COSTLY_RUNS, NEAR_ENOUGH = 40, 3, 1e-3
 GRID_LIMIT = 2**16
+_GIVEN_UP = SkipKind.NOT_BUILT, SkipKind.TOO_LARGE
 
 
 def threshold(spec: Spec, enlargement: Enlargement, failure: Failure, run: RunCase) -> tuple[Failure, int | None]:
@@ -33,7 +35,7 @@ class _Search:
         self.spec, self.enlargement, self.failure, self.run = spec, enlargement, failure, run
         self.case = failure[0]
         self.low, self.high = 0, enlargement.amount(self.case)  # what has passed, and what has failed
-        self.runs = self.fatal_runs = 0
+        self.runs = self.costly_runs = 0
 
     def among(self, amounts: Iterable[int]) -> None:
         untried = sorted(set(amounts))
@@ -48,7 +50,7 @@ class _Search:
 
     def _can_afford_more(self) -> bool:
         is_near_enough = self.failure[1].ends_the_worker and self.high - self.low <= NEAR_ENOUGH * self.high
-        return self.runs < MOST_RUNS and self.fatal_runs < MOST_FATAL_RUNS and not is_near_enough
+        return self.runs < MOST_RUNS and self.costly_runs < MOST_COSTLY_RUNS and not is_near_enough
 
     def _attempt(self, amount: int) -> bool:
         """Returns whether it had a verdict."""
@@ -60,5 +62,7 @@ class _Search:
             self.low = amount
         elif isinstance(outcome, Failed) and not outcome.was_stopped:
             self.high, self.failure = amount, (case, outcome)
-            self.fatal_runs += outcome.ends_the_worker
+            self.costly_runs += outcome.ends_the_worker
+        else:
+            self.costly_runs += not isinstance(outcome, Skipped) or outcome.kind in _GIVEN_UP
         return amount in (self.low, self.high)
