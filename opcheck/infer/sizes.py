@@ -162,6 +162,8 @@ def _limit(draft: Draft, size: Size) -> None:
     steps = [step for step in range(least_step, common + 1, least_step) if common % step == 0] or [1]
     step = next((s for s in steps if allows(value + s) or (value - s > 1 and allows(value - s))), steps[-1])
     limited = replace(size, multiple_of=step, min=0 if not value or allows(0) or allows(0, others=True) else 1)
+    if step == 1 and value > 3 and not (allows(2) or allows(3)) and allows(1):  # which then only broadcasts
+        limited = replace(limited, min=2)
     is_power = value > 1 and not value & (value - 1)
     if is_power and step > value // 4 and allows(2 * value) and not any(allows(value // 2 * n) for n in (3, 5, 6, 7)):
         powers = [2**n for n in range(14) if 2**n > 2 * value or allows(2**n)]

@@ -165,10 +165,10 @@ class Cause:
 
     def is_sure_to_show_on(self, spec: Spec, check: Check, case: Case) -> bool:
         """A 0 among the indices is not the 0 among the lengths that this cause needs."""
+        needed = {(change.trait, change.argument) for change in self.conditions if change.is_of(Family.VALUES)}
         if not self.may_show_on(spec, check, case):
             return False
-        needed = {(change.trait, change.argument) for change in self.conditions if change.is_of(Family.VALUES)}
-        return needed <= {(change.trait, change.argument) for change in self._changes_in(spec, check, case)}
+        return not needed or needed <= {(each.trait, each.argument) for each in self._changes_in(spec, check, case)}
 
     def avoided(self, spec: Spec, check: Check, case: Case) -> Case:
         """The case without the trait that says most, if it has them all. Another fault may need the rest."""

@@ -33,6 +33,7 @@ GRAPH_PRICE = 8.0  # in about seconds, as the prices of kernels are
 # Elements for each thread. A kernel whose tile grows with a size takes minutes to build far past this.
 WIDEST_TILE = 256
 SLOW_BUILD = 8.0  # seconds; a loop that is unrolled over a long size has no wide tile, and takes as long
+CALLS_FOR_A_CHECK = 6  # a large case is run at five lengths, and a kernel may be compiled for each
 LARGEST_GRID = 320  # under Triton's interpreter, where each program takes a millisecond or more
 MORE_KERNELS, LARGE_GRID = "kernels past the budget for compiling", "a grid too large for Triton's interpreter"
 NO_BFLOAT16 = "arithmetic in bfloat16, which Triton's interpreter lacks"
@@ -91,8 +92,9 @@ class Ledger:
         return Allowance() if self.budget == math.inf else self._allowance_with(self.left)
 
     def allowance_of(self, check: str, budget: float) -> Allowance:
-        """For a check that has a budget of its own."""
-        return self._allowance_with(budget - self.spent_by.get(check, 0))
+        """For a check that has a budget of its own. That grows with the price of a call, short of a graph's."""
+        for_its_calls = CALLS_FOR_A_CHECK * self.reserve if self.reserve < GRAPH_PRICE else 0
+        return self._allowance_with(max(budget, for_its_calls) - self.spent_by.get(check, 0))
 
     def _allowance_with(self, left: float) -> Allowance:
         """No call may have a wider tile or a larger grid than is usual, or than the examples have."""

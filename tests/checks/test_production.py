@@ -346,3 +346,25 @@ def test_a_running_statistic_may_be_updated_without_a_word_to_autograd():
     example = torch.randn(12, 16), torch.randn(16), torch.rand(16) + 1
     report = opcheck.check(op, example, reference=reference, checks=["schema"], max_examples=8, raise_exception=False)
     assert report.ok and any("without telling autograd" in limit.message for limit in report.limits)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "nowhere"])
+def test_a_loss_is_run_on_many_rows_though_it_has_none_to_compare(where):
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if where == "forward" and len(x) > 65_535:
+                raise RuntimeError("Triton Error [CUDA]: invalid argument")
+            ctx.save_for_backward(x)
+            return x.square().mean()
+
+        @staticmethod
+        def backward(ctx, incoming):
+            [x] = ctx.saved_tensors
+            gradient = 2 * x * incoming / x.numel()
+            gradient[65_535:] *= where != "backward"
+            return gradient
+
+    spec = Spec(Loss.apply, args={"x": Tensor(Size("rows", example=8), 4)}, dtypes=[torch.float32])
+    run = run_spec(spec, Settings(checks=["scale"], max_examples=4))
+    assert ["65,536 rows" in each.message for each in run.findings] == [True] * (where != "nowhere")

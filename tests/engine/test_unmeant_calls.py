@@ -82,3 +82,13 @@ def test_a_backward_that_minds_the_small_sizes_hides_no_other_fault():
     raising = [each for each in found if each.failure.raised]
     assert raising and all(each.conditions for each in raising)
     assert any("second" in str(each) for each in found)
+
+
+def test_a_length_of_one_that_the_reference_only_broadcasts():
+    def reference(x, history):
+        return x * history[:, -8:]
+
+    def op(x, history):  # as a kernel would, it takes the last eight whatever is there
+        return x * torch.nn.functional.pad(history, (8, 0))[:, -8:]
+
+    assert not findings(op, torch.randn(4, 8), torch.randn(4, 12), reference=reference)

@@ -11,7 +11,7 @@ from opcheck import Size, Spec, Tensor
 from opcheck.engine import Settings, pace, run_spec
 from opcheck.inputs.simplest import simplest_call
 from opcheck.workers import builds, child
-from opcheck.workers.builds import MORE_KERNELS, NotBuilt
+from opcheck.workers.builds import MORE_KERNELS, Bill, Build, Ledger, NotBuilt
 from opcheck.workers.limits import Deadline, Limits, SlowBuild
 from opcheck.workers.messages import Building
 
@@ -139,3 +139,11 @@ def test_a_slow_build_is_given_up_though_nobody_waits_and_the_step_has_patience(
             ends.enforce()
         with pytest.raises(SlowBuild, match=r"0\.1 s"):
             list(worker.receive(limits))
+
+
+def test_a_check_with_its_own_budget_may_build_for_an_op_whose_builds_are_slow():
+    ledger = Ledger(budget=0, reserve=5)
+    assert ledger.allowance_of("scale", 4).allows("new") and not ledger.allowance.allows("new")
+    ledger.add(Bill((Build("large", 25),)), "scale")
+    assert not ledger.allowance_of("scale", 4).allows("new")
+    assert not Ledger(budget=0, reserve=builds.GRAPH_PRICE).allowance_of("scale", 4).allows("new")

@@ -64,10 +64,10 @@ class Copies(Enlargement):
             rows = _repeater(trial, case, trial.invoke_if_valid).find_rows(short, _step(spec, size))
         except Exception as error:
             raise Skip(NOT_ROW_BY_ROW) from error
-        if not rows:
+        if not (rows or _is_a_loss_over(trial, size)):
             raise Skip(NOT_ROW_BY_ROW)
         repeater = _repeater(trial, case, trial.invoke)
-        widths = {max(self.elements_for_each(spec, case)), max(each.width for each in rows.values())}
+        widths = {max(self.elements_for_each(spec, case)), *sorted(each.width for each in rows.values())[-1:]}
         default = MOST_ELEMENTS_ON_CPU if trial.device == "cpu" else math.inf
         require_within_ceiling(trial, length * max(widths), what, default)
         lengths = [each for each in (_rounded(length // part, spec, size) for part in (64, 8)) if short < each < length]
@@ -119,6 +119,12 @@ assert not difference, difference"""
         size = size_of(spec, case)
         is_allowed = size.allows(amount) and amount > 2 * _period(spec, size) and amount % _block(spec, size) == 0
         return super().with_amount(spec, case, amount) if is_allowed else None
+
+
+def _is_a_loss_over(trial: Trial, size: Size) -> bool:
+    """A loss has no rows to compare. But it may crash on many, and its gradients do have rows."""
+    is_the_batch = all(dim == 0 for dim, _ in _repeatable_dims(trial.spec, trial.call, size).values())
+    return is_the_batch and all(result.dim() == 0 for result in trial.eager.values())
 
 
 def _is_drawn_in_full(spec: Spec, calls: Sequence[Call], size: Size) -> bool:
