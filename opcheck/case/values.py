@@ -104,6 +104,7 @@ _KINDS: dict[str, Callable[[_Source], torch.Tensor]] = {
     "outlier": lambda s: torch.where(s.few(), s.normal().sign() * s.one_of(1000, 60_000), s.normal()),
     "one_hot": lambda s: s.normal() * (s.ranks(s.one_of(2, 1)) == 0),
     "counting": lambda s: s.index() % 97 + 1,
+    "blocks": lambda s: s.normal().masked_fill(s.uniform() < 0.125, 0.0) * _block_scales(s),
 }
 KINDS = tuple(_KINDS)
 FINITE = tuple(kind for kind in KINDS if kind not in ("nan", "infinite", "special_rows", "masked"))
@@ -113,6 +114,12 @@ def _prefix(source: _Source) -> torch.Tensor:
     """For each row, a length that leaves its last element out."""
     width = source.shape[-1] if source.shape else 1
     return (source.uniform((*source.shape[:-1], 1) if source.shape else ()) * width).floor()
+
+
+def _block_scales(source: _Source) -> torch.Tensor:
+    """From 1 down to 2^-24, so that a quantiser's scale for some blocks is subnormal beside the others', or is 0."""
+    block = source.index() // source.one_of(32, 128, 16)
+    return 2 ** -(block * 7 % 25)
 
 
 def _floats(fill: Fill, source: _Source) -> torch.Tensor:

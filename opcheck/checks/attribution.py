@@ -8,11 +8,13 @@ from dataclasses import replace
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, Failure, RunCase
 from opcheck.checks.compile import CompileFault
+from opcheck.checks.scale import DRAWN
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.outcome import Failed, Mismatch, Passed
 from opcheck.model.spec import Spec
 from opcheck.trial.slices import around
 
+USUAL_LENGTH = 128
 RESULTS = (*FORWARD, "state", "race")  # the checks that can see a wrong result of an ordinary call
 
 
@@ -38,7 +40,7 @@ def deeper_cause(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failur
     if case.check == "state" and not failed.fatal:  # its last call may be wrong on its own
         return _under("memory", case, run) or _as_race(case, run) or _under("dense", case, run)
     if case.check == "scale":
-        return _in_a_few_rows(spec, case, failed, run)
+        return _at_a_usual_length(spec, case, run) or _in_a_few_rows(spec, case, failed, run)
     if case.check not in ("dense", "layout"):
         return None
     if failed.fatal or failed.raised:
@@ -88,6 +90,14 @@ def _as_race(case: Case, run: RunCase) -> Failure | None:
         return None
     one, other = (_under("race", case, run, persistent=True) for _ in range(2))
     return one if one and other and one[1] != other[1] else None
+
+
+def _at_a_usual_length(spec: Spec, case: Case, run: RunCase) -> Failure | None:
+    """A large call is also one more drawn call. It may meet a fault that has nothing to do with its size."""
+    if case.options.keys() - {"grad"} != {"along"}:
+        return None
+    shorter = DRAWN.with_amount(spec, case, spec.sizes[str(case.options["along"])].nearest(USUAL_LENGTH))
+    return shorter and _if_it_fails(Case("grad" if "grad" in case.options else "dense", shorter.calls), run)
 
 
 def _in_a_few_rows(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:

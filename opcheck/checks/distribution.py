@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Call, Case
+from opcheck.case import Call, Case, Input
 from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, RunCase
-from opcheck.checks.selection import has_moderate_values, largest_call, raggedest, typical_calls
+from opcheck.checks.selection import largest_call, raggedest, typical_calls
 from opcheck.compare.samples import sample_difference, smallest_bias
 from opcheck.inputs.edits import elements, with_simplest_layouts
 from opcheck.model.endings import Fault, Skip
@@ -31,7 +31,7 @@ MOST_VALUES = 2**20  # of a sample
 MOST_ELEMENTS = 1024  # that are kept of one call
 TILE = 64  # those are the same places in every tile of this size
 SECONDS = 2.0  # after which the draws of a slow op end
-MOST_SCALARS = 3
+MOST_SCALARS = 4  # calls
 FINEST_UNIT = 2**-10  # of rounding, which allows for TF32
 
 Draw = Callable[[], dict[str, torch.Tensor]]
@@ -84,10 +84,10 @@ difference = {script.use(first_difference)}({script.use(samples_of)}(got, expect
 assert not difference, difference"""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        ordinary = [call for call in calls if has_moderate_values(call, 16) and elements(call) <= MOST_VALUES]
-        by_scalars = {repr([call.inputs[name] for name in spec.scalars]): call for call in reversed(ordinary)}
-        chosen = [*typical_calls(spec, calls, 0), *raggedest(calls), *largest_call(spec, calls)]
-        chosen += itertools.islice(reversed(by_scalars.values()), 1, 1 + MOST_SCALARS)
+        typical = typical_calls(spec, calls, 0)
+        chosen = [*typical, *raggedest(calls), *largest_call(spec, calls)]
+        for call in sorted(typical, key=elements)[:1]:
+            chosen += map(call.with_inputs, itertools.islice(_other_scalars(spec, calls), MOST_SCALARS))
         for call in chosen[: 1 if effort.quick else None]:
             yield Case(self.name, (call,))
 
@@ -97,6 +97,15 @@ assert not difference, difference"""
     def shrink(self, spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:
         """A bias needs many elements to show, so a pass on fewer would prove nothing."""
         return (case, failed) if failed.kind == DistributionFault.DISTRIBUTION else None
+
+
+def _other_scalars(spec: Spec, calls: Sequence[Call]) -> Iterator[dict[str, Input]]:
+    """One argument at a time, and each in turn, with the values that the op has taken."""
+    taken = [
+        [{name: value} for value in scalar.choices[1:] if any(call.inputs[name] == value for call in calls)]
+        for name, scalar in spec.scalars.items()
+    ]
+    return (change for changes in itertools.zip_longest(*taken) for change in changes if change)
 
 
 def _draws_of_the_op(trial: Trial, call: Call | None = None) -> Draw:

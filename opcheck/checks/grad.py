@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from opcheck.case import Call, Case, Sparse
+from opcheck.case import Call, Case, Dense, Sparse
+from opcheck.case.dense import MOST_SHOWN
 from opcheck.checks.base import Check, Effort, Needs, Option, Options
 from opcheck.checks.compile import COMPILING, compilable, compiled_op, explain_compiler_errors
 from opcheck.checks.selection import example_apart, has_moderate_values, most_varied
 from opcheck.compat import is_write_to_a_leaf, lacks_backward
-from opcheck.inputs.edits import is_empty, jittered, refilled
+from opcheck.inputs.edits import elements, is_empty, jittered, refilled
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.endings import Advice, Fault, Skip
 from opcheck.model.kinds import Kind, SkipKind, Wrong
@@ -29,6 +30,7 @@ from opcheck.trial.backward import (
     attached,
     gradients,
     gradients_of,
+    incoming_gradient,
     reached,
     second_backward_difference,
     slope_difference,
@@ -60,6 +62,7 @@ _IN_WORDS = {
 NO_SPARSE_GRADIENT = "the op or the reference gives a sparse input no gradient"
 # A backward multiplies several inputs together. Past these magnitudes, a right one overflows or cancels too.
 HALF_PEAK, PEAK = 16, 1e4
+MOST_TRAINED_ALONE = 6  # parameters
 _LATER = {"compiled", "sparse", "parameters"}
 
 T = TypeVar("T")
@@ -75,11 +78,11 @@ class GradFault(Kind):
 
 class GradCheck(Check):
     name = "grad"
-    rule = "the gradients must be right; the incoming one has fixed, irregular values, which the script makes"
+    rule = "the gradients must match the reference's, or else the op's own slopes"
     options = {
         "incoming": Option("the incoming gradient is {}", INCOMING, words=_IN_WORDS),
         "after": Option("the backward of an earlier call got a {} gradient", INCOMING),
-        "only": Option("no other input requires grad", int),
+        "only": Option("no other input or parameter requires grad", int),
         "interleaved": Option("another forward runs before the backward"),
         "twice": Option("the backward runs a second time"),
         "last_only": Option("only the last result's gradient is strided"),
@@ -121,7 +124,7 @@ class GradCheck(Check):
         leaves, differentiate = _leaves(script.spec, case), script.use(gradients)
 
         def line(function: str, inputs: str = "inputs()", more: str = "", unstyled: bool = False) -> str:
-            if "parameters" in case.options:
+            if _handles_parameters(script.spec, case):
                 inputs += f" | {script.use(parameters_of)}(op)"
             options = {} if unstyled else _style(case, "alone", "twice")
             style = "".join(f", {name}={value!r}" for name, value in options.items())
@@ -189,9 +192,12 @@ for name, gradient in zip({leaves!r}, got.values()):
         if paired_parameters(spec):
             example, others = example_apart(spec, calls)
             varied = most_varied(spec, [call for call in others if has_moderate_values(call, HALF_PEAK)])
-            for index, call in enumerate(itertools.chain(example, itertools.islice(varied, effort.examples // 8))):
-                style = {name: value for name, value in self.options_for(index).items() if name != "only"}
-                yield Case(self.name, (call,), {"parameters": True, **style})
+            chosen = [*example, *itertools.islice(varied, effort.examples // 8)]
+            for index, call in enumerate(chosen):
+                yield Case(self.name, (call,), {"parameters": True, **self.options_for(index)})
+            for call in sorted(chosen[:2], key=elements)[:1] if len(paired_parameters(spec)) > 1 else ():
+                for index in range(min(len(paired_parameters(spec)), MOST_TRAINED_ALONE)):
+                    yield Case(self.name, (call,), {"parameters": True, "only": index})
 
     def needs(self, spec: Spec, case: Case) -> Needs:
         return COMPILING if "compiled" in case.options else Needs(fresh_worker_to_shrink="after" in case.options)
@@ -200,11 +206,17 @@ for name, gradient in zip({leaves!r}, got.values()):
 def _leaves(spec: Spec, case: Case) -> list[str]:
     """With "only", one input alone requires grad, as when weights are frozen."""
     if "parameters" in case.options:
-        return [*paired_parameters(spec)]
-    leaves = _sparse_leaves(spec, case.call) if "sparse" in case.options else differentiable(spec, case.call)
+        leaves = [*paired_parameters(spec)]
+    else:
+        leaves = _sparse_leaves(spec, case.call) if "sparse" in case.options else differentiable(spec, case.call)
     if leaves and "only" in case.options:
         return [leaves[int(case.options["only"]) % len(leaves)]]
     return leaves
+
+
+def _handles_parameters(spec: Spec, case: Case) -> bool:
+    """Whether it takes their gradients, or freezes them."""
+    return isinstance(spec.op, torch.nn.Module) and not case.options.keys().isdisjoint({"parameters", "only"})
 
 
 def _sparse_leaves(spec: Spec, call: Call) -> list[str]:
@@ -290,11 +302,11 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         gradients(trial.invoke, trial.inputs() | parameters, leaves, incoming=str(after), remarks=[])
     writes: list[str] = []  # reported last, so that they hide no wrong gradient
     own_style: dict[str, Any] = {**_style(case, "alone", "twice"), "meanwhile": another_forward, "remarks": writes}
-    inputs = trial.inputs() | parameters
+    inputs = trial.inputs() | (parameters_of(trial.spec.op) if _handles_parameters(trial.spec, case) else {})
     with usage.traced():
         got, used = _differentiate(lambda: gradients(trial.invoke, inputs, leaves, **own_style))
     if not used:
-        if parameters and has_backward(trial):
+        if parameters and "only" not in case.options and has_backward(trial):
             raise trial.limit(GradFault.LEFT_OUT, "gives its parameters no gradient")
         if not parameters:
             _require_no_gradient_elsewhere(trial, leaves)
@@ -319,6 +331,7 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         try:
             compare(trial, oracle, name, gradient, other[name] if other else None, source=source)
         except Fault as fault:
+            fault.args = (f"{fault}{_on_the_incoming_gradient(trial, used, style)}",)
             if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
                 if not (parameters or widen(gradient).any()):
                     names = [*(other for other, param in trial.spec.tensors.items() if not param.grad), leaf]
@@ -331,6 +344,15 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
         _require_slopes(trial, leaves, used)
     if writes:
         raise Fault(Wrong.MUTATION, writes[0])
+
+
+def _on_the_incoming_gradient(trial: Trial, used: Sequence[int], style: Mapping[str, Any]) -> str:
+    """A line with its values, if they are few, so that the reader can work the gradient out."""
+    results = [*tensors_in(trial.output).values()]
+    if len(used) > 1 or not 0 < results[used[0]].numel() <= MOST_SHOWN:
+        return ""
+    incoming = incoming_gradient(results[used[0]].detach().cpu(), style.get("incoming", "contiguous"))
+    return f"\nThe incoming gradient is {Dense.of(incoming).shown_values()}."
 
 
 def _require_the_same_again(trial: Trial, leaves: list[str], parameters: Mapping[str, torch.Tensor]) -> None:
@@ -369,7 +391,7 @@ def _never_gets_a_gradient(trial: Trial, leaf: str) -> bool:
 
 
 def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
-    """An op may have no backward at all. It may not drop out of the graph on some calls only."""
+    """An op may have no backward at all. It may drop out of the graph only where the gradients are zeros."""
     if not trial.spec.reference or trial.spec.stock or is_empty(trial.spec, trial.call):
         return
     scalars = {name: trial.call.inputs[name] for name in trial.spec.scalars}
@@ -378,7 +400,8 @@ def _require_no_gradient_elsewhere(trial: Trial, leaves: list[str]) -> None:
     with contextlib.suppress(Exception):
         Trial(trial.spec, plain, trial.device).require_domain()
         if elsewhere := reached(trial.invoke, trial.inputs(plain), leaves):
-            lost = {*reached(trial.invoke_reference, trial.inputs(), elsewhere)}
+            wanted = gradients_of(trial.invoke_reference, trial.inputs(), elsewhere).values()
+            lost = {leaf for leaf, gradient in zip(elsewhere, wanted) if gradient.any()}
     if lost:
         raise Fault(GradFault.LEFT_OUT, f"gives {min(lost)} no gradient here, though it does on other calls")
 

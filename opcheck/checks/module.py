@@ -21,7 +21,15 @@ from opcheck.model.outcome import Failed, Mismatch
 from opcheck.model.spec import Spec
 from opcheck.source.script import Script
 from opcheck.support.tensors import bits, differs, inexact, tensors_in, widen
-from opcheck.trial.modules import as_if_trained, buffers_restored, has_plain_floats, in_state, paired, stored_buffers
+from opcheck.trial.modules import (
+    as_if_trained,
+    buffers_restored,
+    has_plain_floats,
+    in_state,
+    paired,
+    stored_buffers,
+    with_values,
+)
 from opcheck.trial.trial import Trial
 
 BUFFER_SHARE = 0.01  # by which the change to a buffer may be off
@@ -38,6 +46,8 @@ class ModuleCheck(CostlyCheck):
     options = {
         "trained": Option("its parameters and buffers have other values, as after training"),
         "mode": Option("it is in {} mode", ("train", "eval")),
+        "no_grad": Option("it runs under no_grad"),
+        "reloaded": Option("it has been called before those were loaded"),
         "grad": WITH_GRADIENTS,
     }
 
@@ -51,7 +61,9 @@ class ModuleCheck(CostlyCheck):
         varied = _varied(spec, trial) if "trained" in case.options else {}
         values = as_if_trained(spec.op, _seeds(varied))
         with contextlib.ExitStack() as states:
-            states.enter_context(in_state(spec.op, values, _training(case)))
+            states.enter_context(torch.set_grad_enabled("no_grad" not in case.options))
+            earlier_call = (lambda: trial.invoke(trial.inputs())) if "reloaded" in case.options else None
+            states.enter_context(in_state(spec.op, values, _training(case), earlier_call))
             if isinstance(spec.reference, torch.nn.Module):
                 theirs = {varied[name]: value for name, value in values.items()}
                 states.enter_context(in_state(spec.reference, theirs, _training(case)))
@@ -68,7 +80,9 @@ class ModuleCheck(CostlyCheck):
 
     def repro(self, script: Script, case: Case, failed: Failed) -> str:
         values = f"{script.use(as_if_trained)}(op, {_seeds(failed.context or {})!r})"
-        state = f"state = {script.use(in_state)}(op, {values}, {_training(case)})\nstate.__enter__()\n"
+        earlier_call = ", lambda: invoke(op, inputs())" * ("reloaded" in case.options)
+        state = "torch.set_grad_enabled(False)\n" * ("no_grad" in case.options)
+        state += f"state = {script.use(in_state)}(op, {values}, {_training(case)}{earlier_call})\nstate.__enter__()\n"
         if "grad" in case.options:
             return state + GradCheck().repro(script, Case("grad", case.calls), failed)
         if failed.kind == ModuleFault.BUFFER:
@@ -85,6 +99,7 @@ class ModuleCheck(CostlyCheck):
             for mode in modes:
                 yield Case(self.name, (call,), {**mode, "trained": True})
                 yield Case(self.name, (call,), {**mode, "trained": True, "grad": True})
+                yield Case(self.name, (call,), {**mode, "trained": True, "no_grad": True, "reloaded": True})
 
     def needs(self, spec: Spec, case: Case) -> Needs:
         return Needs(builds=4.0)
@@ -122,7 +137,7 @@ def _is_constant(tensor: torch.Tensor) -> bool:
 
 def _reference_reads(trial: Trial, name: str) -> bool:
     op: Any = trial.spec.op
-    with in_state(op, as_if_trained(op, {name: 0}), None):
+    with with_values(op, as_if_trained(op, {name: 0})):
         changed = tensors_in(trial.invoke_reference(trial.inputs()))
     usual = tensors_in(trial.invoke_reference(trial.inputs()))
     return [*map(bits, changed.values())] != [*map(bits, usual.values())]

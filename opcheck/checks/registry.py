@@ -34,6 +34,7 @@ from opcheck.checks.sparse import SparseCheck
 from opcheck.checks.state import StateCheck
 from opcheck.checks.stream import StreamCheck
 from opcheck.checks.transforms import TransformsCheck
+from opcheck.checks.underflow import UnderflowCheck
 from opcheck.errors import UsageError, unknown
 
 ENTRY_POINT_GROUP = "opcheck.checks"
@@ -54,6 +55,7 @@ BUILT_IN: dict[str, Check] = {
         ModuleCheck(),
         ListsCheck(),
         InPlaceCheck(),
+        UnderflowCheck(),
         StateCheck(),
         LeakCheck(),
         RaceCheck(),
@@ -72,7 +74,7 @@ COMPILE = BUILT_IN["compile"]  # it runs only when asked for
 DISTRIBUTION = BUILT_IN["distribution"]  # it takes the place of `dense` for the values of a random op
 MAY_COMPILE = ("grad", "transforms", "compile")
 # Whoever asks for the values or the gradients to be compared wants that for any sort of op.
-_PARTS = {"dense": ("distribution", "module", "lists"), "grad": ("in_place",)}
+_PARTS = {"dense": ("distribution", "module", "lists"), "grad": ("in_place", "underflow")}
 
 _defined: dict[str, Check] = {}
 _special: dict[str, Check] = {}  # for one kind of spec, and so run only by the way in that makes such specs

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from opcheck.case import Call
+from opcheck.case import Call, Fill
 from opcheck.inputs.edits import elements, refilled, with_simplest_layouts
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact, widen
@@ -65,6 +65,8 @@ def _traits(spec: Spec, call: Call) -> set[Hashable]:
     traits: set[Hashable] = {(name, repr(call.inputs[name])) for name in spec.scalars}
     for name, tensor in call.tensors.items():
         traits |= {tensor.dtype, (name, len(tensor.shape))}
+        if not inexact(tensor.dtype) and isinstance(tensor.values, Fill):  # so that indices repeat, and reach both ends
+            traits.add((name, tensor.values.kind))
         for trait in tensor.traits:
             traits.add((name, trait))
             # Twice the weight: reordered dimensions are the one layout that a compiler keeps between ops.

@@ -79,15 +79,9 @@ def _statistics(
     pilots = math.ceil(len(got) * PILOT_SHARE)
     pilot = expected[:pilots].T.contiguous().sort().values
 
-    def share_up_to(values: torch.Tensor, right: bool = True) -> torch.Tensor:
-        return torch.searchsorted(pilot, values.T.contiguous(), right=right).T / pilots
-
-    def frequency(values: torch.Tensor, slacks: int) -> torch.Tensor:
-        return share_up_to(values + slacks * slack) - share_up_to(values - slacks * slack, right=False)
-
     # Both are measured some slack away from the pilot's values, so that rounding moves no value across a step.
-    ranks = share_up_to(got + slack), share_up_to(got + 3 * slack), share_up_to(expected + 2 * slack)
-    frequencies = frequency(got, 1), frequency(got, 3), frequency(expected, 2)
+    ranks = [_share_up_to(pilot, each) for each in (got + slack, got + 3 * slack, expected + 2 * slack)]
+    frequencies = [_frequency(pilot, each, slacks * slack) for each, slacks in ((got, 1), (got, 3), (expected, 2))]
 
     def pooled(text: str, low: torch.Tensor, high: torch.Tensor, other: torch.Tensor, bias: float) -> Statistic:
         low, high, other = (each[pilots:].double().mean(1, keepdim=True) for each in (low, high, other))
@@ -100,17 +94,30 @@ def _statistics(
     yield Statistic(one_element, (got - slack)[pilots:], (got + slack)[pilots:], expected[pilots:])
     low, high, other = frequencies
     yield pooled("it takes values that it should not", high == 0, low == 0, other == 0, 0)
-    yield pooled("the likely values come too often or too seldom", *frequencies, ALLOWED_BIAS)
-    yield pooled("the values are too high or too low on average", *ranks, ALLOWED_BIAS)
-    is_positive = pilot.mean(1) >= 0
+    # The same from the other side. The op's own draws say how many values its pilot misses by chance.
+    own_pilot = got[:pilots].T.contiguous().sort().values
+    missed, theirs = _frequency(own_pilot, got, slack) == 0, _frequency(own_pilot, expected, 3 * slack) == 0
+    yield pooled("it never takes some values that it should", torch.zeros_like(missed), missed, theirs, ALLOWED_BIAS)
+    yield pooled("the likely values come too often or too seldom", low, high, other, ALLOWED_BIAS)
     low, high, other = ranks
+    yield pooled("the values are too high or too low on average", low, high, other, ALLOWED_BIAS)
+    is_positive = pilot.mean(1) >= 0
     outward = low.where(is_positive, -high), high.where(is_positive, -low), other.where(is_positive, -other)
     yield pooled("the values are too large or too small on average", *outward, ALLOWED_BIAS)
     low, high, other = (each - 0.5 for each in ranks)
     spreads = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high), other.abs()
     yield pooled("the values are spread too widely or too narrowly", *spreads, ALLOWED_BIAS)
-    for features in (frequencies, ranks):
-        yield _partners(*features, pilots, name)
+    for low, high, other in (frequencies, ranks):
+        yield _partners(low, high, other, pilots, name)
+
+
+def _share_up_to(pilot: torch.Tensor, values: torch.Tensor, right: bool = True) -> torch.Tensor:
+    """`pilot` has a sorted row for each element."""
+    return torch.searchsorted(pilot, values.T.contiguous(), right=right).T / pilot.shape[1]
+
+
+def _frequency(pilot: torch.Tensor, values: torch.Tensor, within: torch.Tensor) -> torch.Tensor:
+    return _share_up_to(pilot, values + within) - _share_up_to(pilot, values - within, right=False)
 
 
 def _partners(

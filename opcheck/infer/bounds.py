@@ -93,6 +93,8 @@ class _Search:
         far = 2 * max(self.sizes | self.products, default=0)
         if not inexact(self.param.dtype[0]):
             far = min(far, torch.iinfo(self.param.dtype[0]).max)
+        if self.least >= 0 and self.most >= far and self._indexes_another_table():
+            far = 2 * self.most + 1
         if self.least < 0 or self.most >= far:
             self._as_data()
         elif self.prober.asks_on_cpu:
@@ -101,6 +103,12 @@ class _Search:
             self._lower()
         else:
             self._by_guessing()
+
+    def _indexes_another_table(self) -> bool:
+        """One that is no argument, as a module's weight is not."""
+        if not self.prober.asks_on_cpu or inexact(dtype := self.param.dtype[0]) or self.most > FAR_FROM_THE_EXAMPLE:
+            return False
+        return 2 * self.most < torch.iinfo(dtype).max and not self._accepts(2 * self.most + 1)
 
     def _at(self, value: int) -> Call:
         """With every element at `value`, or where the reference needs them apart, only the largest."""
@@ -191,9 +199,12 @@ class _Search:
         if self.param.pattern or not self.prober.has_reference:
             return
         info = torch.iinfo(self.param.dtype[0])
-        if info.bits == 8:
-            self._try_any_byte(info)
         bits = max(self.most, -self.least - 1, 1).bit_length()
+        if info.bits == 8:  # an op that is right on most bytes may have its faults at the ends
+            self._try_any_bits(info, info.min * 3 // 4, info.max * 3 // 4)
+        elif info.bits - 8 < bits and info.bits <= 32 and self.least == self.most:
+            # One packed word throughout, such as the zero points of a symmetric quantiser. Another shows if it is read.
+            self._try_any_bits(info, self.most // 2, self.most // 2)
         low, high = max(-(2**bits), info.min) if self.least < 0 else self.least, min(2**bits - 1, info.max)
         if not self.prober.asks_on_cpu and self.least >= 0:
             return
@@ -209,16 +220,15 @@ class _Search:
         is_as_cheap = far.accepted and (far.peak, far.steps) == (usual.peak, usual.steps)
         return is_as_cheap and far.are_integers and self.prober.handling(self._at(LARGE)) is Handling.RIGHT
 
-    def _try_any_byte(self, info: torch.iinfo) -> None:
+    def _try_any_bits(self, info: torch.iinfo, low: int, high: int) -> None:
+        """The tensor gets every value of its dtype if the op is right on those from `low` to `high`."""
         name = self.name
 
         def apply(looser: Draft) -> None:
             looser.tensors[name] = looser.tensors[name].but(low=info.min, high=info.max)
 
-        def witnesses(looser: Draft) -> list[Call]:  # an op that is right on these may have its faults at the ends
-            return [
-                looser.call(tensors={name: looser.tensors[name].but(low=info.min * 3 // 4, high=info.max * 3 // 4)})
-            ]
+        def witnesses(looser: Draft) -> list[Call]:
+            return [looser.call(tensors={name: looser.tensors[name].but(low=low, high=high)})]
 
         self.draft.loosenings.append(Loosening(name, f"within [{self.least}, {self.most}]", apply, witnesses))
 

@@ -165,6 +165,8 @@ class Draft:
             if not dim.factors
         ]
         fixed = [each for each in fixed if each not in tried]
+        constant = [name for name, param in self.free_tensors.items() if param.low == param.high is not None]
+        fixed += [f"the values of {name}" for name in constant if name not in tried]
         fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
         fixed += [name for name in self._unvaried if name not in self.untried]
         notes = (

@@ -99,12 +99,16 @@ class _Finder:
         return sorted(distinct.values(), key=len)
 
     def rejoin(self) -> None:
-        """Two slots stay together if a bound follows only both, as lengths do the page size of keys and of values."""
+        """Two slots stay together if a bound follows only both, as lengths do the page size of keys and of values.
+
+        So do twins if it follows each alone, or it would be taken for their product.
+        """
         for one, other in itertools.combinations(self.moves, 2) if self.slots.of_role(Role.BOUND) else ():
             own = [slot for slot in (*one, *other) if slot in self.movable]
             if one in self.moves and other in self.moves and len(self.by_value(own)) == 1:
                 both = self._with_followers(self.as_move(own), FACTOR)
-                if both and both.keys() - one.keys() - other.keys():
+                share_a_bound = one.keys() & other.keys() - {*own} and len(self.slots.twins(own)) == 1
+                if both and (both.keys() - one.keys() - other.keys() or share_a_bound):
                     self.moves.remove(other)
                     one |= other | both
 
@@ -117,7 +121,7 @@ class _Finder:
             lengths = (move for move in self.moves if all(self._is_a_length_of(slot, product) for slot in move))
             if (move := next(lengths, None)) and self._handling(move) is not Handling.RIGHT:
                 both = [move | {slot: 0} for slot in pair]
-                if not any(self._handling(each) in (Handling.BREAKS, Handling.WRONG) for each in both):
+                if not any(self._handling(each).fails for each in both):
                     self.moves = [each for each in self.moves if each != move and each.keys().isdisjoint(pair)] + both
 
     def _is_a_length_of(self, slot: Slot, length: int) -> bool:
@@ -241,7 +245,7 @@ class _Finder:
             return False
         if not (has_ones or self.prober.has_reference or self._rest_can_grow_too(full)):
             return False
-        if self._leaves_a_length_behind(full) and self._handling(full) is Handling.BREAKS:
+        if self._leaves_a_length_behind(full) and self._handling(full).gives_no_result:
             return False
         if has_ones:
             self.base |= {
@@ -342,7 +346,7 @@ class _Finder:
         return not self._has_wrong_gradients(rest, FACTOR) or self._has_wrong_gradients({}, 1)
 
     def _has_wrong_gradients(self, move: Move, factor: int) -> bool:
-        return self.prober.handling(self._call(move, factor), gradients=True) in (Handling.BREAKS, Handling.WRONG)
+        return self.prober.handling(self._call(move, factor), gradients=True).fails
 
     def _handling(self, move: Move) -> Handling:
         near = self.slots.real if self.slots.elements(self.slots.real) <= LARGE_FOR_THE_OP else self.slots.base

@@ -30,6 +30,12 @@ def infer_broadcasts(draft: Draft) -> None:
             draft.tensors[name] = param.but(broadcast=sorted(known))
             unknown |= {(name, dim): handling for dim, handling in found.items() if dim not in known}
 
+    # What the op refuses is a limit, and says nothing about the others.
+    _keep_unbroadcast(draft, {place: how for place, how in unknown.items() if how is not Handling.REFUSES})
+    _keep_unbroadcast(draft, {place: how for place, how in unknown.items() if how is Handling.REFUSES})
+
+
+def _keep_unbroadcast(draft: Draft, unknown: dict[tuple[str, int], Handling]) -> None:
     def apply(looser: Draft) -> None:
         for name, dim in unknown:
             looser.tensors[name] = looser.tensors[name].but(broadcast=[*looser.tensors[name].broadcast, dim])

@@ -26,7 +26,7 @@ from opcheck.inputs.overrides import Overrides
 from opcheck.model.endings import Fault, GivenUp, Skip
 from opcheck.model.kinds import SkipKind, Wrong
 from opcheck.model.outcome import Failed
-from opcheck.model.raised import Raised
+from opcheck.model.raised import Origin, Raised
 from opcheck.support.tensors import changes_noted, differs, inexact, tensors_in, widen
 from opcheck.trial.backward import reached
 from opcheck.trial.comparison import require_right
@@ -69,8 +69,17 @@ class Handling(IntEnum):
 
     UNKNOWN = 0  # the reference does not take it or decides nothing, or it needs a costly build
     BREAKS = 1  # it raises, crashes, gives other shapes, leaves its inputs' memory, or leaves a result unwritten
-    WRONG = 2  # it seems to know such calls, but its values or gradients differ
-    RIGHT = 3
+    REFUSES = 2  # with an `assert` or a `raise` of its own
+    WRONG = 3  # it seems to know such calls, but its values or gradients differ
+    RIGHT = 4
+
+    @property
+    def fails(self) -> bool:
+        return Handling.UNKNOWN < self < Handling.RIGHT
+
+    @property
+    def gives_no_result(self) -> bool:
+        return Handling.UNKNOWN < self < Handling.WRONG
 
 
 @dataclass(frozen=True)
@@ -202,9 +211,9 @@ def handling(call: Call, gradients: bool, subject: Subject) -> Iterator[Handling
         found = Handling.UNKNOWN
     except BaseException as error:
         reraise_if_users_interrupt(error)
-        if Raised.of(error).is_device_error:
+        if (raised := Raised.of(error)).is_device_error:
             return
-        found = Handling.BREAKS
+        found = Handling.REFUSES if raised.origin is Origin.STATEMENT else Handling.BREAKS
     yield found
 
 

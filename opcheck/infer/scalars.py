@@ -9,7 +9,7 @@ from typing import Any
 from opcheck.case import Call, Dense
 from opcheck.domain import OneOf
 from opcheck.infer.draft import Draft, Loosening
-from opcheck.infer.probes import Answer, Handling
+from opcheck.infer.probes import Answer
 from opcheck.infer.shapes import is_a_tile
 
 NEARLY_ONE = 0.8
@@ -59,7 +59,7 @@ class _Scalar:
                 self._keep(repr(self.value), [choice])
             return []
         if isinstance(self.value, str):  # a KeyError is how many ops refuse a word
-            return [word for word in valid if self.prober.handling(self._with(word)) is not Handling.BREAKS]
+            return [word for word in valid if not self.prober.handling(self._with(word)).gives_no_result]
         if self._is_axis():
             return [*valid]
         other_sign = [choice for choice in valid if self._changes_sign(choice)]

@@ -11,6 +11,7 @@ from opcheck.case.values import UNIQUE_PATTERNS
 from opcheck.domain import Tensor, fixed_values
 from opcheck.infer import table
 from opcheck.infer.draft import Draft, Loosening
+from opcheck.infer.probes import Handling
 from opcheck.infer.related import infer_related
 from opcheck.infer.table import NO_REPEATS, Options, Pattern
 from opcheck.relations import counting_up, within_the_unit_circle
@@ -63,7 +64,9 @@ def _is_valid(draft: Draft, name: str, param: Tensor, kind: str = "normal") -> b
     return all(draft.prober.is_valid(draft.drawn(name, param, kind, seed)) for seed in SEEDS)
 
 
-def _keep(draft: Draft, name: str, predicate: str, without: Options, kinds: tuple[str, ...]) -> None:
+def _keep(
+    draft: Draft, name: str, predicate: str, without: Options, kinds: tuple[str, ...], least: Handling = Handling.RIGHT
+) -> None:
     """`without` are the tensor's options if the op does not rely on this. `kinds` of values show whether it does."""
 
     def apply(looser: Draft) -> None:
@@ -74,7 +77,7 @@ def _keep(draft: Draft, name: str, predicate: str, without: Options, kinds: tupl
             looser.call(tensors={name: looser.tensors[name]}, kind=kind, seed=12 * n) for n, kind in enumerate(kinds)
         ]
 
-    draft.loosenings.append(Loosening(name, predicate, apply, witnesses, needs_every_witness=True))
+    draft.loosenings.append(Loosening(name, predicate, apply, witnesses, least, needs_every_witness=True))
 
 
 def _freeze(draft: Draft, name: str) -> None:
@@ -164,7 +167,9 @@ def _infer_integers(draft: Draft, name: str) -> None:
             if shaped.pattern is counting_up:
                 _keep_counting(draft, name)
             elif draft.prober.has_reference and not last_write_wins:
-                _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN)
+                knows_repeats = pattern.predicate == NO_REPEATS.predicate and _is_right_on_one_index(draft, name, plain)
+                least = Handling.WRONG if knows_repeats else Handling.RIGHT
+                _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN, least)
             return
     if _is_valid(draft, name, plain):
         draft.tensors[name] = plain
@@ -180,6 +185,12 @@ def _is_plain_test_data(draft: Draft, name: str, pattern: Pattern, plain: Tensor
         return _is_valid(draft, name, plain)
     shuffled = plain.but(**NO_REPEATS.options)
     return all(draft.prober.is_right(draft.drawn(name, shuffled, seed=seed)) for seed in SEEDS)
+
+
+def _is_right_on_one_index(draft: Draft, name: str, plain: Tensor) -> bool:
+    """An op that is right where every index is the same means to take repeats. Its backward may not."""
+    call = draft.drawn(name, plain, "constant")
+    return draft.prober.is_valid(call) and draft.prober.handling(call, gradients=True) is Handling.RIGHT
 
 
 def _keep_counting(draft: Draft, name: str) -> None:

@@ -11,7 +11,7 @@ import torch
 from opcheck.case import CONTIGUOUS, Call, Dense, Fill, Input, Sparse
 from opcheck.case.call import Sizes
 from opcheck.case.dense import Transform
-from opcheck.case.values import integer_range
+from opcheck.case.values import TOTALLING_PATTERNS, integer_range
 from opcheck.domain import Formula, OneOf, Tensor
 from opcheck.inputs.simplest import Structure, simplest_call, simplest_layout, tensor_input
 from opcheck.inputs.sizes import bounded, simplest_sizes
@@ -73,15 +73,18 @@ def refilled(spec: Spec, call: Call, kind: str = "normal", seed: int = 0) -> Cal
     )
 
 
-def redrawn(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
-    return refilled_input(param, tensor, sizes, "normal", 1)
+def redrawn(param: Tensor, position: int, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    """`position` is the tensor's in the call. Two that got the same values would hide a fault, as in a difference."""
+    return refilled_input(param, tensor, sizes, "normal", 1 + 12 * position)
 
 
-def redrawn_where(is_special: Transform, param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+def redrawn_where(
+    is_special: Transform, param: Tensor, position: int, tensor: Dense | Sparse, sizes: Sizes
+) -> Dense | Sparse:
     old = widen(tensor.tensor())
     if not is_special(old).any():
         return tensor
-    new = widen(redrawn(param, tensor, sizes).tensor())
+    new = widen(redrawn(param, position, tensor, sizes).tensor())
     if inexact(old):
         is_free = param.low is None and param.high is None
         # Zeros stay equal, since a fault may need only that. And they must not become the largest values.
@@ -142,6 +145,24 @@ def conformed(spec: Spec, looser: Spec, call: Call) -> Call:
         elif isinstance(plain, Dense) and isinstance(given, Dense):
             inputs[name] = plain.with_layout(given.layout.fitted(len(plain.shape)))
     return Call(sizes, inputs)
+
+
+def without_empty_segments(param: Tensor, tensor: Dense | Sparse, sizes: Sizes) -> Dense | Sparse:
+    """Each gets one element of the longest. It is the same tensor if there is none, or too few elements."""
+    if param.pattern not in TOTALLING_PATTERNS or len(tensor.shape) != 1:
+        return tensor
+    values = tensor.tensor().long()
+    start = values[:1] if param.pattern == "offsets" else values.new_zeros(1)
+    ends = {"offsets": values[1:], "ends": values, "lengths": values.cumsum(0)}[str(param.pattern)]
+    lengths = ends.diff(prepend=start)
+    if lengths.all() or lengths.sum() < len(lengths):
+        return tensor
+    for empty in (lengths == 0).nonzero():
+        lengths[lengths.argmax()] -= 1
+        lengths[empty] = 1
+    ends = start + lengths.cumsum(0)
+    filled = {"offsets": torch.cat([start, ends]), "ends": ends, "lengths": lengths}[str(param.pattern)]
+    return tensor.with_values(filled.to(tensor.dtype))
 
 
 def jittered(spec: Spec, call: Call, names: Sequence[str], seed: int) -> Call:

@@ -22,6 +22,8 @@ from opcheck.model.spec import Spec
 from opcheck.support.tensors import widen
 from opcheck.support.text import commands, labelled, printable
 
+MOST_CONDITIONS = 3  # of a limit, after its first
+
 
 @dataclass
 class Limit:
@@ -54,16 +56,15 @@ class Limit:
 
     @property
     def message(self) -> str:
-        if not self.seen:
-            return f"{self.op}: {self.text}"
-        shown = 1 if self.family == Family.EMPTY else 3  # other empty tensors may trip it elsewhere
-        likewise = f"; likewise when {' or '.join(self.conditions[1:3])}" * (shown == 1 < len(self.conditions))
-        return f"{self.op}: refuses some calls, as when {' or '.join(self.conditions[:shown])}: {self.text}{likewise}"
+        return self.with_others([])
 
-    @property
-    def in_brief(self) -> str:
-        """To follow the message of another limit of its kind."""
-        return f"likewise when {self.conditions[0]}" if self.seen else self.text
+    def with_others(self, others: Sequence[Limit]) -> str:
+        """One line for limits of one kind. Of refusals, it has the conditions of all and the error of the first."""
+        if not self.seen:
+            return "; ".join([f"{self.op}: {self.text}", *(each.text for each in others)])
+        first, *more = dict.fromkeys(condition for each in (self, *others) for condition in each.conditions)
+        also = f". It also refuses some when {', or '.join(more[:MOST_CONDITIONS])}" * bool(more)
+        return f"{self.op}: refuses some calls, as when {first}: {self.text}{also}"
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,13 @@ def limit_lines(limits: Sequence[Limit]) -> list[str]:
             group.append(limit)
         else:
             groups.append([limit])
-    return ["; ".join([first.message, *(each.in_brief for each in others)]) for first, *others in groups]
+    return [first.with_others(others) for first, *others in groups]
 
 
 def _are_alike(one: Limit, other: Limit) -> bool:
-    is_same_statement = bool(one.seen and other.seen) and one.text == other.text
-    return one.op == other.op and (is_same_statement or (one.family or one.check) == (other.family or other.check))
+    if one.op != other.op or bool(one.seen) != bool(other.seen):
+        return False
+    return one.text == other.text or (one.family or one.check) == (other.family or other.check)
 
 
 def audit_headings(runs: Sequence[RunDigest]) -> tuple[str, str, str, str]:

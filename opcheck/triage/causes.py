@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +26,7 @@ from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, Wrong
 from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import widen
+from opcheck.support.tensors import inexact, widen
 from opcheck.triage.changes import Change, Trait, changes
 
 EVERY_CALL, PRECISION, WRITE, NOT_REPRODUCED = "every call", "precision", "write", "seen once"
@@ -141,14 +142,43 @@ class Cause:
             return bool(other.failure.place) and self.key == Trait.LAYOUT and self.key in other.traits
         if self.key in other.traits or other.key in self.traits:
             return True
-        if Trait.LARGE_SIZE in self.traits & other.traits and _are_about_one_result(self.failure, other.failure):
-            return True  # the rest of what each needs is what makes the error plain
+        if _are_about_one_result(self.failure, other.failure) and self._may_need_the_same_as(other):
+            return True
         if _leak_one_sentinel(self.failure, other.failure):
             return True
         if other.finding.minimal.options.keys() == {"along"}:  # a large call of drawn values holds the rare ones too
             return self.key == Trait.VALUES
         is_one_declaration = self.finding.check == other.finding.check and self.finding.check in _OF_DECLARATIONS
         return self.failure.kind == other.failure.kind and (self.key == other.key or is_one_declaration)
+
+    def _may_need_the_same_as(self, other: Cause) -> bool:
+        """Sizes, lengths and indices decide together which tiles a kernel visits, so one fault has many forms."""
+        if Trait.LARGE_SIZE in self.traits & other.traits:
+            return True  # the rest of what each needs is what makes the error plain
+        ours, theirs = self._numbers, other._numbers
+        if ours is None or theirs is None or self.failure.gives_nan != other.failure.gives_nan:
+            return False
+        if not (ours and theirs) or any(change.is_of(Family.VALUES) for change in (*ours, *theirs)):
+            return True
+        if not all(change.is_of(Family.SIZE) for change in (*ours, *theirs)):
+            return False
+        sizes = self.finding.spec.sizes
+        pairs = [(sizes[one.argument], sizes[two.argument]) for one, two in itertools.product(ours, theirs)]
+        if any(one == two for one, two in pairs):
+            return Trait.LARGE_SIZE not in self.traits | other.traits
+        return any(one.plain == two.plain for one, two in pairs)  # a mix-up of them shows when either one changes
+
+    @property
+    def _numbers(self) -> Sequence[Change] | None:
+        """Its conditions, if each is about a size, an integer argument or the values of an integer tensor."""
+        call = self.finding.minimal.call
+
+        def is_a_number(change: Change) -> bool:
+            if change.is_of(Family.VALUES):
+                return not inexact(call.tensors[change.argument].dtype)
+            return change.is_of(Family.SIZE) or type(call.inputs.get(change.argument)) is int
+
+        return self.conditions if all(map(is_a_number, self.conditions)) else None
 
     def _ends_alike(self, other: Cause) -> bool:
         """The same exception at two lines for the same sort of input, or the same crash at the same line."""

@@ -121,7 +121,7 @@ def instead_of(spec: Spec, change: Change, case: Case) -> str:
         return _size_phrase(spec, change.undo(case).call, spec.sizes[change.argument], change.trait is Trait.RANK)
     if change.is_of(Family.DTYPE) and change.phrase.startswith("the dtype"):
         return f"the dtype is {dtype_name(spec.dtypes[0])}"
-    if change.trait is Trait.VALUES:
+    if change.trait is Trait.VALUES and change.phrase.startswith(f"{change.argument} holds the values"):
         return f"{change.argument} holds other, ordinary values"
     if change.trait is Trait.HISTORY:
         return "it runs alone"
@@ -189,14 +189,16 @@ def _sparse_phrase(tensor: Sparse, param: SparseTensor) -> str:
 
 def _of_values(spec: Spec, call: Call, name: str) -> Iterator[Change]:
     param, tensor = spec.tensors[name], call.tensors[name]
-    values = widen(tensor.tensor())
+    values, position = widen(tensor.tensor()), [*call.tensors].index(name)
 
     def change(trait: Trait, what: str, undo: TensorEdit, scope: Scope = Scope.VALUES) -> Change:
         return Change(trait, Family.VALUES, f"{name} holds {what}", _on_tensor(name, undo), name, scope)
 
     for trait, what, is_special, scope in _special_values(param, tensor.dtype):
         if is_special(values).any():
-            yield change(trait, what, partial(edits.redrawn_where, is_special, param), scope)
+            yield change(trait, what, partial(edits.redrawn_where, is_special, param, position), scope)
+    if edits.without_empty_segments(param, tensor, call.sizes) is not tensor:
+        yield change(Trait.VALUES, "an empty segment", partial(edits.without_empty_segments, param))
     if not param.pattern and not values.is_complex() and values.dtype != torch.bool:
         shown = spec.example.tensors.get(name) if spec.example else None
         if inexact(values) and shown and (values < 0).any() and not (widen(shown.tensor()) < 0).any():
@@ -205,7 +207,7 @@ def _of_values(spec: Spec, call: Call, name: str) -> Iterator[Change]:
         if again.any() and (not is_half(tensor.dtype) or (~again).sum() <= MOST_VALUES_THAT_REPEAT):
             yield change(Trait.REPEATS, "repeated values", partial(edits.without_repeats, param))
     which = "the values shown" if tensor.shown_values() else "the values in the saved case"
-    yield change(Trait.VALUES, which, partial(edits.redrawn, param))
+    yield change(Trait.VALUES, which, partial(edits.redrawn, param, position))
 
 
 def _special_values(param: Tensor, dtype: torch.dtype) -> Iterator[tuple[Trait, str, Transform, Scope]]:

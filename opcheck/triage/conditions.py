@@ -59,10 +59,8 @@ def conditions_of(spec: Spec, case: Case, failed: Failed, changes: Sequence[Chan
 
 def without_those_of_shrinking(conditions: Sequence[Change], as_drawn: Iterable[Change]) -> list[Change]:
     """Repeated values may only make a slight error plain. They are no cause if the drawn case had none."""
-    if all(each.is_of(Family.VALUES) for each in conditions):
-        return [*conditions]
     drawn = {each.phrase for each in as_drawn}
-    return [each for each in conditions if each.trait is not Trait.REPEATS or each.phrase in drawn]
+    return [each for each in conditions if each.trait is not Trait.REPEATS or each.phrase in drawn] or [*conditions]
 
 
 def _together(some: Sequence[Change]) -> Change:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,10 +66,12 @@ def gradients(
 
     Those are `used`, or else all that can, or one of them `alone`. `incoming` is the layout of every result's
     gradient, or of the `last_only`. With `twice`, it is the second backward through the graph that counts.
-    A backward that writes to its incoming gradient raises `Fault`, or with `remarks` is noted there.
+    A module's parameters that are among the `inputs` but no leaves are frozen. A backward that writes to its incoming
+    gradient raises `Fault`, or with `remarks` is noted there.
     """
     wanted = [inputs[name].requires_grad_() for name in leaves]
-    outputs = list(tensors_in(forward(inputs)).values())
+    with frozen([value for name, value in inputs.items() if name not in leaves]):
+        outputs = list(tensors_in(forward(inputs)).values())
     used = [i for i, t in enumerate(outputs) if t.requires_grad and is_plain(t) and (used is None or i in used)]
     if not used:
         return {}, []
@@ -104,6 +107,19 @@ def gradients(
                 raise
     assert found is not None
     return {f"gradient of {name}": where_stored(g, leaf) for name, g, leaf in zip(leaves, found, wanted)}, used
+
+
+@contextlib.contextmanager
+def frozen(values: Sequence[Any]) -> Iterator[None]:
+    """For a while, the parameters among these require no grad."""
+    trained = [value for value in values if isinstance(value, torch.nn.Parameter) and value.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 def backward_pass(*args: Any, **options: Any) -> tuple[torch.Tensor, ...]:

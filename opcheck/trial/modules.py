@@ -89,18 +89,9 @@ def _place(module: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:
 
 
 @contextlib.contextmanager
-def in_state(module: torch.nn.Module, values: Mapping[str, torch.Tensor], training: bool | None) -> Iterator[None]:
-    """With these values in its parameters and buffers, and in one of the two modes if that is given."""
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    before = {name: tensors[name].detach().clone() for name in values}
+def in_mode(module: torch.nn.Module, training: bool | None) -> Iterator[None]:
+    """In one of train() and eval(), if that is given."""
     modes = [(each, each.training) for each in module.modules()]
-
-    def load(values: Mapping[str, torch.Tensor]) -> None:
-        with torch.no_grad():
-            for name, value in values.items():
-                tensors[name].copy_(value)
-
-    load(values)
     if training is not None:
         module.train(training)
     try:
@@ -108,7 +99,45 @@ def in_state(module: torch.nn.Module, values: Mapping[str, torch.Tensor], traini
     finally:
         for each, was_training in modes:  # the outermost comes first, and sets those inside it too
             each.train(was_training)
+
+
+@contextlib.contextmanager
+def with_values(module: torch.nn.Module, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """In its parameters and buffers."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    before = {name: tensors[name].detach().clone() for name in values}
+
+    def load(values: Mapping[str, torch.Tensor]) -> None:
+        with torch.no_grad():
+            for name, value in values.items():
+                tensors[name].copy_(value)
+        with contextlib.suppress(Exception):  # its hooks may renew what it has derived from them
+            module.load_state_dict(module.state_dict())
+
+    load(values)
+    try:
+        yield
+    finally:
         load(before)
+
+
+@contextlib.contextmanager
+def in_state(
+    module: torch.nn.Module,
+    values: Mapping[str, torch.Tensor],
+    training: bool | None,
+    earlier_call: Callable[[], Any] | None = None,
+) -> Iterator[None]:
+    """The values are loaded before the mode is set, as from a checkpoint. Or else after a call, as in a live server."""
+    with contextlib.ExitStack() as state:
+        if earlier_call:
+            state.enter_context(in_mode(module, training))
+            earlier_call()
+            state.enter_context(with_values(module, values))
+        else:
+            state.enter_context(with_values(module, values))
+            state.enter_context(in_mode(module, training))
+        yield
 
 
 def as_if_trained(module: torch.nn.Module, seeds: Mapping[str, int]) -> dict[str, torch.Tensor]:

@@ -180,10 +180,12 @@ class Survey:
         return sorted(self.constants, key=lambda constant: (constant.bit_count(), constant))[:MOST_CONSTANTS]
 
     def _past_capacities(self) -> Iterator[Call]:
-        """A buffer that overflows takes no other branch. One that holds the values of a bucket needs them clustered."""
+        """A buffer that overflows takes no other branch. One that holds the values of a bucket needs them clustered,
+        and a running maximum needs them spread out to differ from chunk to chunk.
+        """
         capacities = sorted(each for each in self._some_constants if each > SMALLEST_CAPACITY and each % 64 == 0)
         for capacity, name in itertools.product(capacities[:MOST_CAPACITIES], self.sizes):
             length = self.spec.sizes[name].at_scale.nearest(2 * capacity + 1)
             if length > capacity and (sizes := self._grown(self.plain, name, length)):
                 if self._trace(self._at(self.plain, sizes)) and self.last_probe <= SLOW_PROBE:
-                    yield from (self._at(self.plain, sizes, kind) for kind in ("normal", "shifted"))
+                    yield from (self._at(self.plain, sizes, kind) for kind in ("normal", "shifted", "halves"))

@@ -57,12 +57,12 @@ def check(op, example, reference, checks, **options):
 
 # The op, its example and reference, the check that finds it, and what the message says.
 FAULTS = [
-    ("loses_rows_from_65536", matrix, "double", "scale", "from 65,536 rows in x.shape[0], and passes at 65,535"),
+    ("loses_rows_from_65536", matrix, "double", "scale", "from x.shape[0] = 65,536, and passes at 65,535"),
     ("drops_the_end_of_a_vocabulary", matrix, "row_sums", "scale", "Fails from 100,0"),
-    ("has_a_short_backward", matrix, "double", "scale", "Fails from 12,289 elements in x.shape[1]"),
+    ("has_a_short_backward", matrix, "double", "scale", "Fails from x.shape[1] = 12,289"),
     ("has_a_path_for_128_by_8", router, "top_scores", "dense", "k is 8"),
     ("looks_up_in_32_bits", table, "look_up", "scale", "unused rows in table.shape[0]"),
-    ("takes_strides_in_32_bits", matrix, "double", "scale", "from 195,225,787 elements in x.stride(0)"),
+    ("takes_strides_in_32_bits", matrix, "double", "scale", "from x.stride(0) = 195,225,787"),
     ("shares_scratch_between_threads", matrix, "double", "race", "several CPU threads"),
     ("loses_an_update_now_and_then", matrix, "double", "race", "of the same call differs"),
     ("overruns_its_scratch", matrix, "double", "memory", "past the end of a tensor that it allocated"),
@@ -144,7 +144,7 @@ def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
     m, block = Size("m"), Size("block", choices=(2, 4), example=2)
     spec = Spec(op, args={"x": Tensor(m * block, 3), "block": block})
     [finding] = run_spec(spec, Settings(checks=["scale"], max_examples=4)).findings
-    assert "Fails from 120,002 rows in x.shape[0], and passes at 120,000." in finding.message
+    assert "Fails from x.shape[0] = 120,002, and passes at 120,000." in finding.message
 
 
 @pytest.mark.parametrize(
@@ -220,9 +220,7 @@ def test_max_elements_is_a_ceiling_and_what_it_leaves_out_is_named(ops, project)
     report = check(op, matrix, ops.double, ["scale"], max_elements=50_000, layouts=["contiguous", "padded"])
     assert report.ok and not (project / "too large").exists()
     assert str(report).endswith("left out: the largest inputs of the scale check")
-    assert (
-        "151,936 rows in x.shape[0] would be too many" in report.verbose() and "past max_elements" in report.verbose()
-    )
+    assert "x.shape[0] = 151,936 would be too large" in report.verbose() and "past max_elements" in report.verbose()
 
 
 @pytest.mark.slow

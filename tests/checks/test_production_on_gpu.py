@@ -26,8 +26,8 @@ def check(monkeypatch):
 
 
 FAULTS = [
-    ("has_rows_on_the_second_axis", "scale", "Fails from 65,536 rows in x.shape[0], and passes at 65,535"),
-    ("has_offsets_in_32_bits", "scale", "Fails from 2,097,153 rows in x.shape[0]"),
+    ("has_rows_on_the_second_axis", "scale", "Fails from x.shape[0] = 65,536, and passes at 65,535"),
+    ("has_offsets_in_32_bits", "scale", "Fails from x.shape[0] = 2,097,153"),
     ("launches_on_the_default_stream", "stream", "as on the default stream"),
     ("launches_late_on_the_default_stream", "stream", "as on the default stream"),
     ("has_a_backward_on_the_default_stream", "stream", "gradient of x"),

@@ -87,7 +87,7 @@ class Drawn(Enlargement):
         what = self.unit(spec, case).of(following)
         seconds = seconds_to_judge + seconds_of(lambda: trial.invoke_if_valid(trial.inputs()), trial.device)
         if largest_tensor(following) > ceiling(spec):
-            yield Skipped(f"{what} would be too many to compare", SkipKind.TOO_LARGE)
+            yield Skipped(f"{what} would be too large to compare", SkipKind.TOO_LARGE)
         elif seconds * following / length > (SECONDS_ON_CPU if trial.device == "cpu" else SECONDS_ON_GPU):
             yield Skipped(f"{what} would take too long", SkipKind.TOO_LARGE)
         else:

@@ -26,11 +26,11 @@ SPELLED_OUT = 64  # elements; a larger tensor is saved as its recipe
 class Unit(NamedTuple):
     """What an amount counts, in the user's terms."""
 
-    words: str  # such as "rows in x.shape[0]"
+    words: str  # such as "x.shape[0] = {}"
     each: int = 1  # so many of those for each one of the amount
 
     def of(self, amount: int) -> str:
-        return f"{amount * self.each:,} {self.words}"
+        return self.words.replace("{}", f"{amount * self.each:,}")
 
 
 class Enlargement(ABC):
@@ -118,6 +118,5 @@ def unit_of_size(spec: Spec, case: Case) -> Unit:
         param, each = spec.tensors[name], formula.value({**sizes, size.name: 1})
         if not formula.constant:
             dim = param.present_dims(sizes).index(param.dims.index(formula))
-            words = f"{'elements' if dim == len(case.call.tensors[name].shape) - 1 else 'rows'} in {name}.shape[{dim}]"
-            return Unit(words, each or 1)
-    return Unit(f"in the size {size.name}")
+            return Unit(f"{name}.shape[{dim}] = {{}}", each or 1)
+    return Unit(f"{size.name} = {{}}")

@@ -125,7 +125,7 @@ class Pool(_Far):
             given[name].narrow(dim, 0, amount).fill_(value)
 
     def unit(self, spec: Spec, case: Case) -> Unit:
-        return Unit(f"unused {unit_of_size(spec, case).words}")
+        return Unit(f"{{}} unused rows in {unit_of_size(spec, case).words.removesuffix(' = {}')}")
 
 
 def _shifts(spec: Spec, call: Call, size: Size, rows: int) -> dict[str, int]:
@@ -175,7 +175,7 @@ class Stride(_Far):
 
     def unit(self, spec: Spec, case: Case) -> Unit:
         name = str(case.options["along"])
-        return Unit(f"elements in {name}.stride({_outermost(case.call, name)})")
+        return Unit(f"{name}.stride({_outermost(case.call, name)}) = {{}}")
 
 
 def _dense(call: Call, name: str) -> Dense:
