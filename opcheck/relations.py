@@ -63,3 +63,8 @@ def rows_like(
 def within_the_unit_circle(drawn: torch.Tensor, *_: Any) -> torch.Tensor:
     """A pattern for complex gates and phases."""
     return drawn / drawn.abs().clamp(min=1)
+
+
+def zero_where(zeros: torch.Tensor, drawn: torch.Tensor, *_: Any) -> torch.Tensor:
+    """A pattern for a tensor of one shape."""
+    return drawn.masked_fill(zeros, 0)

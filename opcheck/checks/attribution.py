@@ -97,7 +97,7 @@ def _at_a_usual_length(spec: Spec, case: Case, run: RunCase) -> Failure | None:
     if case.options.keys() - {"grad"} != {"along"}:
         return None
     shorter = DRAWN.with_amount(spec, case, spec.sizes[str(case.options["along"])].nearest(USUAL_LENGTH))
-    return shorter and _if_it_fails(Case("grad" if "grad" in case.options else "dense", shorter.calls), run)
+    return _if_it_fails(Case("grad" if "grad" in case.options else "dense", shorter.calls), run) if shorter else None
 
 
 def _in_a_few_rows(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failure | None:

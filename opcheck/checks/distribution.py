@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case import Call, Case, Input
 from opcheck.checks.base import CostlyCheck, Effort, Failure, Needs, RunCase
-from opcheck.checks.selection import largest_call, raggedest, typical_calls
+from opcheck.checks.selection import largest_call, of_other_forms, raggedest, typical_calls
 from opcheck.compare.samples import sample_difference, smallest_bias
 from opcheck.inputs.edits import elements, with_simplest_layouts
 from opcheck.model.endings import Fault, Skip
@@ -31,7 +31,7 @@ MOST_VALUES = 2**20  # of a sample
 MOST_ELEMENTS = 1024  # that are kept of one call
 TILE = 64  # those are the same places in every tile of this size
 SECONDS = 2.0  # after which the draws of a slow op end
-MOST_SCALARS = 4  # calls
+MOST_SCALARS, MOST_FORMS = 4, 3  # calls
 FINEST_UNIT = 2**-10  # of rounding, which allows for TF32
 
 Draw = Callable[[], dict[str, torch.Tensor]]
@@ -85,7 +85,7 @@ assert not difference, difference"""
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         typical = typical_calls(spec, calls, 0)
-        chosen = [*typical, *raggedest(calls), *largest_call(spec, calls)]
+        chosen = [*typical, *raggedest(calls), *largest_call(spec, calls), *of_other_forms(calls)[:MOST_FORMS]]
         for call in sorted(typical, key=elements)[:1]:
             chosen += map(call.with_inputs, itertools.islice(_other_scalars(spec, calls), MOST_SCALARS))
         for call in chosen[: 1 if effort.quick else None]:

@@ -46,7 +46,7 @@ from opcheck.trial.gradient_oracle import (
 from opcheck.trial.modules import paired_parameters, parameters_of
 from opcheck.trial.precision import compare
 from opcheck.trial.random_gradients import random_gradient_difference
-from opcheck.trial.randomness import with_fixed_draws
+from opcheck.trial.randomness import with_fixed_draws, with_other_seeds
 from opcheck.trial.trial import Trial, differentiable
 
 EXPANDED = ("expanded", "expanded down", "expanded across")
@@ -139,7 +139,9 @@ class GradCheck(Check):
         if failed.kind == GradFault.DRAWS:
             forward = f"lambda given: invoke({script.use(with_fixed_draws)}(op), given)"
             leaves = differentiable(script.spec, case.call)
-            difference = f"{script.use(random_gradient_difference)}({forward}, inputs, {leaves!r})"
+            reseeded = f"{script.use(with_other_seeds)}(inputs(), {[*script.spec.seeds]!r})"
+            meanwhile = f", lambda: invoke(op, {reseeded})" * ("interleaved" in case.options)
+            difference = f"{script.use(random_gradient_difference)}({forward}, inputs, {leaves!r}{meanwhile})"
             return f"difference = {difference}\nassert not difference, difference"
         if failed.kind == GradFault.SECOND:
             run = f"lambda twice: {line('op', more=', twice=twice, remarks=[]', unstyled=True)}[0]"
@@ -248,7 +250,13 @@ def _compare_with_fixed_draws(trial: Trial, case: Case) -> None:
         leaves = reached(forward, trial.inputs(), trial.differentiable)
         if not leaves:
             raise Skip("no result is differentiable")
-        return random_gradient_difference(forward, trial.inputs, leaves)
+
+        def another_forward() -> None:  # with other draws
+            if "interleaved" in case.options:
+                args, kwargs = spec.arguments(with_other_seeds(trial.inputs(), spec.seeds), convert)
+                function(*args, **kwargs)
+
+        return random_gradient_difference(forward, trial.inputs, leaves, another_forward)
 
     if found := _differentiate(lambda: difference(spec.op, convert=True)):
         if spec.reference and difference(spec.reference, convert=False):

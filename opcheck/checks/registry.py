@@ -30,6 +30,7 @@ from opcheck.checks.module import ModuleCheck
 from opcheck.checks.race import RaceCheck
 from opcheck.checks.scale import ScaleCheck
 from opcheck.checks.schema import SchemaCheck
+from opcheck.checks.seed import SeedCheck
 from opcheck.checks.sparse import SparseCheck
 from opcheck.checks.state import StateCheck
 from opcheck.checks.stream import StreamCheck
@@ -52,6 +53,7 @@ BUILT_IN: dict[str, Check] = {
         FakeCheck(),
         GradCheck(),
         DistributionCheck(),
+        SeedCheck(),
         ModuleCheck(),
         ListsCheck(),
         InPlaceCheck(),
@@ -74,7 +76,7 @@ COMPILE = BUILT_IN["compile"]  # it runs only when asked for
 DISTRIBUTION = BUILT_IN["distribution"]  # it takes the place of `dense` for the values of a random op
 MAY_COMPILE = ("grad", "transforms", "compile")
 # Whoever asks for the values or the gradients to be compared wants that for any sort of op.
-_PARTS = {"dense": ("distribution", "module", "lists"), "grad": ("in_place", "underflow")}
+_PARTS = {"dense": ("distribution", "seed", "module", "lists"), "grad": ("in_place", "underflow")}
 
 _defined: dict[str, Check] = {}
 _special: dict[str, Check] = {}  # for one kind of spec, and so run only by the way in that makes such specs

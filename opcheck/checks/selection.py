@@ -89,6 +89,19 @@ def largest_plain_calls(calls: Sequence[Call]) -> list[Call]:
     return [*largest.values()]
 
 
+def of_other_forms(calls: Sequence[Call]) -> list[Call]:
+    """The broadest quick call with the highest rank, and the same for each dtype, where the first call has others."""
+    if not calls or not calls[0].tensors:
+        return []
+    name, first = next(iter(calls[0].tensors.items()))
+    quick = [c for c in calls if name in c.tensors and elements(c) <= QUICK_CALL and has_moderate_values(c, 16)]
+    by_dtype = {call.tensors[name].dtype: call for call in sorted(quick, key=_breadth)}
+    # A dimension of 1 is no more than no dimension.
+    highest = max(quick, key=lambda c: (sum(size > 1 for size in c.tensors[name].shape), _breadth(c)), default=None)
+    higher = [highest] if highest and len(highest.tensors[name].shape) > len(first.shape) else []
+    return [*higher, *(call for dtype, call in by_dtype.items() if dtype != first.dtype)]
+
+
 def _breadth(call: Call) -> float:
     """Many rows of many elements show a small error best, which a few very long rows do not."""
     return math.prod(min(size, 64) for size in call.sizes.values() if size)

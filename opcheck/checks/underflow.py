@@ -73,7 +73,7 @@ class UnderflowCheck(CostlyCheck):
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if effort.quick:
             raise Skip("the effort is quick")
-        for call in typical_calls(spec, [call for call in calls if _has_the_range(call)], 0)[-1:]:
+        for call in typical_calls(spec, [*filter(_has_the_range, calls)] or calls, 0)[-1:]:
             yield Case(self.name, (call,))
             yield Case(self.name, (call,), {"autocast": True})
 

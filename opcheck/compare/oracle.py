@@ -14,7 +14,7 @@ from opcheck.case.dense import dtype_name
 from opcheck.compare.noise import eps, finite, is_half, unit_of
 from opcheck.compare.trends import trends
 from opcheck.compare.trusted import RUNS, Trusted
-from opcheck.compare.undecided import absorbs_masks, is_finite, is_poisoned, undecided
+from opcheck.compare.undecided import absorbs_masks, is_finite, is_poisoned, own_masks, undecided
 from opcheck.model.endings import Advice, Fault
 from opcheck.model.kinds import Wrong
 from opcheck.model.outcome import Drift, Mismatch
@@ -210,7 +210,13 @@ class Comparison:
             return bound
         if absorbs_masks(self.trusted):
             return bound
-        return torch.where((lost | lost_too) if is_poisoned(self.trusted) else (lost & lost_too), math.inf, bound)
+        if not is_poisoned(self.trusted):
+            return torch.where(lost & lost_too, math.inf, bound)
+        return torch.where(lost | (lost_too & ~self._own_masks), math.inf, bound)
+
+    @functools.cached_property
+    def _own_masks(self) -> torch.Tensor:
+        return own_masks(self.trusted, self.name) if self.name in self.trusted.native else torch.tensor(False)
 
     @functools.cached_property
     def _undecided(self) -> torch.Tensor:
@@ -273,7 +279,7 @@ class Comparison:
 
     def _from_the_steps(self, runs: int) -> torch.Tensor:
         if simulated := self.trusted.errors(self.name, runs):
-            return DEVIATIONS * _root_mean_square(simulated)
+            return DEVIATIONS * _root_mean_square(simulated) + self.trusted.spill(self.name)
         # The steps are unknown, so any element may be off by what rounding does to the largest.
         longest = max((size for values in self.trusted.inputs for size in values.shape), default=0)
         share = 8 * self.trusted.unit + longest * min(eps(self.tolerance.accumulator), eps(torch.float32))

@@ -33,6 +33,7 @@ _SCALING = "mul mul_ div div_ reciprocal rsqrt sqrt pow exp exp2 scalar_tensor f
 _EXACT_IF_IT_FITS = ("add", "sub", "rsub", "pow", "exp2", "ldexp", "scalar_tensor", "full")
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
+_MIXING = ("convolution", "fft", "linalg_inv", "solve")  # the same, of those that a transform or a pivot may serve
 _TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
 _DIVISORS = {"div": 1, "reciprocal": 0, "rsqrt": 0}  # the position of each
 _FOR_SPECIAL_VALUES = ("nan_to_num", "isnan", "isinf", "isposinf", "isneginf", "nansum", "fmax", "fmin")
@@ -56,7 +57,7 @@ class Steps(TorchDispatchMode):
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
         self.whole: set[int] = set()  # the storages of whole numbers, on which arithmetic is exact
-        self.has_product = False
+        self.has_product = self.mixes_all = False
         self.may_cancel = False
 
     def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -80,6 +81,7 @@ class Steps(TorchDispatchMode):
         is_pointwise = torch.Tag.pointwise in func.tags
         rounds = bool(self.by) and _rounds(name) and not (are_whole and is_pointwise)
         self.has_product |= any(part in name for part in _PRODUCTS)
+        self.mixes_all |= any(part in name for part in _MIXING)
         self.key += 2
 
         def prepared(value: Any) -> Any:
@@ -208,9 +210,11 @@ class LossWatcher(Steps):
 
     has_lost_a_value = False
     has_cast_a_nan = False  # to an integer, which gives what the hardware likes
+    looks_for_nans = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = super().__torch_dispatch__(func, types, args, kwargs)
+        self.looks_for_nans |= _is_a_test_for_nan(func.overloadpacket.__name__, args)
         given, made = (args or [None])[0], _flattened([output])[-1]
         are_tensors = all(isinstance(each, torch.Tensor) and is_plain(each) for each in (given, made))
         if are_tensors and not inexact(made) and made.dtype != torch.bool and "_like" not in func.__name__:
@@ -235,12 +239,16 @@ class UndefinedReplaced(Steps):
         name = func.overloadpacket.__name__.removesuffix("_")
         operands = [each for each in _flattened([*args, *(kwargs or {}).values()]) if isinstance(each, torch.Tensor)]
         had_a_nan = any(_is_widened(each) and is_plain(each) and bool(each.isnan().any()) for each in operands)
-        self.handles_them |= name in _FOR_SPECIAL_VALUES or (name in ("eq", "ne") and args[0] is args[1])
+        self.handles_them |= name in _FOR_SPECIAL_VALUES or _is_a_test_for_nan(name, args)
         is_by_zero = torch.as_tensor(args[_DIVISORS[name]] == 0) if name in _DIVISORS else torch.tensor(False)
         output = super().__torch_dispatch__(func, types, args, kwargs)
         if func.is_view or had_a_nan or not (_rounds(name) and _is_wide(output)) or "empty" in name:
             return output
         return output.masked_fill_(output.isnan() | is_by_zero.to(output.device), self.number)
+
+
+def _is_a_test_for_nan(name: str, args: Any) -> bool:
+    return name == "isnan" or (name in ("eq", "ne") and args[0] is args[1])
 
 
 def _has_an_infinity(values: list[Any]) -> bool:

@@ -208,6 +208,20 @@ class Trusted:
         _ = self._undisturbed
         return self._steps.has_product
 
+    def spill(self, name: str) -> torch.Tensor | float:
+        """What a Fourier transform or an elimination spreads from its largest terms, even to elements that are 0.
+
+        The reference's own may lose more, on a matrix that is ill-conditioned.
+        """
+        if not (self._undisturbed and self._steps.mixes_all and self.native[name].numel()):
+            return 0.0
+        peaks = sorted(largest(values) for values in self.inputs if inexact(values) and values.numel())
+        terms = max(math.prod(peaks[-2:]), _largest_in(self._undisturbed, name))
+        own = finite(widen(self.exact[name]) - widen(self._undisturbed[name])).abs()
+        if own.max() > _largest_in(self._undisturbed, name) / 10:  # then even float64 may have lost all
+            return math.inf
+        return 8 * min(eps(self.tolerance.accumulator), eps(torch.float32)) * terms + 2 * own
+
     @property
     def cannot_cancel(self) -> bool:
         """Whether the function only scales its inputs, as a softmax does, so that its errors are relative ones."""

@@ -33,7 +33,8 @@ def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
         # The reference has met inf - inf or the like, so what it makes of the rest of that row is chance too.
         is_open |= (own_nans & _depends_on(trusted, _is_plus_infinity, name)).any(-1, keepdim=True)
     if trusted.tolerance.nan_may_spread and (swallowed := from_nan & ~exact.isnan()).any():
-        is_open |= swallowed & ~_is_no_index(trusted, name, got)
+        if inexact(got) or not trusted.losses.looks_for_nans:  # as for a flag that says whether there are any
+            is_open |= swallowed & ~_is_no_index(trusted, name, got)
     if not inexact(got) and not all(map(is_finite, trusted.inputs)) and trusted.losses.has_cast_a_nan:
         is_open |= ~_is_no_index(trusted, name, got)
     if operands and has_8_bit_operands:
@@ -67,6 +68,15 @@ def is_poisoned(trusted: Trusted) -> bool:
     """
     has_reached = not all(map(is_finite, trusted.inputs)) and not all(map(is_finite, trusted.native.values()))
     return has_reached and _growth_of_masks(trusted) > 0
+
+
+def own_masks(trusted: Trusted, name: str) -> torch.Tensor:
+    """The elements that the function sets to -inf, whatever stands for the -inf among its inputs."""
+    if _growth_of_masks(trusted) < math.inf:
+        low, high = (trusted.changed(functools.partial(_replaced, torch.isinf, value)) for value in (-7.0, 9.0))
+        if low and high:
+            return widen(low[name]).real.isneginf() & widen(high[name]).real.isneginf()
+    return torch.tensor(False)
 
 
 def absorbs_masks(trusted: Trusted) -> bool:

@@ -81,6 +81,8 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         name for name in draft.constant_numbers if name not in (*overrides.fixed, *spec.params, *spec.seeds)
     ]:
         left_out.append(f"other values of {' and '.join(constants)}")
+    if refused := [name for name in prober.no_grad if name not in overrides.no_grad]:
+        left_out.append(f"the gradient of {' and '.join(refused)}, which the op refuses")
     if is_interpreted() and torch.float16 in spec.dtypes and torch.bfloat16 not in spec.dtypes and not overrides.dtypes:
         left_out.append("bfloat16, which Triton's interpreter lacks")
     if spec.unshared and spec.reference:

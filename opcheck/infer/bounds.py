@@ -198,6 +198,8 @@ class _Search:
             return
         if self.param.pattern or not self.prober.has_reference:
             return
+        if self.param.mutated and not self.most and self.name not in self.prober.ask(self.base).written:
+            return  # a flag that is already raised would show nothing
         info = torch.iinfo(self.param.dtype[0])
         bits = max(self.most, -self.least - 1, 1).bit_length()
         if info.bits == 8:  # an op that is right on most bytes may have its faults at the ends

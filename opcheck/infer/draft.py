@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from opcheck.case import Call, Dense, Input
-from opcheck.domain import Computed, Formula, OneOf, Size, Tensor, with_sizes
+from opcheck.domain import Computed, Formula, OneOf, Size, Tensor, fixed_values, with_sizes
 from opcheck.infer.example import Example
 from opcheck.infer.prober import Prober
 from opcheck.infer.probes import Handling
@@ -32,6 +33,7 @@ class Loosening:
     # How well the op must do on them for the draft to change. `WRONG` is for what no example would show on purpose.
     least: Handling = Handling.RIGHT
     needs_every_witness: bool = False  # if the reference does not take one, it is unstable there
+    may_be_dropped: bool = True  # or calls without it mean nothing, even if the op is right on a few
 
 
 class Draft:
@@ -41,6 +43,7 @@ class Draft:
             name: example.param(name, tensor.shape, dtype=tensor.dtype, mutated=name in prober.mutated)
             for name, tensor in example.call.tensors.items()
         }
+        self.tensors |= {name: self.tensors[name].but(grad=False) for name in prober.no_grad}
         self.scalars: dict[str, OneOf | Formula] = {}  # those that vary
         self.computed: dict[str, Computed] = {}  # arguments that follow from others; a tensor stays in `tensors` too
         self.floors: dict[str, Computed] = {}  # for tensors whose values are at least what others give
@@ -55,6 +58,13 @@ class Draft:
     @property
     def free_tensors(self) -> dict[str, Tensor]:
         return {n: param for n, param in self.tensors.items() if n not in self.frozen and n not in self.computed}
+
+    def freeze(self, name: str) -> None:
+        """A tensor keeps the example's shape and values."""
+        values = self.example.call.tensors[name].tensor().clone()
+        self.tensors[name] = self.tensors[name].but(pattern=functools.partial(fixed_values, values))
+        self.frozen.add(name)
+        self.loosenings = [each for each in self.loosenings if each.subject != name]
 
     def examples_with(self, name: str) -> list[Example]:
         """Those that give this argument as a tensor of the same sort."""
@@ -167,7 +177,7 @@ class Draft:
         fixed = [each for each in fixed if each not in tried]
         constant = [name for name, param in self.free_tensors.items() if param.low == param.high is not None]
         fixed += [f"the values of {name}" for name in constant if name not in tried]
-        fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen]
+        fixed += [f"the shape and values of {name}" for name in self.tensors if name in self.frozen - {*tried}]
         fixed += [name for name in self._unvaried if name not in self.untried]
         notes = (
             [f"Could not be varied: {', '.join(fixed)}. To check another, give a call with it in examples=."]

@@ -33,6 +33,7 @@ def find_moves(draft: Draft, slots: Slots) -> list[Move]:
     finder = _Finder(draft, slots)
     for value, equals in sorted(finder.by_value(finder.movable).items(), reverse=True):
         finder.partition(equals, value)
+    finder.split_off_groups()
     finder.rejoin()
     finder.relate()
     finder.double()
@@ -97,6 +98,16 @@ class _Finder:
             ]
         distinct = {frozenset(subset): subset for subset in found if 0 < len(subset) < len(slots)}
         return sorted(distinct.values(), key=len)
+
+    def split_off_groups(self) -> None:
+        """One of three twins may be a multiple of the others, as the heads of v and of its gates are of q's and k's."""
+        for move in [*self.moves]:
+            own = [slot for slot in move if slot in self.movable]
+            for twins in (group for group in self.slots.twins(own) if len(group) == 3 < len(own)):
+                for pair in itertools.combinations(twins, 2):
+                    rest = [slot for slot in own if slot not in pair]
+                    if self.attempt(self.as_move(rest), rest):
+                        break
 
     def rejoin(self) -> None:
         """Two slots stay together if a bound follows only both, as lengths do the page size of keys and of values.

@@ -19,6 +19,7 @@ from opcheck.engine.pace import SLOW_CALL, SLOW_STEP
 from opcheck.errors import WrongExample
 from opcheck.infer import probes
 from opcheck.infer.example import Example
+from opcheck.infer.facts import facts_of
 from opcheck.infer.probes import Answer, Handling
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.kinds import Fatal
@@ -42,6 +43,7 @@ class Prober:
         self.has_reference = example.reference is not None
         self.mutated = list(overrides.mutated)
         self.seeds = list(overrides.seeds)
+        self.no_grad: list[str] = []
         self.is_own_reference = False
         self.asks_on_cpu = False  # so that an index out of range can be tried
         self.has_costly_builds = False
@@ -118,7 +120,7 @@ class Prober:
             cause = answer.raised.text if answer.raised else "it crashes or hangs"
             raise WrongExample(f"the reference fails on the example: {cause}")
         self.scout.answers()
-        answers = self._answers(probes.facts, call, patience=PATIENCE_WITH_THE_EXAMPLE)
+        answers = self._answers(facts_of, call, patience=PATIENCE_WITH_THE_EXAMPLE)
         if not answers or (answers[0].raised and answers[0].raised.is_device_error):
             self._dies_on_the_example = True
             return
@@ -129,7 +131,7 @@ class Prober:
         self.executor.workers.prepare_for_a_search(self.settings.jobs, facts.imports)
         self._started = Deadline.after(0)  # the example may have had kernels to build
         self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), NEVER
-        self.is_own_reference = facts.is_own_reference
+        self.is_own_reference, self.no_grad = facts.is_own_reference, facts.no_grad
         self.has_costly_builds = self.executor.ledger.spent > COSTLY_BUILD
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if {*facts.mutated} - {*self.mutated} or (facts.seeds and not self.seeds):

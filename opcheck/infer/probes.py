@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from types import FrameType
 from typing import Any
@@ -16,12 +15,9 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.checks.memory import surroundings_watched, with_new_memory_marked
 from opcheck.checks.registry import BUILT_IN
-from opcheck.checks.schema import undeclared_changes
 from opcheck.compare import Results
 from opcheck.compare.noise import largest
-from opcheck.compat import CODE_GENERATOR, CustomOpWatcher, TorchDispatchMode, op_name, overloads
-from opcheck.infer.seeds import seeds_of
-from opcheck.inputs.edits import jittered
+from opcheck.compat import TorchDispatchMode
 from opcheck.inputs.overrides import Overrides
 from opcheck.model.endings import Fault, GivenUp, Skip
 from opcheck.model.kinds import SkipKind, Wrong
@@ -30,6 +26,7 @@ from opcheck.model.raised import Origin, Raised
 from opcheck.support.tensors import changes_noted, differs, inexact, tensors_in, widen
 from opcheck.trial.backward import reached
 from opcheck.trial.comparison import require_right
+from opcheck.trial.tracing import on_each_call
 from opcheck.trial.trial import Trial
 from opcheck.workers.builds import NotBuilt
 from opcheck.workers.limits import Deadline
@@ -80,17 +77,6 @@ class Handling(IntEnum):
     @property
     def gives_no_result(self) -> bool:
         return Handling.UNKNOWN < self < Handling.WRONG
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the op does on the example."""
-
-    raised: Raised | None = None
-    mutated: list[str] = field(default_factory=list)
-    is_own_reference: bool = False
-    seeds: list[str] = field(default_factory=list)
-    imports: list[str] = field(default_factory=list)  # slow ones, which each worker would do at its first call
 
 
 class Damaged:
@@ -282,84 +268,6 @@ class _Meter(TorchDispatchMode):
         return output
 
 
-def facts(call: Call, subject: Subject) -> Iterator[Facts]:
-    trial = Trial(subject.spec, call, subject.device)
-    inputs = trial.inputs()
-    try:
-        with changes_noted(trial.tensors(inputs)) as changed:
-            returned = tensors_in(trial.invoke(inputs)).values()
-        if subject.device.startswith("cuda"):
-            torch.cuda.synchronize()
-    except BaseException as error:
-        reraise_if_users_interrupt(error)
-        yield Facts(Raised.of(error))
-        return
-    is_own_reference, seeds = False, []
-    if subject.spec.reference:
-        with contextlib.suppress(Exception):  # a fault here is for the search to report
-            is_own_reference = _reference_calls_the_op(trial)
-            seeds = seeds_of(trial)
-    if subject.spec.reference and returned and changed:
-        changed = _declared(trial, changed)
-    elif all(any(tensor is given for given in inputs.values()) for tensor in returned):
-        changed = [*dict.fromkeys(changed + _changed_on_other_values(trial))]
-    imports = [CODE_GENERATOR] * (CODE_GENERATOR in sys.modules)
-    yield Facts(mutated=changed, is_own_reference=is_own_reference, seeds=seeds, imports=imports)
-
-
-def _declared(trial: Trial, changed: list[str]) -> list[str]:
-    """Those changes to its inputs that the op's schema declares, or that the reference makes too."""
-    undeclared = changed
-    with contextlib.suppress(Exception):
-        inputs = trial.inputs()
-        undeclared = undeclared_changes(lambda: trial.invoke(inputs), inputs, ())
-    trial.require_domain()
-    return [name for name in changed if name not in undeclared or name in trial.reference_mutated]
-
-
-def _changed_on_other_values(trial: Trial) -> list[str]:
-    """A buffer may hold the result already: the op has run on it, or `torch.empty` has reused an earlier result."""
-    floats = [name for name, tensor in trial.call.tensors.items() if tensor.dtype.is_floating_point]
-    try:
-        other = Trial(trial.spec, jittered(trial.spec, trial.call, floats, seed=0), trial.device)
-        inputs = other.inputs()
-        with changes_noted(other.tensors(inputs)) as changed:
-            returns = bool(tensors_in(other.invoke_if_valid(inputs)))
-        return _declared(other, changed) if trial.spec.reference and returns else changed
-    except Exception:  # these values are not for this op
-        return []
-
-
-def _reference_calls_the_op(trial: Trial) -> bool:
-    """On the same tensors, that is. In another precision, on another device or row by row, it is a true reference."""
-    op, inputs = trial.spec.op, trial.inputs()
-    if op is trial.spec.reference:
-        return True
-    function = type(op).forward if isinstance(op, torch.nn.Module) else op
-    wanted = {(t.shape, t.dtype, t.device) for t in trial.tensors(inputs).values()}
-    calls: list[Any] = []
-
-    def visit(custom: Any, args: Any, kwargs: Any) -> Any:
-        if custom in overloads(op) or op_name(custom) == op_name(op):
-            calls.append((args, kwargs))
-        return custom(*args, **kwargs)
-
-    def enter(frame: FrameType) -> None:
-        is_same_object = function is op or frame.f_locals.get("self") is op
-        if frame.f_code is getattr(function, "__code__", None) and is_same_object and _has_cells_of(frame, function):
-            calls.append(dict(frame.f_locals))
-
-    with CustomOpWatcher(visit).watching() if overloads(op) else _on_each_call(enter):
-        trial.invoke_reference(inputs)
-    return any(wanted <= {(t.shape, t.dtype, t.device) for t in tensors_in(given).values()} for given in calls)
-
-
-def _has_cells_of(frame: FrameType, function: Any) -> bool:
-    """Two functions from one factory share their code."""
-    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
-
-
 def takes(call: Call, name: str, value: Any, subject: Subject) -> Iterator[bool]:
     """Whether the op takes another keyword beside this call. It gives no answer where the worker is damaged."""
     spec = replace(subject.spec, reference=None, kwargs={**subject.spec.kwargs, name: value})
@@ -409,16 +317,6 @@ def words(call: Call, of_the_op: bool, subject: Subject) -> Iterator[str]:
                 found.update(item for item in items if type(item) is str and item.isidentifier())
 
     inputs = trial.inputs()
-    with contextlib.suppress(Exception, NotBuilt), _on_each_call(enter):
+    with contextlib.suppress(Exception, NotBuilt), on_each_call(enter):
         (trial.invoke if of_the_op else trial.invoke_reference)(inputs)
     yield from sorted(found)
-
-
-@contextlib.contextmanager
-def _on_each_call(enter: Callable[[FrameType], None]) -> Iterator[None]:
-    profiler = sys.getprofile()
-    sys.setprofile(lambda frame, event, _: enter(frame) if event == "call" else None)
-    try:
-        yield
-    finally:
-        sys.setprofile(profiler)

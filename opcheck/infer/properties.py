@@ -33,10 +33,11 @@ def try_loosenings(draft: Draft) -> Kept:
         witnesses = loosening.witnesses(looser)
         valid = [call for call in witnesses if prober.is_valid(call)]
         failed, wrong = _tried(draft, valid, loosening.least)
-        if valid and not failed and (len(valid) == len(witnesses) or not loosening.needs_every_witness):
+        is_shown = valid and not failed and (len(valid) == len(witnesses) or not loosening.needs_every_witness)
+        if is_shown and loosening.may_be_dropped:
             loosening.apply(draft)
             draft.suspects += wrong
-        elif valid:
+        elif valid and not is_shown:
             kept.append((loosening, sorted(valid, key=lambda call: call is not failed)[:MOST_WITNESSES]))
     return kept
 

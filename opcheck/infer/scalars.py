@@ -81,11 +81,15 @@ class _Scalar:
         """An op that knows what the reference means by -1 has its convention, and so must know what 0 means too."""
         predicate = "negative" if self.value < 0 else "positive" if self.value else "0 or more"
         zero, others = [each for each in choices if not each], [each for each in choices if each]
+        if type(self.value) is float:  # a few right calls would not show that a negative width or rate is meant
+            self._keep(predicate, others, may_be_dropped=False)
+            self._keep(predicate, zero)
+            return
         self._keep(predicate, zero + others[:1], others[:1])
         self._keep(predicate, others[1:])
         self._keep(predicate, zero)
 
-    def _keep(self, predicate: str, choices: list[Any], witnesses: list[Any] | None = None) -> None:
+    def _keep(self, predicate: str, choices: list[Any], witnesses: list[Any] | None = None, **options: Any) -> None:
         """The scalar takes these choices too if the op is right on the witnesses, by default on all of them."""
         name, value = self.name, self.value
 
@@ -98,7 +102,7 @@ class _Scalar:
             return [looser.call().with_inputs({name: each}) for each in (choices if witnesses is None else witnesses)]
 
         if choices:
-            self.draft.loosenings.append(Loosening(name, predicate, apply, calls))
+            self.draft.loosenings.append(Loosening(name, predicate, apply, calls, **options))
 
     def _is_right(self, choice: Any) -> bool:
         return self.prober.is_right(self._with(choice))

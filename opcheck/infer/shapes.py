@@ -13,6 +13,7 @@ from opcheck.infer.probes import Handling
 from opcheck.infer.slots import Role, Slot, Slots
 
 TILES = tuple(2**power for power in range(4, 14))
+AMPLE, MOST_ROOM = 16, 2**14  # times the example's, and elements
 LEAST_GROUP = 4  # elements that share a scale
 
 Place = tuple[str, int | str]  # an argument, and a dimension from the end, "high", or "" for the argument itself
@@ -96,6 +97,18 @@ def _in_words(place: Place) -> str:
     return f"{place[0]}.shape[{place[1]}]" if isinstance(place[1], int) else place[0]
 
 
+def keep_the_room(draft: Draft, size: Size) -> None:
+    """A size that only an output buffer has is a capacity. The op may need more of it than the reference does."""
+    places = [place for place, formula in _formulas(draft).items() if size in formula.sizes]
+    is_a_length = all(name in draft.prober.mutated and len(draft.tensors[name].dims) == 1 for name, _ in places)
+    has_inputs = draft.tensors.keys() - {*draft.prober.mutated}
+    if has_inputs and len(places) == 1 and is_a_length and not size.choices and (room := size.plain or 0) > 1:
+        # How much the other sizes call for is unknown, so they get plenty if the op takes that.
+        if AMPLE * room <= MOST_ROOM and draft.prober.is_right(draft.call({size.name: AMPLE * room})):
+            room *= AMPLE
+        draft.replace_size(replace(size, min=room, example=room, max=None))
+
+
 def keep_a_size_of_one(draft: Draft, size: Size) -> None:
     """A batch of one is plain test data. Any other 1 may be meant, as one token or one head of keys is."""
     if size.plain != 1 or size.choices:
@@ -117,7 +130,8 @@ def keep_a_size_of_one(draft: Draft, size: Size) -> None:
 
     # An op whose result grows as the reference's does has shown that it knows the size.
     before, after = (draft.prober.ask(draft.call({size.name: each})) for each in (1, size.nearest(2)))
-    knows_it = before.shapes != after.shapes or _is_right_one_to_one(draft, size, place[1])
+    is_a_buffer = all(name in draft.prober.mutated for name, _ in places)  # which grows whatever the op does
+    knows_it = (before.shapes != after.shapes and not is_a_buffer) or _is_right_one_to_one(draft, size, place[1])
     least = Handling.WRONG if knows_it else Handling.RIGHT
     draft.loosenings.append(Loosening(_in_words(place), predicate, _without_choices(size), witnesses, least))
 

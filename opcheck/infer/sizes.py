@@ -14,7 +14,13 @@ from opcheck.infer.cut import LARGE, LEAST
 from opcheck.infer.draft import Draft
 from opcheck.infer.moves import Move
 from opcheck.infer.probes import Handling
-from opcheck.infer.shapes import keep_a_power_of_two, keep_a_size_of_one, keep_equal_axes, keep_whole_groups
+from opcheck.infer.shapes import (
+    keep_a_power_of_two,
+    keep_a_size_of_one,
+    keep_equal_axes,
+    keep_the_room,
+    keep_whole_groups,
+)
 from opcheck.infer.slots import Numbers, Role, Slot, Slots
 from opcheck.inputs.sizes import LONGEST
 
@@ -33,6 +39,7 @@ def infer_sizes(draft: Draft, slots: Slots, moves: Sequence[Move]) -> None:
     for name in [*draft.sizes]:
         _limit(draft, draft.sizes[name])
     for name in [*draft.sizes]:
+        keep_the_room(draft, draft.sizes[name])
         keep_a_size_of_one(draft, draft.sizes[name])
         keep_a_power_of_two(draft, draft.sizes[name])
         keep_whole_groups(draft, draft.sizes[name])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import torch
 
 from opcheck.case import Call, Dense, Layout
 from opcheck.case.values import UNIQUE_PATTERNS
-from opcheck.domain import Tensor, fixed_values
+from opcheck.domain import Tensor
 from opcheck.infer import table
+from opcheck.infer.derived import keep_derived_arguments
 from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Handling
 from opcheck.infer.related import infer_related
@@ -40,6 +41,7 @@ def infer_values(draft: Draft) -> None:
             and not _is_only_written(draft, name)
         ):
             (_infer_floats if inexact(tensor.dtype) else _infer_integers)(draft, name)
+    keep_derived_arguments(draft)
 
 
 def _infer_layout(draft: Draft, name: str, tensor: Dense) -> None:
@@ -64,9 +66,7 @@ def _is_valid(draft: Draft, name: str, param: Tensor, kind: str = "normal") -> b
     return all(draft.prober.is_valid(draft.drawn(name, param, kind, seed)) for seed in SEEDS)
 
 
-def _keep(
-    draft: Draft, name: str, predicate: str, without: Options, kinds: tuple[str, ...], least: Handling = Handling.RIGHT
-) -> None:
+def _keep(draft: Draft, name: str, predicate: str, without: Options, kinds: tuple[str, ...], **options: Any) -> None:
     """`without` are the tensor's options if the op does not rely on this. `kinds` of values show whether it does."""
 
     def apply(looser: Draft) -> None:
@@ -77,13 +77,7 @@ def _keep(
             looser.call(tensors={name: looser.tensors[name]}, kind=kind, seed=12 * n) for n, kind in enumerate(kinds)
         ]
 
-    draft.loosenings.append(Loosening(name, predicate, apply, witnesses, least, needs_every_witness=True))
-
-
-def _freeze(draft: Draft, name: str) -> None:
-    values = draft.example.call.tensors[name].tensor().clone()
-    draft.tensors[name] = draft.tensors[name].but(pattern=functools.partial(fixed_values, values))
-    draft.frozen.add(name)
+    draft.loosenings.append(Loosening(name, predicate, apply, witnesses, needs_every_witness=True, **options))
 
 
 # Floating-point tensors.
@@ -110,7 +104,7 @@ def _infer_floats(draft: Draft, name: str) -> None:
         draft.tensors[name] = ranged
         _keep_the_range(draft, name, shown, hull)
     else:
-        _freeze(draft, name)
+        draft.freeze(name)
 
 
 def _with_widest_range(draft: Draft, name: str, param: Tensor, hull: Options) -> Tensor | None:
@@ -167,24 +161,37 @@ def _infer_integers(draft: Draft, name: str) -> None:
             if shaped.pattern is counting_up:
                 _keep_counting(draft, name)
             elif draft.prober.has_reference and not last_write_wins:
-                knows_repeats = pattern.predicate == NO_REPEATS.predicate and _is_right_on_one_index(draft, name, plain)
-                least = Handling.WRONG if knows_repeats else Handling.RIGHT
-                _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN, least)
+                _keep_the_pattern(draft, name, pattern, plain)
             return
     if _is_valid(draft, name, plain):
         draft.tensors[name] = plain
     else:
-        _freeze(draft, name)
+        draft.freeze(name)
+
+
+def _keep_the_pattern(draft: Draft, name: str, pattern: Pattern, plain: Tensor) -> None:
+    knows_repeats = pattern.predicate == NO_REPEATS.predicate and _is_right_on_one_index(draft, name, plain)
+    options = {
+        "least": Handling.WRONG if knows_repeats else Handling.RIGHT,
+        "may_be_dropped": pattern.name != "offsets",
+    }
+    _keep(draft, name, pattern.predicate, {"pattern": None}, WITHOUT_A_PATTERN, **options)
 
 
 def _is_plain_test_data(draft: Draft, name: str, pattern: Pattern, plain: Tensor) -> bool:
     """A few `randint`s seldom repeat. An `arange` has to go before the sizes are found, or it would bound none."""
     if not (draft.prober.has_reference and (pattern.by_chance or pattern.name is counting_up)):
         return False
-    if pattern.by_chance:
-        return _is_valid(draft, name, plain)
+    if pattern.by_chance:  # but two rows that write to one place would race
+        return _is_valid(draft, name, plain) and not _points_into_what_is_written(draft, name)
     shuffled = plain.but(**NO_REPEATS.options)
     return all(draft.prober.is_right(draft.drawn(name, shuffled, seed=seed)) for seed in SEEDS)
+
+
+def _points_into_what_is_written(draft: Draft, name: str) -> bool:
+    top = int(draft.example.call.tensors[name].tensor().long().max())
+    written = [draft.example.call.tensors[each].shape for each in draft.prober.mutated]
+    return any(shape and top < shape[0] <= 4 * (top + 1) for shape in written)
 
 
 def _is_right_on_one_index(draft: Draft, name: str, plain: Tensor) -> bool:
@@ -215,14 +222,24 @@ def _last_write_wins(draft: Draft, name: str) -> bool:
         return prober.minds_order(call, _flipped(call, values.shape, prober.mutated))
 
     distinct = top - torch.arange(values.numel()).view(values.shape)
-    return minds_order(torch.full_like(distinct, top)) and not minds_order(distinct)
+    # A table with a row for each index is flipped too. Its middle row stays, so a mere lookup gives the same.
+    one = top // 2 if values.numel() == top + 1 else top
+    return minds_order(torch.full_like(distinct, one)) and not minds_order(distinct)
 
 
 def _flipped(call: Call, shape: torch.Size, mutated: list[str]) -> Call:
-    """With the rows in reverse, of each tensor that has one for each index. What is written to has places, not rows."""
+    """With the first and last rows swapped, in each tensor that has one for each index and is not written to."""
+
+    def flipped(tensor: torch.Tensor) -> torch.Tensor:
+        for dim, size in enumerate(shape):
+            order = torch.arange(size)
+            order[[0, -1]] = order[[-1, 0]]
+            tensor = tensor.index_select(dim, order)
+        return tensor
+
     return call.with_inputs(
         {
-            name: Dense.of(tensor.tensor().flip(*range(len(shape))))
+            name: Dense.of(flipped(tensor.tensor()))
             for name, tensor in call.tensors.items()
             if isinstance(tensor, Dense) and tensor.shape[: len(shape)] == shape and name not in mutated
         }

@@ -81,7 +81,7 @@ class Summary:
                 total = sum((tally for run in runs for tally in run.tallies.values()), TallyDigest())
                 seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
                 yield f"{op} on {device}, seed {seeds}: {total}", ""
-        yield from ((f"Limit: {limit.message}", "yellow") for limit in digest.limits)
+        yield from ((f"Limit: {line}", "yellow") for line in digest.limit_lines)
         yield from ((f"Assumption: {each.message}", "yellow") for each in digest.assumptions)
         for finding in digest.findings:
             yield f"[{finding.check}] {finding.op} on {finding.device}: {headline(finding)}", "red"

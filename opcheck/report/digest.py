@@ -78,6 +78,7 @@ class RunDigest:
     tallies: dict[str, TallyDigest] = field(default_factory=dict)
     findings: list[FindingDigest] = field(default_factory=list)  # known ones too
     limits: list[Remark] = field(default_factory=list)
+    limit_lines: list[str] = field(default_factory=list)  # one for each kind
     assumptions: list[Remark] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, int] = field(default_factory=dict)
@@ -133,6 +134,7 @@ class RunDigest:
             tallies=self.tallies | other.tallies,
             findings=list(findings.values()),
             limits=list(dict.fromkeys(self.limits + other.limits)),
+            limit_lines=list(dict.fromkeys(self.limit_lines + other.limit_lines)),
             assumptions=list(dict.fromkeys(self.assumptions + other.assumptions)),
             notes=list(dict.fromkeys(self.notes + other.notes)),
             left_out=list(dict.fromkeys(self.left_out + other.left_out)),
@@ -166,6 +168,10 @@ class Digest:
     @property
     def limits(self) -> list[Remark]:
         return list(dict.fromkeys(limit for run in self.runs for limit in run.limits))
+
+    @property
+    def limit_lines(self) -> list[str]:
+        return list(dict.fromkeys(line for run in self.runs for line in run.limit_lines))
 
     @property
     def assumptions(self) -> list[Remark]:

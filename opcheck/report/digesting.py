@@ -13,6 +13,7 @@ from opcheck.model.findings import Finding, Run
 from opcheck.model.outcome import Mismatch
 from opcheck.report import pictures
 from opcheck.report.digest import FindingDigest, Remark, RunDigest, TallyDigest
+from opcheck.report.text import limit_lines
 
 
 def digest_of(run: Run, origin: str = "") -> RunDigest:
@@ -31,6 +32,7 @@ def digest_of(run: Run, origin: str = "") -> RunDigest:
         tallies={check: TallyDigest(t.passed, t.failed, dict(t.skips)) for check, t in run.tallies.items()},
         findings=findings,
         limits=[Remark(limit.op, limit.message) for limit in run.limits],
+        limit_lines=limit_lines(run.limits),
         assumptions=[Remark(each.op, each.message) for each in run.assumptions],
         layouts=dict(run.coverage.layouts.most_common()),
         dtypes=dict(run.coverage.dtypes.most_common()),

@@ -13,6 +13,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import torch
 
@@ -25,6 +26,7 @@ from opcheck.inputs.sizes import fitted
 from opcheck.model.findings import Finding
 from opcheck.model.kinds import Family, Fatal, Wrong
 from opcheck.model.outcome import Drift, Failed, Imprecise, Mismatch
+from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.support.tensors import inexact, widen
 from opcheck.triage.changes import Change, Trait, changes
@@ -32,6 +34,16 @@ from opcheck.triage.changes import Change, Trait, changes
 EVERY_CALL, PRECISION, WRITE, NOT_REPRODUCED = "every call", "precision", "write", "seen once"
 FEW_CALLS = 3  # that are looked at, of a long history
 _OF_DECLARATIONS = ("fake", "schema")  # a mistake in one of those is one, however many inputs show it
+
+
+class _Sort(Enum):
+    """What a condition is about."""
+
+    SIZE = auto()
+    INTEGERS = auto()  # the values of such a tensor
+    FLOATS = auto()  # the same, if they are finite
+    NUMBER = auto()  # an argument
+    OTHER = auto()
 
 
 def plain_key(failed: Failed) -> str:
@@ -152,33 +164,38 @@ class Cause:
         return self.failure.kind == other.failure.kind and (self.key == other.key or is_one_declaration)
 
     def _may_need_the_same_as(self, other: Cause) -> bool:
-        """Sizes, lengths and indices decide together which tiles a kernel visits, so one fault has many forms."""
+        """One fault has many forms. Sizes, lengths and indices decide together which tiles a kernel visits, and a
+        value counts by how it compares with the others and with the arguments.
+        """
         if Trait.LARGE_SIZE in self.traits & other.traits:
             return True  # the rest of what each needs is what makes the error plain
-        ours, theirs = self._numbers, other._numbers
-        if ours is None or theirs is None or self.failure.gives_nan != other.failure.gives_nan:
+        sorts = self._sorts | other._sorts
+        if _Sort.OTHER in sorts or self.failure.gives_nan != other.failure.gives_nan:
             return False
-        if not (ours and theirs) or any(change.is_of(Family.VALUES) for change in (*ours, *theirs)):
+        if not (self.conditions and other.conditions):
             return True
-        if not all(change.is_of(Family.SIZE) for change in (*ours, *theirs)):
-            return False
+        if sorts != {_Sort.SIZE}:
+            return not sorts.isdisjoint({_Sort.INTEGERS, _Sort.FLOATS}) and not {_Sort.SIZE, _Sort.FLOATS} <= sorts
         sizes = self.finding.spec.sizes
-        pairs = [(sizes[one.argument], sizes[two.argument]) for one, two in itertools.product(ours, theirs)]
+        pairs = [
+            (sizes[a.argument], sizes[b.argument]) for a, b in itertools.product(self.conditions, other.conditions)
+        ]
         if any(one == two for one, two in pairs):
             return Trait.LARGE_SIZE not in self.traits | other.traits
         return any(one.plain == two.plain for one, two in pairs)  # a mix-up of them shows when either one changes
 
     @property
-    def _numbers(self) -> Sequence[Change] | None:
-        """Its conditions, if each is about a size, an integer argument or the values of an integer tensor."""
+    def _sorts(self) -> set[_Sort]:
         call = self.finding.minimal.call
 
-        def is_a_number(change: Change) -> bool:
-            if change.is_of(Family.VALUES):
-                return not inexact(call.tensors[change.argument].dtype)
-            return change.is_of(Family.SIZE) or type(call.inputs.get(change.argument)) is int
+        def sort_of(change: Change) -> _Sort:
+            if change.is_of(Family.VALUES) and change.scope is not Scope.EXTREME:
+                return _Sort.FLOATS if inexact(call.tensors[change.argument].dtype) else _Sort.INTEGERS
+            if change.is_of(Family.SIZE):
+                return _Sort.SIZE
+            return _Sort.NUMBER if type(call.inputs.get(change.argument)) in (int, float) else _Sort.OTHER
 
-        return self.conditions if all(map(is_a_number, self.conditions)) else None
+        return {*map(sort_of, self.conditions)}
 
     def _ends_alike(self, other: Cause) -> bool:
         """The same exception at two lines for the same sort of input, or the same crash at the same line."""

@@ -35,7 +35,12 @@ class Batches:
         if not is_free:
             return rows
         places = torch.randint(tensor.numel(), rows.shape, generator=self.generator)
-        return tensor.flatten()[places.to(tensor.device)]
+        rows = tensor.flatten()[places.to(tensor.device)]
+        if rows.itemsize == 1 or rows.is_complex() or not tensor.min() < 0 < tensor.max():  # it may have a range
+            return rows
+        # Some rows get a peak, since a tile may choose its path or its scale by all of its rows.
+        peaks = torch.randint(rows.numel(), (self.count // 8,), generator=self.generator).to(rows.device)
+        return rows.put(peaks, 16 * rows.take(peaks))
 
     def forward(self, rows: torch.Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         given = self.inputs() | self.scalars(len(rows))

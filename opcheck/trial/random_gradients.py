@@ -15,10 +15,16 @@ ALLOWED_SHARE = 0.05  # of the gradient's norm
 
 
 def random_gradient_difference(
-    forward: Callable[[dict[str, Any]], Any], inputs: Callable[[], dict[str, Any]], leaves: Sequence[str]
+    forward: Callable[[dict[str, Any]], Any],
+    inputs: Callable[[], dict[str, Any]],
+    leaves: Sequence[str],
+    meanwhile: Callable[[], Any] = lambda: None,
 ) -> str | None:
-    """`forward` must draw the same numbers at each call. Curvature and jumps show as a bend."""
-    found, used = gradients(forward, inputs(), leaves, remarks=[])
+    """`forward` must draw the same numbers at each call. `meanwhile` runs before the backward.
+
+    Curvature and jumps show as a bend.
+    """
+    found, used = gradients(forward, inputs(), leaves, meanwhile=meanwhile, remarks=[])
 
     def loss(change: dict[str, torch.Tensor]) -> float:
         given = inputs() | change

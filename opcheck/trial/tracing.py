@@ -116,6 +116,16 @@ def _tracer(function: Any) -> Iterator[None]:
         sys.settrace(before)
 
 
+@contextlib.contextmanager
+def on_each_call(enter: Callable[[FrameType], None]) -> Iterator[None]:
+    profiler = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: enter(frame) if event == "call" else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)
+
+
 def untraced() -> contextlib.AbstractContextManager[None]:
     """A debugger's or a coverage tool's tracer stays."""
     is_ours = isinstance(getattr(sys.gettrace(), "__self__", None), Trace)

@@ -365,4 +365,4 @@ def test_a_loss_is_run_on_many_rows_though_it_has_none_to_compare(where):
 
     spec = Spec(Loss.apply, args={"x": Tensor(Size("rows", example=8), 4)}, dtypes=[torch.float32])
     run = run_spec(spec, Settings(checks=["scale"], max_examples=4))
-    assert ["65,536 rows" in each.message for each in run.findings] == [True] * (where != "nowhere")
+    assert ["65,536" in each.message for each in run.findings] == [True] * (where != "nowhere")

@@ -159,20 +159,34 @@ def _first_length(size: Size, on_gpu: bool) -> int:
 
 
 def _tiled_both_ways(trial: Trial, size: Size) -> Iterator[Case]:
-    """Where a result has two sizes that no input has together, as a product's has, a kernel orders its tiles."""
-    spec, sizes, (rows, columns) = trial.spec, trial.call.sizes, RAGGED_TILES
+    """A kernel orders its tiles where a result has two sizes that no input has together, as a product's has.
+
+    So it does over the last two of the first input, if a result has another shape, as a quantiser's scales have.
+    """
+    spec, sizes = trial.spec, trial.call.sizes
     inputs = [{each.name for dim in param.dims for each in dim.sizes} for param in spec.tensors.values()]
     shapes = [result.shape for result in trial.eager.values() if sizes[size.name] in result.shape]
     later = [*spec.sizes.values()][[*spec.sizes].index(size.name) + 1 :]  # so that a pair is tried once
     for other in later:
         in_one_input = any({size.name, other.name} <= names for names in inputs)
         with_both = [shape.numel() for shape in shapes if sizes[other.name] and sizes[other.name] in shape]
-        if in_one_input or not (with_both and size.allows(rows) and other.allows(columns)):
-            continue
-        wanted = {**sizes, size.name: rows, other.name: columns}
-        result = max(with_both) * rows * columns / math.prod(sizes[each.name] or 1 for each in (size, other))
-        if bounded(spec, wanted) == wanted and max(result, elements_at(spec, wanted, size, rows)) <= ceiling(spec):
-            yield Case("scale", (plain_call(spec, wanted),))
+        if not in_one_input and with_both and size.allows(RAGGED_TILES[0]) and other.allows(RAGGED_TILES[1]):
+            yield from _with_sizes(trial, dict(zip((size.name, other.name), RAGGED_TILES)), max(with_both))
+    dims = next(iter(spec.tensors.values())).dims[-2:]
+    given = {tensor.shape for tensor in trial.call.tensors.values()}
+    is_rearranged = any(tuple(each.shape) not in given and each.numel() > 1 for each in trial.eager.values())
+    if is_rearranged and [len(dim.sizes) for dim in dims] == [1, 1] and dims[0].sizes[0] == size != dims[1].sizes[0]:
+        wanted = {dim.sizes[0].name: dim.sizes[0].nearest(-(-n // dim.scale)) for dim, n in zip(dims, RAGGED_TILES)}
+        yield from _with_sizes(trial, wanted, max(each.numel() for each in trial.eager.values()))
+
+
+def _with_sizes(trial: Trial, changes: dict[str, int], elements_of_a_result: int) -> Iterator[Case]:
+    spec, sizes = trial.spec, trial.call.sizes
+    wanted = {**sizes, **changes}
+    result = elements_of_a_result * math.prod(value / (sizes[name] or 1) for name, value in changes.items())
+    largest_input = max(math.prod(param.shape(wanted)) for param in spec.tensors.values())
+    if bounded(spec, wanted) == wanted and max(result, largest_input) <= ceiling(spec):
+        yield Case("scale", (plain_call(spec, wanted),))
 
 
 def lengths_of(size: Size) -> list[int]:
