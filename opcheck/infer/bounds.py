@@ -193,7 +193,7 @@ class _Search:
 
     def _as_data(self) -> None:
         """Values that fill most of so many bits may fill all of them."""
-        if self.prober.has_reference and self._may_be_large():
+        if self.prober.has_reference and self.most < LARGE and self._may_be_large():
             self._set(high=LARGE)
             return
         if self.param.pattern or not self.prober.has_reference:

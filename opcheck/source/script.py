@@ -112,6 +112,8 @@ class Script:
             if isinstance(leaf, Computed):
                 given = (argument(name, self.spec.leaves[name], convert=False) for name in leaf.of)
                 return Source(f"{self.module.or_placeholder(leaf.function)}({', '.join(given)})")
+            if path in self.spec.seeds and path not in self.spec.params:  # a check may give it another value
+                return Source(f"given.get({path!r}, {self.module.or_placeholder(leaf)})")
             if path not in self.spec.params:
                 return Source(self.module.or_placeholder(leaf))
             if isinstance(leaf, Tensor) and leaf.view and call.inputs[path] is not None:

@@ -86,3 +86,21 @@ def test_a_slope_below_the_rounding_of_the_result_decides_nothing():
         return (given["x"].float() * 0.5 + 1.5).bfloat16()
 
     assert not random_gradient_difference(forward, lambda: {"x": torch.tensor([0.625]).bfloat16()}, ["x"])
+
+
+def test_each_scalar_is_varied_on_a_call_of_the_usual_size():
+    def reference(x, low, high):
+        return x + low + (high - low) * torch.rand(x.shape)
+
+    options = {"reference": reference, "checks": ["distribution"], "max_examples": 30, "dtypes": [torch.float32]}
+    [finding] = check(lambda x, low, high: reference(x, low, 4.0), normal(4, 8), 0.25, 4.0, **options).findings
+    assert finding.args[0].shape == (4, 8)
+
+
+@pytest.mark.slow
+def test_a_script_draws_with_other_seeds(standalone):
+    [finding] = check(
+        ops.seeded_dropout_unscaled, normal(8, 32), 5, reference=ops.dropout_ignoring_the_seed, **QUICK
+    ).findings
+    finding.script.write_text(finding.script.read_text().replace("seeded_dropout_unscaled", "seeded_dropout"))
+    assert standalone(finding.script).returncode == 0

@@ -4,6 +4,7 @@ from torch import nn
 
 import opcheck
 from tests.ops import everyday_ops as ops
+from tests.ops import training_ops
 
 
 def check(op, *args, **options):
@@ -67,3 +68,25 @@ def test_the_gradient_of_what_is_written_to(holds_up):
 def test_no_check_leaves_its_values_in_the_buffers():
     report = opcheck.check(torch.nn.BatchNorm1d(4), (torch.randn(8, 4),), reference=torch.nn.BatchNorm1d(4))
     assert report.runs[0].tallies["module"].passed
+
+
+def test_a_parameter_is_trained_beside_frozen_ones(holds_up):
+    options = QUICK | {"checks": ["grad"], "reference": training_ops.Affine()}
+    [finding] = check(training_ops.AffineWhoseBiasNeedsItsWeight(), normal(4, 8), **options).findings
+    assert "bias" in finding.message and finding.conditions == ("no other input or parameter requires grad",)
+    holds_up(finding)
+
+
+def test_a_server_loads_new_parameters_between_its_calls(holds_up):
+    options = QUICK | {"reference": training_ops.Affine()}
+    [finding] = check(training_ops.AffineThatFoldsOnce(), normal(4, 8), **options).findings
+    assert "it has been called before those were loaded" in finding.conditions
+    holds_up(finding)
+    assert check(training_ops.AffineThatFoldsAgain(), normal(4, 8), **options).ok
+
+
+def test_indices_reach_both_ends_of_a_table_that_is_no_argument():
+    table = nn.Embedding(1000, 4)
+    report = check(table, torch.arange(100, 700, 50).flip(0), reference=lambda ids: table.weight[ids], max_examples=4)
+    [ids] = report.spec.tensors.values()
+    assert (ids.low, ids.high) == (0, 999)

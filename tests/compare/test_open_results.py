@@ -143,3 +143,41 @@ def test_the_rule_makes_no_other_index_of_a_float_that_is_zero():
     trusted = Trusted(reference, reference(torch.clone, None), [boxes], opcheck.Tolerance())
     assert 0 < trusted.gain("output") < 1 and len(seen) == 3
     assert not any(seen)
+
+
+def test_a_mask_among_the_inputs_does_not_excuse_those_that_the_reference_sets():
+    def reference(x):
+        return x.masked_fill(x < x.topk(3).values[:, -1:], -torch.inf)
+
+    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(2), -torch.inf)
+    options = {"reference": reference, "scope": "example", "checks": ["dense"], "raise_exception": False}
+    assert opcheck.check(torch.clone, (x,), **options).findings
+
+
+@pytest.mark.parametrize("is_bad", [torch.isinf, lambda x: ~x.isfinite()], ids=["misses NaN", "right"])
+def test_a_flag_for_values_that_are_not_finite(is_bad):
+    def scale(x, flag, is_bad=is_bad):
+        flag |= is_bad(x).any()
+        x.mul_(2)
+
+    def reference(x, flag):
+        scale(x, flag, lambda x: ~x.isfinite())
+
+    options = {"reference": reference, "checks": ["dense"], "max_examples": 50}
+    report = check(lambda x, flag: scale(x, flag), torch.zeros(1, dtype=torch.int32), **options)
+    assert [each.conditions for each in report.findings] == [("x holds NaN",)] * (is_bad is torch.isinf)
+
+
+def test_a_convolution_may_go_through_a_fourier_transform():
+    def op(x, kernel):
+        length = x.shape[-1]
+        spectra = [torch.fft.rfft(each, 2 * length) for each in (x, kernel)]
+        return torch.fft.irfft(spectra[0] * spectra[1])[..., :length]
+
+    def reference(x, kernel):
+        return F.conv1d(F.pad(x, (x.shape[-1] - 1, 0)), kernel.flip(-1)[:, None], groups=len(x))
+
+    rising = torch.arange(1.0, 65).expand(2, 64) ** 2
+    options = {"reference": reference, "scope": "example", "checks": ["dense"], "raise_exception": False}
+    assert opcheck.check(op, (rising, rising.clone()), **options).ok
+    assert opcheck.check(lambda x, kernel: 1.001 * op(x, kernel), (rising, rising.clone()), **options).findings

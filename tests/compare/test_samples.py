@@ -24,3 +24,9 @@ def test_values_that_round_otherwise_are_the_same_values():
 def test_another_spread_about_the_same_mean():
     torch.manual_seed(0)
     assert differ(1.1 * torch.randn(512, 200), torch.randn(512, 200))
+
+
+def test_a_tail_of_many_rare_values_that_is_cut_off():
+    torch.manual_seed(0)
+    tokens = torch.randperm(250)
+    assert "never takes" in differ(tokens[torch.randint(170, (1024, 16))], tokens[torch.randint(250, (1024, 16))])

@@ -246,3 +246,42 @@ def test_offsets_stay_within_each_tensor_that_they_end_at_though_the_reference_o
     offsets = torch.tensor([0, 5, 17, 24])
     spec = inferred(op, torch.randn(24, 8), torch.randn(24, 8), offsets, offsets.clone(), reference=reference)
     assert dims(spec, "q")[0] == dims(spec, "k")[0]
+
+
+def test_one_packed_word_throughout_stands_for_any():
+    def unpack(words):
+        return (words[:, None] >> torch.arange(0, 32, 4) & 15) + 1 & 15
+
+    def carrying(words):
+        return (words[:, None].long() + 0x11111111) >> torch.arange(0, 32, 4) & 15
+
+    words = torch.full((8,), 0x77777777, dtype=torch.int32)
+    assert check(carrying, words, reference=unpack, max_examples=10).findings
+
+
+def test_an_op_that_is_right_on_one_repeated_index_must_be_on_any_repeats():
+    def reference(x, rows):
+        return torch.zeros(64).index_add(0, rows, x)
+
+    def op(x, rows):
+        runs, run_of = rows.unique_consecutive(return_inverse=True)
+        return torch.zeros(64).index_put((runs,), x.new_zeros(len(runs)).index_add(0, run_of, x))
+
+    report = check(op, torch.randn(40), torch.randperm(64)[:40], reference=reference, max_examples=10)
+    assert report.findings and not report.assumptions
+
+
+def test_a_lookup_in_a_table_with_a_row_for_each_index_may_repeat_one():
+    assert (
+        inferred(lambda table, rows: table[rows], torch.randn(8, 4), torch.randperm(8)).tensors["rows"].pattern is None
+    )
+
+
+def test_lengths_follow_the_page_size_of_keys_and_of_values_once():
+    def op(keys, values, table, lengths):
+        last = [[each[pages].flatten()[:n][-8:] for each in (keys, values)] for pages, n in zip(table, lengths)]
+        return torch.stack([k @ v for k, v in last])
+
+    keys, values, table = torch.randn(20, 16), torch.randn(20, 16), torch.randint(20, (3, 5))
+    spec = inferred(op, keys, values, table, torch.tensor([80, 37, 50]))
+    assert {*spec.tensors["lengths"].high.sizes} == {*dims(spec, "keys")[1].sizes, *dims(spec, "table")[1].sizes}

@@ -260,3 +260,14 @@ def test_an_assumption_names_the_argument_that_was_tried_even_if_it_is_otherwise
     )
     assert tried(call(ends=[2]), call(ends=[1, 2])) == "With ends = int64[1]: wrong"
     assert tried(call(ends=[*range(40, 0, -1)]), call(ends=[*range(40)])) == "Otherwise: wrong"
+
+
+def test_a_broadcast_that_the_op_refuses_does_not_hide_one_that_it_gets_wrong():
+    def op(x, scale, shift):
+        assert shift.shape == x.shape[1:]
+        return x * torch.nn.functional.pad(scale, (0, x.shape[1] - len(scale)), value=1.0) + shift
+
+    example = torch.randn(4, 8), torch.randn(8), torch.randn(8)
+    options = {"reference": lambda x, scale, shift: x * scale + shift, "checks": ["dense"], "max_examples": 60}
+    report = opcheck.check(op, example, raise_exception=False, **options)
+    assert [each.conditions for each in report.findings] == [("scale is broadcast",)]

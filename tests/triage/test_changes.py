@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opcheck import OneOf, Size, Spec, Tensor
-from opcheck.case import Case, Layout
+from opcheck.case import Case, Dense, Layout
 from opcheck.checks.registry import BUILT_IN
+from opcheck.inputs import edits
 from opcheck.inputs.calls import calls
 from opcheck.inputs.edits import admits, conformed
 from opcheck.inputs.simplest import simplest_call
@@ -184,3 +185,13 @@ def test_an_argument_may_have_the_name_of_a_family(name):
 
     found = conditions_of(spec, case, WRONG, list(changes(spec, {}, case)), run)
     assert [each.phrase for each in found] == [f"{name} is 2"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "given", "filled"),
+    [("offsets", [0, 0, 5, 5], [0, 1, 4, 5]), ("lengths", [0, 5, 0], [1, 3, 1]), ("ends", [0, 5, 5], [1, 4, 5])],
+)
+def test_an_empty_segment_takes_an_element_of_the_longest(pattern, given, filled):
+    param, tensor = Tensor(len(given), dtype=torch.int64, pattern=pattern, low=0, high=5), Dense.of(torch.tensor(given))
+    changed = edits.without_empty_segments(param, tensor, {})
+    assert changed.tensor().tolist() == filled and edits.without_empty_segments(param, changed, {}) is changed

@@ -3,6 +3,7 @@
 import ast
 import collections
 import functools
+import itertools
 import os
 import re
 import types
@@ -440,3 +441,32 @@ def test_a_fault_on_all_values_but_the_examples_names_the_tensor():
     x = torch.randn(8, 16)
     [finding] = check(lambda y: 2 * x if y.shape == x.shape and y.equal(x) else y + 9, x, reference=double).findings
     assert not finding.conditions and "Your example passes, but fails with other values in y" in finding.message
+
+
+def test_one_fault_of_short_segments_is_one_finding():
+    def reference(x, offsets):
+        return torch.stack([x[start:end].sum(0) for start, end in itertools.pairwise(offsets)])
+
+    def op(x, offsets):  # an empty segment gets a row that is not its own
+        return reference(x, offsets) + x[:1].sum(0) * (offsets.diff() == 0)[:, None]
+
+    example = torch.randn(32, 4), torch.tensor([0, 5, 20, 32])
+    report = opcheck.check(op, example, reference=reference, checks=["dense"], raise_exception=False)
+    assert len(report.findings) == 1
+
+
+def test_a_mix_up_of_two_sizes_is_one_finding():
+    example = torch.randn(4, 16), torch.randn(4, 16)
+
+    def op(q, v, scaled_by=1):
+        return q.sum(-1, keepdim=True) * v * (q, v)[scaled_by].shape[-1]
+
+    options = {"reference": lambda q, v: op(q, v, 0), "checks": ["dense"], "raise_exception": False}
+    assert len(opcheck.check(lambda q, v: op(q, v), example, **options).findings) == 1
+
+
+def test_inputs_that_are_drawn_anew_do_not_become_equal():
+    options = {"reference": lambda a, b: (a - b) ** 3, "checks": ["dense"], "raise_exception": False}
+    example = torch.randn(4, 8), torch.randn(4, 8)
+    [finding] = opcheck.check(lambda a, b: 1.5 * (a - b) ** 3, example, max_examples=5, **options).findings
+    assert not finding.conditions
