@@ -211,10 +211,12 @@ class LossWatcher(Steps):
     has_lost_a_value = False
     has_cast_a_nan = False  # to an integer, which gives what the hardware likes
     looks_for_nans = False
+    overwrites_a_place = False  # torch then gives a gradient also to the values that were overwritten
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = super().__torch_dispatch__(func, types, args, kwargs)
         self.looks_for_nans |= _is_a_test_for_nan(func.overloadpacket.__name__, args)
+        self.overwrites_a_place |= _writes_a_place_twice(func.overloadpacket.__name__.rstrip("_"), args)
         given, made = (args or [None])[0], _flattened([output])[-1]
         are_tensors = all(isinstance(each, torch.Tensor) and is_plain(each) for each in (given, made))
         if are_tensors and not inexact(made) and made.dtype != torch.bool and "_like" not in func.__name__:
@@ -245,6 +247,22 @@ class UndefinedReplaced(Steps):
         if func.is_view or had_a_nan or not (_rounds(name) and _is_wide(output)) or "empty" in name:
             return output
         return output.masked_fill_(output.isnan() | is_by_zero.to(output.device), self.number)
+
+
+def _writes_a_place_twice(name: str, args: Any) -> bool:
+    """With values that require grad, and without adding them up."""
+    if name == "index_put" and not any(args[3:]):
+        target, *places, values = args[:3]
+        add: Any = functools.partial(torch.ops.aten.index_put, accumulate=True)
+    elif name in ("index_copy", "scatter"):
+        target, *places, values = args
+        add = torch.index_add if name == "index_copy" else torch.scatter_add
+    else:
+        return False
+    if not getattr(values, "requires_grad", False):
+        return False
+    zeros, ones = torch.zeros_like(target, dtype=torch.int32), torch.ones_like(values, dtype=torch.int32)
+    return bool((add(zeros, *places, ones) > 1).any())
 
 
 def _is_a_test_for_nan(name: str, args: Any) -> bool:

@@ -15,6 +15,8 @@ from opcheck.support.tensors import differs, inexact, widen
 
 def undecided(trusted: Trusted, name: str, got: torch.Tensor) -> torch.Tensor:
     exact, native = widen(trusted.exact[name]), widen(trusted.native[name])
+    if trusted.gradients and trusted.losses.overwrites_a_place:
+        return torch.ones(exact.shape, dtype=torch.bool)
     operands = trusted.tolerance.operands
     has_8_bit_operands = operands is not None and operands.itemsize == 1
     if inexact(got) and not has_8_bit_operands and all(map(is_finite, (exact, native, *trusted.inputs))):

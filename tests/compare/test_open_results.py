@@ -181,3 +181,24 @@ def test_a_convolution_may_go_through_a_fourier_transform():
     options = {"reference": reference, "scope": "example", "checks": ["dense"], "raise_exception": False}
     assert opcheck.check(op, (rising, rising.clone()), **options).ok
     assert opcheck.check(lambda x, kernel: 1.001 * op(x, kernel), (rising, rising.clone()), **options).findings
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, rows: x.index_put((rows,), 2 * x[rows]),
+        lambda x, rows: x.index_copy(0, rows, 2 * x[rows]),
+        lambda x, rows: x.scatter(0, rows[:, None].expand(-1, x.shape[1]), 2 * x[rows]),
+    ],
+    ids=["index_put", "index_copy", "scatter"],
+)
+def test_torchs_gradient_through_a_repeated_write_is_not_demanded(write):
+    def op(x, rows):
+        return torch.where(torch.isin(torch.arange(len(x)), rows)[:, None], 2 * x, x)
+
+    def without_a_gradient_for_the_factor(x, rows):
+        return x + (op(x, rows) - x).detach()
+
+    options = {"reference": write, "scope": "example", "checks": ["dense", "grad"]}
+    assert check(op, torch.tensor([0, 2, 5, 2]), **options).ok
+    assert check(without_a_gradient_for_the_factor, torch.tensor([0, 2, 5]), **options).findings
