@@ -182,16 +182,19 @@ def _is_plain_test_data(draft: Draft, name: str, pattern: Pattern, plain: Tensor
     """A few `randint`s seldom repeat. An `arange` has to go before the sizes are found, or it would bound none."""
     if not (draft.prober.has_reference and (pattern.by_chance or pattern.name is counting_up)):
         return False
-    if pattern.by_chance:  # but two rows that write to one place would race
-        return _is_valid(draft, name, plain) and not _points_into_what_is_written(draft, name)
+    if pattern.by_chance:
+        return _is_valid(draft, name, plain) and not _repeats_would_race(draft, name)
     shuffled = plain.but(**NO_REPEATS.options)
     return all(draft.prober.is_right(draft.drawn(name, shuffled, seed=seed)) for seed in SEEDS)
 
 
-def _points_into_what_is_written(draft: Draft, name: str) -> bool:
-    top = int(draft.example.call.tensors[name].tensor().long().max())
+def _repeats_would_race(draft: Draft, name: str) -> bool:
+    """Whether the indices point into a tensor that is written to, and the order of the writes matters."""
+    values = draft.example.call.tensors[name].tensor().long()
+    top = int(values.max())
     written = [draft.example.call.tensors[each].shape for each in draft.prober.mutated]
-    return any(shape and top < shape[0] <= 4 * (top + 1) for shape in written)
+    points_into_one = any(shape and top < shape[0] <= 4 * (top + 1) for shape in written)
+    return points_into_one and _minds_order(draft, name, torch.full_like(values, top))
 
 
 def _is_right_on_one_index(draft: Draft, name: str, plain: Tensor) -> bool:
@@ -216,15 +219,16 @@ def _last_write_wins(draft: Draft, name: str) -> bool:
     top = int(values.long().max())
     if not 1 < values.numel() <= top + 1 or values.dtype not in (torch.int32, torch.int64) or name in prober.mutated:
         return False
-
-    def minds_order(indices: torch.Tensor) -> bool:
-        call = draft.example.call.with_inputs({name: Dense.of(indices.to(values.dtype))})
-        return prober.minds_order(call, _flipped(call, values.shape, prober.mutated))
-
     distinct = top - torch.arange(values.numel()).view(values.shape)
     # A table with a row for each index is flipped too. Its middle row stays, so a mere lookup gives the same.
     one = top // 2 if values.numel() == top + 1 else top
-    return minds_order(torch.full_like(distinct, one)) and not minds_order(distinct)
+    return _minds_order(draft, name, torch.full_like(distinct, one)) and not _minds_order(draft, name, distinct)
+
+
+def _minds_order(draft: Draft, name: str, indices: torch.Tensor) -> bool:
+    example = draft.example.call
+    call = example.with_inputs({name: Dense.of(indices.to(example.tensors[name].dtype))})
+    return draft.prober.minds_order(call, _flipped(call, indices.shape, draft.prober.mutated))
 
 
 def _flipped(call: Call, shape: torch.Size, mutated: list[str]) -> Call:

@@ -29,7 +29,8 @@ QUICK = {"checks": ["dense"], "scope": "example"}
     ],
 )
 def test_a_wrong_dropout(op, says):
-    [finding] = check(op, normal(16, 64), reference=ops.torch_dropout, **QUICK).findings
+    # A generator of its own is a second fault, which `seed` reports.
+    [finding] = check(op, normal(16, 64), reference=ops.torch_dropout, skip=["seed"], **QUICK).findings
     assert finding.check == "distribution" and says in finding.message
 
 

@@ -224,8 +224,8 @@ def test_nothing_more_is_compiled_once_compiled_code_is_wrong(search):
 
 
 def test_the_engine_names_no_check_and_no_option():
-    # "compile" is also the name of a setting.
-    names = {*BUILT_IN, *(option for check in BUILT_IN.values() for option in check.options)} - {"compile"}
+    settings = {"compile", "seed"}  # of the same names as checks
+    names = {*BUILT_IN, *(option for check in BUILT_IN.values() for option in check.options)} - settings
     for path in Path(opcheck.engine.__file__).parent.rglob("*.py"):
         assert not names & {*re.findall(r'"(\w+)"', path.read_text())}, path
 
