@@ -10,7 +10,7 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
 from opcheck.checks.base import Check, Effort, Option
-from opcheck.checks.selection import example_apart, largest_plain_calls, with_long_masks
+from opcheck.checks.selection import example_apart, largest_plain_calls, with_long_masks, with_other_indices
 from opcheck.compare import Results
 from opcheck.compare.noise import is_half
 from opcheck.compare.oracle import Comparison
@@ -24,6 +24,7 @@ from opcheck.source.script import Script
 from opcheck.trial.comparison import require_right
 from opcheck.trial.precision import precisions
 from opcheck.trial.trial import Trial
+from opcheck.trial.unread import with_nan_where_unread
 
 LARGEST_MEASURED = 2**19  # elements of an example whose sharpness is measured
 EXAMPLES_FOR_FOUR_MASKS = 50
@@ -37,7 +38,10 @@ class DenseFault(Kind):
 class DenseCheck(Check):
     name = "dense"
     rule = "the result must match the reference's, up to rounding"
-    options = {"sharpness": Option(essential=True, counts=False)}  # only measure how small an error would have failed
+    options = {
+        "sharpness": Option(essential=True, counts=False),  # only measure how small an error would have failed
+        "unread": Option(essential=True, counts=False),  # only plan a call with NaN where the reference does not read
+    }
 
     def run(self, trial: Trial, case: Case) -> None:
         if trial.spec.reference is None:
@@ -46,6 +50,9 @@ class DenseCheck(Check):
             leave_out_what_torch_refuses(trial)
         if "sharpness" in case.options:
             _measure_sharpness(trial)
+        elif "unread" in case.options:
+            if not trial.random and (call := with_nan_where_unread(trial)) is not trial.call:
+                trial.leads.append(Case(self.name, (call,)))
         else:
             judge(trial, trial.eager)
 
@@ -56,6 +63,8 @@ class DenseCheck(Check):
         if spec.reference and not spec.stock:
             masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
             yield from (Case(self.name, (call,)) for call in masked if not effort.quick)
+            indexed = [call for call in with_other_indices(spec, calls) if elements(call) <= LARGEST_MEASURED]
+            yield from (Case(self.name, (call,), {"unread": True}) for call in indexed if not effort.quick)
             example, others = example_apart(spec, calls)
             for call in [
                 *(call for call in example if elements(call) <= LARGEST_MEASURED),

@@ -14,6 +14,7 @@ from opcheck.support.tensors import inexact, widen
 QUICK_CALL = 2**15  # elements
 LARGE_CALL = 2**22
 MOST_MASKED_ELEMENTS = 2**17
+MOST_INDEX_TENSORS = 4
 
 
 def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -131,3 +132,14 @@ def with_long_masks(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
         ends = {name: t for name, t in refilled(spec, plain, "constant").tensors.items() if not inexact(t.dtype)}
         for seed, scalars in itertools.product((0, 1), [{}, *zeros[:1]]):
             yield refilled(spec, plain, "masked", seed).with_inputs(ends | scalars)
+
+
+def with_other_indices(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
+    """Typical calls, each with new values in one tensor of indices, lengths or flags. Together those would often
+    reach every element of the other inputs.
+    """
+    for call in (*typical_calls(spec, calls, 0)[:1], *raggedest(calls)):
+        plain = with_simplest_layouts(spec, call)
+        other = refilled(spec, plain, seed=1).tensors
+        names = [name for name, tensor in other.items() if not inexact(tensor.dtype)]
+        yield from (plain.with_inputs({name: other[name]}) for name in names[:MOST_INDEX_TENSORS])

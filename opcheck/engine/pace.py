@@ -64,9 +64,9 @@ class Pace:
         return (self.ends if self.ledger.pace > VERY_SLOW_CALL else self.settings.ends).passed
 
     def limited(self, step: Cases) -> Cases:
-        """With a bound on the time of its reference."""
+        """With a bound on the time of its reference and its op."""
         seconds = max(SLOW_STEP, CALLS_IN_A_STEP * self.ledger.pace)
-        return replace(step, reference_seconds=seconds) if self.settings.aim else step
+        return replace(step, seconds=seconds) if self.settings.aim else step
 
     def thinned(self, cases: Sequence[Case], index: int) -> list[Case]:
         """A slow op gets the first check, and one of the others in turn. So more calls get a verdict."""

@@ -154,7 +154,8 @@ class Cause:
             return bool(other.failure.place) and self.key == Trait.LAYOUT and self.key in other.traits
         if self.key in other.traits or other.key in self.traits:
             return True
-        if _are_about_one_result(self.failure, other.failure) and self._may_need_the_same_as(other):
+        are_shapes = self.failure.kind == other.failure.kind == Wrong.SHAPE  # as of a filter, which values decide
+        if (are_shapes or _are_about_one_result(self.failure, other.failure)) and self._may_need_the_same_as(other):
             return True
         if _leak_one_sentinel(self.failure, other.failure):
             return True
@@ -169,8 +170,14 @@ class Cause:
         """
         if Trait.LARGE_SIZE in self.traits & other.traits:
             return True  # the rest of what each needs is what makes the error plain
-        sorts = self._sorts | other._sorts
-        if _Sort.OTHER in sorts or self.failure.gives_nan != other.failure.gives_nan:
+        if self.failure.gives_nan != other.failure.gives_nan:
+            return False
+        if self._is_short_where(other):
+            return True
+        sorts, switches = self._sorts | other._sorts, self._switches
+        if switches and switches == other._switches:
+            return sorts <= {_Sort.OTHER, _Sort.NUMBER, _Sort.FLOATS}  # these make the error of that branch plain
+        if _Sort.OTHER in sorts:
             return False
         if not (self.conditions and other.conditions):
             return True
@@ -186,16 +193,27 @@ class Cause:
 
     @property
     def _sorts(self) -> set[_Sort]:
+        return {*map(self._sort_of, self.conditions)}
+
+    @property
+    def _switches(self) -> set[str]:
+        """The conditions that choose a branch, as a flag or a dtype does."""
+        return {change.phrase for change in self.conditions if self._sort_of(change) is _Sort.OTHER}
+
+    def _sort_of(self, change: Change) -> _Sort:
         call = self.finding.minimal.call
+        if change.is_of(Family.VALUES) and change.scope is not Scope.EXTREME:
+            return _Sort.FLOATS if inexact(call.tensors[change.argument].dtype) else _Sort.INTEGERS
+        if change.is_of(Family.SIZE):
+            return _Sort.SIZE
+        return _Sort.NUMBER if type(call.inputs.get(change.argument)) in (int, float) else _Sort.OTHER
 
-        def sort_of(change: Change) -> _Sort:
-            if change.is_of(Family.VALUES) and change.scope is not Scope.EXTREME:
-                return _Sort.FLOATS if inexact(call.tensors[change.argument].dtype) else _Sort.INTEGERS
-            if change.is_of(Family.SIZE):
-                return _Sort.SIZE
-            return _Sort.NUMBER if type(call.inputs.get(change.argument)) in (int, float) else _Sort.OTHER
-
-        return {*map(sort_of, self.conditions)}
+    def _is_short_where(self, other: Cause) -> bool:
+        """Whether both need one size to be shorter than usual. Its being 0 is then only the extreme of that."""
+        short = Trait.EMPTY, Trait.SIZE_ONE, Trait.SMALL_SIZE
+        both = [*self.conditions, *other.conditions]
+        is_one_size = len({change.argument for change in both}) == 1 and all(c.trait in short for c in both)
+        return is_one_size and bool(self.conditions and other.conditions)
 
     def _ends_alike(self, other: Cause) -> bool:
         """The same exception at two lines for the same sort of input, or the same crash at the same line."""

@@ -36,6 +36,7 @@ SMALL_CALL, SMALL_WORK = 2**15, 2**23  # elements of a tensor, and those times a
 LARGEST_RESULT = 2**24  # elements, on a call that is far smaller
 
 reference_listeners: list[Callable[[], None]] = []  # each is called before a run of a reference
+op_listeners: list[Callable[[], None]] = []
 
 
 class Trial:
@@ -61,6 +62,8 @@ class Trial:
 
     def invoke(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
         """Call the op, or a function that takes the op's arguments."""
+        for listener in op_listeners:
+            listener()
         args, kwargs = self.spec.arguments(inputs)
         with settings_restored(self.changed_settings), self._surroundings(self.spec.op), usage.timed("op"):
             return (function or self.spec.op)(*args, **kwargs)

@@ -13,11 +13,13 @@ import torch
 from opcheck.model.coverage import Paths
 from opcheck.trial.tracing import Trace
 
+TIMED_CALLS = 3  # the first may build a kernel, and so may the second, which has other strides
+
 
 @dataclass
 class Usage:
     paths: Paths = field(default_factory=Paths)
-    # For the op and for the reference, the two quickest calls so far.
+    # For the op and for the reference, the quickest calls so far.
     quickest: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     total: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # their seconds in all
     latest: str = ""  # which of the two began last
@@ -49,7 +51,7 @@ def timed(who: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     seconds = time.perf_counter() - start
-    _current.quickest[who] = sorted([*_current.quickest[who], seconds])[:2]
+    _current.quickest[who] = sorted([*_current.quickest[who], seconds])[:TIMED_CALLS]
     _current.total[who] += seconds
 
 
@@ -69,6 +71,11 @@ def reference_ran_last() -> bool:
 
 def seconds_in(who: str) -> float:
     return _current.total[who]
+
+
+def is_always_slower_than(who: str, seconds: float) -> bool:
+    times = _current.quickest[who]
+    return len(times) == TIMED_CALLS and times[0] > seconds
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The tolerance rule may run a slow reference a hundred times for one check. That is no hang of the op.
 
-Nor is it worth a user's wait on a drawn call, where a size may have met a reference that is quadratic in it.
+Nor is it worth a user's wait on a drawn call, where a size may have met a reference or an op that loops over it.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 
 from opcheck.model.endings import TooLarge
 from opcheck.trial import usage
-from opcheck.trial.trial import reference_listeners
+from opcheck.trial.trial import op_listeners, reference_listeners
 from opcheck.workers import child
 from opcheck.workers.messages import MoreTime
 
 MOST_SECONDS = 120  # of one task
+MOST_CALLS = 20  # of the op, that the checks of one drawn call make
 SECONDS_BETWEEN_MESSAGES = 0.2
 
 
@@ -30,7 +31,7 @@ def patience_with_the_reference() -> Iterator[None]:
             last = now
             child.tell(MoreTime(0))
 
-    with _before_the_reference(restart_the_timeout):
+    with _listening(reference_listeners, restart_the_timeout):
         yield
 
 
@@ -41,13 +42,23 @@ def reference_limited_to(seconds: float) -> contextlib.AbstractContextManager[No
         if usage.seconds_in("reference") > seconds:
             raise TooLarge("the reference is too slow at this size")
 
-    return _before_the_reference(require_time_left)
+    return _listening(reference_listeners, require_time_left)
+
+
+def op_limited_to(seconds: float) -> contextlib.AbstractContextManager[None]:
+    """The sum of its calls may hold builds, so the quickest of them must be slow too."""
+
+    def require_a_quick_op() -> None:
+        if usage.seconds_in("op") > seconds and usage.is_always_slower_than("op", seconds / MOST_CALLS):
+            raise TooLarge("the op is too slow at this size")
+
+    return _listening(op_listeners, require_a_quick_op)
 
 
 @contextlib.contextmanager
-def _before_the_reference(listener: Callable[[], None]) -> Iterator[None]:
-    reference_listeners.append(listener)
+def _listening(listeners: list[Callable[[], None]], listener: Callable[[], None]) -> Iterator[None]:
+    listeners.append(listener)
     try:
         yield
     finally:
-        reference_listeners.remove(listener)
+        listeners.remove(listener)

@@ -27,7 +27,7 @@ from opcheck.trial.modules import buffers_restored
 from opcheck.trial.refusals import is_refusal
 from opcheck.trial.trial import Trial
 from opcheck.workers import child
-from opcheck.workers.patience import reference_limited_to
+from opcheck.workers.patience import op_limited_to, reference_limited_to
 from opcheck.workers.subject import Subject
 
 MOST_CACHED = 2**31  # bytes of the GPU that a worker keeps from the others between steps
@@ -76,7 +76,7 @@ class Cases:
     needs: Needs
     baseline: Mapping[str, Dense] | None = None
     variant: Variant = Variant()
-    reference_seconds: float = math.inf  # in all
+    seconds: float = math.inf  # for all the runs of the reference, and as many for the op's
     only_calls: bool = False  # the op is called and nothing is checked, to see whether it takes the call
     is_valid: bool = False  # the reference is not asked about the call
 
@@ -92,7 +92,7 @@ class Cases:
         return replace(self, cases=tuple(case.with_calls(call) for case in self.cases))
 
     def __call__(self, subject: Subject) -> Iterator[Outcome]:
-        with reference_limited_to(self.reference_seconds):
+        with reference_limited_to(self.seconds), op_limited_to(self.seconds):
             yield from self._outcomes(subject)
         if child.serving and subject.device.startswith("cuda") and torch.cuda.memory_reserved() > MOST_CACHED:
             _give_back_gpu_memory()

@@ -11,7 +11,7 @@ import torch
 
 import opcheck.engine
 from opcheck import Size, Spec, Tensor
-from opcheck.case import Case, Layout
+from opcheck.case import Case, Dense, Layout
 from opcheck.checks.compile import CompileFault
 from opcheck.checks.memory import MemoryFault
 from opcheck.checks.registry import BUILT_IN
@@ -21,7 +21,7 @@ from opcheck.engine.search import Search
 from opcheck.inputs.corners import corners
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal, Wrong
-from opcheck.model.outcome import Failed, Passed
+from opcheck.model.outcome import Failed, Mismatch, Passed
 from opcheck.triage import minimize
 from opcheck.triage.causes import Cause
 from opcheck.triage.changes import Trait, changes
@@ -146,6 +146,19 @@ def test_each_key_is_one_finding_whichever_sizes_show_it(search):
     assert causes(lambda n: n % 8) == ["uneven size"]
     assert causes(lambda n: n > 16) == ["large size"]
     assert causes(lambda n: n == 1 or n > 16) == ["large size", "size 1"]
+
+
+def test_a_size_that_is_too_short_is_one_cause_also_at_zero():
+    def cause(**sizes):
+        case = Case("dense", (simplest_call(SPEC, {"m": 8, "n": 8} | sizes),))
+        wrong = Mismatch("output", *[Dense.of(torch.ones(1))] * 3)
+        conditions = [each for each in changes(SPEC, {}, case, with_values=False) if each.argument in sizes][:1]
+        failure = Failed(Wrong.VALUES, "fails", wrong)
+        finding = mock.Mock(check="dense", spec=SPEC, minimal=case, failure=failure, cause=conditions[0].trait)
+        return Cause(finding, conditions)
+
+    assert cause(n=1).explains(BUILT_IN["dense"], cause(n=0))
+    assert not cause(n=1).explains(BUILT_IN["dense"], cause(m=0))
 
 
 def test_every_layout_that_is_misread_is_one_cause_whatever_comes_of_it(search):

@@ -470,3 +470,23 @@ def test_inputs_that_are_drawn_anew_do_not_become_equal():
     example = torch.randn(4, 8), torch.randn(4, 8)
     [finding] = opcheck.check(lambda a, b: 1.5 * (a - b) ** 3, example, max_examples=5, **options).findings
     assert not finding.conditions
+
+
+def test_one_fault_of_a_branch_is_one_finding_whichever_numbers_make_it_plain():
+    def reference(x, decay, rate, coupled):
+        return x + coupled * (decay + rate)
+
+    def op(x, decay, rate, coupled):
+        return x + 0 * coupled
+
+    [finding] = check(op, torch.randn(8), 0.0, 0.0, False, reference=reference, max_examples=110).findings
+    assert "coupled is True" in finding.conditions
+
+
+def test_a_filter_that_overflows_and_underflows_is_one_finding():
+    def keep(x, dtype):
+        return ((x.to(dtype) ** 2 / x.to(dtype) ** 2) > 0.5).nonzero()
+
+    example = torch.randn(32).half() + 0.01
+    op, reference = (functools.partial(keep, dtype=dtype) for dtype in (torch.float16, torch.float64))
+    assert len(check(op, example, reference=reference, max_examples=110).findings) == 1

@@ -91,6 +91,18 @@ def test_a_call_on_which_the_reference_is_slow_is_given_up_and_the_report_says_s
     assert any("calls of" in each for each in run.left_out)
 
 
+def test_a_call_on_which_the_op_is_slow_gets_its_values_checked_and_little_more(monkeypatch):
+    def slow_when_long(x):
+        time.sleep(0.1 * (x.numel() > 2000))
+        return 2 * x
+
+    monkeypatch.setattr(pace, "SLOW_STEP", 0.2)
+    settings = Settings(max_examples=60, checks=["dense", "memory", "modes"], aim=600)
+    run = run_spec(Spec(slow_when_long, double, args=ROWS), settings)
+    assert run.ok and any("calls of" in each for each in run.left_out)
+    assert "the op is too slow at this size" in run.tallies["modes"].skips.keys() - run.tallies["dense"].skips.keys()
+
+
 @pytest.mark.slow
 def test_the_memory_check_makes_an_op_compile_nothing_more(tmp_path):
     spec = Spec(compiled(tmp_path / "builds"), double, args={"x": Tensor(4, 8, grad=False)}, dtypes=[torch.float32])
