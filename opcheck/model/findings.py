@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opcheck.case import Case
+from opcheck.case import Call, Case
 from opcheck.domain import is_scalar
 from opcheck.model.coverage import Coverage
 from opcheck.model.kinds import Family, Gap, SkipKind, Wrong
@@ -19,7 +19,7 @@ from opcheck.model.outcome import Failed, Mismatch, Outcome, Passed
 from opcheck.model.raised import Raised
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
-from opcheck.support.tensors import widen
+from opcheck.support.tensors import inexact, widen
 from opcheck.support.text import commands, labelled, printable
 
 MOST_CONDITIONS = 3  # of a limit, after its first
@@ -180,14 +180,23 @@ class Finding:
             "earlier": [line for call in earlier[-4:] for line in call.lines()],
             "call": [*([f"{name}: {text}" for name, text in made.items()] if made else last.lines()), *constants],
         }
-        # A tensor whose values matter may have too many to show.
-        unshown = {name: t for name, t in last.tensors.items() if t.numel and not t.shown_values()}
-        named = [name for name in unshown if any(each.startswith(f"{name} holds") for each in self.conditions)]
-        details["values"] = [f"{name} {_range_of(unshown[name].tensor())}" for name in named]
+        details["values"] = [] if made else [*self._ranges(last, *earlier[-1:])]
         if isinstance(evidence := self.failure.evidence, Mismatch):
             details |= {"got": [evidence.got.shown_values()], "expected": [evidence.expected.shown_values()]}
         details |= {label: [command] for label, command in commands(self.case, self.script).items()}
         return {label: lines for label, lines in details.items() if any(lines)}
+
+    def _ranges(self, call: Call, earlier: Call | None = None) -> Iterator[str]:
+        """Of the tensors that have too many values to show, where those may matter. Integers often do."""
+        for name, tensor in call.tensors.items():
+            if not tensor.numel or tensor.shown_values():
+                continue
+            before = earlier.tensors.get(name) if earlier else None
+            is_named = any(each.startswith(f"{name} holds") for each in self.conditions)
+            if before and before.shape == tensor.shape and before.values != tensor.values:
+                yield f"{name} has changed: {_range_of(before.tensor())} earlier, and now {_range_of(tensor.tensor())}"
+            elif is_named or tensor.dtype in (torch.int32, torch.int64):
+                yield f"{name} {_range_of(tensor.tensor())}"
 
     def __str__(self) -> str:
         first, *rest = self.message.split("\n")
@@ -349,4 +358,7 @@ def _range_of(tensor: torch.Tensor) -> str:
     values = widen(tensor).abs() if tensor.is_complex() else widen(tensor).double()
     numbers = values[~values.isnan()]
     nans = ", and NaN" * (numbers.numel() < values.numel())
-    return f"from {numbers.min():.4g} to {numbers.max():.4g}{nans}" if numbers.numel() else "all NaN"
+    if not numbers.numel():
+        return "all NaN"
+    least, most = (f"{each:.4g}" if inexact(tensor) else str(int(each)) for each in numbers.aminmax())
+    return f"all {least}" if least == most and not nans else f"from {least} to {most}{nans}"

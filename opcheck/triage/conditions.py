@@ -67,7 +67,8 @@ def _together(some: Sequence[Change]) -> Change:
     def undo(case: Case) -> Case:
         return functools.reduce(lambda simpler, change: change.undo(simpler), some, case)
 
-    phrase = " and ".join(dict.fromkeys(change.phrase for change in some))
+    telling = [each for index, each in enumerate(some) if not any(_says_as_much(one, each) for one in some[:index])]
+    phrase = " and ".join(dict.fromkeys(change.phrase for change in telling))
     return replace(min(some, key=lambda change: change.priority), phrase=phrase, undo=undo, is_several=len(some) > 1)
 
 

@@ -58,7 +58,7 @@ def check(op, example, reference, checks, **options):
 # The op, its example and reference, the check that finds it, and what the message says.
 FAULTS = [
     ("loses_rows_from_65536", matrix, "double", "scale", "from x.shape[0] = 65,536, and passes at 65,535"),
-    ("drops_the_end_of_a_vocabulary", matrix, "row_sums", "scale", "Fails from 100,0"),
+    ("drops_the_end_of_a_vocabulary", matrix, "row_sums", "scale", "Fails from x.shape[1] = 100,0"),
     ("has_a_short_backward", matrix, "double", "scale", "Fails from x.shape[1] = 12,289"),
     ("has_a_path_for_128_by_8", router, "top_scores", "dense", "k is 8"),
     ("looks_up_in_32_bits", table, "look_up", "scale", "unused rows in table.shape[0]"),
@@ -93,7 +93,7 @@ def test_a_fault_is_found_and_replays_until_it_is_mended(
 @pytest.mark.slow
 def test_without_a_reference_the_copies_of_a_row_are_compared(ops, cli, standalone):
     [finding] = check(ops.loses_rows_from_65536, matrix, None, ["scale"]).findings
-    assert "as in row 1, which has the same inputs\nFails from 65,536 rows" in finding.message
+    assert "as in row 1, which has the same inputs\nFails from x.shape[0] = 65,536" in finding.message
     assert cli("replay", finding.case)[0] == 1 and "AssertionError" in standalone(finding.script).stderr
 
 

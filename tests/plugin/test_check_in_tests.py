@@ -28,13 +28,13 @@ def test_a_fault_that_is_expected():
 def test_options_of_the_run():
     (run,) = opcheck.check(double, (X,), reference=reference).runs
     assert (run.seed, run.tallies["dense"].passed) == (5, 24)
-    assert list(run.tallies) == ["dense", "layout", "schema", "distribution"]
+    assert list(run.tallies) == ["dense", "layout", "schema", "distribution", "seed"]
 
 
 @pytest.mark.opcheck(max_examples=9, seed=1)
 def test_arguments_then_options_then_markers():
     (run,) = opcheck.check(double, (X,), reference=reference, checks=["dense"]).runs
-    assert (run.seed, run.tallies["dense"].passed, list(run.tallies)) == (5, 9, ["dense", "distribution"])
+    assert (run.seed, run.tallies["dense"].passed, list(run.tallies)) == (5, 9, ["dense", "distribution", "seed"])
     assert opcheck.check(double, (X,), seed=2).runs[0].seed == 2
 
 

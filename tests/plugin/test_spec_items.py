@@ -9,13 +9,13 @@ import pytest
 def test_items_fail_alike_with_and_without_workers(project):
     project.write_specs(right="double", strided="double_by_rows", crashing="double_or_crash", _private="double")
     alone = project.pytest()
-    checks = ("dense", "layout", "schema", "distribution")
+    checks = ("dense", "layout", "schema", "distribution", "seed")
     assert list(alone.outcomes) == [
         f"test_specs.py::{spec}[{check}-cpu]" for spec in ("right", "strided", "crashing") for check in checks
     ]
     assert alone.result.ret == 1
     assert alone.having("failed") - {"strided[dense-cpu]"} == {"strided[layout-cpu]", "crashing[dense-cpu]"}
-    assert all("[distribution" in name for name in alone.having("skipped"))
+    assert all("[distribution" in name or "[seed" in name for name in alone.having("skipped"))
     assert "Fails when x is transposed, and passes without that." in alone.output
     assert "SIGSEGV" in alone.output
     assert "opcheck/plugin" not in alone.output
@@ -83,7 +83,7 @@ def test_what_checks_nothing_does_not_pass(project):
     project.write_specs(more="hopeless = Spec(double, lambda x: 1 / 0, args=ARGS)", right="double")
     ran = project.pytest("-rs")
     assert ran.having("passed") == {"right[dense-cpu]"}
-    assert ran.having("failed") == {f"hopeless[{check}-cpu]" for check in ("dense", "sparse", "distribution")}
+    assert ran.having("failed") == {f"hopeless[{check}-cpu]" for check in ("dense", "sparse", "distribution", "seed")}
     assert "NOT CHECKED: hopeless: on every input the reference raises" in ran.output
     assert "the device cuda is not available" in ran.output
     assert ran.report["ok"] is False

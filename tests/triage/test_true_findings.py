@@ -490,3 +490,23 @@ def test_a_filter_that_overflows_and_underflows_is_one_finding():
     example = torch.randn(32).half() + 0.01
     op, reference = (functools.partial(keep, dtype=dtype) for dtype in (torch.float16, torch.float64))
     assert len(check(op, example, reference=reference, max_examples=110).findings) == 1
+
+
+def test_a_report_gives_the_range_of_integers_that_are_too_many_to_show():
+    def op(x, positions):
+        return x * positions + (len(x) >= 40) * 1e9
+
+    example = torch.randn(40), torch.arange(40).flip(0) + 70_000
+    [finding] = check(op, *example, reference=torch.mul, scope="example").findings
+    assert re.search(r"values +positions (from \d+ to|all) \d+\n", str(finding))
+
+
+def test_a_report_says_which_large_tensor_has_changed_since_the_earlier_call():
+    def op(x, weight):
+        assert weight.shape == (8, 16)
+        if not hasattr(weight, "packed"):
+            weight.packed = weight.clone()
+        return x @ weight.packed
+
+    report = check(op, torch.randn(2, 8), torch.randn(8, 16), reference=torch.matmul, checks=["state"])
+    assert "weight has changed: " in str(report) and "x has changed" not in str(report)

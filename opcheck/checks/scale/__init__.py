@@ -35,7 +35,7 @@ ENLARGEMENTS: tuple[Enlargement, ...] = (Copies(), Pool(), Stride(), DRAWN)
 
 class ScaleCheck(CostlyCheck):
     name = "scale"
-    rule = "the op must be right at a model's sizes, and past 2^31 elements"
+    rule = "the op must be right on inputs as large as a model's"
     options = {
         "along": Option(values=str, essential=True),  # the size that is large, or the tensor whose stride is
         "copies": Option("the call is repeated to a length of {:,}", int, family=Family.SIZE),
