@@ -8,6 +8,7 @@ from dataclasses import replace
 from opcheck.case import Call, Case
 from opcheck.checks.base import FORWARD, Check, Failure, RunCase
 from opcheck.checks.compile import CompileFault
+from opcheck.checks.memory import MemoryFault
 from opcheck.checks.scale import DRAWN
 from opcheck.inputs.edits import with_simplest_layouts
 from opcheck.model.outcome import Failed, Mismatch, Passed
@@ -30,6 +31,13 @@ def can_explain(known: str, check: Check, case: Case, failed: Failed | None = No
     return subject_of(known) in map(subject_of, (check.name, *check.blocked_by)) or known in case.options
 
 
+def spoils_the_same_gradient(known: Failed, other: Failed) -> bool:
+    """One `empty` in a backward leaves a gradient wrong in any way, on whichever inputs it is not filled."""
+    if known.kind != MemoryFault.UNWRITTEN or not isinstance(known.context, str):
+        return False
+    return known.context == (other.evidence.name if isinstance(other.evidence, Mismatch) else other.context)
+
+
 def misleads_the_compiler(known: str, failed: Failed) -> bool:
     """The compiler plans by the fake, so a wrong fake makes compiled code go wrong in any way."""
     return known == "fake" and not isinstance(failed.kind, CompileFault)
@@ -39,6 +47,8 @@ def deeper_cause(spec: Spec, case: Case, failed: Failed, run: RunCase) -> Failur
     """A wrong result may come from an invalid sparse tensor, stray memory, a race or state. Their checks say so."""
     if case.check == "state" and not failed.fatal:  # its last call may be wrong on its own
         return _under("memory", case, run) or _as_race(case, run) or _under("dense", case, run)
+    if case.check == "grad" and isinstance(failed.evidence, Mismatch):
+        return _under("memory", case, run, own=True, grad=True)
     if case.check == "scale":
         return _at_a_usual_length(spec, case, run) or _in_a_few_rows(spec, case, failed, run)
     if case.check not in ("dense", "layout"):

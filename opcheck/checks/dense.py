@@ -10,11 +10,19 @@ import torch
 from opcheck.case import Call, Case
 from opcheck.case.dense import dtype_name
 from opcheck.checks.base import Check, Effort, Option
-from opcheck.checks.selection import example_apart, largest_plain_calls, with_long_masks, with_other_indices
+from opcheck.checks.selection import (
+    example_apart,
+    largest_call,
+    largest_plain_calls,
+    raggedest,
+    with_long_masks,
+    with_other_indices,
+)
 from opcheck.compare import Results
 from opcheck.compare.noise import is_half
 from opcheck.compare.oracle import Comparison
 from opcheck.inputs.edits import elements
+from opcheck.inputs.magnitudes import with_the_examples_magnitudes
 from opcheck.model.endings import MAY_BE_RANDOM, Fault, Outside, Skip
 from opcheck.model.kinds import Kind, Wrong
 from opcheck.model.outcome import Failed
@@ -63,6 +71,8 @@ class DenseCheck(Check):
         if spec.reference and not spec.stock:
             masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
             yield from (Case(self.name, (call,)) for call in masked if not effort.quick)
+            scaled = with_the_examples_magnitudes(spec, [*raggedest(calls), *largest_call(spec, calls)])
+            yield from (Case(self.name, (call,)) for call in scaled if not effort.quick)
             indexed = [call for call in with_other_indices(spec, calls) if elements(call) <= LARGEST_MEASURED]
             yield from (Case(self.name, (call,), {"unread": True}) for call in indexed if not effort.quick)
             example, others = example_apart(spec, calls)

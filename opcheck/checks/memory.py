@@ -123,7 +123,9 @@ def _watch_own_buffers(trial: Trial, in_the_backward: bool) -> None:
         raise Fault(MemoryFault.OVERRUN, complaints[0] + (", with gradients" if usual else ""))
     for name, gradient in usual.items():
         if (_marks(got[name]) & ~_marks(gradient)).any() and has_moderate_values(trial.call):
-            raise Fault(MemoryFault.UNWRITTEN, f"the {name} is computed from memory that was never written")
+            fault = Fault(MemoryFault.UNWRITTEN, f"the {name} is computed from memory that was never written")
+            fault.context = name
+            raise fault
 
 
 def with_own_buffers_watched(

@@ -116,9 +116,9 @@ def _raising_is_a_limit(text: str) -> Iterator[None]:
     except (Fault, Skip):
         raise
     except Exception as error:
-        if (raised := Raised.of(error)).is_device_error:
+        if Raised.of(error).is_device_error:
             raise
-        raise Skip(f"{text}: it raises {raised.name}", SkipKind.LIMIT) from error
+        raise Skip(f"{text}: it raises an exception", SkipKind.LIMIT) from error
 
 
 @contextlib.contextmanager

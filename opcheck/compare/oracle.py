@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case import CONTIGUOUS, Dense
 from opcheck.case.dense import dtype_name
-from opcheck.compare.noise import eps, finite, is_half, unit_of
+from opcheck.compare.noise import eps, finite, is_half, largest, unit_of
 from opcheck.compare.trends import trends
 from opcheck.compare.trusted import RUNS, Trusted
 from opcheck.compare.undecided import absorbs_masks, is_finite, is_poisoned, own_masks, undecided
@@ -203,6 +203,8 @@ class Comparison:
     def _for_these_values(self, bound: torch.Tensor) -> torch.Tensor:
         bound = bound if self.other is None else 2 * bound
         lost, lost_too = ~widen(self.got).isfinite(), ~widen(self.expected).isfinite()
+        if self.tolerance.nan_may_spread and lost.any():
+            bound = torch.where(lost & (bound > self._beyond_any_meaning), math.inf, bound)
         if not (self.tolerance.nan_may_spread and (lost.any() or self.other is not None)):
             return bound
         # A NaN that goes in must show somewhere. Where, and whether as NaN or as an infinity, is not judged.
@@ -213,6 +215,12 @@ class Comparison:
         if not is_poisoned(self.trusted):
             return torch.where(lost & lost_too, math.inf, bound)
         return torch.where(lost | (lost_too & ~self._own_masks), math.inf, bound)
+
+    @functools.cached_property
+    def _beyond_any_meaning(self) -> float:
+        """A bound that dwarfs the inputs and the result comes of steps that may overflow, as in an unstable filter."""
+        floats = [each for each in (self.expected, *self.trusted.inputs) if inexact(each) and each.numel()]
+        return max([1.0, *map(largest, floats)]) / eps(torch.float32)
 
     @functools.cached_property
     def _own_masks(self) -> torch.Tensor:

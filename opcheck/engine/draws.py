@@ -11,11 +11,13 @@ from opcheck.case.values import FINITE
 from opcheck.checks.registry import DENSE
 from opcheck.inputs.corners import corners
 from opcheck.inputs.edits import refilled
+from opcheck.inputs.magnitudes import with_the_examples_magnitudes
 from opcheck.model.scope import Scope
 from opcheck.model.spec import Spec
 from opcheck.triage.scopes import examples_of, scope_of
 
 MOST_PATH_CALLS = 48
+MOST_SCALED_CALLS = 12
 
 
 def fixed_calls(spec: Spec, scope: Scope, seed: int) -> Iterator[Call]:
@@ -38,7 +40,8 @@ def random_calls(spec: Spec, scope: Scope, seed: int) -> Iterable[Call]:
 
 def path_calls(spec: Spec, scope: Scope, proposed: Iterable[Call]) -> list[Call]:
     """Of those that a survey has proposed."""
-    return list(itertools.islice(_within(scope, spec, iter(proposed)), MOST_PATH_CALLS))
+    calls = list(itertools.islice(_within(scope, spec, iter(proposed)), MOST_PATH_CALLS))
+    return [*calls, *with_the_examples_magnitudes(spec, calls[:MOST_SCALED_CALLS])]
 
 
 def breaking_calls(spec: Spec, scope: Scope) -> Iterator[tuple[int, Call]]:

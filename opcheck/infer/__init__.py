@@ -15,6 +15,7 @@ import torch
 from opcheck.engine import Settings
 from opcheck.infer.bounds import find_bounds
 from opcheck.infer.cut import cut_for_probing
+from opcheck.infer.derived import suspect_other_extents
 from opcheck.infer.draft import Draft
 from opcheck.infer.dtypes import infer_dtypes
 from opcheck.infer.example import Example
@@ -60,6 +61,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         infer_optional(draft, overrides.fixed)
         infer_sparse_formats(draft)
         vary_what_differs(draft)
+        suspect_other_extents(draft)
         kept = try_loosenings(draft)
         calls = [as_call(draft, other) for other in others]
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])

@@ -263,10 +263,15 @@ class _Search:
             return True
         if self.draft.tensors[self.name].pattern in UNIQUE_PATTERNS and answer.same == (True,):
             return False  # each such index would name the same slot, and any of those writes may win
-        is_right = self.prober.handling(self._padded(example.call, value)) is Handling.RIGHT
-        if is_special and not is_right:
+        handling = self.prober.handling(self._padded(example.call, value))
+        # An op whose own check lets this value in, and not the next, means to take it.
+        is_admitted = handling is Handling.WRONG and self._op_refuses(value - 1)
+        if is_special and not (handling is Handling.RIGHT or is_admitted):
             self._keep_free_of(value)
-        return is_right
+        return handling is Handling.RIGHT or is_admitted
+
+    def _op_refuses(self, value: int) -> bool:
+        return self.prober.handling(self._padded(self.draft.example.call, value)) is Handling.REFUSES
 
     def _keep_free_of(self, padding: int) -> None:
         name = self.name

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 
-from opcheck.case import Call
+from opcheck.case import Call, Dense
 from opcheck.domain import Tensor
 from opcheck.infer.draft import Draft, Loosening
 from opcheck.infer.probes import Handling
@@ -17,6 +17,7 @@ from opcheck.support.tensors import inexact, widen
 
 SEEDS = (0, 12)
 MANY_ZEROS = 0.1  # of a tensor's elements
+MOST_EXTENTS = 24  # in a table of shapes
 
 
 def keep_derived_arguments(draft: Draft) -> None:
@@ -32,6 +33,26 @@ def keep_derived_arguments(draft: Draft) -> None:
         _keep_as_it_is(draft, name)
     for name in sources:
         draft.freeze(name)
+
+
+def suspect_other_extents(draft: Draft) -> None:
+    """A table of heights and widths cannot be drawn, since their products must add up to a length. Yet it can get
+    others with the same products, which shows an op that mixes up the two.
+    """
+    if not draft.prober.has_reference or not draft.prober.asks_on_cpu:
+        return
+    tensors = draft.example.call.tensors
+    integers = [name for name in tensors if not inexact(tensors[name].dtype)]
+    for name in draft.frozen & {*integers}:
+        table = tensors[name].tensor()
+        if table.dim() and table.shape[-1] > 1 and table.numel() <= MOST_EXTENTS and table.min() > 0:
+            other, is_even = table.clone(), table[..., -1] % 2 == 0
+            other[..., -2] *= 1 + is_even
+            other[..., -1] //= 1 + is_even
+            call = draft.call().with_inputs({name: Dense.of(other)})
+            has_dependants = any(_is_ignored(draft, each) for each in integers if each != name)
+            if is_even.any() and not has_dependants and draft.prober.is_valid(call):
+                draft.suspects.append(call)
 
 
 def _draws(draft: Draft, name: str) -> list[Call]:

@@ -171,20 +171,24 @@ def keep_whole_groups(draft: Draft, size: Size) -> None:
     """With a scale for each 128 columns, the example shows whole groups. The reference may take a last, short one."""
     uses = {place: formula for place, formula in _formulas(draft).items() if size in formula.sizes}
     group = max((formula.scale for formula in uses.values()), default=0)
-    is_grouped = {*uses.values()} == {Formula.of(size), group * size} and all(type(where) is int for _, where in uses)
+    # Beside the columns and the scales, there may be the words that the columns are packed into.
+    are_parts = all(each == each.scale * size and group % each.scale == 0 for each in uses.values())
+    is_grouped = are_parts and Formula.of(size) in uses.values() and all(where != "high" for _, where in uses)
     if not (is_grouped and group >= LEAST_GROUP and size.plain and draft.prober.has_reference):
         return
     name, where = next(place for place, formula in uses.items() if formula.scale == group)
-    label = f"{name}_{len(draft.example.call.tensors[name].shape) + int(where)}"
+    label = f"{name}_{len(draft.example.call.tensors[name].shape) + int(where)}" if where else name
 
     def apply(looser: Draft) -> None:
         count = looser.sizes[size.name]
         most = count.most and group * count.most
         whole = looser.sizes[label] = Size(label, example=group * (count.plain or 1), min=min(count.least, 1), max=most)
         looser.example_sizes[label] = group * (looser.example_sizes[size.name] or 0)
-        _rewrite(
-            looser, [*uses], lambda formula: Formula.of(whole) if formula.scale == group else ceil_div(whole, group)
-        )
+
+        def in_wholes(formula: Formula) -> Formula:
+            return Formula.of(whole) if formula.scale == group else ceil_div(whole, group // formula.scale)
+
+        _rewrite(looser, [*uses], in_wholes)
 
     def witnesses(looser: Draft) -> list[Call]:
         return [looser.call({label: (looser.sizes[label].plain or 0) - 1})]

@@ -27,7 +27,7 @@ class Fault(AssertionError):
         self.kind = kind
         self.evidence = evidence
         self.advice = advice
-        self.context: Any = None  # what a check that has run another one needs for its own repro
+        self.context: Any = None  # what the check needs for its repro, or to tell its faults apart
 
 
 class Skip(Exception):

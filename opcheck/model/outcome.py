@@ -45,6 +45,12 @@ class Mismatch:
         return bool((widen(self.got.tensor()).isfinite() | ~self.wrong()).all())
 
     @property
+    def misplaces_a_mask(self) -> bool:
+        """Whether all that is wrong and not finite is -inf, which the right result has elsewhere."""
+        got, expected = widen(self.got.tensor()).real[self.wrong()], widen(self.expected.tensor()).real
+        return bool((got.isfinite() | got.isneginf()).all() and expected.isneginf().any())
+
+    @property
     def relative_error(self) -> float:
         got, expected = widen(self.got.tensor()), widen(self.expected.tensor())
         return float((got - expected).norm() / expected.norm()) if inexact(got) else math.inf
@@ -126,7 +132,7 @@ class Failed:
     def gives_nan(self) -> bool:
         """Whether a wrong element is NaN or an infinity, which mostly has another cause than a wrong number has."""
         mismatch = self.evidence
-        return isinstance(mismatch, Mismatch) and not mismatch.is_finite
+        return isinstance(mismatch, Mismatch) and not (mismatch.is_finite or mismatch.misplaces_a_mask)
 
     @property
     def harm(self) -> int:

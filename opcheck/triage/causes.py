@@ -18,7 +18,7 @@ from enum import Enum, auto
 import torch
 
 from opcheck.case import Case
-from opcheck.checks.attribution import can_explain, subject_of
+from opcheck.checks.attribution import can_explain, spoils_the_same_gradient, subject_of
 from opcheck.checks.base import Check
 from opcheck.inputs.edits import resized
 from opcheck.inputs.overrides import Overrides
@@ -108,7 +108,7 @@ class Cause:
             return True
         if plain_key(failed) == self.key:
             return self.key != WRITE or self.finding.check in (case.check, *case.options)
-        if self._is_about_what_is_overwritten(failed):
+        if self._is_about_what_is_overwritten(failed) or spoils_the_same_gradient(self.failure, failed):
             return True
         if not can_explain(self.finding.check, check, case):
             return False
@@ -183,13 +183,12 @@ class Cause:
             return True
         if sorts != {_Sort.SIZE}:
             return not sorts.isdisjoint({_Sort.INTEGERS, _Sort.FLOATS}) and not {_Sort.SIZE, _Sort.FLOATS} <= sorts
+        if Trait.LARGE_SIZE not in self.traits | other.traits:
+            return True
+        # A mix-up of two equal sizes shows when either one changes. Otherwise a long size has faults of its own.
         sizes = self.finding.spec.sizes
-        pairs = [
-            (sizes[a.argument], sizes[b.argument]) for a, b in itertools.product(self.conditions, other.conditions)
-        ]
-        if any(one == two for one, two in pairs):
-            return Trait.LARGE_SIZE not in self.traits | other.traits
-        return any(one.plain == two.plain for one, two in pairs)  # a mix-up of them shows when either one changes
+        pairs = [(a.argument, b.argument) for a, b in itertools.product(self.conditions, other.conditions)]
+        return all(a != b for a, b in pairs) and any(sizes[a].plain == sizes[b].plain for a, b in pairs)
 
     @property
     def _sorts(self) -> set[_Sort]:

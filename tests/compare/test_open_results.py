@@ -202,3 +202,19 @@ def test_torchs_gradient_through_a_repeated_write_is_not_demanded(write):
     options = {"reference": write, "scope": "example", "checks": ["dense", "grad"]}
     assert check(op, torch.tensor([0, 2, 5, 2]), **options).ok
     assert check(without_a_gradient_for_the_factor, torch.tensor([0, 2, 5]), **options).findings
+
+
+def test_an_unstable_filter_may_overflow_before_it_meets_a_zero():
+    def filtered(pole, dtype, x, gain):
+        steps = torch.eye(60, dtype=dtype) - pole * torch.ones(59, dtype=dtype).diag(-1)
+        return torch.linalg.solve_triangular(steps, (gain * x.to(dtype))[:, None], upper=False)[:, 0].float()
+
+    def findings(op, pole):
+        options = {"scope": "example", "checks": ["grad"], "no_grad": ["gain"], "raise_exception": False}
+        example = torch.randn(60), torch.zeros(60)
+        return opcheck.check(
+            op, example, reference=lambda x, gain: filtered(pole, torch.float64, x, gain), **options
+        ).findings
+
+    assert not findings(lambda x, gain: filtered(5.0, torch.float32, x, gain), 5.0)
+    assert findings(lambda x, gain: filtered(0.5, torch.float32, x, gain) + (0 * x).sqrt(), 0.5)

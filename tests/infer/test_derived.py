@@ -63,3 +63,15 @@ def test_the_other_gradients_are_checked_beside_an_input_that_must_not_require_o
     report = check(op, torch.randn(4, 8), torch.randn(4, 8), max_examples=12, **options)
     assert report.runs[0].tallies["grad"].passed >= 8 and not report.limits
     assert "the gradient of target, which the op refuses" in report.runs[0].left_out
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_table_of_heights_and_widths_gets_others_with_the_same_products(is_wrong):
+    def top_rows(x, extents, swap=False):
+        levels = x.split(extents.prod(1).tolist())
+        shapes = extents.flip(1) if swap else extents
+        return torch.stack([level.view(h, w, -1)[0].sum(0) for level, (h, w) in zip(levels, shapes.tolist())])
+
+    example = torch.randn(80, 3), torch.tensor([[8, 8], [4, 4]])
+    report = check(lambda x, extents: top_rows(x, extents, is_wrong), *example, reference=lambda x, e: top_rows(x, e))
+    assert len(report.findings) == is_wrong

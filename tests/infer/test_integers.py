@@ -285,3 +285,15 @@ def test_lengths_follow_the_page_size_of_keys_and_of_values_once():
     keys, values, table = torch.randn(20, 16), torch.randn(20, 16), torch.randint(20, (3, 5))
     spec = inferred(op, keys, values, table, torch.tensor([80, 37, 50]))
     assert {*spec.tensors["lengths"].high.sizes} == {*dims(spec, "keys")[1].sizes, *dims(spec, "table")[1].sizes}
+
+
+@pytest.mark.parametrize(("least", "findings"), [(-1, 1), (0, 0), (-(2**31), 0)])
+def test_an_op_whose_own_check_admits_minus_one_must_be_right_on_it(least, findings):
+    def op(experts, count):
+        assert ((experts >= least) & (experts < count)).all()
+        return torch.bincount(experts.flatten().clamp(min=0), minlength=count)[:count]
+
+    def reference(experts, count):
+        return (experts[..., None] == torch.arange(count)).sum((0, 1))
+
+    assert len(check(op, torch.randint(16, (64, 4)), 16, reference=reference).findings) == findings

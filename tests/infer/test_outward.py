@@ -227,6 +227,16 @@ def test_a_last_group_may_be_short_where_the_reference_allows_it():
     assert dims(spec, "scales") == [ceil_div(dims(spec, "x")[0], 8)]
 
 
+def test_a_last_group_may_be_short_also_in_packed_words():
+    def unpacked(words, scales, count):
+        codes = torch.stack([words >> 4, words & 15], 1).flatten()[:count]
+        return codes * scales.repeat_interleave(16)[:count]
+
+    spec = inferred(unpacked, torch.randint(256, (64,), dtype=torch.uint8), torch.randn(8), 128)
+    count = spec.sizes["count"]
+    assert (dims(spec, "words"), dims(spec, "scales")) == ([ceil_div(count, 2)], [ceil_div(count, 16)])
+
+
 @pytest.mark.parametrize(("given", "default"), [("sum", "mean"), (1.0, 0.5)])
 def test_an_option_that_the_reference_ignores_keeps_its_value_if_the_op_heeds_it(given, default):
     def op(x, option=default):

@@ -148,17 +148,24 @@ def test_each_key_is_one_finding_whichever_sizes_show_it(search):
     assert causes(lambda n: n == 1 or n > 16) == ["large size", "size 1"]
 
 
-def test_a_size_that_is_too_short_is_one_cause_also_at_zero():
-    def cause(**sizes):
-        case = Case("dense", (simplest_call(SPEC, {"m": 8, "n": 8} | sizes),))
-        wrong = Mismatch("output", *[Dense.of(torch.ones(1))] * 3)
-        conditions = [each for each in changes(SPEC, {}, case, with_values=False) if each.argument in sizes][:1]
-        failure = Failed(Wrong.VALUES, "fails", wrong)
-        finding = mock.Mock(check="dense", spec=SPEC, minimal=case, failure=failure, cause=conditions[0].trait)
-        return Cause(finding, conditions)
+def cause_of(got=(1.0, 2.0), expected=(2.0, 2.0), **sizes):
+    case = Case("dense", (simplest_call(SPEC, {"m": 8, "n": 8} | sizes),))
+    wrong = Mismatch("output", *(Dense.of(torch.tensor(each)) for each in (got, expected, (0.0, 0.0))))
+    conditions = [each for each in changes(SPEC, {}, case, with_values=False) if each.argument in sizes][:1]
+    failure = Failed(Wrong.VALUES, "fails", wrong)
+    finding = mock.Mock(check="dense", spec=SPEC, minimal=case, failure=failure, cause=conditions[0].trait)
+    return Cause(finding, conditions)
 
-    assert cause(n=1).explains(BUILT_IN["dense"], cause(n=0))
-    assert not cause(n=1).explains(BUILT_IN["dense"], cause(m=0))
+
+def test_a_size_that_is_too_short_is_one_cause_also_at_zero():
+    assert cause_of(n=1).explains(BUILT_IN["dense"], cause_of(n=0))
+    assert not cause_of(n=1).explains(BUILT_IN["dense"], cause_of(m=0))
+
+
+def test_a_misplaced_mask_is_a_wrong_number_and_no_overflow():
+    masked = cause_of(got=(-torch.inf, 2.0), expected=(2.0, -torch.inf), m=7)
+    assert cause_of(n=1).explains(BUILT_IN["dense"], masked)
+    assert not cause_of(n=1).explains(BUILT_IN["dense"], cause_of(got=(-torch.inf, 2.0), m=7))
 
 
 def test_every_layout_that_is_misread_is_one_cause_whatever_comes_of_it(search):

@@ -510,3 +510,20 @@ def test_a_report_says_which_large_tensor_has_changed_since_the_earlier_call():
 
     report = check(op, torch.randn(2, 8), torch.randn(8, 16), reference=torch.matmul, checks=["state"])
     assert "weight has changed: " in str(report) and "x has changed" not in str(report)
+
+
+def test_a_gradient_that_is_left_unwritten_is_one_finding():
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bound):
+            ctx.is_inside = x.abs() <= bound
+            return x.clamp(-bound, bound)
+
+        @staticmethod
+        def backward(ctx, incoming):
+            return torch.empty_like(incoming).masked_scatter_(ctx.is_inside, incoming[ctx.is_inside]), None
+
+    options = {"checks": ["dense", "grad", "memory"], "max_examples": 60}
+    report = check(Clip.apply, torch.randn(8, 8), 6.0, reference=lambda x, bound: x.clamp(-bound, bound), **options)
+    [finding] = report.findings
+    assert "never written" in finding.message
