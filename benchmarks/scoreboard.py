@@ -36,6 +36,9 @@ sys.path += [str(folder) for folder in (HERE / "ladder", *(HERE / "faults").glob
 # From the best verdict to the worst. Any other, such as "no verdict", is worse than these.
 FOR_A_WRONG_OP = ("finding", "assumption", "pass")
 FOR_A_RIGHT_OP = ("pass", "assumption", "finding")
+# The false-alarm set's functions in which torch is wrong on every CPU. docs/faults-found.md has their faults.
+WRONG_IN_TORCH = {"conv1d", "index_add", "layer_norm_half", "mse_loss_half"}
+WRONG_IN_TORCH |= {"more.conv1d", "more.instance_norm_module", "more.layer_norm_fp16"}
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ def false_alarms():
         return op, example(), reference, {}
 
     for name, case in CASES.items():
-        yield Entry(f"correct/{name}", False, functools.partial(make, *case))
+        yield Entry(f"correct/{name}", name in WRONG_IN_TORCH, functools.partial(make, *case))
 
 
 def judge(entry, seed, answer):

@@ -15,6 +15,7 @@ from opcheck.checks.selection import (
     largest_call,
     largest_plain_calls,
     raggedest,
+    with_a_spike,
     with_long_masks,
     with_other_indices,
 )
@@ -36,6 +37,7 @@ from opcheck.trial.unread import with_nan_where_unread
 
 LARGEST_MEASURED = 2**19  # elements of an example whose sharpness is measured
 EXAMPLES_FOR_FOUR_MASKS = 50
+MOST_SPIKES = 2
 _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
@@ -70,9 +72,11 @@ class DenseCheck(Check):
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
         if spec.reference and not spec.stock:
             masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
-            yield from (Case(self.name, (call,)) for call in masked if not effort.quick)
             scaled = with_the_examples_magnitudes(spec, [*raggedest(calls), *largest_call(spec, calls)])
-            yield from (Case(self.name, (call,)) for call in scaled if not effort.quick)
+            spiked = itertools.islice(with_a_spike(spec, calls), MOST_SPIKES)
+            yield from (
+                Case(self.name, (call,)) for call in itertools.chain(masked, scaled, spiked) if not effort.quick
+            )
             indexed = [call for call in with_other_indices(spec, calls) if elements(call) <= LARGEST_MEASURED]
             yield from (Case(self.name, (call,), {"unread": True}) for call in indexed if not effort.quick)
             example, others = example_apart(spec, calls)

@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
+import torch
+
 from opcheck.case import Call, Fill
 from opcheck.inputs.edits import elements, refilled, with_simplest_layouts
 from opcheck.model.spec import Spec
@@ -15,6 +17,7 @@ QUICK_CALL = 2**15  # elements
 LARGE_CALL = 2**22
 MOST_MASKED_ELEMENTS = 2**17
 MOST_INDEX_TENSORS = 4
+SPIKE = 300  # its square is just past float16, and a mean of squares is not
 
 
 def example_apart(spec: Spec, calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -132,6 +135,18 @@ def with_long_masks(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
         ends = {name: t for name, t in refilled(spec, plain, "constant").tensors.items() if not inexact(t.dtype)}
         for seed, scalars in itertools.product((0, 1), [{}, *zeros[:1]]):
             yield refilled(spec, plain, "masked", seed).with_inputs(ends | scalars)
+
+
+def with_a_spike(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
+    """An ordinary call with one large element in a float16 tensor. Drawn outliers mostly overflow the result too."""
+    for name, param in spec.tensors.items():
+        if name in spec.plain_tensors and "outlier" in param.values and not (param.pattern or param.high is not None):
+            in_float16 = [call for call in calls if name in call.tensors and call.tensors[name].dtype == torch.float16]
+            for call in raggedest(in_float16):
+                plain = with_simplest_layouts(spec, call)
+                values = plain.tensors[name].tensor().clone(memory_format=torch.contiguous_format)
+                values.view(-1)[0] = SPIKE
+                yield plain.with_inputs({name: plain.tensors[name].with_values(values)})
 
 
 def with_other_indices(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:

@@ -14,7 +14,7 @@ from opcheck.checks.registry import DENSE
 from opcheck.engine import draws, log, verdict
 from opcheck.engine.archive import Archive
 from opcheck.engine.later import LaterCases
-from opcheck.engine.pace import DRAWN_SHARE, FREE_STEPS, MOST_FOR_BUILDS, Pace, Stage
+from opcheck.engine.pace import DRAWN_SHARE, FREE_STEPS, LEAST_FOR_BUILDS, MOST_FOR_BUILDS, Pace, Stage
 from opcheck.engine.schedule import Scheduler
 from opcheck.engine.settings import Settings, present_device
 from opcheck.inputs.edits import admits_inputs, elements, with_simplest_layouts
@@ -156,25 +156,23 @@ class Search:
         """At least a quarter of the calls are random, however short the run. The survey runs beside those."""
         spec, examples, scope, seed = self.spec, self.settings.max_examples, self.settings.scope, self.settings.seed
         scout, builder = self.scout, self.builder
-        fixed, fixed_count = draws.fixed_calls(spec, scope, seed), max(examples - examples // 4, len(spec.examples))
+        fixed, coming = itertools.tee(draws.fixed_calls(spec, scope, seed))
+        fixed_count = max(examples - examples // 4, len(spec.examples))
+        corners = itertools.islice(coming, FREE_STEPS, FREE_STEPS + fixed_count)
         stage.purpose = "an example or a corner"
+        # The free steps show what the scouts may spend, unless inference has.
+        if spec.has_cheap_builds:
+            self._send_the_scouts(stage, corners, LEAST_FOR_BUILDS)
         yield from self._drawn_rounds(stage, itertools.islice(fixed, FREE_STEPS), until=fixed_count)
-        surveys = not (spec.stock or self.settings.quick)
-        if self._goes_beyond(stage) and scout.builds_ahead and not self.ledger.pace:
-            fixed, coming = itertools.tee(fixed)
-            budget = min(self.ledger.left, MOST_FOR_BUILDS)
-            builder.begin(builder.building(itertools.islice(coming, fixed_count), budget))
-            if surveys:
-                scout.begin(scout.surveying(BUILDS_FOR_PATHS))
-        else:
-            builder.retire()
+        if not spec.has_cheap_builds:
+            self._send_the_scouts(stage, corners, min(self.ledger.left, MOST_FOR_BUILDS))
         if self.taken and self.settings.jobs > 1 and not self.ledger.pace:
             self.forerunner.add(replace(step, variant=self._allowances) for step in self.later.early_steps())
         yield from self._drawn_rounds(stage, fixed, until=fixed_count)
         builder.retire()
         yield self._breaking_steps(stage)
         # A survey that runs the op's real work comes this late, or it could use up a fault that shows only once.
-        if surveys and self._goes_beyond(stage) and not scout.is_busy:
+        if self._surveys and self._goes_beyond(stage) and not scout.is_busy:
             scout.begin(scout.surveying(BUILDS_FOR_PATHS))
         stage.purpose = "a random call"
         yield from self._drawn_rounds(stage, draws.random_calls(spec, scope, seed), until=examples)
@@ -184,6 +182,18 @@ class Search:
         stage.purpose = "a call beside one of the op's thresholds"
         with self.ledger.extra(BUILDS_FOR_PATHS):
             yield from self._drawn_rounds(stage, on_paths, until=self.evidence.accepted + len(on_paths))
+
+    def _send_the_scouts(self, stage: Stage, corners: Iterable[Call], budget: float) -> None:
+        if self._goes_beyond(stage) and self.scout.builds_ahead and not self.ledger.pace:
+            self.builder.begin(self.builder.building(corners, budget))
+            if self._surveys:
+                self.scout.begin(self.scout.surveying(BUILDS_FOR_PATHS))
+        else:
+            self.builder.retire()
+
+    @property
+    def _surveys(self) -> bool:
+        return not (self.spec.stock or self.settings.quick)
 
     def _goes_beyond(self, stage: Stage) -> bool:
         return self.settings.scope.includes(Scope.BEYOND) and not (self._is_pointless or stage.ends.passed)

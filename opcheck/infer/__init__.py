@@ -65,7 +65,7 @@ def infer(example: Example, overrides: Overrides, settings: Settings, others: Se
         kept = try_loosenings(draft)
         calls = [as_call(draft, other) for other in others]
         spec = replace(draft.spec(), name=text_of_lambda(example.op), more_examples=[*filter(None, calls)])
-        spec = replace(spec, reference_runs_on_cpu=prober.asks_on_cpu)
+        spec = replace(spec, reference_runs_on_cpu=prober.asks_on_cpu, has_cheap_builds=prober.has_cheap_builds)
         spec = replace(overrides.applied(spec), properties=properties_of(draft, kept, overrides))
         spec = replace(spec, suspects=suspects_of(draft, spec, overrides))
         spec = with_unshared(spec, find_unshared(draft, overrides.fixed))

@@ -32,6 +32,7 @@ SHARE_OF_THE_AIM, SHARE_WITH_SLOW_CALLS = 2 / 3, 1 / 3  # the op is asked only i
 MAX_HANGS = 2
 # What the op may spend on compiling kernels after the example's, in the prices of `workers/builds.py`.
 LEAST_FOR_BUILDS, MOST_FOR_BUILDS = 2.0, 8.0
+CHEAP_BUILD = 1.0  # of the example's forward; the search of such an op gets the least budget for builds
 COSTLY_BUILD = 4.0  # an op whose example costs more is searched near sizes that it has been built for
 # As multiples of the timeout.
 PATIENCE, PATIENCE_WITH_THE_OP, PATIENCE_WITH_THE_EXAMPLE = 0.25, 0.5, 5
@@ -46,7 +47,7 @@ class Prober:
         self.no_grad: list[str] = []
         self.is_own_reference = False
         self.asks_on_cpu = False  # so that an index out of range can be tried
-        self.has_costly_builds = False
+        self.has_cheap_builds = self.has_costly_builds = False
         self.out_of_time = False
         self._dies_on_the_example = False
         self._ends = settings.ends.share(INFERENCE_SHARE)
@@ -85,8 +86,10 @@ class Prober:
 
     def _keep_pace(self) -> None:
         """With slow calls, most of the run's time is left for the search."""
+        is_slow = self.executor.ledger.seconds > SLOW_CALL
+        self.has_cheap_builds &= not is_slow
         if aim := self.settings.aim:
-            seconds = aim * (SHARE_WITH_SLOW_CALLS if self.executor.ledger.seconds > SLOW_CALL else SHARE_OF_THE_AIM)
+            seconds = aim * (SHARE_WITH_SLOW_CALLS if is_slow else SHARE_OF_THE_AIM)
             self._ends = min(self._ends, self._started.later(seconds))
             self._ends_for_the_op = min(self._ends_for_the_op, self._started.later(seconds / 2))
 
@@ -132,6 +135,7 @@ class Prober:
         self._started = Deadline.after(0)  # the example may have had kernels to build
         self._ends, self._ends_for_the_op = self.settings.ends.share(INFERENCE_SHARE), NEVER
         self.is_own_reference, self.no_grad = facts.is_own_reference, facts.no_grad
+        self.has_cheap_builds = 0 < self.executor.ledger.spent <= CHEAP_BUILD
         self.has_costly_builds = self.executor.ledger.spent > COSTLY_BUILD
         allowance = min(LEAST_FOR_BUILDS + 2 * self.executor.ledger.spent, MOST_FOR_BUILDS)
         if {*facts.mutated} - {*self.mutated} or (facts.seeds and not self.seeds):

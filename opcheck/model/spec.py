@@ -56,6 +56,7 @@ class Spec:
     strict: bool = False  # what would be a limit in an inferred domain is a finding, though no spec can promise it
     stock: bool = False  # the op is one of torch's own, whose refusals and conventions are not faults
     reference_runs_on_cpu: bool = False  # also where the op's tensors are on a GPU
+    has_cheap_builds: bool = False  # inference has seen the op compile small kernels, and make no slow call
     trace_whole: bool = False  # `fake` compares the whole op, and not only the custom ops that it calls
     example: Call | None = None  # run before any drawn call
     more_examples: Sequence[Call] = ()

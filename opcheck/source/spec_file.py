@@ -37,8 +37,9 @@ def spec_source(spec: Spec, placeholders: bool = False) -> str:
             items = (f"        {key!r}: {source(value)}," for key, value in arguments.items())
             lines += [f"    {name}={{", *items, "    },"]
     named = dataclasses.replace(spec, name=spec.title)
-    of_this_run = "example", "more_examples", "properties", "suspects", "address", "reference_runs_on_cpu"
-    options = _changed(named, "op", "reference", "args", "kwargs", *of_this_run)
+    of_this_run = "example", "more_examples", "properties", "suspects", "address"
+    of_this_machine = "reference_runs_on_cpu", "has_cheap_builds"
+    options = _changed(named, "op", "reference", "args", "kwargs", *of_this_run, *of_this_machine)
     lines += [f"    {name}={source(value)}," for name, value in options.items()]
     sizes = "\n".join(f"{variables[name]} = {definition(size, source)}" for name, size in spec.sizes.items())
     module.imports[f"from opcheck import {', '.join(sorted(words))}"] = None

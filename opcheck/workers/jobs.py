@@ -14,6 +14,7 @@ MOST_JOBS = 4  # one process draws the calls and records the outcomes, and keeps
 GPU_GIB_FOR_EACH_JOB = 6  # its worker and a spare have a CUDA context each, and the rest is for large calls
 MOST_LANES = 16
 SECONDS_TO_LOOK = 0.05
+CORES_FOR_A_SURE_JOB = 4  # a look may fall on another run's burst of builds, and must not slow this one to its end
 
 
 def default_jobs(device: str | None) -> int:
@@ -22,7 +23,7 @@ def default_jobs(device: str | None) -> int:
     if (share := usable_cores() // sharers) < 2:
         return 1
     free = round(sum(1 - busy / 100 for busy in psutil.cpu_percent(SECONDS_TO_LOOK, percpu=True)))
-    return _with_room(min(share, free, MOST_JOBS), device, sharers)
+    return _with_room(min(share, max(free, share // CORES_FOR_A_SURE_JOB), MOST_JOBS), device, sharers)
 
 
 def default_lanes(device: str) -> int:

@@ -36,11 +36,12 @@ class Scout:
         self.worker, self.ledger, self.limits = workers.for_exploring(), workers.ledger, limits
         self.can_build = workers.subject.device != "cpu" and workers.cores >= FEWEST_CORES
         self.is_busy = False
+        self._expects_builds = isinstance(workers.subject, Subject) and workers.subject.spec.has_cheap_builds
 
     @property
     def builds_ahead(self) -> bool:
-        """Whether it can, and the op has compiled anything so far."""
-        return self.can_build and bool(self.ledger.keys)
+        """Whether it can, and the op is known to compile anything."""
+        return self.can_build and (self._expects_builds or bool(self.ledger.keys))
 
     def building(self, calls: Iterable[Call], budget: float) -> DryTask:
         """The task that builds what these calls will compile, forward and backward."""

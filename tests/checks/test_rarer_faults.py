@@ -111,3 +111,16 @@ def test_a_loss_meets_long_masks_with_its_smoothing_switched_off(loss):
     options = {"checks": ["dense"], "dtypes": [torch.float32], "raise_exception": False}
     [finding] = opcheck.check(op, example, reference=reference, **options).findings
     assert "got nan" in finding.message and "holds an infinity" in finding.when
+
+
+@pytest.mark.parametrize(("squared_in", "is_right"), [(torch.float16, False), (torch.float32, True)])
+def test_one_square_overflows_where_their_mean_would_fit(squared_in, is_right):
+    def op(x, y):
+        return (x.float() - y.float()).to(squared_in).square().float().mean().half()
+
+    def reference(x, y):
+        return (x.double() - y.double()).square().mean().half()
+
+    options = {"checks": ["dense"], "dtypes": [torch.float16], "max_examples": 12, "raise_exception": False}
+    report = opcheck.check(op, (X.half(), -X.half()), reference=reference, **options)
+    assert report.ok == is_right, report
