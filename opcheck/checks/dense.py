@@ -36,8 +36,7 @@ from opcheck.trial.trial import Trial
 from opcheck.trial.unread import with_nan_where_unread
 
 LARGEST_MEASURED = 2**19  # elements of an example whose sharpness is measured
-EXAMPLES_FOR_FOUR_MASKS = 50
-MOST_SPIKES = 2
+EXAMPLES_FOR_A_ROUND = 50  # of four masks and one spike
 _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
@@ -70,21 +69,19 @@ class DenseCheck(Check):
         return f"got = run(op, inputs())\n{script.assertion(failed)}"
 
     def later_cases(self, spec: Spec, calls: Sequence[Call], effort: Effort) -> Iterator[Case]:
-        if spec.reference and not spec.stock:
-            masked = itertools.islice(with_long_masks(spec, calls), 4 * (effort.examples // EXAMPLES_FOR_FOUR_MASKS))
+        if not spec.reference or spec.stock:
+            return
+        if not effort.quick:
+            rounds = effort.examples // EXAMPLES_FOR_A_ROUND
+            masked = itertools.islice(with_long_masks(spec, calls), 4 * rounds)
             scaled = with_the_examples_magnitudes(spec, [*raggedest(calls), *largest_call(spec, calls)])
-            spiked = itertools.islice(with_a_spike(spec, calls), MOST_SPIKES)
-            yield from (
-                Case(self.name, (call,)) for call in itertools.chain(masked, scaled, spiked) if not effort.quick
-            )
+            spiked = itertools.islice(with_a_spike(spec, calls), rounds)
+            yield from (Case(self.name, (call,)) for call in itertools.chain(masked, scaled, spiked))
             indexed = [call for call in with_other_indices(spec, calls) if elements(call) <= LARGEST_MEASURED]
-            yield from (Case(self.name, (call,), {"unread": True}) for call in indexed if not effort.quick)
-            example, others = example_apart(spec, calls)
-            for call in [
-                *(call for call in example if elements(call) <= LARGEST_MEASURED),
-                *largest_plain_calls(others),
-            ]:
-                yield Case(self.name, (call,), {"sharpness": True})
+            yield from (Case(self.name, (call,), {"unread": True}) for call in indexed)
+        example, others = example_apart(spec, calls)
+        for call in [*(call for call in example if elements(call) <= LARGEST_MEASURED), *largest_plain_calls(others)]:
+            yield Case(self.name, (call,), {"sharpness": True})
 
 
 def judge(trial: Trial, got: Results) -> None:

@@ -121,6 +121,6 @@ def test_one_square_overflows_where_their_mean_would_fit(squared_in, is_right):
     def reference(x, y):
         return (x.double() - y.double()).square().mean().half()
 
-    options = {"checks": ["dense"], "dtypes": [torch.float16], "max_examples": 12, "raise_exception": False}
+    options = {"checks": ["dense"], "dtypes": [torch.float16], "max_examples": 50, "raise_exception": False}
     report = opcheck.check(op, (X.half(), -X.half()), reference=reference, **options)
     assert report.ok == is_right, report

@@ -224,7 +224,8 @@ def test_attention_is_not_blamed_on_a_mask_that_nobody_makes():
 
     q, k, v = (torch.randn(2, heads, 16, 16) for heads in (4, 2, 2))
     mask = torch.full((2, 1, 16, 16), torch.finfo(torch.float32).min).triu(1)
-    report = opcheck.check(fused, (q, k, v, mask), reference=eager, checks=["dense"], raise_exception=False)
+    options = {"checks": ["dense"], "min_size": 1}  # torch 2.11 crashes on no heads
+    report = opcheck.check(fused, (q, k, v, mask), reference=eager, raise_exception=False, **options)
     assert report.ok, str(report)
 
 

@@ -127,10 +127,10 @@ def test_a_build_that_does_not_end_is_given_up_and_is_no_hang(tmp_path, monkeypa
         return graph.forward
 
     def op(x):
+        builds.GRAPH_PRICE = 0.1  # here, since a worker need not be a fork of the test
         return torch.compile(lambda x: x + x, backend=backend, dynamic=False)(x)
 
     monkeypatch.setattr(builds, "SLOW_BUILD", 2)
-    monkeypatch.setattr(builds, "GRAPH_PRICE", 0.1)
     spec = Spec(op, double, args=ROWS)
     calls = [simplest_call(spec, {"m": m, "n": 8}) for m in (2, 3, 100, 4)]
     run = run_spec(spec, Settings(max_examples=4, checks=["dense"], timeout=1), calls=calls)
