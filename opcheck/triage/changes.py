@@ -203,11 +203,19 @@ def _of_values(spec: Spec, call: Call, name: str) -> Iterator[Change]:
         shown = spec.example.tensors.get(name) if spec.example else None
         if inexact(values) and shown and (values < 0).any() and not (widen(shown.tensor()) < 0).any():
             yield change(Trait.NEGATIVE_VALUES, "negative values", _magnitudes)
-        again = edits.repeats(values)
-        if again.any() and (not is_half(tensor.dtype) or (~again).sum() <= MOST_VALUES_THAT_REPEAT):
+        if _has_telling_repeats(values, tensor.dtype):
             yield change(Trait.REPEATS, "repeated values", partial(edits.without_repeats, param))
     which = "the values shown" if tensor.shown_values() else "the values in the saved case"
     yield change(Trait.VALUES, which, partial(edits.redrawn, param, position))
+
+
+def _has_telling_repeats(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    """In half precision any long tensor has some. Its start mostly shows that, which spares sorting it all."""
+    most = MOST_VALUES_THAT_REPEAT if is_half(dtype) else math.inf
+    if values.flatten()[: 4 * MOST_VALUES_THAT_REPEAT].unique().numel() > most:
+        return False
+    again = edits.repeats(values)
+    return bool(again.any() and (~again).sum() <= most)
 
 
 def _special_values(param: Tensor, dtype: torch.dtype) -> Iterator[tuple[Trait, str, Transform, Scope]]:
