@@ -142,7 +142,7 @@ def with_a_spike(spec: Spec, calls: Sequence[Call]) -> Iterator[Call]:
     for name, param in spec.tensors.items():
         if name in spec.plain_tensors and "outlier" in param.values and not (param.pattern or param.high is not None):
             in_float16 = [call for call in calls if name in call.tensors and call.tensors[name].dtype == torch.float16]
-            for call in raggedest(in_float16):
+            for call in largest_plain_calls(in_float16)[:1]:
                 plain = with_simplest_layouts(spec, call)
                 values = plain.tensors[name].tensor().clone(memory_format=torch.contiguous_format)
                 values.view(-1)[0] = SPIKE

@@ -11,7 +11,7 @@ from opcheck.workers.forerunner import Forerunner
 
 
 @pytest.fixture
-def handed_over(monkeypatch):
+def handed_over(monkeypatch, all_jobs_at_once):
     """On the CPU too, and with all of the cases."""
     jobs, hand_over = [], Forerunner.hand_over
     monkeypatch.setattr(ScaleCheck, "early_cases", lambda self, spec, effort: self.later_cases(spec, [], effort))

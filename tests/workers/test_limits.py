@@ -97,7 +97,7 @@ def test_jobs_do_not_change_the_findings(name, faulty):
     assert outcome(1) == outcome(3) != []
 
 
-def test_jobs_run_at_the_same_time(tmp_path):
+def test_jobs_run_at_the_same_time(tmp_path, all_jobs_at_once):
     def meets_the_others(x):
         (tmp_path / f"{os.getpid()}.pid").touch()
         while len(x) > 1 and len(list(tmp_path.glob("*.pid"))) < 3:
