@@ -65,7 +65,7 @@ def _may_run_in_place(trial: Trial, source: str, target: str) -> bool:
 
     The kernel of a matrix product holds no whole row.
     """
-    if trial.spec.reference is None or trial.oracle.trusted.has_product:
+    if trial.spec.reference is None or trial.oracle.trusted.steps.has_product:
         return False
     inputs = sharing_memory(trial.inputs(), source, target, overlap=False)
     values = trial.call.tensors[source].tensor()

@@ -336,18 +336,20 @@ def _compare(trial: Trial, case: Case, leaves: list[str], set_aside: list[str]) 
     for leaf, (name, gradient) in zip(leaves, got.items()):
         if name in set_aside:
             continue
+        expected, is_zero = other[name] if other else None, not (parameters or widen(gradient).any())
+        # This comes first, since the rule takes dozens of runs to call a gradient wrong.
+        if is_zero and trial.spec.inferred and not oracle.is_plainly_right(name, gradient, expected):
+            if _never_gets_a_gradient(trial, leaf):
+                trial.limits.append(f"gives {leaf} no gradient")
+                continue
         try:
-            compare(trial, oracle, name, gradient, other[name] if other else None, source=source)
+            compare(trial, oracle, name, gradient, expected, source=source)
         except Fault as fault:
             fault.args = (f"{fault}{_on_the_incoming_gradient(trial, used, style)}",)
-            if parameters or not (trial.spec.inferred and _never_gets_a_gradient(trial, leaf)):
-                if not (parameters or widen(gradient).any()):
-                    names = [*(other for other, param in trial.spec.tensors.items() if not param.grad), leaf]
-                    fault.advice = Advice(
-                        f"If {leaf} is meant to get no gradient", "no_grad", names, f"{leaf} grad=False"
-                    )
-                raise
-            trial.limits.append(f"gives {leaf} no gradient")
+            if is_zero:
+                names = [*(other for other, param in trial.spec.tensors.items() if not param.grad), leaf]
+                fault.advice = Advice(f"If {leaf} is meant to get no gradient", "no_grad", names, f"{leaf} grad=False")
+            raise
     if not (oracle.trusted.is_reference or "compiled" in case.options or parameters or set_aside):
         _require_slopes(trial, leaves, used)
     if writes:

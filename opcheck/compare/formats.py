@@ -43,12 +43,12 @@ def coarser_formats(comparison: Comparison, nearby: Callable[[], Comparison]) ->
         return []
     error = float(comparison.errors.norm() / finite(widen(comparison.expected)).norm())
     if eps(TF32) / 2 <= comparison.trusted.unit and error <= 2 * comparison.trusted.unit:
-        return [Coarser(None, error, comparison.trusted.has_product)]
+        return [Coarser(None, error, comparison.trusted.steps.has_product)]
     formats = []
     for operands in FORMATS:
         level = _level(_scaled_errors(comparison.with_tolerance(replace(comparison.tolerance, operands=operands))))
         if TOO_SMALL_FOR_THE_FORMAT <= level < BEYOND_ROUNDING:
-            formats.append(Coarser(operands, error, comparison.trusted.has_product))
+            formats.append(Coarser(operands, error, comparison.trusted.steps.has_product))
     return formats
 
 

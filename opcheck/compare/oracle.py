@@ -32,6 +32,7 @@ RESIDUE_IN_FLOAT32 = 2**-17  # of the largest term, after some thousand addition
 LARGEST_OVER_TYPICAL = 8  # among products of normal values
 SHARE_WITHOUT_CANCELLING = 2**-12  # of the largest element; the floor is no higher where nothing can cancel
 SHARE_NEAR_A_THRESHOLD = 0.01  # of the elements
+BY_CHANCE = 2  # elements more than that share, which matters in a small result
 JUMP = 4  # times the bound for rounding; a shaken run that moves an element further has crossed a threshold
 PIECE = 2**20  # elements
 EITHER_ROUNDING = Advice("If either neighbour will do", "tolerance", Tolerance(either_rounding=True))
@@ -153,7 +154,8 @@ class Comparison:
             if wrong.any():
                 break
         # Only a few elements can lie near a threshold.
-        if differs(self.got, self.expected, bound).double().mean() <= SHARE_NEAR_A_THRESHOLD:
+        most = SHARE_NEAR_A_THRESHOLD * self.got.numel() + BY_CHANCE * self.trusted.steps.has_a_threshold
+        if differs(self.got, self.expected, bound).sum() <= most:
             yield bound + self.trusted.jumps(self.name)
 
     def _bound(self, rounding: torch.Tensor) -> torch.Tensor:
@@ -218,9 +220,12 @@ class Comparison:
 
     @functools.cached_property
     def _beyond_any_meaning(self) -> float:
-        """A bound that dwarfs the inputs and the result comes of steps that may overflow, as in an unstable filter."""
+        """A bound that dwarfs the inputs and the result comes of steps that may overflow, as in an unstable filter.
+
+        Less will do where some steps are in Python's doubles, since the reference's own run cannot show their loss.
+        """
         floats = [each for each in (self.expected, *self.trusted.inputs) if inexact(each) and each.numel()]
-        return max([1.0, *map(largest, floats)]) / eps(torch.float32)
+        return max([1.0, *map(largest, floats)]) / (1 if self.trusted.steps.reads_numbers else eps(torch.float32))
 
     @functools.cached_property
     def _own_masks(self) -> torch.Tensor:

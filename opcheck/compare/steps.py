@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opcheck.compare.noise import disturbed, eps, finite, noise, unit_of
+from opcheck.compare.numbers import RoundedNumber
 from opcheck.compat import OpOverload, TorchDispatchMode, decompositions, schema, storage_id, tree_map_only
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import inexact, is_plain, parts, widen
@@ -35,6 +36,7 @@ _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("mm", "dot", "conv", "attention")  # parts of the names of the steps that tensor cores take
 _MIXING = ("convolution", "fft", "linalg_inv", "solve")  # the same, of those that a transform or a pivot may serve
 _TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
+_THRESHOLDS = ("sign", "sgn", "lt", "le", "gt", "ge")
 _DIVISORS = {"div": 1, "reciprocal": 0, "rsqrt": 0}  # the position of each
 _FOR_SPECIAL_VALUES = ("nan_to_num", "isnan", "isinf", "isposinf", "isneginf", "nansum", "fmax", "fmin")
 # A sum of n equal terms errs in one direction, by up to n/4 roundings of its accumulator. The rule allows seven times
@@ -57,7 +59,7 @@ class Steps(TorchDispatchMode):
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
         self.whole: set[int] = set()  # the storages of whole numbers, on which arithmetic is exact
-        self.has_product = self.mixes_all = False
+        self.has_product = self.mixes_all = self.has_a_threshold = self.reads_numbers = False
         self.may_cancel = False
 
     def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -66,8 +68,13 @@ class Steps(TorchDispatchMode):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with self, _WithWideWeights(), _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
+        with self, _BeforeDispatch(self), _AsAWrittenBackward() if self.as_a_backward else contextlib.nullcontext():
             yield
+
+    def number_in(self, tensor: torch.Tensor) -> float:
+        """For `item()`, so that the steps that follow in Python are off too."""
+        self.reads_numbers = True
+        return RoundedNumber(tensor.item(), self._unit(tensor) * self.by, self.key)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -82,6 +89,7 @@ class Steps(TorchDispatchMode):
         rounds = bool(self.by) and _rounds(name) and not (are_whole and is_pointwise)
         self.has_product |= any(part in name for part in _PRODUCTS)
         self.mixes_all |= any(part in name for part in _MIXING)
+        self.has_a_threshold |= name.rstrip("_") in _THRESHOLDS
         self.key += 2
 
         def prepared(value: Any) -> Any:
@@ -276,14 +284,20 @@ def _has_an_infinity(values: list[Any]) -> bool:
     )
 
 
-class _WithWideWeights(TorchFunctionMode):
-    """Some functions compare their operands' dtypes before they take any step, as a convolution does with its bias."""
+class _BeforeDispatch(TorchFunctionMode):
+    """What `Steps` cannot do from inside the dispatcher."""
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__()
+        self.steps = steps
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.Tensor.item and args[0].is_floating_point() and is_plain(args[0]):
+            return self.steps.number_in(args[0])
         try:
             return func(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError:  # some compare their operands' dtypes first, as a convolution does with its bias
             if getattr(func, "__name__", "_").endswith("_") or "out" in kwargs:  # it would write to a copy
                 raise
         args, kwargs = tree_map_only(torch.Tensor, lambda t: widen(t) if _is_widened(t) else t, (args, kwargs))

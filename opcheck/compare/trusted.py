@@ -204,9 +204,10 @@ class Trusted:
         return self._try(widen, self._steps) if self.is_reference else None
 
     @property
-    def has_product(self) -> bool:
+    def steps(self) -> Steps:
+        """With what they have shown about the function."""
         _ = self._undisturbed
-        return self._steps.has_product
+        return self._steps
 
     def spill(self, name: str) -> torch.Tensor | float:
         """What a Fourier transform or an elimination spreads from its largest terms, even to elements that are 0.

@@ -60,7 +60,7 @@ def compare(
         return decided
 
     def coarser() -> Iterator[Precision]:
-        return precisions(trial, oracle.trusted.gradients and oracle.trusted.has_product)
+        return precisions(trial, oracle.trusted.gradients and oracle.trusted.steps.has_product)
 
     if oracle.is_plainly_right(name, got, other):  # the usual case, of which the parent need not be told
         return True

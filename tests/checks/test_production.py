@@ -18,6 +18,7 @@ from opcheck.engine import Settings, run_spec
 from opcheck.inputs.simplest import simplest_call
 from opcheck.model.kinds import Fatal
 from opcheck.model.outcome import Failed
+from opcheck.model.raised import Raised
 from opcheck.trial.trial import Trial
 from opcheck.workers.steps import outcome_of
 
@@ -153,6 +154,11 @@ def test_a_dimension_that_is_a_number_of_blocks_is_repeated_too():
 )
 def test_the_threshold_of_a_crash_hints_at_its_cause(passes, fails, words):
     assert words in scale._hint(Failed(Fatal.CRASH, "dies"), passes, fails, {1024})
+
+
+def test_a_library_that_fails_from_65536_rows_is_pointed_to_its_grid():
+    failed = Failed(Fatal.DEVICE_ERROR, "raises", raised=Raised.of(RuntimeError("mha_graph.execute(handle) failed")))
+    assert "Look at the grid" in scale._hint(failed, 65_535, 65_537, {8192})
 
 
 def test_a_narrower_input_passes_two_to_the_31_too():

@@ -15,7 +15,7 @@ from opcheck.checks.scale.copies import Copies
 from opcheck.checks.scale.drawn import Drawn
 from opcheck.checks.scale.enlargement import INT32_LIMIT, Enlargement, plain_call
 from opcheck.checks.scale.offsets import Pool, Stride
-from opcheck.checks.scale.threshold import threshold
+from opcheck.checks.scale.threshold import GRID_LIMIT, threshold
 from opcheck.checks.with_gradients import WITH_GRADIENTS
 from opcheck.model.endings import Skip
 from opcheck.model.kinds import Family
@@ -97,6 +97,8 @@ def _hint(failed: Failed, passes: int, fails: int, widths: set[int]) -> str:
         return ""
     if is_past(INT32_LIMIT):
         return "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
+    if failed.raised and 0.99 * GRID_LIMIT < passes < GRID_LIMIT <= fails < 1.01 * GRID_LIMIT:
+        return "\nThat is where a grid's second and third axes end. Look at the grid, and for an offset in 32 bits."
     if power := next((power for power in LARGE_POWERS if is_past(2**power)), None):  # a result may be the larger
         return f"\nThat is where an input passes 2^{power} elements, so look for an offset that is computed in 32 bits."
     if failed.ends_the_worker and fails > 1.01 * passes:

@@ -107,7 +107,7 @@ def _judge_around(
         return False
     if inexact(got) and excess < GROSS and not trusted.errors(name, 1):
         raise Skip("a small error cannot be judged, since the problem does not run in float64", SkipKind.TOO_LARGE)
-    if got.is_cuda and got.dtype == torch.float32 and trusted.has_product:
+    if got.is_cuda and got.dtype == torch.float32 and trusted.steps.has_product:
         if not _fault(replace(trusted, tolerance=replace(TOLERANCE, operands=TF32)), name, ours * factor):
             return True
     raise _in_the_whole(fault, got.shape, start, factor)
@@ -117,7 +117,7 @@ def _far_worse_than_the_reference(trusted: Trusted, name: str, got: torch.Tensor
     """The rule allows a million terms what adding them one by one would lose, which hides a left-out 1%."""
     exact = widen(trusted.exact[name])
     bound = 100 * finite(widen(trusted.native[name]) - exact).abs().max() + LOOSEST * finite(exact).abs().max()
-    if trusted.has_product or not (differs(got, exact, bound) & exact.isfinite()).any():
+    if trusted.steps.has_product or not (differs(got, exact, bound) & exact.isfinite()).any():
         return None
     bounds = torch.where(exact.isfinite(), bound, math.inf)
     return Fault(Wrong.VALUES, "", Mismatch(name, *map(Dense.of, (got, exact, bounds))))

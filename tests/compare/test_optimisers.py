@@ -1,0 +1,38 @@
+"""A kernel may take an optimiser's step by another formula, and has no doubles for its bias correction."""
+
+import pytest
+import torch
+
+import opcheck
+
+
+def is_blamed(op, reference, *args):
+    options = {"scope": "example", "checks": ["dense"], "raise_exception": False}
+    return bool(opcheck.check(op, args, reference=reference, **options).findings)
+
+
+def lion(grad, average):
+    return (0.9 * average.float() + 0.1 * grad.float()).sign().to(grad.dtype)
+
+
+@pytest.mark.parametrize(("average", "may_flip"), [(-0.0133, True), (-0.03, False)])
+def test_one_sign_among_a_few_may_flip_only_near_zero(average, may_flip):
+    def flips_the_first(grad, average):
+        return lion(grad, average) * torch.where(grad < 0.2, -1, 1)
+
+    grad, averages = torch.tensor([0.1143, 1, 2]).bfloat16(), torch.tensor([average, 1, 1]).bfloat16()
+    assert is_blamed(flips_the_first, lion, grad, averages) != may_flip
+
+
+def corrected(x, step):
+    return x / (1 - 0.999 ** step.item())
+
+
+@pytest.mark.parametrize("step", [1.0, 1e-2, 1e-7])
+def test_what_cancels_in_python_may_cancel_in_float32(step):
+    assert not is_blamed(lambda x, step: x / (1 - 0.999**step), corrected, torch.linspace(1, 2, 32), torch.tensor(step))
+
+
+@pytest.mark.parametrize("op", [lambda x, step: x / (1 - 0.999 ** (step + 1)), lambda x, step: x * torch.nan])
+def test_a_wrong_correction_is_still_found(op):
+    assert is_blamed(op, corrected, torch.linspace(1, 2, 32), torch.tensor(10.0))
