@@ -77,13 +77,13 @@ def scopes(report):
     return {run.op: run.findings[0].scope if run.findings else None if run.ok else run.unchecked for run in report.runs}
 
 
-@pytest.mark.parametrize(("make", "benchmark"), [(flashinfer, "FlashInfer-Bench"), (sol_execbench, "SOL-ExecBench")])
-def test_each_fault_is_found_in_its_scope(make, benchmark):
+@pytest.mark.parametrize(("make", "title"), [(flashinfer, "FlashInfer-Bench"), (sol_execbench, "SOL-ExecBench")])
+def test_each_fault_is_found_in_its_scope(make, title):
     report = check(make(BODIES))
     assert scopes(report) == {name: scope for name, (_, scope) in BODIES.items()}
     verdicts = {run.op: run.extras["benchmark_verdict"] for run in report.runs}
     assert (verdicts["one_workload"], verdicts["clamped"]) == ("rejected", "accepted")
-    assert f"clamped: {benchmark} accepts it, since it tries only the problem's own inputs" in str(report)
+    assert f"clamped: {title} accepts it, since it tries only the problem's own inputs" in str(report)
 
 
 @pytest.mark.slow
