@@ -376,7 +376,7 @@ class Search:
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.REFUSED:
             self.detours.note(self.subject.check(name), case, outcome, executor)
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.LIMIT and self.spec.inferred:
-            self.run.add_limit(Limit(self.run.op, name, outcome.reason))
+            self.run.add_limit(Limit(self.run.op, name, outcome.reason, outcome.raised))
         if isinstance(outcome, Failed) and outcome.kind == Fatal.HANG:
             self.hangs += 1
         if isinstance(outcome, Skipped) and outcome.kind is SkipKind.TOO_LARGE and not may_outgrow_limits:

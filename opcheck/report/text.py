@@ -34,7 +34,8 @@ def limit_lines(limits: Sequence[Limit]) -> list[str]:
 
 
 def _are_alike(one: Limit, other: Limit) -> bool:
-    if one.op != other.op or bool(one.seen) != bool(other.seen):
+    """One that is silent must not hide in a line with loud ones."""
+    if (one.op, bool(one.seen), bool(one.raised)) != (other.op, bool(other.seen), bool(other.raised)):
         return False
     return one.text == other.text or (one.family or one.check) == (other.family or other.check)
 

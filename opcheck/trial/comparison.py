@@ -68,6 +68,9 @@ def outline_of(results: Results) -> Outline:
 
 
 def require_outline(got: Results, outline: Outline, source: str = "") -> None:
+    if outline and not got:
+        shapes = " and ".join(str(list(shape)) for shape, _ in outline.values())
+        raise Fault(Wrong.SHAPE, f"returns no tensor at all, as with None; expected shape {shapes}{source}", outline)
     if got.keys() != outline.keys():
         raise Fault(Wrong.SHAPE, f"the results are {list(got)}, expected {list(outline)}{source}", outline)
     for name, (shape, dtype) in outline.items():

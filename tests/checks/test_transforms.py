@@ -62,9 +62,8 @@ class Square(torch.autograd.Function):
 
 def test_an_exception_and_a_wrong_second_derivative_are_limits():
     report = check(Square.apply, normal(4, 8), reference=torch.square, **QUICK)
-    assert (
-        report.ok and "second derivative: it gives zeros" in str(report) and "does not work under vmap" in str(report)
-    )
+    [silent] = [line for line in str(report).splitlines() if "second derivative: it gives zeros" in line]
+    assert report.ok and "does not work under vmap" in str(report) and "vmap" not in silent
     [finding] = check(Square.apply, normal(4, 8), reference=torch.square, strict=True, **QUICK).findings
     assert finding.kind == "second derivative"
 

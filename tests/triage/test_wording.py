@@ -124,3 +124,8 @@ def test_a_report_says_which_large_tensor_has_changed_since_the_earlier_call():
 
     report = check(op, torch.randn(2, 8), torch.randn(8, 16), reference=torch.matmul, checks=["state"])
     assert "weight has changed: " in str(report) and "x has changed" not in str(report)
+
+
+def test_an_op_that_returns_none_is_said_to():
+    [finding] = check(lambda x: 2 * x if x.numel() else None, reference=double, max_examples=50).findings
+    assert "returns no tensor at all, as with None; expected shape [" in finding.message

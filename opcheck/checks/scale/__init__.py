@@ -38,7 +38,7 @@ class ScaleCheck(CostlyCheck):
     rule = "the op must be right on inputs as large as a model's"
     options = {
         "along": Option(values=str, essential=True),  # the size that is large, or the tensor whose stride is
-        "copies": Option("the call is repeated to a length of {:,}", int, family=Family.SIZE),
+        "copies": Option("one of the sizes is {:,}", int, family=Family.SIZE),
         "pool": Option("the indexed rows come after {:,} others", int, family=Family.SIZE),
         "stride": Option("a stride is {:,}", int, family=Family.SIZE),
         "grad": WITH_GRADIENTS,
@@ -99,8 +99,9 @@ def _hint(failed: Failed, passes: int, fails: int, widths: set[int]) -> str:
         return "\nThat is where an offset passes 2^31, so look for one that is computed in 32 bits."
     if failed.raised and 0.99 * GRID_LIMIT < passes < GRID_LIMIT <= fails < 1.01 * GRID_LIMIT:
         return "\nThat is where a grid's second and third axes end. Look at the grid, and for an offset in 32 bits."
-    if power := next((power for power in LARGE_POWERS if is_past(2**power)), None):  # a result may be the larger
-        return f"\nThat is where an input passes 2^{power} elements, so look for an offset that is computed in 32 bits."
+    if power := next((power for power in LARGE_POWERS if is_past(2**power)), None):
+        where = f"That is where an input passes 2^{power} elements, and a result or a buffer may pass 2^31"
+        return f"\n{where}. Look for an offset that is computed in 32 bits."
     if failed.ends_the_worker and fails > 1.01 * passes:
         return STRAY_ACCESS
     return ""
