@@ -89,7 +89,7 @@ class Steps(TorchDispatchMode):
         rounds = bool(self.by) and _rounds(name) and not (are_whole and is_pointwise)
         self.has_product |= any(part in name for part in _PRODUCTS)
         self.mixes_all |= any(part in name for part in _MIXING)
-        self.has_a_threshold |= name.rstrip("_") in _THRESHOLDS
+        self.has_a_threshold |= bool(floats) and _is_a_threshold(func)
         self.key += 2
 
         def prepared(value: Any) -> Any:
@@ -198,6 +198,26 @@ class InexactSteps(Steps):
 
 def _is_a_power_of_two(value: Any) -> torch.Tensor:
     return torch.frexp(torch.as_tensor(value).real.double()).mantissa.abs() == 0.5
+
+
+class Decisions(Steps):
+    """Notes how each sign and comparison comes out. Given another run's, it decides as that one did."""
+
+    def __init__(self, tolerance: Tolerance, given: Decisions | None = None) -> None:
+        super().__init__(tolerance)
+        self.given, self.taken = given, list[torch.Tensor]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        if _is_a_threshold(func):
+            if self.given:
+                output.copy_(self.given.taken[len(self.taken)])
+            self.taken.append(output.clone())
+        return output
+
+
+def _is_a_threshold(func: OpOverload) -> bool:
+    return func.overloadpacket.__name__.rstrip("_") in _THRESHOLDS
 
 
 class OverflowWatcher(Steps):

@@ -11,7 +11,7 @@ import torch
 
 from opcheck.case.dense import Transform
 from opcheck.compare.noise import disturbed, eps, finite, is_half, largest, noise, unit_of
-from opcheck.compare.steps import InexactSteps, LossWatcher, OverflowWatcher, Steps, UndefinedReplaced
+from opcheck.compare.steps import Decisions, InexactSteps, LossWatcher, OverflowWatcher, Steps, UndefinedReplaced
 from opcheck.model.spec import Tolerance
 from opcheck.support.tensors import differs, holds_codes, inexact, widen
 
@@ -142,11 +142,16 @@ class Trusted:
         """How far each element jumps at a threshold that is further off than `reach` goes. A kernel that works in
         half precision may come to such a threshold by another formula, whose terms cancel.
         """
-        near, far = self.reach(name, RUNS), torch.zeros((), dtype=torch.float64)
+        near, unmoved = self.reach(name, RUNS), (self._wide or self.native)[name]
+        far = decided = torch.zeros((), dtype=torch.float64)
         for run in range(RUNS) if self.is_reference and any(is_half(each.dtype) for each in self.inputs) else ():
-            if moved := self._try(functools.partial(self._shake, run, by=FAR * SHAKE)):
-                far = torch.maximum(far, _distance(moved[name], (self._wide or self.native)[name]))
-        return torch.where(far > 2 * FAR * near, far, 0)
+            decisions = Decisions(self.tolerance) if self.steps.has_a_threshold else None
+            if moved := self._try(functools.partial(self._shake, run, by=FAR * SHAKE), decisions):
+                far = torch.maximum(far, _distance(moved[name], unmoved))
+                # A small jump, as of an optimiser's step, is lost in how far the inputs move the result anyway.
+                if decisions and (alone := self._try(widen, Decisions(self.tolerance, decisions))):
+                    decided = torch.maximum(decided, _distance(alone[name], self.exact[name]))
+        return torch.where(far > 2 * FAR * near, far, decided)
 
     def has_unsteady_shapes(self) -> bool:
         """Whether rounding, of its steps or of the inputs, changes how many elements a result has, as in a filter."""

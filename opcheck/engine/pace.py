@@ -19,7 +19,6 @@ VERY_SLOW_CALL = 0.5  # up to here each check gets one of its later cases, even 
 SLOW_STEP = 4.0  # seconds, for all the runs of the reference that the checks of one drawn call make
 CALLS_IN_A_STEP = 40  # or the time of so many calls, if that is more
 AIM = 60.0  # seconds for a run, unless the user has said how hard to search; a quick op needs a fraction of that
-MOST_PAUSED = 45.0  # seconds that findings may add to the aim
 LEAST_SHARE = 1 / 2  # of those are left after the free steps; a slow op gets no more, since its findings take long too
 DRAWN_SHARE = 2 / 3  # of the time; the later cases get the rest
 FREE_STEPS = 2  # the example and the simplest call, which are run whatever they cost
@@ -47,7 +46,7 @@ class Pace:
         self.settings, self.ledger = settings, ledger
         self.ends = settings.ends  # the stages share the time until then; an aim brings it forward
         self.has_been_late = False
-        self._steps, self._paused = 0, 0.0
+        self._steps = 0
 
     def note_a_step(self, stage: Stage) -> None:
         self._steps += 1
@@ -82,8 +81,7 @@ class Pace:
         start = time.monotonic()
         yield
         if self.settings.aim and stage:
-            seconds = min(time.monotonic() - start, MOST_PAUSED - self._paused)
-            self._paused += seconds
+            seconds = time.monotonic() - start
             self.ends, stage.ends = self.ends.later(seconds), stage.ends.later(seconds)
 
     def _take_aim(self, stage: Stage) -> None:

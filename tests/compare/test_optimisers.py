@@ -24,6 +24,20 @@ def test_one_sign_among_a_few_may_flip_only_near_zero(average, may_flip):
     assert is_blamed(flips_the_first, lion, grad, averages) != may_flip
 
 
+@pytest.mark.parametrize(
+    ("average", "step", "is_right"), [(-0.0133, 0.01, True), (-0.03, 0.01, False), (-0.0133, 0.04, False)]
+)
+def test_a_flipped_step_may_be_small_beside_its_weight(average, step, is_right):
+    def reference(weight, grad, average):
+        return (weight.float() - 0.01 * lion(grad, average).float()).to(weight.dtype)
+
+    def flips(weight, grad, average):
+        return weight + step * lion(grad, average)
+
+    args = (torch.tensor([value]).bfloat16() for value in (0.2578, 0.1143, average))
+    assert is_blamed(flips, reference, *args) != is_right
+
+
 def corrected(x, step):
     return x / (1 - 0.999 ** step.item())
 

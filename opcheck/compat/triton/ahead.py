@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -19,7 +18,6 @@ from opcheck.support.cores import usable_cores
 
 AHEAD = "ahead of need"  # the key under which a watcher sees all of them
 MOST_PROCESSES = 8
-NICENESS = 5  # on a busy machine, the cases of this run and of others go first
 
 _inherited: list[tuple[Compilation, TritonBuild]] = []
 
@@ -37,7 +35,7 @@ def compile_ahead(compilations: Sequence[Compilation], budget: float) -> Sequenc
     # A compiler that aborts breaks the pool. That shows again when the kernel is needed.
     with watched(AHEAD) as build, contextlib.suppress(BrokenExecutor):
         _inherited[:] = [(each, replace(build)) for each in compilations]
-        with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), os.nice, (NICENESS,)) as forks:
+        with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as forks:
             while running or (waiting and can_afford_more()):
                 while waiting and len(running) < count and can_afford_more():
                     running.add(forks.submit(_compile, waiting.popleft()))
