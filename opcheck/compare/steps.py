@@ -59,7 +59,8 @@ class Steps(TorchDispatchMode):
         self.key = seed << 32  # each step takes the next
         self.units: dict[int, float] = {}  # by storage, which a view shares with its base
         self.whole: set[int] = set()  # the storages of whole numbers, on which arithmetic is exact
-        self.has_product = self.mixes_all = self.has_a_threshold = self.reads_numbers = False
+        self.has_product = self.mixes_all = self.reads_numbers = False
+        self.has_a_threshold = False  # after a step that may cancel; an input itself compares alike in any kernel
         self.may_cancel = False
 
     def admit(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -89,7 +90,7 @@ class Steps(TorchDispatchMode):
         rounds = bool(self.by) and _rounds(name) and not (are_whole and is_pointwise)
         self.has_product |= any(part in name for part in _PRODUCTS)
         self.mixes_all |= any(part in name for part in _MIXING)
-        self.has_a_threshold |= bool(floats) and _is_a_threshold(func)
+        self.has_a_threshold |= bool(floats) and self.may_cancel and _is_a_threshold(func)
         self.key += 2
 
         def prepared(value: Any) -> Any:

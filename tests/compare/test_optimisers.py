@@ -38,6 +38,11 @@ def test_a_flipped_step_may_be_small_beside_its_weight(average, step, is_right):
     assert is_blamed(flips, reference, *args) != is_right
 
 
+def test_an_input_itself_is_held_to_its_threshold():
+    x = torch.tensor([0.31, 1, -2]).bfloat16()
+    assert is_blamed(lambda x: x * (x.abs() > 0.32), lambda x: x * (x.abs() > 0.3), x)
+
+
 def corrected(x, step):
     return x / (1 - 0.999 ** step.item())
 
