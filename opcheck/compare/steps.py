@@ -217,6 +217,7 @@ class Decisions(Steps):
         return output
 
 
+@functools.cache
 def _is_a_threshold(func: OpOverload) -> bool:
     return func.overloadpacket.__name__.rstrip("_") in _THRESHOLDS
 

@@ -211,11 +211,12 @@ def _of_values(spec: Spec, call: Call, name: str) -> Iterator[Change]:
 
 def _has_telling_repeats(values: torch.Tensor, dtype: torch.dtype) -> bool:
     """In half precision any long tensor has some. Its start mostly shows that, which spares sorting it all."""
-    most = MOST_VALUES_THAT_REPEAT if is_half(dtype) else math.inf
-    if values.flatten()[: 4 * MOST_VALUES_THAT_REPEAT].unique().numel() > most:
+    if not is_half(dtype):
+        return bool(edits.repeats(values).any())
+    if values.flatten()[: 4 * MOST_VALUES_THAT_REPEAT].unique().numel() > MOST_VALUES_THAT_REPEAT:
         return False
     again = edits.repeats(values)
-    return bool(again.any() and (~again).sum() <= most)
+    return bool(again.any() and (~again).sum() <= MOST_VALUES_THAT_REPEAT)
 
 
 def _special_values(param: Tensor, dtype: torch.dtype) -> Iterator[tuple[Trait, str, Transform, Scope]]:

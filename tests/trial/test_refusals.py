@@ -49,7 +49,8 @@ def test_each_cause_of_a_refusal_is_one_limit():
     report = check(picky, torch.randn(8, 16, dtype=BF16))
     assert report.ok and report.exit_status == 0
     assert sorted(limit.family for limit in report.limits) == ["dtype", "empty", "layout"]
-    assert all(limit.conditions[0] in str(report) for limit in report.limits)
+    # Without pytest's rewriting of asserts, two of them have one text and share a line.
+    assert all(part in str(report) for limit in report.limits for part in (*limit.conditions, limit.text))
     assert report.runs[0].tallies["dense"].passed >= 50  # none of the search was used up
 
 
